@@ -1,0 +1,53 @@
+"""What a release wrote gives the results that it gave then. tests/fixtures/runs.py made the files."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from mlip.cli.main import main
+from tests.fixtures.runs import command, predictions
+from tests.ranks import ROOT
+from tests.samples import difference, weights
+
+RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/format-*/runs/*/results.json"))
+each_run = pytest.mark.parametrize("fixture", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+
+
+def results(fixture):
+    return json.loads((fixture / "results.json").read_text())
+
+
+def assert_ends_as_it_did(fixture, run):
+    tolerance = 2e-5 if fixture.name == "float32" else 1e-9  # another CPU rounds float32 differently
+    assert difference(weights(run / "checkpoints/step-7"), load_file(fixture / "final.safetensors")) < tolerance
+    progress, expected = json.loads((run / "checkpoints/step-7/state.json").read_text())["progress"], results(fixture)
+    assert progress | {"seconds": 0} == pytest.approx(expected["progress"] | {"seconds": 0}, rel=tolerance)
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics == {name: pytest.approx(errors, rel=10 * tolerance) for name, errors in expected["metrics"].items()}
+
+
+@each_run
+def test_the_model_predicts_what_it_did(fixture):
+    dtype, tolerance = ("float32", 2e-5) if fixture.name == "float32" else ("float64", 1e-10)
+    found = predictions(fixture / "final.safetensors", fixture.parent, dtype)
+    for ours, theirs in zip(found, results(fixture)["predictions"], strict=True):
+        for key, expected in theirs.items():
+            np.testing.assert_allclose(ours[key], expected, rtol=tolerance / 10, atol=tolerance)
+
+
+@each_run
+def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    assert main(command(fixture.name, fixture.parent, run)) == 0
+    assert "Resuming from" in (run / "train.log").read_text()
+    assert_ends_as_it_did(fixture, run)
+
+
+@each_run
+def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path):
+    """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""
+    assert main(command(fixture.name, fixture.parent, tmp_path)) == 0
+    assert_ends_as_it_did(fixture, tmp_path)
