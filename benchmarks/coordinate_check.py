@@ -6,7 +6,6 @@
 Prints, with and without μP, how far each layer's size moves between the widths.
 """
 
-import copy
 import os
 import sys
 from collections.abc import Sequence
@@ -14,22 +13,18 @@ from typing import Any
 
 import torch
 
-from mlip.cli.train import compose
-from mlip.config.schema import Config
-from mlip.data.dataset import load_dataset
-from mlip.data.plan import BatchPlan
+from benchmarks.trainers import make_trainer, read_config
+from mlip.data.batch import Batch
 from mlip.models.file import ModelFile
 from mlip.parallel.launcher import detect_launch
 from mlip.parallel.world import World, join
-from mlip.training.start import new_model, trainable_potential
-from mlip.training.trainer import Trainer
 
 WIDTHS = (32, 64, 128, 256)
 STEPS = 5
 RATE = 2e-4
 
 
-def activations(model: ModelFile, batch: Any) -> dict[str, torch.Tensor]:
+def activations(model: ModelFile, batch: Batch) -> dict[str, torch.Tensor]:
     potential, found = model.potential(), {}
     layers = {f"block {n}": block for n, block in enumerate(potential.backbone.blocks)}
     for name, layer in (layers | {"output": potential.backbone.readout}).items():
@@ -42,17 +37,13 @@ def activations(model: ModelFile, batch: Any) -> dict[str, torch.Tensor]:
     return found
 
 
-def sizes(config: Config, world: World, width: int, seeds: int) -> dict[str, float]:
+def sizes(arguments: Sequence[str], world: World, seeds: int) -> dict[str, float]:
     """Root mean squares, averaged over seeds. The output's starts near zero under μP by design, so it is left out."""
-    config = copy.deepcopy(config)
-    config.model.width, config.optimizer.lr, config.trainer.ema_decay = width, RATE, 0.0
-    dataset = load_dataset(config.data, config.model.cutoff)
-    batch, totals = dataset.train.batch(range(8)), {}
+    totals: dict[str, float] = {}
     for seed in range(seeds):
-        config.seed = seed
-        model = new_model(config, dataset)
-        plan = BatchPlan(len(dataset.train), 4, config.seed)
-        trainer = Trainer(config, trainable_potential(model, config), dataset.train, plan, world)
+        settings = [f"optimizer.lr={RATE}", "trainer.ema_decay=0", "data.batch_size=4", f"seed={seed}"]
+        trainer = make_trainer(read_config([*arguments, *settings]), world)
+        batch, model = trainer.frames.batch(range(8)), trainer.model({})
         for step in range(STEPS):
             trainer.step(step, step / (STEPS - 1))  # warmed up from zero, as in a run
         before, after = activations(model, batch), activations(trainer.model({}), batch)
@@ -64,18 +55,18 @@ def sizes(config: Config, world: World, width: int, seeds: int) -> dict[str, flo
 
 
 def relative_sizes(
-    config: Config, world: World, mup: bool, widths: Sequence[int] = WIDTHS, seeds: int = 5
+    arguments: Sequence[str], world: World, mup: bool, widths: Sequence[int] = WIDTHS, seeds: int = 5
 ) -> dict[str, list[float]]:
     """For each layer, its size at each width over that at the first."""
-    config.model.base_width = widths[0] if mup else None
-    found = [sizes(config, world, width, seeds) for width in widths]
+    base = f"model.base_width={widths[0] if mup else 'null'}"
+    found = [sizes([*arguments, base, f"model.width={width}"], world, seeds) for width in widths]
     return {name: [at_width[name] / found[0][name] for at_width in found] for name in found[0]}
 
 
 if __name__ == "__main__":
-    ((settings, _),) = compose(sys.argv[1:])
-    with join(detect_launch(os.environ), needs_group=settings.parallel.is_fsdp) as ranks:
+    is_fsdp = read_config(sys.argv[1:]).parallel.is_fsdp
+    with join(detect_launch(os.environ), needs_group=is_fsdp) as ranks:
         for with_mup in (True, False):
-            for layer_name, ratios in relative_sizes(settings, ranks, with_mup).items():
+            for layer_name, ratios in relative_sizes(sys.argv[1:], ranks, with_mup).items():
                 if ranks.is_main:
                     print(f"{'μP' if with_mup else 'plain':6}{layer_name:16}", *(f"{ratio:6.2f}" for ratio in ratios))

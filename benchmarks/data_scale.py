@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = f"""
 import sys
 from mlip.cli.inspect import run
-from mlip.config.data import DataConfig
+from mlip.config.schema import DataConfig
 run(DataConfig(path=sys.argv[1]), {CUTOFF}, as_json=True)
 """
 # vesin at its best: one calculator, one thread, and no import of torch.

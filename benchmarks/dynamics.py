@@ -15,8 +15,8 @@ from ase import units
 from ase.build import bulk
 
 from benchmarks.silicon_speed import SILICON, speed
-from mlip import MLIPCalculator
-from mlip.config.data import DataConfig
+from mlip import MLIPCalculator, keep_freed_memory
+from mlip.config.schema import build_section
 from mlip.evaluation.checks import starting_frames
 from mlip.evaluation.dynamics import check_conservation, check_heating, timestep
 from mlip.evaluation.eos import fit_state, volume_curve
@@ -27,7 +27,7 @@ from mlip.parallel.world import World
 
 
 def stability(model: ModelFile, calculator: MLIPCalculator) -> None:
-    config, committee = DataConfig(**recorded_settings(model)), calculator.committee
+    config, committee = build_section("data", recorded_settings(model)), calculator.committee
     sets = own_frames(model, config, committee.cutoff)
     origin, start = next(starting_frames(calculator, score_sets(committee, sets, World(device=committee.device), 1000)))
     step = timestep(start) / units.fs
@@ -56,10 +56,11 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
+    keep_freed_memory()
     model = read_model(options.model)
     calculator = MLIPCalculator(model, device=options.device, compile=options.compile)
     device, threads = calculator.committee.device, torch.get_num_threads()
-    print(f"{model.spec.name}, width {model.spec.width}, on {device} with {threads} thread(s)")
+    print(f"{model.spec.arguments.name}, width {model.spec.width}, on {device} with {threads} thread(s)")
     if model.spec.elements == (14,):
         lattice(calculator)
         small, large = speed(calculator, (5, 5, 5), 50), speed(calculator, (10, 5, 25), 15)

@@ -15,13 +15,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlip.cli.train import compose
-from mlip.data.dataset import load_dataset
-from mlip.data.plan import BatchPlan
+from benchmarks.trainers import make_trainer, read_config
 from mlip.parallel.launcher import detect_launch
 from mlip.parallel.world import join
-from mlip.training.start import new_model, trainable_potential
-from mlip.training.trainer import Trainer
 
 
 class GatheredWeights(TorchDispatchMode):
@@ -46,11 +42,11 @@ class GatheredWeights(TorchDispatchMode):
 
 
 def main() -> None:
-    ((config, _),) = compose(["model=painn", "model.width=768", "model.layers=8", "optimizer=adamw", *sys.argv[1:]])
-    dataset = load_dataset(config.data, config.model.cutoff)
-    with join(detect_launch(os.environ), config.trainer.device, needs_group=True) as world:
-        plan = BatchPlan(len(dataset.train), 2 * world.size, 0)
-        trainer = Trainer(config, trainable_potential(new_model(config, dataset), config), dataset.train, plan, world)
+    launch = detect_launch(os.environ)
+    settings = f"model=painn model.width=768 model.layers=8 optimizer=adamw data.batch_size={2 * launch.size}"
+    config = read_config([*settings.split(), *sys.argv[1:]])
+    with join(launch, config.trainer.device, needs_group=True) as world:
+        trainer = make_trainer(config, world)
         shards = trainer.strategy.shards
         parameters = sum(shard.shape.numel() for shard in shards)
 
@@ -60,7 +56,7 @@ def main() -> None:
         peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
         with GatheredWeights(trainer.potential) as gathered:
             trainer.strategy.zero_gradients()
-            trainer.backward(plan.batch(2))
+            trainer.backward(trainer.plan.batch(2))
         # Whole storages, so that a shard that is only a view of something larger counts as that.
         state = [*(piece.values for piece in trainer.state().values()), *(shard.gradient for shard in shards)]
         storages = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in state}

@@ -1,12 +1,12 @@
-# Every key, with its default, is in docs/configuration.md; `python train.py --cfg job` prints them.
+# The defaults are in mlip/config/schema.py, and docs/configuration.md explains them.
+# `python train.py --cfg job` prints them.
 defaults:
-  - schema
+  - mlip_keys
   - _self_
-  - model: tesseral
-  - optimizer: soap
-  - parallel: auto
+  - model: null
+  - optimizer: null
+  - parallel: null
   - experiment: null
-  - datadir
   # Every rank runs Hydra, so it must write nothing: rank 0 keeps the run folder and the log.
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -25,3 +25,10 @@ hydra:
       Usage: mlip train [--datadir PATH] [key=value ...]
 
       PATH is a folder or a file of DFT frames. Without it, the shipped methanol frames are used.
+    template: |
+      ${hydra.help.header}
+      These choose from a group:
+
+      $APP_CONFIG_GROUPS
+      --cfg job prints every key with the value that it would have, and --multirun runs a sweep.
+      --hydra-help lists Hydra's other flags.

@@ -1,21 +1,29 @@
 """A trainer for machine-learned interatomic potentials.
 
-The public Python interface is `MLIPCalculator`. The subpackages are internal and may change.
+The public names are those in `__all__`, here and in `mlip.plugins`. All else is internal and may change.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from mlip.allocator import keep_freed_memory
+from mlip.errors import TrainingError, UserError
+
 if TYPE_CHECKING:
+    from mlip.api import Model, evaluate, load, train
     from mlip.interfaces.calculator import MLIPCalculator
 
-__version__ = "0.1.0"
-__all__ = ["MLIPCalculator"]
+__version__ = "0.2.0"
+__all__ = ["MLIPCalculator", "Model", "TrainingError", "UserError", "evaluate", "keep_freed_memory", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that --help and config errors do not wait for torch.
-    if name == "MLIPCalculator":
-        from mlip.interfaces.calculator import MLIPCalculator
+    # Imported on first use, so that --help and most config errors do not wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'mlip' has no attribute {name!r}")
+    module = "mlip.interfaces.calculator" if name == "MLIPCalculator" else "mlip.api"
+    return getattr(importlib.import_module(module), name)
 
-        return MLIPCalculator
-    raise AttributeError(f"module 'mlip' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,4 +1,7 @@
-"""glibc's allocator, from which a CPU step's tensors come. Its settings hold for the whole process."""
+"""glibc's allocator, from which a CPU step's tensors come.
+
+Its settings hold for the whole process and cannot be read back, so only the commands change them unasked.
+"""
 
 import ctypes
 import functools

@@ -39,6 +39,11 @@ def test_the_model_predicts_what_it_did(fixture):
 
 
 @each_run
+def test_float32_does_not_round_a_lone_atoms_energy(fixture):
+    assert predictions(fixture / "final.safetensors", fixture.parent, "float32")[0]["energy"] == 3.2
+
+
+@each_run
 def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     assert main(command(fixture.name, fixture.parent, run)) == 0

@@ -18,9 +18,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from benchmarks.peers.environments import DEFAULT_FOLDER, python_of, variables
 from benchmarks.peers.plot import compare, plot
 from benchmarks.peers.settings import CUTOFF, peer_settings
-from mlip.config.data import DataConfig
+from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_dataset
-from mlip.data.plan import default_batch_size
+from mlip.data.sampling.plan import default_batch_size
 
 MLIP_BUDGETS = (1 / 90, 1 / 45, 1 / 22.5, 1 / 11.25)  # of the peers' time
 
@@ -31,11 +31,15 @@ def write_split(datadir: Path, folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     test = next(iter(dataset.tests.values()), dataset.valid)
     for name, frames in (("train", dataset.train), ("valid", dataset.valid), ("test", test)):
-        frames, structures = frames.select(frames.has_energy & frames.has_forces), []
+        frames, structures = frames.select(frames.has("energy") & frames.has("forces")), []
         for index in range(len(frames)):
-            atoms, graph = frames.atoms(index), frames[index]
-            stress = graph.stress[0].numpy() if graph.has_stress else None
-            labels = {"energy": graph.energy.item(), "forces": graph.forces.numpy(), "stress": stress}
+            atoms, batch = frames.atoms(index), frames.batch([index])
+            stress = batch.values["stress"][0].numpy() if batch.has["stress"] else None
+            labels = {
+                "energy": batch.values["energy"].item(),
+                "forces": batch.values["forces"].numpy(),
+                "stress": stress,
+            }
             atoms.info, atoms.calc = {}, SinglePointCalculator(atoms, **labels)
             structures.append(atoms)
         if not (folder / f"{name}.xyz").exists():

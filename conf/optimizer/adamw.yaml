@@ -1,2 +1,1 @@
 name: adamw
-lr: 0.004

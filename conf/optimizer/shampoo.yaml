@@ -1,2 +1,1 @@
 name: shampoo
-lr: 0.004

@@ -1,2 +1,1 @@
 name: soap
-lr: 0.008

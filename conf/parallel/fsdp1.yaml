@@ -1,3 +1,1 @@
 name: fsdp1
-sharding: full
-wrap: block

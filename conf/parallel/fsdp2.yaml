@@ -1,3 +1,1 @@
 name: fsdp2
-sharding: full
-wrap: block

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from mlip.cli.settings import data_config, shipped
-from mlip.config.data import DataConfig
-from mlip.config.fields import check_fields
-from mlip.config.schema import ModelConfig
+from mlip.config.fields import checked
+from mlip.config.overrides import compose_data, shipped
+from mlip.config.schema import DataConfig, ModelConfig, build_section
 from mlip.data.audit import find_outliers, shared_frames
+from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, check_trainable, summary_lines, survey_dataset
-from mlip.data.frames import Frames
 from mlip.data.neighbors import import_vesin_alone
 from mlip.data.statistics import forces_rms
 from mlip.errors import UserError
+from mlip.quantities import LABELS
+from mlip.text import Table, counted
 
 SHOWN = 20  # rows of a list in the text; the JSON has them all
 
@@ -30,8 +31,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--cutoff", type=float, default=ModelConfig.cutoff, help="in Å, as model.cutoff will be")
     parser.add_argument("overrides", nargs="*", metavar="data.KEY=VALUE")
     options = parser.parse_intermixed_args(arguments)
-    check_fields(ModelConfig(cutoff=options.cutoff), "--")
-    run(data_config(options.datadir, options.overrides), options.cutoff, options.json)
+    cutoff = checked(ModelConfig, "cutoff", options.cutoff, "--")
+    run(build_section("data", compose_data(options.overrides).with_path(options.datadir).values), cutoff, options.json)
 
 
 def run(config: DataConfig, cutoff: float, as_json: bool) -> None:
@@ -53,13 +54,13 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         check_trainable(dataset)
     except UserError as error:  # such data can still be evaluated, or used to fine-tune
         warnings.append(f"Training from scratch would stop: {error}")
-    sets = dataset.splits.named() | {"isolated atoms": dataset.splits.isolated, "unlabelled": dataset.splits.unlabelled}
+    sets = dataset.named() | {"isolated atoms": dataset.isolated, "unlabelled": dataset.unlabelled}
     sets = {name: frames for name, frames in sets.items() if len(frames)}
     members = {name: set(np.unique(frames.column("source")).tolist()) for name, frames in sets.items()}
     files = [
         {
             "name": source.name,
-            "format": source.format,
+            "format": source.format.name,
             "frames": record["read"] - record["skipped"],
             "skipped": record["skipped"],
             "sets": [name for name in sets if index in members[name]],
@@ -79,7 +80,7 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         "outliers": [{"frame": origin, "reason": reason} for origin, reason in find_outliers(dataset.frames)],
         "shared_frames": [
             {"sets": pair, "count": len(frames), "first": [frames.origin(i) for i in range(min(len(frames), SHOWN))]}
-            for pair, frames in shared_frames(dataset.splits).items()
+            for pair, frames in shared_frames(dataset).items()
         ],
         "warnings": warnings,
         "cache": str(store.folder),
@@ -87,7 +88,7 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
 
 
 def _describe(frames: Frames) -> dict[str, Any]:
-    has = {"energy": frames.has_energy, "forces": frames.has_forces, "stress": frames.has_stress}
+    has = {label.name: frames.has(label.name) for label in LABELS}
     neighbors, shortest = 2 * frames.pairs / frames.sizes, frames.column("shortest")
     closest = int(shortest.argmin())
     return {
@@ -111,11 +112,11 @@ def _describe(frames: Frames) -> dict[str, Any]:
 
 def _text(report: dict[str, Any], dataset: Dataset) -> list[str]:
     total = report["total"]
-    files = [
-        [file["name"], file["format"], _count(file["frames"], file["skipped"]), ", ".join(file["sets"])]
-        for file in report["files"]
-    ]
-    sets = [["", "frames", "energy", "forces", "stress", "atoms", "neighbours", "force RMS, eV/Å", "elements"]]
+    files = []
+    for file in report["files"]:
+        count = counted(file["frames"], "frame") + (f", {file['skipped']:,} skipped" if file["skipped"] else "")
+        files.append([file["name"], file["format"], count, ", ".join(file["sets"])])
+    sets = [["", "frames", *total["labels"], "atoms", "neighbours", "force RMS, eV/Å", "elements"]]
     for name, row in (report["sets"] | {"total": total}).items():
         counts = [f"{count:,}" for count in (row["frames"], *row["labels"].values())]
         sizes = "-".join(map(str, dict.fromkeys(row["atoms_per_frame"].values())))
@@ -140,16 +141,11 @@ def _text(report: dict[str, Any], dataset: Dataset) -> list[str]:
     return lines + ([f"Warning: {warning}" for warning in report["warnings"]] or ["No warnings."])
 
 
-def _count(frames: int, skipped: int) -> str:
-    return f"{frames:,} frame{'s' * (frames != 1)}" + (f", {skipped:,} skipped" if skipped else "")
-
-
 def _section(title: str, rows: list[list[str]]) -> list[str]:
     if not rows:
         return []
     shown = rows if len(rows) <= SHOWN + 1 else [*rows[: SHOWN - 1], rows[-1]]
-    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+    lines = str(Table(title, [], shown, text_columns=len(rows[0]))).splitlines()
     if len(shown) < len(rows):
         lines.insert(-1, f"  ... {len(rows) - len(shown):,} more, which --json lists")
-    return [title, *lines, ""]
+    return [*lines, ""]

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlip.allocator import keep_freed_memory
 from mlip.errors import UserError
 from mlip.parallel.launcher import detect_launch
 
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str]) -> None:
 
     from mlip.interfaces.lammps import run_script  # torch takes seconds to import
 
+    keep_freed_memory()
     # Ctrl-C ends the process, as it does `lmp`: a KeyboardInterrupt could not pass through LAMMPS.
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 import mlip
 from mlip.errors import TrainingError, UserError
-from mlip.parallel.launcher import detect_launch
-from mlip.training.log import console
+from mlip.training.log import show_messages
 from mlip.training.signals import Stopped
 
 COMMANDS = {
@@ -29,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command = parser.parse_args(arguments[:1]).command
     try:
-        with console(is_main=detect_launch(os.environ).rank == 0):
-            importlib.import_module(f"mlip.cli.{command}").main(arguments[1:])
+        show_messages(always=True)
+        importlib.import_module(f"mlip.cli.{command}").main(arguments[1:])
     except (UserError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

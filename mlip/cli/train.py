@@ -1,102 +1,80 @@
 """`mlip train`: Hydra composes one config or a sweep of them, all are checked, and then each is run."""
 
 import argparse
+import dataclasses
 import logging
 import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
 
 import hydra
-from hydra.core.config_store import ConfigStore
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from mlip.cli.settings import explained_errors, shipped, to_config
-from mlip.config.schema import Config
-from mlip.errors import TrainingError, UserError
-from mlip.parallel.launcher import Launch, detect_launch
-from mlip.training.log import log_file
-from mlip.training.signals import Stopped, stop_at_once
+from mlip.config.overrides import Request, explained_errors, for_hydra, read_request, shipped
+from mlip.errors import UserError
+from mlip.parallel.launcher import detect_launch
+from mlip.training.signals import stop_at_once
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("mlip train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--datadir")
+    parser.add_argument("--cfg")
+    parser.add_argument("--package", "-p")
+    options, words = parser.parse_known_args(["--cfg" if word == "-c" else word for word in arguments])
+    if options.cfg == "job":  # Hydra knows no defaults, so it could not print them
+        words = [word for word in words if word != "--resolve"]
+    else:
+        words += [f"--{flag}={getattr(options, flag)}" for flag in ("cfg", "package") if getattr(options, flag)]
     with stop_at_once():
-        jobs = compose(arguments)
-        launch = detect_launch(os.environ)
-        if len(jobs) > 1 and launch.size > 1:
+        if not (jobs := compose_jobs(words, options.datadir)):
+            return
+        if len(jobs) > 1 and detect_launch(os.environ).size > 1:
             raise UserError(
                 "--multirun runs in one process only; on a cluster use a job array, as jobs/sweep.sbatch does"
             )
-        for config, _ in jobs:
-            config.parallel.shard_count(launch.size, ranks_on_node=1)
-        for number, (config, overrides) in enumerate(jobs):
+        # torch takes seconds to import, so only once the values are good.
+        from mlip.training.run import run_training
+        from mlip.training.settings import resolve
+
+        for job in jobs:
+            if options.cfg == "job":
+                settings = dataclasses.asdict(resolve(job)[0])
+                print(yaml.safe_dump(settings.get(options.package, settings), sort_keys=False, allow_unicode=True))
+            elif len(jobs) > 1 and not job.values.get("init_from"):  # which an earlier job may have yet to write
+                resolve(job)
+        for number, job in enumerate(jobs if options.cfg is None else []):
             if len(jobs) > 1:
-                log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(overrides))
-            _run(config, overrides, launch)
+                log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job.words))
+            run_training(job, None, is_command=True)
 
 
-def compose(arguments: Sequence[str]) -> list[tuple[Config, list[str]]]:
-    """Each job's checked config and its overrides. No jobs where Hydra only prints, as for --cfg."""
-    parser = argparse.ArgumentParser("mlip train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--datadir")
-    known, rest = parser.parse_known_args(arguments)
-    if known.datadir == "":
-        raise UserError("--datadir is empty; give a folder or a file")
-    datadir = os.path.abspath(os.path.expanduser(known.datadir or shipped("data/methanol")))
-    # An entry in the defaults list: as an override, a path would have to be quoted and would break --multirun.
-    store = ConfigStore.instance()
-    store.store("schema", Config)
-    store.store("datadir", {"data": {"path": datadir.replace("${", r"\${")}})
+def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Request]:
+    """One job, or those of a sweep. None where Hydra only prints, as for --help."""
     jobs = []
 
     @hydra.main(config_path=str(shipped("conf")), config_name="config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
-        overrides = list(HydraConfig.get().overrides.task)
-        config = to_config(composed)
-        config.data.path = datadir if known.datadir else os.path.abspath(config.data.path or datadir)
-        config.check()
-        jobs.append((config, overrides))
+        jobs.append(read_request(composed, HydraConfig.get(), datadir).with_path(datadir))
 
-    with tempfile.TemporaryDirectory() as scratch, explained_errors():
-        words = [f"hydra.sweep.dir='{scratch}'", *_overrides_first(rest)]
-        with mock.patch.object(sys, "argv", ["mlip train", *words]), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
-            collect()
-    folders = [config.run_dir for config, _ in jobs]
-    for number, (config, _) in enumerate(jobs):
-        if config.run_dir and len(set(folders)) < len(folders):
-            config.run_dir = str(Path(config.run_dir) / str(number))
-    return jobs
-
-
-def _overrides_first(words: Sequence[str]) -> list[str]:
-    """Hydra's parser refuses overrides that stand on both sides of a flag."""
+    # Hydra's parser refuses overrides that stand on both sides of a flag.
     overrides = [word for word in words if not word.startswith("-") and ("=" in word or word.startswith("~"))]
-    return [*map(_quote_path, overrides), *(word for word in words if word not in overrides)]
-
-
-def _quote_path(override: str) -> str:
-    """Hydra's grammar refuses `=`, accents and brackets in a bare value, and paths have them."""
-    key, _, value = override.partition("=")
-    is_plain = value != "null" and not set(value) & set(",'\"") and not value.endswith("\\")
-    return f"{key}='{value}'" if key in ("run_dir", "init_from", "data.cache_dir") and is_plain else override
-
-
-def _run(config: Config, overrides: list[str], launch: Launch) -> None:
-    from mlip.training.run import train  # torch takes seconds to import, so only once the config is good
-
-    keys = {override.partition("=")[0].lstrip("+") for override in overrides}
-    model_keys = {"name" if key == "model" else key.removeprefix("model.") for key in keys}
-    with log_file() as start_log:
-        try:
-            train(config, launch, start_log, model_keys)
-        except (UserError, TrainingError, Stopped) as error:
-            log.error("%s", error, extra={"file_only": True})
-            raise
-        except Exception:
-            log.exception("the run failed", extra={"file_only": True})
-            raise
+    ordered = [*map(for_hydra, overrides), *(word for word in words if word not in overrides)]
+    argv, os.environ["HYDRA_FULL_ERROR"] = sys.argv, "1"  # without it, Hydra prints an error and exits
+    try:
+        with tempfile.TemporaryDirectory() as scratch, explained_errors():
+            sys.argv = ["mlip train", f"hydra.sweep.dir='{scratch}'", *ordered]
+            collect()
+    finally:
+        sys.argv = argv
+    folders = [job.values.get("run_dir") for job in jobs]
+    for number, folder in enumerate(folders):
+        if folder and len(set(folders)) < len(folders):
+            jobs[number] = jobs[number].with_values({"run_dir": str(Path(folder) / str(number))})
+    return jobs

@@ -1,10 +1,21 @@
-"""Dataclass fields that carry their allowed values, and the check that reads them."""
+"""Dataclass fields that carry their allowed values, and how such a dataclass is made from untyped ones."""
 
 import dataclasses
+import difflib
 import math
-from typing import Any
+import typing
+from collections.abc import Collection, Mapping
+from types import NoneType, UnionType
+from typing import Any, TypeVar
+
+from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode
 
 from mlip.errors import UserError
+
+T = TypeVar("T")
+
+_CONVERTERS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode, str: StringNode}
+_WORDS = {bool: "true, false", int: "a whole number", float: "a number", str: "text"}
 
 
 def one_of(default: Any, *choices: str) -> Any:
@@ -13,36 +24,66 @@ def one_of(default: Any, *choices: str) -> Any:
 
 
 def number(default: Any, *, least: float | None = None, above: float | None = None, below: float = math.inf) -> Any:
-    """A finite number with `least <= value` (or `above < value`) and `value < below`."""
+    """A finite number with `least <= value`, `above < value` and `value < below`, as far as those are given."""
     return dataclasses.field(default=default, metadata={"range": (least, above, below)})
 
 
-def allowed_values(field: dataclasses.Field[Any]) -> str:
-    if "choices" in field.metadata:
-        return ", ".join(field.metadata["choices"])
-    if "range" in field.metadata:
-        least, above, below = field.metadata["range"]
-        kind = "a whole number" if field.type in (int, int | None) else "a number"
-        text = f"{kind} of at least {least}" if above is None else f"{kind} above {above}"
-        return text if below == math.inf else f"{text} and below {below}"
-    return "true, false" if field.type is bool else "text"
+def field_names(schema: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(schema)]
 
 
-def check_fields(config: Any, prefix: str = "") -> None:
-    """Refuse values outside a field's range or choices, and give choices their standard spelling."""
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if dataclasses.is_dataclass(value):
-            check_fields(value, f"{prefix}{field.name}.")
-        elif value is not None:
-            if "choices" in field.metadata:
-                spellings = {choice.lower(): choice for choice in field.metadata["choices"]}
-                valid = value.lower() in spellings
-                setattr(config, field.name, spellings.get(value.lower(), value))
-            elif "range" in field.metadata:
-                least, above, below = field.metadata["range"]
-                valid = (value >= least if above is None else value > above) and value < below
-            else:
-                valid = True
-            if not valid:
-                raise UserError(f"{prefix}{field.name}={value} is not possible; allowed: {allowed_values(field)}")
+def build(schema: type[T], values: Mapping[str, Any], prefix: str = "", required: Collection[str] = ()) -> T:
+    """`schema` with these values, converted and checked. `prefix` goes before a key in a message."""
+    if missing := [name for name in required if name not in values]:
+        raise UserError(f"{prefix}{missing[0]} is missing")
+    return schema(**{name: checked(schema, name, value, prefix) for name, value in values.items()})
+
+
+def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
+    """The value in the type of its field and, for a choice, in its standard spelling."""
+    if name not in (names := field_names(schema)):
+        guess = "".join(f" (did you mean {prefix}{close}?)" for close in difflib.get_close_matches(name, names, 1))
+        raise UserError(f"unknown key {prefix}{name}{guess}; allowed: {', '.join(prefix + key for key in names)}")
+    kind = typing.get_type_hints(schema)[name]
+    if typing.get_origin(kind) in (UnionType, typing.Union):
+        if value is None and NoneType in typing.get_args(kind):
+            return None
+        kind = typing.get_args(kind)[0]
+    if dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
+        return build(typing.cast(type, kind), value, f"{prefix}{name}.", required=field_names(kind))
+    # A subclass that only changes a default keeps its parent's limits.
+    inherited = (getattr(parent, "__dataclass_fields__", {}).get(name) for parent in schema.__mro__)
+    limits: Mapping[str, Any] = next((field.metadata for field in inherited if field and field.metadata), {})
+    try:
+        return _within(limits, _converted(kind, value))
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{prefix}{name}={value} is not possible; allowed: {_allowed(kind, limits)}") from None
+
+
+def _converted(kind: Any, value: Any) -> Any:
+    container, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if container in (tuple, list) and isinstance(value, tuple | list):
+        return container(_converted(arguments[0], item) for item in value)
+    if container is dict and isinstance(value, Mapping):
+        return {_converted(arguments[0], key): _converted(arguments[1], item) for key, item in value.items()}
+    if value is None:
+        raise ValueError(value)
+    return _CONVERTERS[kind]().validate_and_convert(value)
+
+
+def _within(limits: Mapping[str, Any], value: Any) -> Any:
+    if "choices" in limits:
+        return {choice.lower(): choice for choice in limits["choices"]}[value.lower()]
+    if "range" in limits:
+        least, above, below = limits["range"]
+        if not (-math.inf < value < below and (least is None or value >= least) and (above is None or value > above)):
+            raise ValueError(value)
+    return value
+
+
+def _allowed(kind: Any, limits: Mapping[str, Any]) -> str:
+    if "choices" in limits:
+        return ", ".join(limits["choices"])
+    bounds = zip(("of at least", "above", "below"), limits.get("range", ()), strict=False)
+    words = " and ".join(f"{word} {bound}" for word, bound in bounds if bound not in (None, math.inf))
+    return f"{_WORDS.get(kind, kind)} {words}".strip()

@@ -1,29 +1,60 @@
-"""Every key of a training run, with its type, default and allowed values. docs/configuration.md explains them."""
+"""Every key of a training run, with its type, default and allowed values. docs/configuration.md explains them.
 
+These are the only defaults. An architecture or a loss adds keys, and changes defaults, in a subclass of its section.
+"""
+
+import dataclasses
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, make_dataclass
+from typing import Any
 
-from mlip.config.data import DataConfig
-from mlip.config.fields import check_fields, number, one_of
+from mlip.config.fields import build, field_names, number, one_of
 from mlip.errors import UserError
+from mlip.quantities import FORMS, LABELS
+from mlip.registry import ARCHITECTURES, LOSSES
 
-DEFAULT_EPOCHS = 40
+DEFAULT_EPOCHS = 40  # where none of the limits in BUDGET is set
+BUDGET = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
+RATES = {"soap": 0.008, "shampoo": 0.004, "muon": 0.008, "adamw": 0.004}  # the default optimizer.lr of each
+
+# The keys `data.NAME_key` and `loss.NAME`, for each declared quantity.
+_Keys: Any = make_dataclass("_Keys", [(f"{form}_key", str | None, None) for form in FORMS], frozen=True, kw_only=True)
+_Weights: Any = make_dataclass("_Weights", [(q.name, float, number(q.weight, least=0)) for q in LABELS], frozen=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
-    name: str = "???"
+    name: str = "tesseral"
     width: int = number(48, least=1)
     layers: int = number(2, least=1)
     cutoff: float = number(5.0, above=0, below=20)
     base_width: int | None = number(None, least=1)
-    max_l: int | None = number(None, least=1, below=4)
 
 
-@dataclass
+@dataclass(frozen=True)
+class DataConfig(_Keys):
+    path: str = ""  # set by --datadir; empty for frames that are given in memory
+    batch_size: int | None = number(None, least=1)
+    max_atoms: int = number(1000, least=1)
+    energy_unit: str | None = one_of(None, "eV", "kcal/mol", "kJ/mol", "Hartree")
+    length_unit: str | None = one_of(None, "Angstrom", "Bohr")
+    valid_fraction: float = number(0.1, least=0, below=1)
+    test_fraction: float = number(0.1, least=0, below=1)
+    split_seed: int = number(0, least=0)
+    group_by: str | None = None
+    skip_invalid: bool = False
+    cache_dir: str | None = None
+
+    def key(self, form: str) -> str | None:
+        """The key that the user named for a form of a quantity."""
+        return getattr(self, f"{form}_key")
+
+
+@dataclass(frozen=True)
 class OptimizerConfig:
-    name: str = one_of("soap", "soap", "shampoo", "muon", "adamw")
-    lr: float = number(0.01, above=0)
+    name: str = one_of("soap", *RATES)
+    lr: float = number(RATES["soap"], above=0)
     weight_decay: float = number(0.0, least=0)
     beta1: float = number(0.95, least=0, below=1)
     beta2: float = number(0.95, least=0, below=1)
@@ -31,7 +62,7 @@ class OptimizerConfig:
     block_size: int = number(256, least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelConfig:
     name: str = one_of("auto", "auto", "ddp", "fsdp1", "fsdp2")
     sharding: str = one_of("full", "full", "grad_op", "hybrid", "none")
@@ -58,14 +89,15 @@ class ParallelConfig:
         return size
 
 
-@dataclass
-class LossConfig:
-    energy: float = number(1.0, least=0)
-    forces: float = number(1.0, least=0)
-    stress: float = number(1.0, least=0)
+@dataclass(frozen=True)
+class LossConfig(_Weights):
+    name: str = "absolute"
+
+    def weight(self, label: str) -> float:
+        return getattr(self, label)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainerConfig:
     max_epochs: int | None = number(None, least=1)
     max_steps: int | None = number(None, least=1)
@@ -97,7 +129,7 @@ class TrainerConfig:
         return seconds
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     run_dir: str | None = None
     seed: int = number(0, least=0, below=2**63)
@@ -121,8 +153,7 @@ class Config:
         return "float64" if self.precision == "float64" else "float32"
 
     def check(self) -> None:
-        """Refuse impossible values and combinations. Needs neither the data nor torch."""
-        check_fields(self)
+        """Refuse impossible combinations."""
         _ = self.trainer.max_seconds
         parallel, default = self.parallel, ParallelConfig()
         for key in ("sharding", "wrap", "min_parameters", "group_size"):
@@ -132,9 +163,58 @@ class Config:
             raise UserError("parallel.group_size is only allowed with parallel.sharding=hybrid")
         if parallel.mixed_precision and self.trainer.precision == "float64":
             raise UserError("parallel.mixed_precision=true computes in bf16; allowed trainer.precision: float32, bf16")
-        if self.model.max_l is not None and self.model.name != "tesseral":
-            raise UserError(f"model={self.model.name} has no choice of model.max_l; allowed with: model=tesseral")
         if self.finetune != "full" and self.init_from is None:
             raise UserError(f"finetune={self.finetune} needs a model to start from; set init_from=MODEL")
-        if not (self.loss.energy or self.loss.forces or self.loss.stress):
-            raise UserError("loss.energy, loss.forces and loss.stress are all 0; at least one must be above 0")
+        if not any(self.loss.weight(label.name) for label in LABELS):
+            weights = ", ".join(f"loss.{label.name}" for label in LABELS)
+            raise UserError(f"{weights} are all 0; at least one must be above 0")
+
+
+SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
+PLUGGABLE = {"model": ARCHITECTURES, "loss": LOSSES}  # sections whose `name` decides which keys they have
+
+
+def build_config(values: Mapping[str, Any]) -> Config:
+    """The checked config with these values, by dotted key, and the defaults for all others."""
+    values = dict(values)
+    values.setdefault("optimizer.lr", RATES[values.get("optimizer.name", OptimizerConfig.name)])
+    if all(values.get(key) is None for key in BUDGET):
+        values["trainer.max_epochs"] = DEFAULT_EPOCHS
+    sections = {name: build_section(name, values) for name in SECTIONS}
+    config = build(Config, {key: value for key, value in values.items() if "." not in key})
+    config = dataclasses.replace(config, **sections)
+    config.check()
+    return config
+
+
+def build_section(section: str, values: Mapping[str, Any]) -> Any:
+    prefix, schema = f"{section}.", SECTIONS[section]
+    own = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+    if section in PLUGGABLE:
+        schema = PLUGGABLE[section][own.setdefault("name", schema.name)].Arguments
+    if section == "model" and (foreign := foreign_keys(own["name"], values)):
+        key, owner = min(foreign.items())
+        raise UserError(f"model={own['name']} has no choice of {key}; allowed with: model={owner}")
+    return build(schema, own, prefix)
+
+
+def foreign_keys(architecture: str, values: Mapping[str, Any]) -> dict[str, str]:
+    """The keys that `architecture` lacks and a built-in one has, each with the name of that one."""
+    own = field_names(ARCHITECTURES[architecture].Arguments)
+    return {
+        f"model.{name}": other
+        for other in ARCHITECTURES.built_in
+        for name in field_names(ARCHITECTURES[other].Arguments)
+        if f"model.{name}" in values and name not in own
+    }
+
+
+def dotted(settings: Config | Mapping[str, Any]) -> dict[str, Any]:
+    """Values by keys such as `model.width`."""
+    values: dict[str, Any] = {}
+    for name, value in (dataclasses.asdict(settings) if isinstance(settings, Config) else settings).items():
+        if name in SECTIONS and isinstance(value, Mapping):
+            values |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            values[name] = value
+    return values

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 from ase.units import GPa
 
-from mlip.config.data import DataConfig
-from mlip.data.files import DFT_OUTPUTS, Source
-from mlip.data.frames import Frames
-from mlip.data.splits import Splits
+from mlip.config.schema import DataConfig
+from mlip.data.cache.frames import Frames
+from mlip.data.readers.sources import Source
+from mlip.data.sampling.splits import Splits
 from mlip.data.statistics import energy_residuals, fit_reference_energies
+from mlip.text import counted
 
 SAMPLE = 10_000  # frames that a test of a trend looks at
 NOBLE_GASES = {2, 10, 18, 36, 54, 86}
@@ -22,7 +23,7 @@ def audit_reading(frames: Frames, keys: dict[str, list[str]]) -> Iterator[str]:
     records = frames.store.manifest["sources"]
     if skipped := sum(record["skipped"] for record in records):
         examples = [f"{r['name']} frame {frame}: {why}" for r in records for frame, why in r["examples"]]
-        yield f"Skipped {_count(skipped, 'invalid frame')} ({'; '.join(examples[:5])})"
+        yield f"Skipped {counted(skipped, 'invalid frame')} ({'; '.join(examples[:5])})"
     for label in ("energy", "forces"):
         if len({re.sub("free[_-]?", "", key.lower()) for key in keys[label]}) > 1:
             yield (
@@ -46,8 +47,8 @@ def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
     """Outliers; and units and signs, for each of the larger files and for the small ones together."""
     if outliers := find_outliers(frames):
         shown = "; ".join(f"{origin}: {reason}" for origin, reason in outliers[:3])
-        yield f"{_count(len(outliers), 'outlier')} kept in the data ({shown}); mlip inspect lists them"
-    in_doubt = np.array([source.format not in DFT_OUTPUTS for source in sources])
+        yield f"{counted(len(outliers), 'outlier')} kept in the data ({shown}); mlip inspect lists them"
+    in_doubt = np.array([not source.format.is_dft_output for source in sources])
     frames = frames.select(in_doubt[frames.column("source")])
     origin = frames.column("source")
     sizes = np.bincount(origin)
@@ -64,15 +65,15 @@ def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
 
 def audit_splits(splits: Splits, config: DataConfig) -> Iterator[str]:
     if count := len(splits.unlabelled):
-        yield f"Left out {_count(count, 'frame')} with no label, the first being {splits.unlabelled.origin(0)}"
+        yield f"Left out {counted(count, 'frame')} with no label, the first being {splits.unlabelled.origin(0)}"
     if config.group_by and config.valid_fraction and not len(splits.valid):
         yield f"data.group_by={config.group_by} leaves too few groups to hold one out for validation"
     for (first, second), shared in shared_frames(splits).items():
         yield (
-            f"{first} and {second} share {_count(len(shared), 'frame')}, such as {shared.origin(0)}; "
+            f"{first} and {second} share {counted(len(shared), 'frame')}, such as {shared.origin(0)}; "
             f"the errors on {second} will look better than they are"
         )
-    lone = splits.isolated.select(splits.isolated.has_energy)
+    lone = splits.isolated.select(splits.isolated.has("energy"))
     elements, energies = lone.composition().indices, lone.column("energy")
     for element in np.unique(elements):
         if (spread := np.ptp(energies[elements == element])) > 1e-3:
@@ -103,19 +104,19 @@ def find_outliers(frames: Frames) -> list[tuple[str, str]]:
         for index in beyond[np.argsort(-values[beyond], kind="stable")[:1000]].tolist():
             found.setdefault(index, []).append(text.format((values if shown is None else shown)[index]))
 
-    if frames.has_energy.sum() >= 5:
+    if frames.has("energy").sum() >= 5:
         # One wild energy drags a least-squares fit with it, so the fit is repeated without the worst frames.
-        kept = frames.has_energy
+        kept = frames.has("energy")
         for _ in range(3):
             references = fit_reference_energies(frames.select(kept), frames.elements)
             residuals = energy_residuals(frames, frames.elements, references)
-            gaps = np.abs(residuals - np.median(residuals[frames.has_energy])) * frames.has_energy
-            limit = max(0.5, 20 * float(np.median(gaps[frames.has_energy])))
-            kept = frames.has_energy & (gaps <= limit)
+            gaps = np.abs(residuals - np.median(residuals[frames.has("energy")])) * frames.has("energy")
+            limit = max(0.5, 20 * float(np.median(gaps[frames.has("energy")])))
+            kept = frames.has("energy") & (gaps <= limit)
         flag(gaps, limit, "energy {:.3g} eV/atom from the fit")
     for values, has, least, text in (
-        (frames.column("force_max"), frames.has_forces, 20.0, "a force of {:.3g} eV/Å"),
-        (np.abs(frames.column("stress")).max(axis=1, initial=0), frames.has_stress, 0.5, "a stress of {:.3g} eV/Å³"),
+        (frames.column("force_max"), frames.has("forces"), 20.0, "a force of {:.3g} eV/Å"),
+        (np.abs(frames.column("stress")).max(axis=1, initial=0), frames.has("stress"), 0.5, "a stress of {:.3g} eV/Å³"),
     ):
         if has.any():
             flag(values, max(least, 15 * float(np.median(values[has]))), text)
@@ -124,7 +125,7 @@ def find_outliers(frames: Frames) -> list[tuple[str, str]]:
 
 
 def _check_stress(frames: Frames) -> Iterator[str]:
-    frames = frames.select(frames.has_stress)
+    frames = frames.select(frames.has("stress"))
     if not len(frames):
         return
     stress = frames.column("stress")
@@ -149,7 +150,7 @@ def _check_stress(frames: Frames) -> Iterator[str]:
 
 
 def _check_forces(frames: Frames) -> Iterator[str]:
-    moving = frames.select(frames.has_forces & (frames.sizes > 1))
+    moving = frames.select(frames.has("forces") & (frames.sizes > 1))
     if not len(moving):
         return
     mend = "check data.energy_unit and data.length_unit"
@@ -167,7 +168,7 @@ def _check_forces(frames: Frames) -> Iterator[str]:
         yield f"bonds vary in length but the typical force is only {typical:.2g} eV/Å, which looks like Hartree; {mend}"
 
     work, change = frames.column("work")[1:], np.diff(frames.column("energy"))
-    steps = np.isfinite(work) & frames.has_energy[1:] & frames.has_energy[:-1]
+    steps = np.isfinite(work) & frames.has("energy")[1:] & frames.has("energy")[:-1]
     gradients = "so the forces look like gradients; forces are minus the gradient, so change their sign"
     if steps.sum() >= 5 and abs(_correlation(work[steps], change[steps])) > 0.9:
         ratio = work[steps] @ change[steps] / (change[steps] @ change[steps])
@@ -198,7 +199,3 @@ def _trend(first: np.ndarray, second: np.ndarray) -> int:
     """1 or -1 if two centred quantities rise together or against each other beyond chance, else 0."""
     correlation = _correlation(first, second)
     return int(np.sign(correlation)) if abs(correlation) > max(0.4, 2.7 / len(first) ** 0.5) else 0
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

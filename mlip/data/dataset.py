@@ -4,83 +4,74 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from ase.data import chemical_symbols
 
-from mlip.config.data import DataConfig
-from mlip.config.fields import check_fields
+from mlip.config.schema import DataConfig
 from mlip.data.audit import audit_labels, audit_reading, audit_splits
-from mlip.data.cache import open_cache
-from mlip.data.files import Source, find_sources, set_names
-from mlip.data.frames import Frames
-from mlip.data.labels import LABELS
-from mlip.data.splits import Splits, by_source, split_frames, split_record
+from mlip.data.cache.build import open_cache
+from mlip.data.cache.frames import Frames
+from mlip.data.readers.files import find_sources
+from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
+from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
 from mlip.errors import UserError
+from mlip.quantities import FORMS, LABELS
+from mlip.text import symbols
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Dataset(Splits):
     frames: Frames  # all that were read
-    splits: Splits
     statistics: Statistics  # of the training frames
     sources: list[Source]
     passed_over: dict[str, str]  # file: reason
     keys: dict[str, list[str]]  # for each label and unit, the keys or units used, commonest first
-    split: dict[str, Any]  # which frames of which file are in which set
     warnings: list[str]
-
-    @property
-    def train(self) -> Frames:
-        return self.splits.train
-
-    @property
-    def valid(self) -> Frames:
-        return self.splits.valid
-
-    @property
-    def tests(self) -> dict[str, Frames]:
-        return self.splits.tests
 
     @property
     def fingerprint(self) -> str:
         return f"{self.train.fingerprint}-{self.valid.fingerprint}"
 
 
-def load_dataset(config: DataConfig, cutoff: float, known_elements: Iterable[int] = ()) -> Dataset:
-    """The data for a training run. `known_elements`, those of a model to start from, need no training frames."""
-    dataset = survey_dataset(config, cutoff)
+def load_dataset(
+    config: DataConfig, cutoff: float, known_elements: Iterable[int] = (), structures: Structures | None = None
+) -> Dataset:
+    """The data for a training run, from `structures` or else from `config.path`.
+
+    `known_elements`, those of a model to start from, need no training frames.
+    """
+    dataset = survey_dataset(config, cutoff, structures)
     check_trainable(dataset, known_elements)
     for warning in dataset.warnings:
         logger.warning(warning)
     return dataset
 
 
-def survey_dataset(config: DataConfig, cutoff: float) -> Dataset:
+def survey_dataset(config: DataConfig, cutoff: float, structures: Structures | None = None) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
-    sources, passed_over = find_sources(config.path)
+    sources, passed_over = find_sources(config.path) if structures is None else (sources_in_memory(structures), {})
     frames = _read_frames(sources, config, cutoff)
     splits = split_frames(frames, sources, config)
     if len(splits.unlabelled) == len(frames):
         raise UserError(
-            f"{config.path}: no frame has an energy, forces or a stress. {_keys_present(frames)}; "
+            f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {_keys_present(frames)}; "
             "name the labels with data.energy_key and data.forces_key"
         )
     # Of several lone atoms of one element, the lowest is the ground state.
-    lone = splits.isolated.select(splits.isolated.has_energy)
+    lone = splits.isolated.select(splits.isolated.has("energy"))
     energies = zip(lone.composition().indices.tolist(), lone.column("energy").tolist(), strict=True)
     statistics = compute_statistics(splits.train, dict(sorted(energies, reverse=True)))
     keys = keys_used(frames)
     warnings = [*audit_reading(frames, keys), *audit_labels(frames, sources), *audit_splits(splits, config)]
-    return Dataset(frames, splits, statistics, sources, passed_over, keys, split_record(splits, config), warnings)
+    return Dataset(frames, statistics, sources, passed_over, keys, warnings, **vars(splits))
 
 
-def load_sets(config: DataConfig, cutoff: float) -> dict[str, Frames]:
-    """Every data file under the path as a set of its own, with or without labels."""
-    sources, _ = find_sources(config.path)
+def load_sets(config: DataConfig, cutoff: float, structures: Structures | None = None) -> dict[str, Frames]:
+    """Every data file, or list of structures, as a set of its own, with or without labels."""
+    sources, _ = find_sources(config.path) if structures is None else (sources_in_memory(structures), {})
     frames = _read_frames(sources, config, cutoff)
     for warning in [*audit_reading(frames, keys_used(frames)), *audit_labels(frames, sources)]:
         logger.warning(warning)
@@ -110,21 +101,20 @@ def keys_used(frames: Frames) -> dict[str, list[str]]:
     for record in frames.store.manifest["sources"]:
         used.update(record["used"])
     pairs = [entry.split("=", 1) for entry, _ in used.most_common()]
-    return {name: [key for label, key in pairs if label == name] for name in (*LABELS, "energy_unit", "length_unit")}
+    return {name: [key for label, key in pairs if label == name] for name in (*FORMS, "energy_unit", "length_unit")}
 
 
 def summary_lines(dataset: Dataset) -> list[str]:
     """The short form of `mlip inspect`."""
     train, statistics, keys = dataset.train, dataset.statistics, dataset.keys
-    sets = ", ".join(f"{name} {len(frames):,}" for name, frames in dataset.splits.named().items())
-    counts = {"energy": train.has_energy.sum(), "forces": train.has_forces.sum(), "stress": train.has_stress.sum()}
-    origins = keys | {"stress": keys["stress"] + [f"{key} (a virial)" for key in keys["virial"]]}
-    labels = [
-        f"{label} on {count:,} from {' and '.join(origins[label])}" if origins[label] else f"no {label}"
-        for label, count in counts.items()
-    ]
+    sets = ", ".join(f"{name} {len(frames):,}" for name, frames in dataset.named().items())
+    labels = []
+    for label in LABELS:
+        origins = [f"{key} (a virial)" if form.is_virial else key for form in label.forms for key in keys[form.name]]
+        count = train.has(label.name).sum()
+        labels.append(f"{label.name} on {count:,} from {' and '.join(origins)}" if origins else f"no {label.name}")
     references = [
-        f"{chemical_symbols[element]} {energy:.4f}{' (isolated atom)' * (element in statistics.pinned)}"
+        f"{chemical_symbols[element]} {energy:.4f}" + (" (isolated atom)" if element in statistics.pinned else "")
         for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True)
     ]
     lines = [
@@ -139,24 +129,19 @@ def summary_lines(dataset: Dataset) -> list[str]:
     return lines
 
 
-def symbols(elements: Iterable[int]) -> str:
-    return ", ".join(chemical_symbols[element] for element in elements)
-
-
 def _read_frames(sources: list[Source], config: DataConfig, cutoff: float) -> Frames:
-    check_fields(config, "data.")
     frames = Frames(open_cache(sources, config, cutoff))
     records = frames.store.manifest["sources"]
     if not len(frames):
         frame, reason = records[0]["examples"][0]
         raise UserError(f"every frame is invalid, such as {records[0]['name']} frame {frame}: {reason}")
     used = keys_used(frames)
-    for label in LABELS:
-        key = getattr(config, f"{label}_key")
+    for form, quantity in FORMS.items():
+        key = config.key(form)
         # A stress key is not used on molecules, and that is no mistake.
-        harmless = label in ("stress", "virial") and any(key in record["present"] for record in records)
-        if key and not used[label] and not harmless:
-            raise UserError(f"data.{label}_key={key}: no frame has its {label} there. {_keys_present(frames)}")
+        harmless = quantity.needs_volume and any(key in record["present"] for record in records)
+        if key and not used[form] and not harmless:
+            raise UserError(f"data.{form}_key={key}: no frame has its {form} there. {_keys_present(frames)}")
     return frames
 
 

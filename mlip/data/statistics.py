@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlip.data.frames import Frames
+from mlip.data.cache.frames import Frames
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,6 @@ class Statistics:
     pinned: tuple[int, ...]  # the elements whose reference energy is that of an isolated atom
     forces_rms: float | None  # eV/Å, per component
     energy_residual_rms: float | None  # eV per atom, after the fit
-    energy_residual_mean: float | None  # eV per atom: near zero, or the binding energy if every element is pinned
     mean_neighbors: float
     mean_atoms: float
 
@@ -24,14 +23,13 @@ def compute_statistics(train: Frames, isolated: Mapping[int, float]) -> Statisti
     """`isolated` gives the energies of lone atoms by atomic number."""
     elements = train.elements
     reference_energies = fit_reference_energies(train, elements, pinned=isolated)
-    residuals = energy_residuals(train, elements, reference_energies)[train.has_energy & (train.weights > 0)]
+    residuals = energy_residuals(train, elements, reference_energies)[train.has("energy") & (train.weights > 0)]
     return Statistics(
         elements=elements,
         reference_energies=reference_energies,
         pinned=tuple(element for element in elements if element in isolated),
         forces_rms=forces_rms(train.select(train.weights > 0)),
         energy_residual_rms=float(np.sqrt(np.mean(residuals**2))) if len(residuals) else None,
-        energy_residual_mean=float(residuals.mean()) if len(residuals) else None,
         mean_neighbors=float(2 * train.pairs.sum() / max(train.sizes.sum(), 1)),
         mean_atoms=float(train.sizes.sum() / max(len(train), 1)),
     )
@@ -49,7 +47,7 @@ def fit_reference_energies(
     reference energies. Frames with no energy label or no weight take no part. `pinned` fixes values by atomic number.
     """
     pinned = pinned or {}
-    known = frames.has_energy & (frames.weights > 0)
+    known = frames.has("energy") & (frames.weights > 0)
     energies = (frames.column("energy") if energies is None else np.asarray(energies, np.float64))[known]
     counts = frames.select(known).composition()[:, list(elements)]
     fitted = np.array([pinned.get(element, 0.0) for element in elements], np.float64)
@@ -69,5 +67,5 @@ def energy_residuals(frames: Frames, elements: tuple[int, ...], reference_energi
 
 
 def forces_rms(frames: Frames) -> float | None:
-    atoms = frames.sizes[frames.has_forces].sum()
+    atoms = frames.sizes[frames.has("forces")].sum()
     return float(np.sqrt(frames.column("force_squares").sum() / (3 * atoms))) if atoms else None

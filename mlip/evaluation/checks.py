@@ -47,7 +47,7 @@ def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Ite
     candidates = []
     for number, one in enumerate(scores):
         frames = one.frames
-        energy = np.where(frames.has_energy, frames.column("energy"), np.nan_to_num(one.energy))
+        energy = np.where(frames.has("energy"), frames.column("energy"), np.nan_to_num(one.energy))
         energy = (energy - reference_energy(calculator.committee, frames)) / frames.sizes
         size = np.maximum(frames.sizes, MOST_ATOMS)
         order = np.lexsort((energy, size))

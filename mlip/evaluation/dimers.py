@@ -8,7 +8,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols, covalent_radii
 
-from mlip.data.graph import build_graph, collate
+from mlip.data.batch import build_batch
 from mlip.evaluation.plots import Chart
 from mlip.evaluation.verdict import Finding, Level
 from mlip.interfaces.committee import Committee
@@ -38,8 +38,8 @@ def check_dimers(committee: Committee, present: Collection[int], seconds: float)
     for pair in pairs:
         name, bond = "–".join(chemical_symbols[element] for element in pair), covalent_radii[list(pair)].sum()
         distances = np.geomspace(min(0.2 * bond, committee.cutoff / 2), committee.cutoff, 120)
-        graphs = [build_graph(Atoms(pair, [(0, 0, 0), (0, 0, distance)]), committee.cutoff) for distance in distances]
-        energies = committee(collate(graphs).to(committee.device))[0].energy.cpu().numpy()
+        dimers = [Atoms(pair, [(0, 0, 0), (0, 0, distance)]) for distance in distances]
+        energies = committee(build_batch(dimers, committee.cutoff).to(committee.device))["energy"].cpu().numpy()
         curves[name] = np.column_stack([distances, energies - energies[-1]])
         if (floor := find_hole(distances / bond, curves[name][:, 1])) is not None:
             holes[name] = f"{name} at {distances[floor]:.2f} Å"
@@ -48,10 +48,14 @@ def check_dimers(committee: Committee, present: Collection[int], seconds: float)
 
     charts, names = [], sorted(curves, key=lambda name: name not in holes)[: CURVES_IN_CHART * CHARTS]
     for start in range(0, len(names), CURVES_IN_CHART):
-        series = {name + " (hole)" * (name in holes): curves[name] for name in names[start : start + CURVES_IN_CHART]}
+        series = {
+            f"{name} (hole)" if name in holes else name: curves[name] for name in names[start : start + CURVES_IN_CHART]
+        }
         lowest = max(-30.0, min(np.nan_to_num(curve[:, 1]).min() for curve in series.values()))
         charts.append(Chart("Dimer curves", "distance (Å)", "energy (eV)", series, y_limits=(lowest - 1, 10)))
-    count = f"{len(curves)} element pair(s)" + f" of {len(pairs)}, all that time allowed" * (len(curves) < len(pairs))
+    count = f"{len(curves)} element pair(s)"
+    if len(curves) < len(pairs):
+        count += f" of {len(pairs)}, all that time allowed"
     if holes:
         listed = ", ".join(list(holes.values())[:10])
         text = f"Dimer curves have holes that atoms could fall into, in {len(holes)} of {count}: {listed}."

@@ -72,4 +72,4 @@ def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
     text = (
         f"Equation of state: {state.volume:.2f} Å³/atom (cell {lengths} Å), bulk modulus {state.bulk_modulus:.0f} GPa."
     )
-    return Finding(Level.PASS, text + " The relaxation was cut short." * (not relaxed)), charts
+    return Finding(Level.PASS, text if relaxed else f"{text} The relaxation was cut short."), charts

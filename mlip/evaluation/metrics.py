@@ -6,48 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlip.data.batch import Batch
 from mlip.models.potential import Prediction
-from mlip.parallel.world import World
+from mlip.quantities import LABELS, Quantity
 
-QUANTITIES = ("energy", "energy_per_atom", "forces", "stress")
+# An extensive label has two: of the whole frame, and per atom.
+METRICS = list(dict.fromkeys(name for label in LABELS for name in (label.name, label.metric)))
 
 
-def error_sums(errors: Tensor, labelled: Tensor) -> Tensor:
-    """[rows, components] to [rows, 3]: count, sum of |e| and sum of e²; zeros for a row with no label."""
+def error_sums(label: Quantity, prediction: Prediction, batch: Batch, metric: str | None = None) -> Tensor:
+    """[atoms or frames, 3]: count, sum of |e| and sum of e²; zeros where there is no label or no prediction."""
+    reference = batch.values[label.name]
+    if label.name not in prediction:
+        return reference.new_zeros(len(reference), 3)
+    errors = prediction[label.name] - reference
+    errors = errors.reshape(len(errors), label.size) if metric == label.name else batch.rows(label, errors)
     sums = torch.stack([torch.ones_like(errors), errors.abs(), errors.square()], -1).sum(1)
-    return torch.where(labelled[:, None], sums, 0)
+    return torch.where(batch.labelled(label)[:, None], sums, 0)
 
 
-def frame_sums(prediction: Prediction, batch: Any) -> Tensor:
-    """[frames, quantities, 3]: the `error_sums` of each frame."""
-    energy = (prediction.energy - batch.energy)[:, None]
-    by_atom = error_sums(prediction.forces - batch.forces, batch.has_forces[batch.batch])
-    sums = (
-        error_sums(energy, batch.has_energy),
-        error_sums(energy / batch.ptr.diff()[:, None], batch.has_energy),
-        by_atom.new_zeros(len(energy), 3).index_add(0, batch.batch, by_atom),
-        error_sums(prediction.stress - batch.stress, batch.has_stress),
-    )
-    return torch.stack(sums, 1)
+def frame_sums(prediction: Prediction, batch: Batch) -> Tensor:
+    """[frames, metrics, 3]: the `error_sums` of each frame."""
+    sums = {}
+    for label in LABELS:
+        for metric in {label.name, label.metric}:
+            of_rows = error_sums(label, prediction, batch, metric)
+            sums[metric] = batch.sum_by_frame(of_rows) if label.per_atom else of_rows
+    return torch.stack([sums[metric] for metric in METRICS], 1)
 
 
 def metrics_of(sums: Any) -> dict[str, float]:
-    """From sums [quantities, 3], the MAE and RMSE of each quantity that has labels."""
+    """From sums [metrics, 3], the MAE and RMSE of each that has labels."""
     metrics: dict[str, float] = {}
-    for name, (count, absolute, squared) in zip(QUANTITIES, sums.tolist(), strict=True):
+    for name, (count, absolute, squared) in zip(METRICS, sums.tolist(), strict=True):
         if count:
             metrics |= {f"{name}_mae": absolute / count, f"{name}_rmse": math.sqrt(squared / count)}
     return metrics
-
-
-class Errors:
-    """The totals alone, for validation."""
-
-    def __init__(self) -> None:
-        self.sums = torch.zeros(len(QUANTITIES), 3, dtype=torch.float64)
-
-    def add(self, prediction: Prediction, batch: Any) -> None:
-        self.sums += frame_sums(prediction, batch).sum(0).cpu()
-
-    def metrics(self, world: World) -> dict[str, float]:
-        return metrics_of(world.sum(self.sums.clone()))

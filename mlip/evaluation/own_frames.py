@@ -1,13 +1,13 @@
 """The test frames of the run that made a model, read again from where the model says they were."""
 
-import dataclasses
 import logging
 import os
 from typing import Any
 
-from mlip.config.data import DataConfig
+from mlip.config.fields import field_names
+from mlip.config.schema import DataConfig
+from mlip.data.cache.frames import Frames
 from mlip.data.dataset import survey_dataset
-from mlip.data.frames import Frames
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 
@@ -19,14 +19,14 @@ def recorded_settings(model: ModelFile) -> dict[str, Any]:
     recorded = model.provenance.get("data")
     if not (isinstance(recorded, dict) and recorded.get("path") and "fingerprints" in model.provenance):
         raise UserError("the model does not record its data; give frames with --datadir")
-    return {field.name: recorded[field.name] for field in dataclasses.fields(DataConfig) if field.name in recorded}
+    return {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
 
 
 def own_frames(model: ModelFile, config: DataConfig, cutoff: float) -> dict[str, Frames]:
     """The sets that the run ended by evaluating."""
     if not os.path.exists(config.path):
         raise UserError(f"the model's data is no longer at {config.path}; give frames with --datadir")
-    splits, recorded = survey_dataset(config, cutoff).splits, model.provenance["fingerprints"]
+    splits, recorded = survey_dataset(config, cutoff), model.provenance["fingerprints"]
     found = {name: frames.fingerprint for name, frames in splits.named().items()}
     fallback = "valid" if len(splits.valid) else "train"
     # Test files that are intact remain a fair test, whatever became of the training files.

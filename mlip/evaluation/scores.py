@@ -1,25 +1,29 @@
 """Stream sets of frames through a committee, keeping a few numbers for each frame and a sample for the plots."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from ase.data import chemical_symbols
 
-from mlip.data.frames import Frames
-from mlip.evaluation.metrics import QUANTITIES, error_sums, frame_sums, metrics_of
-from mlip.evaluation.predict import batches
+from mlip.data.batch import Batch
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.plan import cut
+from mlip.evaluation.metrics import METRICS, error_sums, frame_sums, metrics_of
 from mlip.evaluation.xyz import as_xyz
-from mlip.interfaces.committee import Committee, Spread
-from mlip.models.potential import Prediction
+from mlip.interfaces.committee import Committee
 from mlip.parallel.world import World
+from mlip.quantities import ENERGY, LABELS, Quantity
 
 PLOTTED = 20_000  # about this many values of a quantity are kept, over all sets
 
+Sets = Mapping[str, Frames]
+
 
 @dataclass(frozen=True)
-class _Piece:
+class _Assessed:
     """What a rank makes of one batch; the fields are those of `Scores`."""
 
     indices: list[int]
@@ -37,27 +41,29 @@ class Scores:
 
     name: str
     frames: Frames
-    sums: np.ndarray  # [frames, quantities, 3], see `frame_sums`
+    sums: np.ndarray  # [frames, metrics, 3], see `frame_sums`
     energy: np.ndarray  # [frames], predicted, eV
     spread: np.ndarray  # [frames, 2]: a committee's spread in energy, eV, and in force on its worst atom, eV/Å
-    element_sums: np.ndarray  # [atomic numbers, 3]: `error_sums` of the forces
-    samples: dict[str, np.ndarray]  # quantity: [values, 2], reference and prediction
+    element_sums: np.ndarray  # [atomic numbers, metrics, 3]: the same, of the labels that are per atom
+    samples: dict[str, np.ndarray]  # label: [values, 2], reference and prediction
 
     def metrics(self) -> dict[str, float]:
         return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0))
 
-    def frame_rmse(self, quantity: str) -> np.ndarray:
+    def frame_rmse(self, label: Quantity) -> np.ndarray:
         """[frames]; zero where there is no label."""
-        count, _, squared = self.sums[:, QUANTITIES.index(quantity)].T
+        count, _, squared = self.sums[:, METRICS.index(label.metric)].T
         return np.sqrt(squared / np.maximum(count, 1))
 
 
+def batches(frames: Frames, world: World, max_atoms: int) -> Iterator[tuple[list[int], Batch]]:
+    """Indices and batch of the pieces that fall to this rank. The pieces do not depend on the rank count."""
+    for indices in cut(range(len(frames)), frames.sizes, max_atoms)[world.rank :: world.size]:
+        yield indices, frames.batch(indices).to(world.device)
+
+
 def score_sets(
-    committee: Committee,
-    sets: Mapping[str, Frames],
-    world: World,
-    max_atoms: int,
-    write: Callable[[str], Any] | None = None,
+    committee: Committee, sets: Sets, world: World, max_atoms: int, write: Callable[[str], Any] | None = None
 ) -> list[Scores]:
     """`write` is handed the predictions as extended XYZ, in the order of the frames.
 
@@ -68,7 +74,7 @@ def score_sets(
     results = []
     for name, frames in sets.items():
         count = len(frames)
-        shapes = (count, len(QUANTITIES), 3), (count,), (count, 2), (len(chemical_symbols), 3)
+        shapes = (count, len(METRICS), 3), (count,), (count, 2), (len(chemical_symbols), len(METRICS), 3)
         sums, energy, spread, element_sums = map(np.zeros, shapes)
         samples: dict[str, list[np.ndarray]] = {}
         mine = (
@@ -90,37 +96,33 @@ def score_sets(
 
 
 def _assess(
-    committee: Committee, name: str, frames: Frames, indices: list[int], batch: Any, plotted: float, with_text: bool
-) -> _Piece:
-    prediction, spread = committee(batch)
-    prediction, batch = Prediction(*(values.cpu().double() for values in prediction)), batch.cpu()
-    spread = Spread(spread.energy.cpu(), spread.forces.cpu()) if spread else None
-    sizes, has_forces = batch.ptr.diff(), batch.has_forces[batch.batch]
-
-    by_atom = error_sums(prediction.forces - batch.forces, has_forces)
-    element_sums = by_atom.new_zeros(len(chemical_symbols), 3).index_add(0, batch.numbers, by_atom)
+    committee: Committee, name: str, frames: Frames, indices: list[int], batch: Batch, plotted: float, with_text: bool
+) -> _Assessed:
+    prediction = {key: values.cpu().double() for key, values in committee(batch).items()}
+    batch = batch.to("cpu")
     spreads = np.zeros((len(indices), 2))
-    if spread:
-        spreads[:, 0] = spread.energy.numpy()
-        spreads[:, 1] = np.maximum.reduceat(spread.forces.norm(dim=1).numpy(), batch.ptr[:-1].numpy())
+    if "forces_std" in prediction:
+        spreads[:, 0] = prediction["energy_std"].numpy()
+        by_frame = prediction["forces_std"].norm(dim=1).split(batch.sizes.tolist())
+        spreads[:, 1] = [of_atoms.max().item() for of_atoms in by_frame]
 
-    # Without the atoms' reference energies, or frames of different compositions would lie keV apart in a plot.
-    offsets = reference_energy(committee, frames.select(indices))
-    energies = [(energy.numpy() - offsets) / sizes.numpy() for energy in (batch.energy, prediction.energy)]
-    compared = {
-        "energy_per_atom": (*energies, batch.has_energy),
-        "forces": (batch.forces.numpy(), prediction.forces.numpy(), has_forces),
-        "stress": (batch.stress.numpy(), prediction.stress.numpy(), batch.has_stress),
-    }
+    element_sums = torch.zeros(len(chemical_symbols), len(METRICS), 3, dtype=torch.float64)
+    offsets = torch.from_numpy(reference_energy(committee, frames.select(indices)))
     random, samples = np.random.default_rng(indices[0]), {}
-    for quantity, (reference, predicted, labelled) in compared.items():
-        values = np.stack([reference, predicted], -1)[labelled.numpy()].reshape(-1, 2)
-        expected = len(values) * len(frames) / len(indices)
-        samples[quantity] = values[random.random(len(values)) * expected < plotted]
+    for label in (label for label in LABELS if label.name in prediction):
+        if label.per_atom:
+            of_label = element_sums[:, METRICS.index(label.metric)]
+            of_label.index_add_(0, batch.numbers, error_sums(label, prediction, batch))
+        # Without the atoms' reference energies, or frames of different compositions would lie keV apart in a plot.
+        offset = offsets if label is ENERGY else 0
+        compared = [batch.rows(label, values[label.name] - offset) for values in (batch.values, prediction)]
+        points = torch.stack(compared, -1)[batch.labelled(label)].reshape(-1, 2).numpy()
+        expected = len(points) * len(frames) / len(indices)
+        samples[label.name] = points[random.random(len(points)) * expected < plotted]
 
-    text = as_xyz(name, frames, indices, batch, prediction, spread) if with_text else ""
+    text = as_xyz(name, frames, indices, batch, prediction) if with_text else ""
     sums = frame_sums(prediction, batch).numpy()
-    return _Piece(indices, sums, prediction.energy.numpy(), spreads, element_sums.numpy(), samples, text)
+    return _Assessed(indices, sums, prediction["energy"].numpy(), spreads, element_sums.numpy(), samples, text)
 
 
 def reference_energy(committee: Committee, frames: Frames) -> np.ndarray:

@@ -3,32 +3,17 @@
 import csv
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from ase.data import chemical_symbols
 
-from mlip.evaluation.metrics import metrics_of
+from mlip.evaluation.metrics import METRICS, metrics_of
 from mlip.evaluation.scores import Scores
-from mlip.evaluation.xyz import printable
+from mlip.quantities import LABELS
+from mlip.text import Table, printable
 
 LISTED = 10  # frames in a list of the worst
 MAX_TYPES = 30  # values of config_type shown for a set
-NAMES = {"energy_per_atom": ("energy", "meV/atom"), "forces": ("force", "meV/Å"), "stress": ("stress", "meV/Å³")}
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[tuple[str, str]]  # name and unit
-    rows: list[list[str]]
-    text_columns: int = 1  # the first ones; the others hold numbers
-
-    def __str__(self) -> str:
-        rows = [*zip(*self.columns, strict=True), *([printable(cell) for cell in row] for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        formats = [f"{{:{'<' if n < self.text_columns else '>'}{width}}}" for n, width in enumerate(widths)]
-        return "\n".join([self.title, *(("  " + "  ".join(formats).format(*row)).rstrip() for row in rows)])
 
 
 def milli(value: float) -> str:
@@ -49,11 +34,12 @@ def error_tables(scores: Sequence[Scores]) -> list[Table]:
             groups[MAX_TYPES:] = [(f"({len(groups) - MAX_TYPES:,} others)", rest)]
         for name, members in groups if len(groups) > 1 else []:
             by_type.append(([one.name, name, f"{len(members):,}"], metrics_of(one.sums[members].sum(0))))
-        elements = np.flatnonzero(one.element_sums[:, 0])
+        elements = np.flatnonzero(one.element_sums[:, :, 0].any(1))
         for element in elements if len(elements) > 1 else []:
-            count, absolute, squared = one.element_sums[element]
-            metrics = {"forces_mae": absolute / count, "forces_rmse": np.sqrt(squared / count)}
-            by_element.append(([one.name, chemical_symbols[element], f"{count / 3:,.0f}"], metrics))
+            counts = one.element_sums[element, :, 0]
+            atoms = max(counts[METRICS.index(label.metric)] / label.size for label in LABELS)
+            metrics = metrics_of(one.element_sums[element])
+            by_element.append(([one.name, chemical_symbols[element], f"{atoms:,.0f}"], metrics))
     tables = [
         _error_table("Errors by set", ["set", "frames"], by_set),
         _error_table("Errors by config_type", ["set", "config_type", "frames"], by_type),
@@ -64,10 +50,10 @@ def error_tables(scores: Sequence[Scores]) -> list[Table]:
 
 def _error_table(title: str, heads: list[str], rows: list[tuple[list[str], dict[str, float]]]) -> Table:
     shown = {
-        f"{quantity}_{kind}": (f"{name} {kind.upper()}", unit)
-        for quantity, (name, unit) in NAMES.items()
+        f"{label.metric}_{kind}": (f"{label.noun} {kind.upper()}", f"m{label.metric_unit}")
+        for label in LABELS
         for kind in ("mae", "rmse")
-        if any(f"{quantity}_{kind}" in metrics for _, metrics in rows)
+        if any(f"{label.metric}_{kind}" in metrics for _, metrics in rows)
     }
     cells = [[*labels, *(milli(metrics[key]) if key in metrics else "-" for key in shown)] for labels, metrics in rows]
     return Table(title, [*((head, "") for head in heads), *shown.values()], cells, len(heads) - 1)
@@ -75,12 +61,13 @@ def _error_table(title: str, heads: list[str], rows: list[tuple[list[str], dict[
 
 def worst_frames(scores: Sequence[Scores]) -> list[Table]:
     tables = []
-    for quantity, (name, unit) in NAMES.items():
-        ranked = _ranked(scores, [one.frame_rmse(quantity) for one in scores], LISTED)
+    for label in LABELS:
+        ranked = _ranked(scores, [one.frame_rmse(label) for one in scores], LISTED)
         rows = [[one.frames.origin(i), one.frames.config_type(i) or "", milli(error)] for one, i, error, _ in ranked]
-        columns = [("frame", ""), ("config_type", ""), ("error" if name == "energy" else "RMSE", unit)]
+        measure = "RMSE" if label.per_atom or label.shape else "error"
+        columns = [("frame", ""), ("config_type", ""), (measure, f"m{label.metric_unit}")]
         if rows := [row for row, (_, _, error, _) in zip(rows, ranked, strict=True) if error]:
-            tables.append(Table(f"Largest {name} errors", columns, rows, 2))
+            tables.append(Table(f"Largest {label.noun} errors", columns, rows, 2))
     return tables
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlip.data.statistics import forces_rms
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import milli
 from mlip.models.file import ModelFile
+from mlip.quantities import ENERGY, FORCES, LABELS, Quantity
 
 FORCE_LIMITS = (0.15, 0.3)  # RMSE over the RMS of the reference forces: caution, failure
 QUIET_FORCES = 0.2  # eV/Å: relaxed structures have no forces to compare an error with, so this is the least RMS used
-ENERGY_LIMITS = (0.01, 0.05)  # eV/atom
-STRESS_LIMITS = (0.01, 0.05)  # eV/Å³
 FEW_STEPS = 100
 
 
@@ -31,8 +31,9 @@ class Finding:
     text: str
 
 
-def grade(value: float, limits: tuple[float, float]) -> Level:
+def grade(value: float, limits: tuple[float, float] | None) -> Level:
     """NaN fails."""
+    limits = limits or (math.inf, math.inf)
     return Level.PASS if value <= limits[0] else Level.CAUTION if value <= limits[1] else Level.FAIL
 
 
@@ -48,8 +49,10 @@ def headline(findings: Sequence[Finding], checked: bool) -> Finding:
 def judge_errors(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[Finding]:
     """For each quantity, the set on which it is worst."""
     findings = []
-    for quantity, judge in (("forces", _forces), ("energy", _energy), ("stress", _stress)):
-        if judged := [judge(one) for one in scores if f"{quantity}_rmse" in one.metrics()]:
+    special = {FORCES: _forces, ENERGY: _energy}
+    for label in dict.fromkeys([*special, *(label for label in LABELS if label.limits)]):
+        judge = special.get(label, _by_limits)
+        if judged := [judge(label, one) for one in scores if f"{label.metric}_rmse" in one.metrics()]:
             findings.append(max(judged, key=lambda pair: (pair[1].level, pair[0]))[1])
     labelled = [one.name for one in scores if one.sums.any()]
     if not labelled:
@@ -66,24 +69,24 @@ def judge_errors(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[
     return findings
 
 
-def _forces(scores: Scores) -> tuple[float, Finding]:
-    frames, error = scores.frames, scores.metrics()["forces_rmse"]
-    rms = math.sqrt(frames.column("force_squares").sum() / (3 * frames.sizes[frames.has_forces].sum()))
+def _forces(label: Quantity, scores: Scores) -> tuple[float, Finding]:
+    rms, error = forces_rms(scores.frames) or 0.0, scores.metrics()["forces_rmse"]
     ratio = error / max(rms, QUIET_FORCES)
     scale = f"{ratio:.1%} of the reference forces' RMS" if rms > QUIET_FORCES else "where the forces are near zero"
     return ratio, Finding(grade(ratio, FORCE_LIMITS), f"Force RMSE on {scores.name} is {milli(error)} meV/Å, {scale}.")
 
 
-def _energy(scores: Scores) -> tuple[float, Finding]:
-    frames, error = scores.frames, scores.metrics()["energy_per_atom_rmse"]
-    errors = ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has_energy]
-    level, text = grade(error, ENERGY_LIMITS), f"Energy RMSE on {scores.name} is {milli(error)} meV/atom."
-    if level > Level.PASS and len(errors) > 1 and errors.std() < min(error / 3, ENERGY_LIMITS[1]):
-        level = Level.CAUTION  # a constant does not change dynamics
-        text += f" Most of it is a constant {milli(errors.mean())} meV/atom: other DFT settings, or too few steps?"
-    return error, Finding(level, text)
+def _energy(label: Quantity, scores: Scores) -> tuple[float, Finding]:
+    frames, (error, finding) = scores.frames, _by_limits(label, scores)
+    errors = ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has("energy")]
+    is_constant = len(errors) > 1 and errors.std() < error / 3 and grade(errors.std(), label.limits) < Level.FAIL
+    if finding.level > Level.PASS and is_constant:  # which does not change dynamics
+        cause = f"Most of it is a constant {milli(errors.mean())} meV/atom: other DFT settings, or too few steps?"
+        return error, Finding(Level.CAUTION, f"{finding.text} {cause}")
+    return error, finding
 
 
-def _stress(scores: Scores) -> tuple[float, Finding]:
-    error = scores.metrics()["stress_rmse"]
-    return error, Finding(grade(error, STRESS_LIMITS), f"Stress RMSE on {scores.name} is {milli(error)} meV/Å³.")
+def _by_limits(label: Quantity, scores: Scores) -> tuple[float, Finding]:
+    error, noun = scores.metrics()[f"{label.metric}_rmse"], label.noun[0].upper() + label.noun[1:]
+    text = f"{noun} RMSE on {scores.name} is {milli(error)} m{label.metric_unit}."
+    return error, Finding(grade(error, label.limits), text)

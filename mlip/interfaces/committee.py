@@ -1,41 +1,53 @@
 """One or more models used as one: their mean, and how far they disagree."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from mlip.models.file import ModelFile
+from mlip.data.batch import Batch
+from mlip.errors import UserError
+from mlip.models.file import ModelFile, read_model
 from mlip.models.potential import Prediction
+from mlip.parallel.world import choose_device
+from mlip.text import symbols
 
 
-class Spread(NamedTuple):
-    """Standard deviations over the members, with no Bessel correction."""
-
-    energy: Tensor  # [frames], eV
-    forces: Tensor  # [atoms, 3], eV/Å
+def model_files(models: Any) -> list[ModelFile]:
+    """Of one model or of several, each a path, a `Model` or a `ModelFile`."""
+    listed = [models] if isinstance(models, str) or not isinstance(models, Iterable) else list(models)
+    if not listed:
+        raise UserError("the list of models is empty; give a model file, a run folder or a checkpoint folder")
+    files = [getattr(model, "_file", model) for model in listed]
+    return [file if isinstance(file, ModelFile) else read_model(file) for file in files]
 
 
 class Committee:
     """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own."""
 
-    def __init__(self, models: Sequence[ModelFile], precision: str, device: torch.device) -> None:
-        self.members = [model.potential(precision, device) for model in models]
-        self.cutoff = max(model.spec.cutoff for model in models)
-        self.elements = sorted(set.intersection(*(set(model.spec.elements) for model in models)))
-        self.device = device
+    def __init__(self, models: Any, device: object, dtype: object) -> None:
+        self.precision, self.device = str(dtype).removeprefix("torch."), choose_device(str(device))
+        if self.precision not in ("float32", "float64"):
+            raise UserError(f"dtype={dtype!r} is not possible; allowed: 'float32', 'float64'")
+        self.files = model_files(models)
+        self.members = [file.potential(self.precision, self.device) for file in self.files]
+        self.cutoff = max(file.spec.cutoff for file in self.files)
+        self.elements = sorted(set.intersection(*(set(file.spec.elements) for file in self.files)))
 
     def check_elements(self, numbers: Iterable[int], place: str) -> None:
-        present = set(numbers)
-        for member in self.members:
-            member.check_elements(present, place)
+        if unknown := symbols(sorted(set(numbers) - set(self.elements))):
+            raise UserError(f"{place} has {unknown}, which the model does not know; it knows {symbols(self.elements)}")
 
-    def __call__(self, graph: Any) -> tuple[Prediction, Spread | None]:
-        """One model has no spread."""
-        predictions = [member(graph) for member in self.members]
-        if len(predictions) == 1:
-            return predictions[0], None
-        stacked = Prediction(*(torch.stack(values).double() for values in zip(*predictions, strict=True)))
-        spread = Spread(stacked.energy.std(0, correction=0), stacked.forces.std(0, correction=0))
-        return Prediction(*(values.mean(0) for values in stacked)), spread
+    def __call__(self, batch: Batch) -> Prediction:
+        """Of several models, also `energy_std` and `forces_std`: standard deviations with no Bessel correction."""
+        first, *others = (member(batch) for member in self.members)
+        if not others:
+            return first
+        shared = [name for name in first if all(name in other for other in others)]
+        stacked = {name: torch.stack([one[name] for one in (first, *others)]).double() for name in shared}
+        spreads = {f"{name}_std": stacked[name].std(0, correction=0) for name in ("energy", "forces")}
+        return {name: values.mean(0) for name, values in stacked.items()} | spreads
+
+    def results(self, batch: Batch) -> list[dict[str, Any]]:
+        """For each frame, as ASE's calculators give them."""
+        return [found | {"free_energy": found["energy"]} for found in batch.split(self(batch.to(self.device)))]

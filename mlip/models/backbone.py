@@ -1,61 +1,69 @@
-"""What an architecture must provide, and how one is found by name."""
+"""What an architecture must provide, and what it is built from."""
 
-import importlib
-import pkgutil
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from mlip.errors import UserError
+from mlip.config.schema import ModelConfig
+from mlip.models.terms import DEFAULT_TERMS, Term
 from mlip.nn.neighborhood import Neighborhood
+from mlip.registry import ARCHITECTURES
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that is needed to build a potential, apart from its tensors."""
+    """All that a potential's function depends on, apart from its tensors. A model file records the whole of it."""
 
-    name: str
-    width: int
-    layers: int
-    cutoff: float  # Å
+    arguments: Any  # the architecture's `Arguments`: the `model.*` keys
+    constants: Any  # the architecture's `Constants`
+    version: int  # of the architecture
     elements: tuple[int, ...]  # atomic numbers; an element's position here is its species
-    base_width: int | None = None
-    max_l: int | None = None  # of the features, where the architecture leaves a choice
+    terms: tuple[Term, ...]
+    outputs: tuple[str, ...] = ()  # the quantities that are read off the descriptors
     mean_neighbors: float = 16.0
     energy_scale: float = 1.0  # eV for a backbone output of 1
+
+    @classmethod
+    def new(cls, arguments: ModelConfig, elements: tuple[int, ...], **others: Any) -> "ModelSpec":
+        """With today's version, constants and terms."""
+        architecture = ARCHITECTURES[arguments.name]
+        return cls(arguments, architecture.Constants(), architecture.version, elements, DEFAULT_TERMS, **others)
+
+    @property
+    def cutoff(self) -> float:
+        return self.arguments.cutoff
+
+    @property
+    def width(self) -> int:
+        return self.arguments.width
 
     @property
     def width_ratio(self) -> float:
         """μP's multiplier. It lives here, not on the parameters, which FSDP replaces."""
-        return self.width / (self.base_width or self.width)
+        return self.width / (self.arguments.base_width or self.width)
 
 
 class Backbone(nn.Module):
-    """Species and edge vectors in, one number an atom out. Built from a `ModelSpec`.
+    """An architecture: species and edge vectors in, numbers for each atom out.
 
-    The repeated layers go in `blocks`; they are the units of sharding. For that, a module's parameters are used
-    only inside its own forward, all of them on every call, and nothing branches on the data.
+    For sharding, a module's parameters are used only inside its own forward, all of them on every call, and nothing
+    branches on the data. A batch may have no atoms.
     """
 
-    blocks: nn.ModuleList
-    readout: nn.Module  # what `finetune=readout` trains
+    version: ClassVar[int] = 1  # that new models get. Older files come with theirs in `spec.version`
+    Arguments: ClassVar[type] = ModelConfig  # what the user may set
+    blocks: nn.ModuleList  # optional: the repeated layers, which are the units of sharding
+    readout: nn.Module  # optional: what `finetune=readout` trains
 
-    def forward(self, species: Tensor, neighborhood: Neighborhood) -> Tensor:
+    @dataclass(frozen=True)
+    class Constants:
+        """Other numbers that the function depends on."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
+        """`energies` [atoms], of order one; the invariant `descriptors` [atoms, width]; any more as [atoms, ...]."""
         raise NotImplementedError
-
-
-def architecture_names() -> list[str]:
-    """Those of the files here that define a `Model`."""
-    names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
-    return sorted(name for name in names if hasattr(importlib.import_module(f"{__package__}.{name}"), "Model"))
-
-
-def check_architecture(name: str) -> None:
-    if name not in architecture_names():
-        raise UserError(f"there is no architecture named {name!r}; allowed: {', '.join(architecture_names())}")
-
-
-def build_backbone(spec: ModelSpec) -> Backbone:
-    check_architecture(spec.name)
-    return importlib.import_module(f"{__package__}.{spec.name}").Model(spec)

@@ -15,7 +15,7 @@ class Role(enum.Enum):
     HIDDEN = enum.auto()  # width to width
     OUTPUT = enum.auto()  # width to fixed size
     FIXED = enum.auto()  # neither side grows
-    BIAS = enum.auto()
+    BIAS = enum.auto()  # and anything else that is no matrix
 
 
 class Linear(nn.Module):
@@ -26,13 +26,11 @@ class Linear(nn.Module):
         self.role = role
         self.weight = nn.Parameter(torch.randn(outputs, inputs) * inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        self.adapter: nn.Module | None = None  # see lora.py
 
     def forward(self, x: Tensor) -> Tensor:
         # With few inputs, the products of both passes are up to twice as fast on a CPU in column-major order.
         weight = self.weight.T.contiguous().T if self.role is Role.INPUT else self.weight
-        y = F.linear(x, weight, self.bias)
-        return y if self.adapter is None else y + self.adapter(x)
+        return F.linear(x, weight, self.bias)
 
 
 class Readout(nn.Module):
@@ -52,17 +50,6 @@ class Readout(nn.Module):
         return (x * self.weight).sum(-1) * self.multiplier  # not a matrix product, which autocast would round
 
 
-class ElementTable(nn.Module):
-    role = Role.TABLE
-
-    def __init__(self, elements: int, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(elements, width))
-
-    def forward(self, species: Tensor) -> Tensor:
-        return self.weight.index_select(0, species)
-
-
 def mlp(
     inputs: int, hidden: int, outputs: int, first: Role = Role.HIDDEN, second: Role = Role.HIDDEN, gain: float = 1.0
 ) -> nn.Module:
@@ -72,9 +59,23 @@ def mlp(
     return nn.Sequential(*layers)
 
 
+def mlp_readout(width: int, width_ratio: float) -> nn.Module:
+    return nn.Sequential(Linear(width, width, bias=True), nn.SiLU(), Readout(width, width_ratio))
+
+
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
     return {
-        name: Role.BIAS if parameter is getattr(module, "bias", None) else Role(module.role)
+        name: _role(module, parameter)
         for prefix, module in model.named_modules()
         for name, parameter in module.named_parameters(prefix, recurse=False)
     }
+
+
+def _role(module: nn.Module, parameter: nn.Parameter) -> Role:
+    """A module's `role` if it has one. Of an ordinary torch layer, nothing says which sides grow with the width."""
+    default = Role.TABLE if isinstance(module, nn.Embedding) else Role.FIXED
+    role = Role(getattr(module, "role", default))
+    is_matrix_role = role in (Role.INPUT, Role.HIDDEN, Role.FIXED)
+    if parameter is getattr(module, "bias", None) or (is_matrix_role and parameter.ndim != 2):
+        return Role.BIAS
+    return role

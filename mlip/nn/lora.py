@@ -27,8 +27,13 @@ class Adapter(nn.Module):
 
 def add_adapters(model: nn.Module, rank: int) -> None:
     for module in list(model.modules()):
-        if isinstance(module, Linear):
-            module.adapter = Adapter(module.weight, rank)
+        if type(module) in (Linear, nn.Linear):
+            module.adapter = Adapter(module.get_parameter("weight"), rank)
+            module.register_forward_hook(_add_adapter)
+
+
+def _add_adapter(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + module.get_submodule("adapter")(*inputs)
 
 
 def merge_adapters(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,10 +1,13 @@
 """Edges laid out as [atoms, slots], so that a sum over neighbours is a matrix product and not a scatter."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Neighborhood:
         reverse = torch.arange(atoms * slots, device=centers.device).index_copy_(0, places, places.roll(len(vectors)))
         return cls(padded.view(atoms, slots, 3), reverse // slots, reverse)
 
+    def graph(self) -> "Data":
+        """For torch-geometric's layers: `edge_index` from each neighbour to its atom, and `edge_vectors` [edges, 3]."""
+        from torch_geometric.data import Data  # it imports torch's compiler, which takes seconds
+
+        atoms, slots = self.edge_vectors.shape[:2]
+        edge_index = torch.stack([self.neighbors, torch.arange(atoms * slots, device=self.neighbors.device) // slots])
+        return Data(edge_index=edge_index, edge_vectors=self.edge_vectors.flatten(0, 1), num_nodes=atoms)
+
     def of_neighbors(self, values: Tensor) -> Tensor:
         """[atoms, ...] to [atoms, slots, ...]: each neighbour's value."""
         return values.index_select(0, self.neighbors).unflatten(0, self.edge_vectors.shape[:2])
@@ -37,19 +48,19 @@ class Neighborhood:
         """[atoms, slots, ...]: hand each edge's value to the atom at its other end."""
         return _Flip.apply(values, self.reverse)
 
-    def per_bond(self, values: Tensor) -> Tensor:
-        """[atoms, slots, channels] to the layout of a convolution's filters. Here that is the same; see bonds.py."""
+    def per_pair(self, values: Tensor) -> Tensor:
+        """[atoms, slots, channels] to the layout of a convolution's filters. Here that is the same; see paired.py."""
         return values
 
     def convolve(self, filters: Tensor, values: Tensor) -> Tensor:
         """The sum over neighbours of a filter times their `values` [atoms, components, channels].
 
-        `filters` [bonds, channels] must be the same from both ends of a bond, and zero beyond the cutoff.
+        `filters` are as `per_pair` lays them out, the same from both ends of a pair, and zero beyond the cutoff.
         """
         return (filters[:, :, None] * self.of_neighbors(values)).sum(1)
 
     def convolve_along(self, directions: Tensor, filters: Tensor, values: Tensor) -> Tensor:
-        """The same for `values` [atoms, channels], each times its bond's direction [bonds, 3]: [atoms, 3, channels]."""
+        """The same for `values` [atoms, channels], each times its edge's direction: [atoms, 3, channels]."""
         return directions.mT @ (filters * self.of_neighbors(values))
 
 

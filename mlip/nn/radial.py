@@ -1,26 +1,44 @@
-"""Functions of an edge's length. Lengths come as fractions of the cutoff."""
+"""Functions of an edge's length, given as a fraction of the cutoff. Their fields are recorded in a model file."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 
-def envelope(squared_fractions: Tensor) -> Tensor:
-    """1 at the centre; zero with zero slope at the cutoff, and exactly zero beyond."""
-    return (1 - squared_fractions.square()).relu().square()
+@dataclass(frozen=True)
+class Envelope:
+    """(1 − x^power)^order, from x²: 1 at the centre, zero with zero slope at the cutoff, and exactly zero beyond."""
+
+    power: float = 4.0
+    order: float = 2.0
+
+    def __call__(self, squared_fractions: Tensor) -> Tensor:
+        return (1 - squared_fractions ** (self.power / 2)).relu() ** self.order
 
 
-def bessel_basis(fractions: Tensor, count: int) -> Tensor:
-    """[..., 1] to [..., count]: sin(nπx) / x (Gasteiger et al., arXiv:2003.03123), with values of order one.
+@dataclass(frozen=True)
+class BesselBasis:
+    """[..., 1] to [..., count]: sin(nπx) / x (Gasteiger et al., arXiv:2003.03123), with values of order one."""
 
-    The higher terms start small, so that training finds a smooth curve before a detailed one.
-    """
-    orders = torch.arange(1, count + 1, dtype=fractions.dtype, device=fractions.device)
-    return torch.sin(fractions * (orders * math.pi)) / fractions * (0.75 * (3 / orders).clamp(max=1).square())
+    count: int
+    scale: float = 0.75
+    full_orders: float = 3.0  # higher ones start small, so that training finds a smooth curve before a detailed one
+
+    def __call__(self, fractions: Tensor) -> Tensor:
+        orders = torch.arange(1, self.count + 1, dtype=fractions.dtype, device=fractions.device)
+        sizes = self.scale * (self.full_orders / orders).clamp(max=1).square()
+        return torch.sin(fractions * (orders * math.pi)) / fractions * sizes
 
 
-def gaussian_basis(fractions: Tensor, count: int) -> Tensor:
+@dataclass(frozen=True)
+class GaussianBasis:
     """[..., 1] to [..., count]: Gaussians spread evenly up to the cutoff."""
-    centers = torch.linspace(0, 1, count, dtype=fractions.dtype, device=fractions.device)
-    return torch.exp(-0.5 * ((fractions - centers) * (count - 1)).square())
+
+    count: int
+    spread: float = 1.0  # the standard deviation, over the distance between two centres
+
+    def __call__(self, fractions: Tensor) -> Tensor:
+        centers = torch.linspace(0, 1, self.count, dtype=fractions.dtype, device=fractions.device)
+        return torch.exp(-0.5 * ((fractions - centers) * ((self.count - 1) / self.spread)).square())

@@ -45,7 +45,7 @@ def _constants(max_l: int) -> dict[str, np.ndarray]:
 
 
 class Sphere(nn.Module):
-    """The operations that have no weights. Its constants stay in float64 and are cast where they are used."""
+    """The operations that have no weights. Its constants are cast where they are used, for bf16."""
 
     axes: Tensor
     from_powers: Tensor

@@ -3,26 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mlip.config.schema import OptimizerConfig
 from mlip.optim.preconditioners import PRECONDITIONERS
-from mlip.parallel.distributor import OwnedMatrix
-from mlip.parallel.shards import Piece
+from mlip.parallel.shards import Shard, Slice
 
 
-@dataclass(frozen=True)
-class _Block:
+class _Block(NamedTuple):
     matrix: int
     name: str
     region: tuple[slice, slice]
 
 
 class BlockedPreconditioner:
-    def __init__(self, config: OptimizerConfig, matrices: Sequence[OwnedMatrix], like: Tensor) -> None:
+    def __init__(self, config: OptimizerConfig, matrices: Sequence[Shard], like: Tensor) -> None:
         by_shape = defaultdict(list)
         for index, matrix in enumerate(matrices):
             # Muon keeps no square statistics, and orthogonal blocks would not make an orthogonal matrix.
@@ -44,9 +42,9 @@ class BlockedPreconditioner:
                 updates[block.matrix][block.region] = update
         return updates
 
-    def state(self) -> dict[str, Piece]:
+    def state(self) -> dict[str, Slice]:
         return {
-            f"{block.name}/{key}": Piece(tensor[index])
+            f"{block.name}/{key}": Slice(tensor[index])
             for blocks, preconditioner in self.stacks
             for key, tensor in preconditioner.state.items()
             for index, block in enumerate(blocks)

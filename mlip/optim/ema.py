@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mlip.parallel.shards import Piece, Shard
+from mlip.parallel.shards import Shard, Slice
 
 
 class MovingAverage:
@@ -17,5 +17,5 @@ class MovingAverage:
         decay = min(self.decay, step / (step + 10))
         torch._foreach_lerp_(list(self.values.values()), [shard.value for shard in self.values], 1 - decay)
 
-    def state(self) -> dict[str, Piece]:
-        return {shard.name: Piece(value, shard.start) for shard, value in self.values.items()}
+    def state(self) -> dict[str, Slice]:
+        return {shard.name: Slice(value, shard.start) for shard, value in self.values.items()}

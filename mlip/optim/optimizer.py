@@ -10,7 +10,7 @@ from mlip.optim.blocking import BlockedPreconditioner
 from mlip.optim.preconditioners import EPSILON
 from mlip.optim.roles import decay_rate, is_preconditioned, learning_rate
 from mlip.parallel.distributor import Distributor
-from mlip.parallel.shards import Piece, Shard
+from mlip.parallel.shards import Shard, Slice
 from mlip.parallel.strategy import Strategy
 
 
@@ -66,9 +66,9 @@ class Optimizer:
             maximize=False,
         )
 
-    def state(self) -> dict[str, Piece]:
+    def state(self) -> dict[str, Slice]:
         """By parameter name, so that it loads on any layout."""
         state = self.preconditioner.state()
         for key, tensors in (("momentum", self.momenta), ("variance", self.variances)):
-            state |= {f"{shard.name}/{key}": Piece(tensor, shard.start) for shard, tensor in tensors.items()}
+            state |= {f"{shard.name}/{key}": Slice(tensor, shard.start) for shard, tensor in tensors.items()}
         return state

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mlip.config.schema import DEFAULT_EPOCHS, TrainerConfig
+from mlip.config.schema import TrainerConfig
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,7 @@ class Schedule:
 
     @classmethod
     def from_config(cls, config: TrainerConfig, steps_per_epoch: int) -> "Schedule":
-        unset = config.max_epochs is None and config.max_steps is None and config.max_time is None
-        epochs = DEFAULT_EPOCHS if unset else config.max_epochs or math.inf
-        steps = min(epochs * steps_per_epoch, config.max_steps or math.inf)
+        steps = min((config.max_epochs or math.inf) * steps_per_epoch, config.max_steps or math.inf)
         return cls(steps, config.max_seconds or math.inf, config.warmup)
 
     def spent(self, steps: float, seconds: float) -> float:

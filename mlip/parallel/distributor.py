@@ -1,7 +1,6 @@
 """Give each matrix one owner rank, so that a preconditioner sees it whole on any layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -9,12 +8,6 @@ from torch import Tensor
 
 from mlip.parallel.shards import Shard
 from mlip.parallel.strategy import Strategy
-
-
-@dataclass(frozen=True)
-class OwnedMatrix:
-    name: str
-    shape: torch.Size
 
 
 class Distributor:
@@ -28,31 +21,30 @@ class Distributor:
             owner = loads.index(min(loads))
             loads[owner] += _cost(shard)
             self._by_owner[owner].append(shard)
-        self._mine = self._by_owner[self._world.rank]
+        self.owned = self._by_owner[self._world.rank]
         self._empty = shards[0].value.new_zeros(0)
-        self.owned = [OwnedMatrix(shard.name, shard.shape) for shard in self._mine]
 
     def gradients(self) -> list[Tensor]:
         """The whole gradients of the `owned` matrices."""
         count = self._strategy.shard_count
         if count == 1:
-            return [shard.gradient.view(shard.shape) for shard in self._mine]
+            return [shard.gradient.view(shard.shape) for shard in self.owned]
         # An owner collects from the ranks of its own copy of the model.
         peers = [rank // count == self._world.rank // count for rank in range(self._world.size)]
         outgoing = [
             [s.gradient for s in shards] if peer else [] for shards, peer in zip(self._by_owner, peers, strict=True)
         ]
-        sizes = [[stop - start for start, stop in self._runs(rank)] if peer else [] for rank, peer in enumerate(peers)]
+        sizes = [[stop - start for start, stop in self._spans(rank)] if peer else [] for rank, peer in enumerate(peers)]
         received = [parts for parts, peer in zip(self._exchange(outgoing, sizes), peers, strict=True) if peer]
-        return [torch.cat([parts[i] for parts in received]).view(shard.shape) for i, shard in enumerate(self._mine)]
+        return [torch.cat([parts[i] for parts in received]).view(shard.shape) for i, shard in enumerate(self.owned)]
 
     def local_updates(self, updates: Sequence[Tensor]) -> dict[Shard, Tensor]:
         """From whole updates of the `owned` matrices to this rank's part of every matrix's update."""
         flat = [update.reshape(-1) for update in updates]
         if self._world.size == 1:
-            return dict(zip(self._mine, flat, strict=True))
+            return dict(zip(self.owned, flat, strict=True))
         outgoing = [
-            [update[start:stop] for update, (start, stop) in zip(flat, self._runs(rank), strict=True)]
+            [update[start:stop] for update, (start, stop) in zip(flat, self._spans(rank), strict=True)]
             for rank in range(self._world.size)
         ]
         received = self._exchange(outgoing, [[s.stop - s.start for s in shards] for shards in self._by_owner])
@@ -62,8 +54,8 @@ class Distributor:
             for shard, part in zip(shards, parts, strict=True)
         }
 
-    def _runs(self, rank: int) -> list[tuple[int, int]]:
-        return [self._strategy.run(shard.name, rank) for shard in self._mine]
+    def _spans(self, rank: int) -> list[tuple[int, int]]:
+        return [self._strategy.span(shard.name, rank) for shard in self.owned]
 
     def _exchange(self, outgoing: list[list[Tensor]], sizes: list[list[int]]) -> list[Sequence[Tensor]]:
         """Send `outgoing[r]` to rank r, and receive from it flat tensors of `sizes[r]`."""

@@ -12,10 +12,10 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from mlip.config.schema import ParallelConfig
+from mlip.data.batch import Batch
 from mlip.models.potential import Potential, Prediction
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
-from mlip.parallel.wrapping import sharding_units
 
 
 class _Fsdp(Strategy):
@@ -32,10 +32,10 @@ class _Fsdp(Strategy):
         shape = (self.world.size // self.shard_count, self.shard_count)
         return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
-    def _forward(self, batch: Any) -> Prediction:
+    def _forward(self, batch: Batch) -> Prediction:
         return self.module(batch)
 
-    def accumulate(self, batch: Any, loss: Callable[[Prediction, Any], Tensor]) -> None:
+    def accumulate(self, batch: Batch, loss: Callable[[Prediction, Batch], Tensor]) -> None:
         # FSDP averages over ranks. It reduces after every piece, so that gradients stay sharded.
         (loss(self._forward(batch), batch) * self.world.size).backward()
 
@@ -103,7 +103,7 @@ class Fsdp2(_Fsdp):
                 unit.register_forward_pre_hook(self._note_storages)
         return potential, dict(potential.named_parameters())
 
-    def _forward(self, batch: Any) -> Prediction:
+    def _forward(self, batch: Batch) -> Prediction:
         if not self.frees_units:
             with self._held(recurse=True):
                 return self.module(batch)
@@ -138,3 +138,26 @@ class Fsdp2(_Fsdp):
             self.gathered_unit = unit
             unit.unshard()
         return tensor
+
+
+def sharding_units(potential: Potential, config: ParallelConfig) -> list[nn.Module]:
+    """What FSDP gathers and frees as one: the units below the root, children before their parents."""
+    blocks = set(getattr(potential.backbone, "blocks", ())) if config.wrap == "block" else set()
+    # FSDP v1 flattens a unit into one tensor, so trainable weights cannot share one with frozen ones.
+    partly_frozen = not all(parameter.requires_grad for parameter in potential.parameters())
+    units: list[nn.Module] = []
+
+    def visit(module: nn.Module) -> int:
+        """Returns the number of parameters that `module` leaves to its parent's unit."""
+        own = list(module.parameters(recurse=False))
+        count = sum(parameter.numel() for parameter in own) + sum(map(visit, module.children()))
+        large = config.wrap == "size" and count >= config.min_parameters and not isinstance(module, nn.ModuleList)
+        trainable_leaf = partly_frozen and any(parameter.requires_grad for parameter in own)
+        if count and (module in blocks or large or trainable_leaf):
+            units.append(module)
+            return 0
+        return count
+
+    for child in (*potential.backbone.children(), *potential.readouts.values()):
+        visit(child)
+    return units

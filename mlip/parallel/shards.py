@@ -1,7 +1,7 @@
 """One description of where a parameter lives, whatever the strategy.
 
-Under DDP, FSDP v1 and FSDP v2 alike, a rank's part of a parameter is one run of the flattened tensor.
-Optimizers, the EMA, clipping and checkpoints work on those runs and never meet a wrapper or a DTensor.
+Under DDP, FSDP v1 and FSDP v2 alike, a rank's part of a parameter is one span of the flattened tensor.
+Optimizers, the EMA, clipping and checkpoints work on those spans and never meet a wrapper or a DTensor.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from mlip.errors import TrainingError
 from mlip.nn.layers import Role
 
 
@@ -30,7 +31,7 @@ class Shard:
     def gradient(self) -> Tensor:
         if self.parameter.grad is None:
             if self.stop > self.start:
-                raise RuntimeError(f"{self.name} got no gradient; a model must use all its parameters")
+                raise TrainingError(f"{self.name} got no gradient; a model must use all its parameters")
             return self.value.new_zeros(0)
         return local_part(self.parameter.grad).view(-1)
 
@@ -40,7 +41,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Slice:
     """Elements `start` onwards of a flattened tensor: the unit of saved state. Loading writes into `values`."""
 
     values: Tensor

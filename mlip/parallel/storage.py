@@ -1,6 +1,6 @@
 """Sharded state on disk: torch.distributed.checkpoint over safetensors files, with no pickle.
 
-Each piece is stored under `name@start`. A reader takes the elements that it needs from whichever pieces
+Each part is stored under `name@start`. A reader takes the elements that it needs from whichever slices
 cover them, so state written on one layout loads on any other.
 """
 
@@ -19,7 +19,7 @@ from safetensors.torch import save
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from mlip.parallel.shards import Piece
+from mlip.parallel.shards import Slice
 from mlip.parallel.world import World
 
 
@@ -31,11 +31,9 @@ def checksum(path: Path) -> int:
     return value
 
 
-def save_pieces(folder: Path, pieces: Mapping[str, Piece], world: World) -> dict[str, int]:
-    """Write each rank's pieces, those that several ranks hold only once. Rank 0 gets each file's checksum."""
-    tensors = {
-        f"{name}@{piece.start}": piece.values.reshape(-1) for name, piece in pieces.items() if piece.values.numel()
-    }
+def save_slices(folder: Path, slices: Mapping[str, Slice], world: World) -> dict[str, int]:
+    """Write each rank's slices, those that several ranks hold only once. Rank 0 gets each file's checksum."""
+    tensors = {f"{name}@{part.start}": part.values.reshape(-1) for name, part in slices.items() if part.values.numel()}
     writer = _Writer(folder / f"rank-{world.rank}.safetensors")
     try:
         with warnings.catch_warnings():
@@ -47,8 +45,8 @@ def save_pieces(folder: Path, pieces: Mapping[str, Piece], world: World) -> dict
     return writer.checksums
 
 
-def load_pieces(folder: Path, pieces: Mapping[str, Piece]) -> None:
-    """Fill `pieces` in place."""
+def load_slices(folder: Path, slices: Mapping[str, Slice]) -> None:
+    """Fill `slices` in place."""
     with ExitStack() as stack:
         stored = defaultdict(list)
         for path in folder.glob("rank-*.safetensors"):
@@ -56,47 +54,35 @@ def load_pieces(folder: Path, pieces: Mapping[str, Piece]) -> None:
             for key in file.keys():  # noqa: SIM118
                 name, _, start = key.rpartition("@")
                 stored[name].append((int(start), file.get_slice(key)))
-        for name, piece in pieces.items():
-            values, filled = piece.values.view(-1), 0
+        for name, part in slices.items():
+            values, filled = part.values.view(-1), 0
             for start, source in stored[name]:
-                low, high = max(start, piece.start), min(start + source.get_shape()[0], piece.start + len(values))
+                low, high = max(start, part.start), min(start + source.get_shape()[0], part.start + len(values))
                 if low < high:
-                    values[low - piece.start : high - piece.start] = source[low - start : high - start]
+                    values[low - part.start : high - part.start] = source[low - start : high - start]
                     filled += high - low
             if filled != len(values):
                 raise ValueError(f"{folder} does not hold all of {name}")
 
 
-class _Writer(dcp.StorageWriter):
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class _Writer(dcp.FileSystemWriter):
+    """One safetensors file a rank, and none of the pickled metadata."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file.parent)
+        self.file = file
         self.checksums: dict[str, int] = {}
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
         content = save({item.index.fqn: planner.resolve_data(item).to("cpu", copy=True) for item in plan.items})
-        with self.path.open("wb") as file:
+        with self.file.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        written = (self.path.name, zlib.crc32(content))
+        written = (self.file.name, zlib.crc32(content))
         future: Future[list[WriteResult]] = Future()
-        future.set_result([WriteResult(dcp.metadata.MetadataIndex(self.path.name), len(content), written)])
+        future.set_result([WriteResult(dcp.metadata.MetadataIndex(self.file.name), len(content), written)])
         return future
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         self.checksums = dict(result.storage_data for of_rank in results for result in of_rank)
-
-    # The rest of the interface has nothing to do for one file a rank.
-    def reset(self, checkpoint_id: Any = None) -> None: ...
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None: ...
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False

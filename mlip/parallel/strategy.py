@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mlip.data.batch import Batch
 from mlip.models.potential import Potential, Prediction
 from mlip.nn.layers import parameter_roles
 from mlip.parallel.shards import Shard, local_part
@@ -27,13 +27,13 @@ class Strategy:
         self.module, parameters = self._wrap(potential.to(world.device))
         first = world.rank - world.rank % shard_count
         counts = world.gather({name: local_part(parameters[name]).numel() for name in shapes})
-        # bounds[name][k : k + 2] is the run held by the k-th rank of each copy.
+        # bounds[name][k : k + 2] is the span held by the k-th rank of each copy.
         self.bounds = {
             name: [0, *itertools.accumulate(count[name] for count in counts[first : first + shard_count])]
             for name in shapes
         }
         self.shards = [
-            Shard(name, roles[name], shape, *self.run(name, world.rank), parameters[name])
+            Shard(name, roles[name], shape, *self.span(name, world.rank), parameters[name])
             for name, shape in shapes.items()
         ]
         self.trainable = [shard for shard in self.shards if shard.parameter.requires_grad]
@@ -43,12 +43,12 @@ class Strategy:
         """The module to call, and its parameters by the names that they had before."""
         return potential, dict(potential.named_parameters())
 
-    def run(self, name: str, rank: int) -> tuple[int, int]:
+    def span(self, name: str, rank: int) -> tuple[int, int]:
         """Start and stop of the elements of a parameter that `rank` holds."""
         index = rank % self.shard_count
         return self.bounds[name][index], self.bounds[name][index + 1]
 
-    def accumulate(self, batch: Any, loss: Callable[[Prediction, Any], Tensor]) -> None:
+    def accumulate(self, batch: Batch, loss: Callable[[Prediction, Batch], Tensor]) -> None:
         """Add the gradient of `loss`, a term of the sum over all ranks' batches. All ranks call it equally often."""
         loss(self.module(batch), batch).backward(inputs=[shard.parameter for shard in self.trainable])
 

@@ -1,6 +1,7 @@
 """The ranks of a job: joining them, and the few collectives that the rest of the package uses."""
 
 import contextlib
+import itertools
 import os
 import socket
 import sys
@@ -17,6 +18,8 @@ from mlip.parallel.launcher import LOOPBACK, Launch
 from mlip.parallel.watchdog import Watchdog
 
 T = TypeVar("T")
+
+_meetings = itertools.count()  # torchrun's store outlives a meeting, and a script may train more than once
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,13 @@ class World:
         return outcome[0]
 
 
-def choose_device(launch: Launch, wanted: str) -> torch.device:
+def choose_device(wanted: str, launch: Launch = Launch()) -> torch.device:
     gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
-    if gpus == 0:
-        if wanted == "cuda":
-            raise UserError("the device cuda was asked for, but torch sees no GPU; allowed: auto, cpu")
-        return torch.device("cpu")
+    allowed = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    if wanted not in allowed:
+        raise UserError(f"the device {wanted} was asked for; torch sees {gpus} GPU(s); allowed: {', '.join(allowed)}")
+    if gpus == 0 or wanted.startswith("cuda:"):
+        return torch.device(wanted if gpus else "cpu")
     if gpus == 1 and (launch.launcher != "torchrun" or launch.local_size == 1):
         # --gpus-per-task=1 shows each task its own GPU as number 0. `join` checks that they differ.
         return torch.device("cuda", 0)
@@ -83,15 +87,21 @@ def _too_many_ranks(ranks: int, gpus: int) -> UserError:
 @contextlib.contextmanager
 def join(launch: Launch, device: str = "auto", timeout: float = 600, needs_group: bool = False) -> Iterator[World]:
     """Bind this process to its device and meet the other ranks. One rank makes a group only if it `needs_group`."""
-    chosen = choose_device(launch, device)
-    if chosen.type == "cuda":
-        # Before the group exists: otherwise every rank opens its communicator on GPU 0.
-        torch.cuda.set_device(chosen)
-    elif launch.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // launch.local_size)))
-    if launch.size == 1 and not needs_group:
-        yield World(device=chosen)
-        return
+    chosen = choose_device(device, launch)
+    with contextlib.ExitStack() as restore:
+        if chosen.type == "cuda":
+            # Before the group exists: otherwise every rank opens its communicator on GPU 0.
+            torch.cuda.set_device(chosen)
+        elif launch.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // launch.local_size)))
+        if launch.size == 1 and not needs_group:
+            yield World(device=chosen)
+        else:
+            yield from _in_group(launch, chosen, timeout)
+
+
+def _in_group(launch: Launch, chosen: torch.device, timeout: float) -> Iterator[World]:
     if launch.host == LOOPBACK and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name may not resolve
     store = _meet(launch, timeout) if launch.size > 1 else dist.HashStore()
@@ -140,7 +150,7 @@ def _meet(launch: Launch, timeout: float) -> dist.Store:
         server = dist.TCPStore(
             launch.host, launch.port, None, hosts, timedelta(seconds=timeout), wait_for_workers=False
         )
-        store = dist.PrefixStore(f"mlip/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+        store = dist.PrefixStore(f"mlip/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}", server)
         store.set(f"here/{launch.rank}", "")
         store.wait([f"here/{rank}" for rank in range(launch.size)])
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """`checkpoints/step-N`: complete or absent, checked before use. The layout is in docs/formats.md."""
 
+import contextlib
 import json
 import logging
 import re
@@ -7,19 +8,20 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from mlip.atomic import write_atomically
 from mlip.errors import TrainingError, UserError
 from mlip.models.file import MODEL_NAME, ModelFile
-from mlip.parallel.shards import Piece
-from mlip.parallel.storage import checksum, save_pieces
+from mlip.parallel.shards import Slice
+from mlip.parallel.storage import checksum, save_slices
 from mlip.parallel.world import World
+from mlip.training.records import Record
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BEST_NAME = "best.safetensors"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass
@@ -39,11 +41,11 @@ class Progress:
 class Checkpoint:
     folder: Path
     progress: Progress
-    identity: dict[str, Any]  # the settings that a resumed run may not change
+    record: Record
 
 
 def save_checkpoint(
-    checkpoint: Checkpoint, pieces: Mapping[str, Piece], model: ModelFile, best: Path, keep: int, world: World
+    checkpoint: Checkpoint, slices: Mapping[str, Slice], model: ModelFile, best: Path, keep: int, world: World
 ) -> None:
     parent = checkpoint.folder.parent
     partial = parent / ".partial"
@@ -56,7 +58,7 @@ def save_checkpoint(
         model.save(partial / MODEL_NAME)
         if checkpoint.progress.best_step:
             write_atomically(partial / BEST_NAME, best.read_bytes())
-        state = {"progress": asdict(checkpoint.progress), "identity": checkpoint.identity}
+        state = {"progress": asdict(checkpoint.progress), "record": asdict(checkpoint.record)}
         write_atomically(partial / "state.json", json.dumps(state, indent=1))
         others = {path.name: checksum(path) for path in partial.iterdir() if path.name not in checksums}
         manifest = {"format_version": FORMAT_VERSION, "checksums": checksums | others}
@@ -68,7 +70,7 @@ def save_checkpoint(
 
     try:
         world.on_main(begin)
-        checksums = save_pieces(partial, pieces, world)
+        checksums = save_slices(partial, slices, world)
         world.on_main(finish)
     except OSError as error:
         if world.is_main:
@@ -87,7 +89,7 @@ def newest_checkpoint(parent: Path, set_aside_damaged: bool = True) -> Checkpoin
             checkpoint = _read(folder)
         except UserError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except _DAMAGE as error:
             damaged[folder] = str(error)
             continue
         for bad, cause in damaged.items() if set_aside_damaged else ():
@@ -101,18 +103,16 @@ def newest_checkpoint(parent: Path, set_aside_damaged: bool = True) -> Checkpoin
     return None
 
 
-def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
-    changes = [
-        f"  {key}: was {old}, now {identity[key]}" for key, old in checkpoint.identity.items() if identity[key] != old
-    ]
-    if changes:
-        raise UserError(
-            f"{checkpoint.folder.parent.parent} holds a different run:\n" + "\n".join(changes) + "\n"
-            "Undo that to resume it, or choose a new run_dir (init_from starts from its model)"
-        )
+def newest_record(parent: Path) -> Record | None:
+    """For every rank to read at its start, so the ranks' large files are not checked."""
+    for folder in _newest_first(parent):
+        with contextlib.suppress(*_DAMAGE):  # which `newest_checkpoint` reports
+            return _read(folder, only=("state.json", MODEL_NAME)).record
+    return None
 
 
-def _read(folder: Path) -> Checkpoint:
+def _read(folder: Path, only: tuple[str, ...] = ("",)) -> Checkpoint:
+    """Checks the files whose names begin with one of `only`."""
     manifest = json.loads((folder / "manifest.json").read_text())
     if manifest["format_version"] > FORMAT_VERSION:
         raise UserError(
@@ -121,10 +121,12 @@ def _read(folder: Path) -> Checkpoint:
         )
     for name, expected in manifest["checksums"].items():
         path = folder / Path(name).name
-        if not path.is_file() or checksum(path) != expected:
+        if name.startswith(only) and (not path.is_file() or checksum(path) != expected):
             raise ValueError(f"{name} is missing or does not match its checksum")
     state = json.loads((folder / "state.json").read_text())
-    return Checkpoint(folder, Progress(**state["progress"]), state["identity"])
+    is_old = manifest["format_version"] == 1
+    record = Record.of_format_1(state["identity"], folder) if is_old else Record(**state["record"])
+    return Checkpoint(folder, Progress(**state["progress"]), record)
 
 
 def _newest_first(parent: Path) -> list[Path]:

@@ -20,7 +20,5 @@ def compile_if_wanted(potential: Potential, config: Config, schedule: Schedule) 
     if parallel.is_fsdp and (parallel.wrap != "root" or config.finetune != "full" or config.precision == "bf16"):
         log.warning("not compiling: under FSDP that needs parallel.wrap=root, finetune=full and no bf16")
         return
-    from mlip.models.compiled import try_compiling  # slow to import
-
     log.info("Compiling, which takes minutes the first time; trainer.compile=false skips it")
-    try_compiling(potential)
+    potential.try_compiling()

@@ -3,17 +3,31 @@
 import contextlib
 import logging
 import logging.handlers
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tqdm import tqdm
 
+from mlip.errors import TrainingError, UserError
+from mlip.parallel.launcher import detect_launch
+from mlip.training.signals import Stopped
+
+StartLog = Callable[[Path], None]
+
 _package = logging.getLogger("mlip")
 
 
 class _Console(logging.Handler):
+    is_main, always = True, False
+
     def emit(self, record: logging.LogRecord) -> None:
+        # Other ranks would repeat rank 0, so they show only errors, and warnings about the matrices they own.
+        is_news = self.is_main or record.levelno >= logging.ERROR or record.name.startswith("mlip.optim")
+        if not is_news or getattr(record, "file_only", False) or (logging.root.handlers and not self.always):
+            return
         plain = record.levelno <= logging.INFO
         stream = sys.stdout if plain else sys.stderr
         with contextlib.suppress(OSError):  # a closed pipe or a full disk under the job log must not end the run
@@ -21,37 +35,37 @@ class _Console(logging.Handler):
             stream.flush()
 
 
-@contextlib.contextmanager
-def console(is_main: bool) -> Iterator[None]:
-    """Other ranks would repeat rank 0, so they show only errors, and warnings about the matrices they own."""
-    handler = _Console()
-    handler.addFilter(lambda record: is_main or record.levelno >= logging.ERROR or record.name.startswith("mlip.optim"))
-    handler.addFilter(lambda record: not getattr(record, "file_only", False))
-    _package.setLevel(logging.INFO)
-    with _attached(handler):
-        yield
+_console = _Console()
+
+
+def show_messages(always: bool = False) -> None:
+    """Print them from now on. Unless `always`, a program that has set up logging gets them through its handlers."""
+    _console.is_main, _console.always = detect_launch(os.environ).rank == 0, always or _console.always
+    _package.addHandler(_console)
+    _package.setLevel(_package.level or logging.INFO)
 
 
 @contextlib.contextmanager
-def log_file() -> Iterator[Callable[[Path], None]]:
+def log_file() -> Iterator[StartLog]:
     """Holds messages until the function that it yields is given a file to append them, and all later ones, to."""
-    held = logging.handlers.MemoryHandler(capacity=1)
-    with _attached(held), contextlib.ExitStack() as stack:
+    held, thread, files = logging.handlers.MemoryHandler(capacity=1), threading.get_ident(), contextlib.ExitStack()
+    # Another thread may have a run of its own. The watchdog's thread speaks for this one.
+    held.addFilter(lambda record: record.thread == thread or record.name == "mlip.parallel.watchdog")
 
-        def start(path: Path) -> None:
-            file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-            stack.callback(file.close)
-            held.setTarget(file)
-            held.flush()
+    def start(path: Path) -> None:
+        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        files.callback(file.close)
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        held.setTarget(file)
+        held.flush()
 
-        yield start
-
-
-@contextlib.contextmanager
-def _attached(handler: logging.Handler) -> Iterator[None]:
-    _package.addHandler(handler)
+    _package.addHandler(held)
     try:
-        yield
+        yield start
+    except BaseException as error:
+        is_explained = isinstance(error, UserError | TrainingError | Stopped)
+        _package.error("%s", error, exc_info=not is_explained, extra={"file_only": True})
+        raise
     finally:
-        _package.removeHandler(handler)
+        _package.removeHandler(held)
+        files.close()

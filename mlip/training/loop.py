@@ -7,11 +7,12 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from mlip.data.frames import Frames
+from mlip.data.cache.frames import Frames
 from mlip.models.file import ModelFile
 from mlip.optim.schedule import Schedule
 from mlip.training.checkpoints import Checkpoint, Progress, save_checkpoint
 from mlip.training.monitor import Monitor
+from mlip.training.records import Record
 from mlip.training.run_folder import RunFolder
 from mlip.training.signals import Stopped
 from mlip.training.trainer import NonFiniteLoss, Trainer
@@ -33,7 +34,7 @@ class Loop:
     progress: Progress
     valid: Frames
     folder: RunFolder
-    identity: dict[str, Any]
+    record: Record
     provenance: dict[str, Any]
     monitor: Monitor | None = None
 
@@ -109,7 +110,7 @@ class Loop:
 
     def _save(self) -> None:
         trainer = self.trainer
-        checkpoint = Checkpoint(self.folder.checkpoints / f"step-{self.progress.step}", self.progress, self.identity)
+        checkpoint = Checkpoint(self.folder.checkpoints / f"step-{self.progress.step}", self.progress, self.record)
         keep = trainer.config.trainer.keep_checkpoints
         save_checkpoint(checkpoint, trainer.state(), self._model(), self.folder.model, keep, trainer.world)
 

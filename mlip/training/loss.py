@@ -1,40 +1,56 @@
 """The loss: sums over the frames at hand, divided by counts over the whole global batch."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mlip.config.schema import LossConfig
-from mlip.data.frames import Frames
+from mlip.data.batch import Batch
+from mlip.data.cache.frames import Frames
 from mlip.models.potential import Prediction
-
-# Errors count by their size, not its square, so that outliers do not dominate. Below these (eV per atom,
-# eV/Å, eV/Å³) the kink at zero is rounded off.
-ENERGY_SOFTENING, FORCE_SOFTENING, STRESS_SOFTENING = 1e-4, 1e-3, 1e-4
+from mlip.quantities import LABELS, QUANTITIES
+from mlip.registry import LOSSES
 
 
 class Loss:
-    """For the global batch `indices`. Its value is the sum of `by_frame` over all pieces on all ranks."""
+    """What an error costs. A plugin changes `penalty`; masks, weights and counts stay exact on any layout."""
 
-    def __init__(self, config: LossConfig, frames: Frames, indices: np.ndarray) -> None:
-        self.energy_weight = config.energy / max(1, int(frames.has_energy[indices].sum()))
-        self.forces_weight = config.forces / max(1, int(frames.sizes[indices] @ frames.has_forces[indices]))
-        stresses = int(frames.has_stress[indices].sum())
-        self.stress_weight = config.stress / stresses if stresses else 0.0
+    Arguments: ClassVar[type] = LossConfig  # the `loss.*` keys
 
-    def by_frame(self, prediction: Prediction, batch: Any) -> Tensor:
+    def __init__(self, arguments: Any) -> None:
+        self.arguments = arguments
+
+    def penalty(self, label: str, errors: Tensor, reference: Tensor) -> Tensor:
+        """[rows], from `errors` and `reference` [rows, components]. A row is an atom or a frame; energy is per atom.
+
+        Here an error counts by its length and not its square, so that outliers do not dominate.
+        """
+        softening = QUANTITIES[label].softening  # rounds off the kink at zero
+        return (errors.square().sum(1) + softening**2).sqrt() - softening
+
+
+class BatchLoss:
+    """The loss of the global batch `frames`, which is the sum of `by_frame` over all pieces on all ranks."""
+
+    def __init__(self, config: LossConfig, frames: Frames) -> None:
+        self.loss: Loss = LOSSES[config.name](config)
+        self.weights = {}
+        for label in LABELS:
+            has = frames.has(label.name)
+            count = int(frames.sizes @ has if label.per_atom else has.sum())
+            # A term without labels stays, so that every parameter gets a gradient. The stress has none of its own.
+            if count or not label.needs_volume:
+                self.weights[label] = config.weight(label.name) / max(1, count)
+
+    def by_frame(self, prediction: Prediction, batch: Batch) -> Tensor:
         """[frames]. Which terms there are depends on the global batch alone, so all ranks run the same graph."""
-        energy = _size(((prediction.energy - batch.energy) / batch.ptr.diff())[:, None], ENERGY_SOFTENING)
-        forces = _size(prediction.forces - batch.forces, FORCE_SOFTENING)
-        forces = torch.zeros_like(energy).index_add(0, batch.batch, forces)
-        loss = self.energy_weight * energy * batch.has_energy + self.forces_weight * forces * batch.has_forces
-        if self.stress_weight:
-            stress = _size(prediction.stress - batch.stress, STRESS_SOFTENING)
-            loss = loss + self.stress_weight * stress * batch.has_stress
+        loss = torch.zeros_like(batch.weight)
+        for label, weight in self.weights.items():
+            if label.name in prediction:
+                reference, labelled = batch.values[label.name], batch.labelled(label)
+                # Masked before and after, so that a penalty that is NaN for a missing label reaches no gradient.
+                errors = batch.rows(label, prediction[label.name] - reference).where(labelled[:, None], 0)
+                penalties = self.loss.penalty(label.name, errors, batch.rows(label, reference)).where(labelled, 0)
+                loss = loss + weight * (batch.sum_by_frame(penalties) if label.per_atom else penalties)
         return loss * batch.weight
-
-
-def _size(errors: Tensor, softening: float) -> Tensor:
-    return (errors.square().sum(1) + softening**2).sqrt() - softening

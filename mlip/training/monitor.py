@@ -8,19 +8,16 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mlip.atomic import write_atomically
-from mlip.evaluation.metrics import QUANTITIES
+from mlip.evaluation.metrics import METRICS
+from mlip.evaluation.tables import milli
+from mlip.quantities import LABELS
 
 log = logging.getLogger(__name__)
 
 COLUMNS = (
     *("step", "epoch", "seconds", "lr", "train_loss", "valid_loss"),
-    *(f"valid_{quantity}_{kind}" for quantity in QUANTITIES for kind in ("mae", "rmse")),
+    *(f"valid_{metric}_{kind}" for metric in METRICS for kind in ("mae", "rmse")),
 )
-_SHOWN = {
-    "valid_energy_per_atom_rmse": "E {:.2f} meV/atom",
-    "valid_forces_rmse": "F {:.1f} meV/Å",
-    "valid_stress_rmse": "σ {:.2f} meV/Å³",
-}
 QUIET_SECONDS = 60  # a job log gets a line at least this often
 
 
@@ -39,8 +36,11 @@ class Monitor:
 
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
         layout = "{percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+        # A notebook is no terminal, but it redraws a line as one does.
+        redraws = sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")
+        shown = redraws and log.isEnabledFor(logging.INFO)
         self.bar = tqdm(
-            total=1.0, initial=min(spent, 1.0), bar_format=layout, disable=None, leave=False, file=sys.stdout
+            total=1.0, initial=min(spent, 1.0), bar_format=layout, disable=not shown, leave=False, file=sys.stdout
         )
         self.start = self.now = (seconds, spent)
         self.last_line = seconds
@@ -58,9 +58,11 @@ class Monitor:
         if self.board:
             for column in row.keys() - {"step"}:
                 self.board.add_scalar(column.replace("valid_", "valid/"), row[column], row["step"])
-        errors = "  ".join(text.format(1000 * row[column]) for column, text in _SHOWN.items() if column in row)
+        found = {label: row[column] for label in LABELS if (column := f"valid_{label.metric}_rmse") in row}
+        errors = "  ".join(f"{label.symbol} {milli(rmse)} m{label.metric_unit}" for label, rmse in found.items())
         self.bar.set_postfix_str(f"epoch {row['epoch']:.4g}  {errors}")
-        self._line(f"epoch {row['epoch']:.4g}  step {row['step']}  validation RMSE {errors}{'  (best)' * is_best}")
+        mark = "  (best)" if is_best else ""
+        self._line(f"epoch {row['epoch']:.4g}  step {row['step']}  validation RMSE {errors}{mark}")
 
     def _line(self, text: str) -> None:
         (seconds, spent), (first_seconds, first_spent) = self.now, self.start

@@ -1,36 +1,96 @@
-"""What a run writes down about itself."""
+"""What a run writes down about itself, and which changes a resume may make to it."""
 
+import contextlib
 import dataclasses
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 import mlip
-from mlip.config.schema import Config
+from mlip.config.schema import BUDGET, Config, dotted
+from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
-from mlip.data.plan import BatchPlan
-from mlip.models.file import find_model
+from mlip.models.file import MODEL_NAME, find_model, read_model
 from mlip.parallel.storage import checksum
+from mlip.quantities import LABELS
+
+# Keys, or whole sections, that a resume may not change. With another loss, the best loss so far would mean nothing.
+_FIXED = ("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_")
+# Those that it may change, with another result. The rest do not bear on it, or only through the data's fingerprint.
+_REMARKED = (
+    *("optimizer.", *BUDGET, "trainer.warmup", "trainer.ema_decay", "trainer.clip_norm", "trainer.patience"),
+    *("trainer.validate_every", "trainer.precision", "trainer.tf32", "parallel.mixed_precision"),
+)
 
 
-def identity(config: Config, dataset: Dataset, plan: BatchPlan) -> dict[str, Any]:
-    """What a resumed run may not change. Checkpoints hold these keys, so one can be added but never renamed."""
-    return {f"model.{key}": value for key, value in dataclasses.asdict(config.model).items()} | {
-        "seed": config.seed,
-        "init_from (checksum)": checksum(find_model(config.init_from)) if config.init_from else None,
-        "finetune": config.finetune,
-        "lora_rank": config.lora_rank,
-        "optimizer": config.optimizer.name,
-        "loss": dataclasses.asdict(config.loss),  # the best loss so far must stay comparable
-        "optimizer.block_size": config.optimizer.block_size,
-        "data.batch_size": plan.batch_size,
-        "training frames": len(dataset.train),
-        "validation frames": len(dataset.valid),
-        "data fingerprint": dataset.fingerprint,
-    }
+@dataclass(frozen=True)
+class Record:
+    """Checkpoints hold these keys, so one can be added but never renamed."""
+
+    settings: dict[str, Any]  # the whole config, by dotted key
+    preset: str | None  # the shipped experiment that the command named; "unknown" in format 1
+    inputs: dict[str, Any]  # the data and the starting model
+
+    @classmethod
+    def of_run(cls, config: Config, preset: str | None, dataset: Dataset) -> "Record":
+        inputs = {
+            "init_from (checksum)": checksum(find_model(config.init_from)) if config.init_from else None,
+            "training frames": len(dataset.train),
+            "validation frames": len(dataset.valid),
+            "data fingerprint": dataset.fingerprint,
+        }
+        for label in LABELS:
+            if label.name not in IN_CONTENT_HASH and config.loss.weight(label.name):
+                digests = (frames.digest(f"{label.name}_hash") for frames in (dataset.train, dataset.valid))
+                inputs[f"{label.name} fingerprint"] = "-".join(digests)
+        return cls(json.loads(json.dumps(dotted(config))), preset, inputs)  # in the types that a checkpoint gives back
+
+    @classmethod
+    def of_format_1(cls, identity: dict[str, Any], folder: Path) -> "Record":
+        """Such a checkpoint has only what was fixed. Its model and the run's config.yaml have the rest."""
+        settings: dict[str, Any] = {"trainer.warmup": 0.03, "trainer.ema_decay": 0.99, "trainer.clip_norm": 50.0}
+        provenance = read_model(folder / MODEL_NAME).provenance
+        settings |= dotted({name: provenance[name] for name in ("optimizer", "data")})
+        # Without that file, or with one that is damaged, the command must say what is not a default.
+        with contextlib.suppress(OSError, yaml.YAMLError, AttributeError, KeyError):
+            saved = dotted(yaml.safe_load((folder.parents[1] / "config.yaml").read_bytes()))
+            if not any(saved[key] for key in BUDGET):
+                saved["trainer.max_epochs"] = 40
+            settings |= saved
+        identity = dotted(identity | {"optimizer": {"name": identity["optimizer"]}})
+        inputs = {key: value for key, value in identity.items() if not key.startswith(_FIXED)}
+        settings |= {key: value for key, value in identity.items() if key not in inputs} | {"loss.name": "absolute"}
+        if settings["model.max_l"] is None:
+            del settings["model.max_l"]
+        return cls(settings, "unknown", inputs)
+
+    def whole_settings(self) -> dict[str, Any]:
+        """The run did not train on labels that were declared after it began."""
+        return {f"loss.{label.name}": 0.0 for label in LABELS} | self.settings
+
+    def changes(self, new: "Record", labels: Collection[str]) -> tuple[list[str], list[str]]:
+        """Those that make `new` another run, and those that only change how it goes on. The data has these `labels`."""
+        unused = {f"loss.{label.name}" for label in LABELS if label.name not in labels}
+        if self.settings["finetune"] != "lora":
+            unused.add("lora_rank")
+        if self.settings["optimizer.name"] not in ("soap", "shampoo"):
+            unused |= {"optimizer.block_size", "optimizer.precondition_every"}
+        before, after = self.whole_settings() | self.inputs, new.settings | new.inputs
+        changed = {
+            key: f"{key.removesuffix('.name')}: was {old}, now {after[key]}"
+            for key, old in before.items()
+            if key not in unused and after.get(key, old) != old
+        }
+        refused = [text for key, text in changed.items() if key.startswith(_FIXED) or key in self.inputs]
+        return refused, [text for key, text in changed.items() if key.startswith(_REMARKED)]
 
 
-def provenance(config: Config, dataset: Dataset, plan: BatchPlan) -> dict[str, Any]:
+def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
     """For the model file. Nothing about the layout, the folder or the time: the same training gives the same file."""
     return {
         "mlip": mlip.__version__,
@@ -40,8 +100,8 @@ def provenance(config: Config, dataset: Dataset, plan: BatchPlan) -> dict[str, A
         "optimizer": dataclasses.asdict(config.optimizer),
         "loss": dataclasses.asdict(config.loss),
         "init_from": config.init_from and {"model": config.init_from, "finetune": config.finetune},
-        "data": dataclasses.asdict(config.data) | {"batch_size": plan.batch_size, "cache_dir": None},
+        "data": dataclasses.asdict(config.data) | {"cache_dir": None},
         "keys": dataset.keys,
-        "frames": {name: len(frames) for name, frames in dataset.splits.named().items()},
-        "fingerprints": {name: frames.fingerprint for name, frames in dataset.splits.named().items()},
+        "frames": {name: len(frames) for name, frames in dataset.named().items()},
+        "fingerprints": {name: frames.fingerprint for name, frames in dataset.named().items()},
     }

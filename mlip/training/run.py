@@ -1,37 +1,41 @@
-"""One training run from a checked config: read the data, join the ranks, resume or begin, train, report."""
+"""One training run from a request: settle the config, read the data, join the ranks, resume or begin, train, report."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import json
 import logging
 import math
+import os
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import asdict, replace
 
-import torch
 import yaml
 
+from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.atomic import write_atomically
-from mlip.config.schema import Config, ModelConfig
+from mlip.config.overrides import Request
+from mlip.config.schema import Config
 from mlip.data.dataset import Dataset, load_dataset, summary_lines
-from mlip.data.frames import Frames
-from mlip.data.plan import BatchPlan, default_batch_size
+from mlip.data.readers.sources import Structures
+from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.errors import UserError
-from mlip.evaluation.evaluate import evaluate, log_errors
-from mlip.models.backbone import check_architecture
+from mlip.evaluation.evaluate import evaluate
+from mlip.evaluation.scores import score_sets
+from mlip.evaluation.tables import error_tables
+from mlip.guest import tf32
+from mlip.interfaces.calculator import MLIPCalculator
 from mlip.models.file import ModelFile, read_model
-from mlip.optim.roles import check_mup
 from mlip.optim.schedule import Schedule
-from mlip.parallel.launcher import Launch
-from mlip.parallel.storage import load_pieces
+from mlip.parallel.launcher import detect_launch
+from mlip.parallel.storage import load_slices
 from mlip.parallel.world import World, choose_device, join
-from mlip.training.checkpoints import Checkpoint, Progress, check_same_run, newest_checkpoint
+from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
+from mlip.training.log import StartLog, log_file
 from mlip.training.loop import Loop, is_over
-from mlip.training.records import identity, provenance
+from mlip.training.records import Record, provenance
 from mlip.training.run_folder import RunFolder
+from mlip.training.settings import resolve
 from mlip.training.signals import Stopped, stop_requests
 from mlip.training.start import adapted_model, new_model, trainable_potential
 from mlip.training.trainer import Trainer
@@ -39,25 +43,32 @@ from mlip.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, launch: Launch, start_log: Callable[[Path], None], model_keys_given: set[str]) -> None:
-    source = read_model(config.init_from) if config.init_from else None
-    if source:
-        config.model = _architecture_of(source, config.model, model_keys_given)
-    check_architecture(config.model.name)
-    check_mup(config.model, config.optimizer)
-    choose_device(launch, config.trainer.device)
+def run_training(request: Request, structures: Structures | None, is_command: bool) -> Config:
+    """Returns the config, with `run_dir` set. Only a command may take the process's signals and allocator."""
+    with log_file() as start_log:
+        return _train(request, structures, is_command, start_log)
+
+
+def _train(request: Request, structures: Structures | None, is_command: bool, start_log: StartLog) -> Config:
+    (config, source), launch = resolve(request), detect_launch(os.environ)
+    parallel, stopped = config.parallel, None
+    parallel.shard_count(launch.size, ranks_on_node=1)
+    device = choose_device(config.trainer.device, launch)
     if config.trainer.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UserError("trainer.tensorboard=true needs the tensorboard package, which the tensorboard extra installs")
     # Before the ranks meet: a first build of the cache may take longer than any collective may wait.
-    dataset = load_dataset(config.data, config.model.cutoff, source.spec.elements if source else ())
-    _check_labels(config, dataset.train)
+    dataset = load_dataset(config.data, config.model.cutoff, source.spec.elements if source else (), structures)
+    if not any(map(config.loss.weight, labels := dataset.train.labels)):
+        raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
+    if is_command and device.type == "cpu":
+        (return_freed_memory if parallel.is_fsdp else keep_freed_memory)()
 
-    parallel, stopped = config.parallel, None
     with (
-        stop_requests() as stop_requested,
+        stop_requests(is_command) as stop_requested,
         join(launch, config.trainer.device, parallel.timeout, needs_group=parallel.is_fsdp) as world,
+        tf32(config.trainer.tf32) if device.type == "cuda" else contextlib.nullcontext(),
     ):
-        run = _Run(config, dataset, source, world)
+        run = _Run(config, request.preset, dataset, source, world)
         del source
         try:
             run.carry_out(start_log, stop_requested)
@@ -65,20 +76,24 @@ def train(config: Config, launch: Launch, start_log: Callable[[Path], None], mod
             stopped = Stopped(f"{stop}; repeat the command with run_dir={run.folder.path} to resume")
     if stopped:
         raise stopped
+    return run.config
 
 
 class _Run:
-    def __init__(self, config: Config, dataset: Dataset, source: ModelFile | None, world: World) -> None:
-        self.config, self.dataset, self.source, self.world = config, dataset, source, world
+    def __init__(
+        self, config: Config, preset: str | None, dataset: Dataset, source: ModelFile | None, world: World
+    ) -> None:
+        self.dataset, self.source, self.world = dataset, source, world
         self.folder = world.on_main(lambda: RunFolder.create(config.run_dir))
         batch_size = config.data.batch_size or default_batch_size(dataset.train.sizes)
+        self.config = replace(config, run_dir=str(self.folder.path), data=replace(config.data, batch_size=batch_size))
+        self.record = Record.of_run(self.config, preset, dataset)
         self.plan = BatchPlan(len(dataset.train), batch_size, config.seed)
         self.schedule = Schedule.from_config(config.trainer, self.plan.steps_per_epoch)
-        self.identity = identity(config, dataset, self.plan)
         self.valid = dataset.valid if len(dataset.valid) else dataset.train
         self.tests = dataset.tests or {"valid" if len(dataset.valid) else "train": self.valid}
 
-    def carry_out(self, start_log: Callable[[Path], None], stop_requested: threading.Event) -> None:
+    def carry_out(self, start_log: StartLog, stop_requested: threading.Event) -> None:
         config, world, folder = self.config, self.world, self.folder
         if world.on_main(self._is_finished):
             log.info("The run in %s is finished; nothing was changed. A longer budget carries it on.", folder.path)
@@ -87,13 +102,14 @@ class _Run:
             checkpoint = world.on_main(lambda: self._claim_folder(held, start_log))
             for line in summary_lines(self.dataset):
                 log.info(line)
-            torch.backends.cuda.matmul.allow_tf32 = config.trainer.tf32
             self._loop(checkpoint).run(stop_requested)
             best = world.on_main(lambda: read_model(folder.model))
             log.info("Errors of the best model, from step %d:", best.provenance["step"])
-            precision, max_atoms = config.inference_precision, config.data.max_atoms
-            evaluate([best], self.tests, folder.path, world, precision, max_atoms, run_folder=folder.path)
+            evaluate(self._calculator(best), self.tests, folder.path, world, config.data.max_atoms)
             log.info("Model: %s", folder.model)
+
+    def _calculator(self, model: ModelFile) -> MLIPCalculator:
+        return MLIPCalculator(model, device=str(self.world.device), dtype=self.config.inference_precision)
 
     def _is_finished(self) -> bool:
         """Reads only."""
@@ -102,19 +118,30 @@ class _Run:
         checkpoint = newest_checkpoint(self.folder.checkpoints, set_aside_damaged=False)
         if checkpoint is None:
             return False
-        check_same_run(checkpoint, self.identity)
+        self._compare(checkpoint)
         return self.folder.model.exists() and is_over(checkpoint.progress, self.schedule, self.config.trainer.patience)
 
-    def _claim_folder(self, held: contextlib.ExitStack, start_log: Callable[[Path], None]) -> Checkpoint | None:
+    def _compare(self, checkpoint: Checkpoint) -> list[str]:
+        """Refuse to resume another run. Returns the changes that are allowed, but bear on the result."""
+        labels = {*self.dataset.train.labels, *self.valid.labels}
+        refused, remarked = checkpoint.record.changes(self.record, labels)
+        if refused:
+            raise UserError(
+                f"{self.folder.path} holds a different run:\n  " + "\n  ".join(refused) + "\n"
+                "Undo that to resume it, or choose a new run_dir (init_from starts from its model)"
+            )
+        return remarked
+
+    def _claim_folder(self, held: contextlib.ExitStack, start_log: StartLog) -> Checkpoint | None:
         folder = self.folder
         held.enter_context(folder.locked())
         checkpoint = newest_checkpoint(folder.checkpoints)
-        if checkpoint:
-            check_same_run(checkpoint, self.identity)
+        if checkpoint and (changes := self._compare(checkpoint)):
+            log.warning("the run carries on with other settings (%s)", "; ".join(changes))
         folder.rewind(checkpoint)
         start_log(folder.path / "train.log")
-        settings = dataclasses.asdict(self.config) | {"run_dir": str(folder.path)}
-        write_atomically(folder.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        settings = yaml.safe_dump(asdict(self.config), sort_keys=False, allow_unicode=True)
+        write_atomically(folder.path / "config.yaml", settings)
         write_atomically(folder.path / "split.json", json.dumps(self.dataset.split))
         return checkpoint
 
@@ -126,8 +153,8 @@ class _Run:
             model = read_model(checkpoint.folder)
         elif self.source:
             model = adapted_model(self.source, config, dataset, world)
-            log.info("Errors before fine-tuning, with refitted reference energies:")
-            log_errors(model, self.tests, world, config.inference_precision, config.data.max_atoms)
+            before = score_sets(self._calculator(model).committee, self.tests, world, config.data.max_atoms)
+            log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
         else:
             model = new_model(config, dataset)
         has_new_elements = self.source is not None and model.spec.elements != self.source.spec.elements
@@ -136,11 +163,10 @@ class _Run:
         compile_if_wanted(potential, config, self.schedule)
         trainer = Trainer(config, potential, dataset.train, self.plan, world)
         if checkpoint:
-            load_pieces(checkpoint.folder, trainer.state())
+            load_slices(checkpoint.folder, trainer.state())
         self._describe(trainer)
         progress = checkpoint.progress if checkpoint else Progress()
-        record = provenance(config, dataset, self.plan)
-        return Loop(trainer, self.schedule, progress, self.valid, self.folder, self.identity, record)
+        return Loop(trainer, self.schedule, progress, self.valid, self.folder, self.record, provenance(config, dataset))
 
     def _describe(self, trainer: Trainer) -> None:
         config, world, shards = self.config, self.world, trainer.strategy.shards
@@ -158,19 +184,3 @@ class _Run:
             f"Training: {budget} with {config.optimizer.name}, batch size {self.plan.batch_size}, {config.precision}, "
             f"on {world.size} × {world.device.type} ({layout}), in {self.folder.path}"
         )
-
-
-def _architecture_of(source: ModelFile, asked: ModelConfig, keys_given: set[str]) -> ModelConfig:
-    found = {field.name: getattr(source.spec, field.name) for field in dataclasses.fields(ModelConfig)}
-    for key in sorted(keys_given & found.keys()):
-        if getattr(asked, key) != found[key]:
-            raise UserError(
-                f"model.{key}={getattr(asked, key)} contradicts init_from, whose model has {found[key]}; drop it"
-            )
-    return ModelConfig(**found)
-
-
-def _check_labels(config: Config, frames: Frames) -> None:
-    present = [label for label in ("energy", "forces", "stress") if getattr(frames, f"has_{label}").any()]
-    if not any(getattr(config.loss, label) for label in present):
-        raise UserError(f"the training frames have only {' and '.join(present)}, whose loss weight is 0; raise it")

@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,16 +13,17 @@ from mlip.models.file import MODEL_NAME
 from mlip.training.checkpoints import BEST_NAME, Checkpoint
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path, self.model, self.checkpoints = path, path / MODEL_NAME, path / "checkpoints"
+        self.results = path / "metrics.json"  # written when the run ends, after everything else
 
     @classmethod
     def create(cls, run_dir: str | None) -> "RunFolder":
         """The named folder, or a new one under runs/ that no other job has."""
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
         for attempt in itertools.count(1):
-            path = Path(run_dir or f"runs/{stamp}{f'_{attempt}' * (attempt > 1)}").expanduser()
+            path = Path(run_dir or (f"runs/{stamp}" if attempt == 1 else f"runs/{stamp}_{attempt}")).expanduser()
             try:
                 path.mkdir(parents=True, exist_ok=bool(run_dir))
                 break
@@ -33,33 +32,14 @@ class RunFolder:
                     raise UserError(f"cannot make the run folder {path} ({error}); set run_dir") from error
         return cls(path)
 
-    @property
-    def model(self) -> Path:
-        return self.path / MODEL_NAME
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def results(self) -> Path:
-        """Written when the run ends, after everything else."""
-        return self.path / "metrics.json"
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[object]:
         """The kernel drops the lock with its process, so a killed job never blocks its resume."""
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=3)  # a job that was just killed may take a moment to go
+            return FileLock(self.path / ".lock").acquire(timeout=3)  # a job that was just killed may take a moment
         except Timeout:
             raise UserError(f"another job is training in {self.path}; wait for it, or choose a new run_dir") from None
         except OSError as error:
             raise UserError(f"cannot write in {self.path} ({error}); set run_dir") from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     def rewind(self, checkpoint: Checkpoint | None) -> None:
         """Put the model back to what it was at `checkpoint`, or make the folder ready for a new run."""

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
@@ -14,8 +14,8 @@ class Stopped(BaseException):
 
 
 @contextlib.contextmanager
-def _handled(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in _SIGNALS}
+def _handled(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
@@ -29,12 +29,18 @@ def stop_at_once() -> contextlib.AbstractContextManager[None]:
     def stop(number: int, frame: Any) -> None:
         raise Stopped("stopped before training began")
 
-    return _handled(stop)
+    return _handled(_SIGNALS, stop)
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Only sets a flag: a checkpoint needs all ranks, so they agree on it between steps."""
+def stop_requests(is_command: bool) -> Iterator[threading.Event]:
+    """Only sets a flag: a checkpoint needs all ranks, so they agree on it between steps.
+
+    In someone else's program it takes Ctrl-C alone, and only if that has no handler of the program's.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    may_take_ctrl_c = is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    numbers = _SIGNALS if is_command else [signal.SIGINT] if may_take_ctrl_c else []
     requested = threading.Event()
 
     def request(number: int, frame: Any) -> None:
@@ -42,5 +48,5 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         requested.set()
 
-    with _handled(request):
+    with _handled(numbers, request):
         yield requested

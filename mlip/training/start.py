@@ -6,29 +6,35 @@ import numpy as np
 import torch
 
 from mlip.config.schema import Config
+from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
-from mlip.data.frames import Frames
 from mlip.data.statistics import fit_reference_energies
-from mlip.evaluation.predict import predict
+from mlip.errors import UserError
+from mlip.evaluation.scores import batches
+from mlip.guest import Seeded
 from mlip.models.backbone import ModelSpec
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential
-from mlip.nn.layers import ElementTable, Role, parameter_roles
+from mlip.nn.layers import Role, parameter_roles
 from mlip.nn.lora import add_adapters
 from mlip.parallel.world import World
+from mlip.quantities import QUANTITIES
 
 REFIT_FRAMES = 2000
 
 
 def new_model(config: Config, dataset: Dataset) -> ModelFile:
     statistics = dataset.statistics
-    spec = ModelSpec(
-        **dataclasses.asdict(config.model),
-        elements=statistics.elements,
+    spec = ModelSpec.new(
+        config.model,
+        statistics.elements,
+        outputs=_outputs(config, dataset),
         mean_neighbors=statistics.mean_neighbors,
         energy_scale=statistics.forces_rms or 1.0,  # a typical force over 1 Å
     )
     potential = Potential(spec, config.inference_precision, config.seed)
+    if spec.width_ratio != 1 and Role.HIDDEN not in parameter_roles(potential.backbone).values():
+        raise UserError(f"model.base_width: model={config.model.name} does not declare the roles that μP needs")
     potential.reference_energies.copy_(torch.from_numpy(statistics.reference_energies))
     if statistics.pinned:
         unbound = dataset.train.composition()[:, list(spec.elements)] @ statistics.reference_energies
@@ -37,25 +43,31 @@ def new_model(config: Config, dataset: Dataset) -> ModelFile:
 
 
 def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: World) -> ModelFile:
-    """`source` with the data's new elements added, and its energy offsets fitted to the data."""
+    """`source` with the data's new elements and labels added, and its energy offsets fitted to the data."""
     statistics, known = dataset.statistics, source.spec.elements
     added = [element for element in statistics.elements if element not in known]
-    spec = dataclasses.replace(source.spec, elements=(*known, *added))
-    potential = Potential(spec, config.inference_precision, config.seed).eval()
+    outputs = tuple(dict.fromkeys([*source.spec.outputs, *_outputs(config, dataset)]))
+    spec = dataclasses.replace(source.spec, elements=(*known, *added), outputs=outputs)
+    potential = Potential(spec, config.inference_precision, config.seed).eval().to(world.device)
     roles, tensors = parameter_roles(potential), potential.state_dict()
     for name, old in source.tensors.items():
         if roles.get(name) is Role.TABLE:  # a new element starts near the average one
-            tensors[name].mul_(0.1).add_(old.mean(0))
-        tensors[name][: len(old)] = old
+            tensors[name].mul_(0.1).add_(old.mean(0).to(world.device))
+        tensors[name][tuple(map(slice, old.shape))] = old
 
     for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True):
         if element in statistics.pinned or element in added:
             potential.reference_energies[spec.elements.index(element)] = energy
     # Fitted to what the network leaves, not to the labels: it keeps its share of each energy.
-    labelled = dataset.train.select(dataset.train.has_energy)
+    labelled = dataset.train.select(dataset.train.has("energy"))
     sample = labelled.select(np.random.default_rng(0).permutation(len(labelled))[:REFIT_FRAMES])
     _shift_offsets(potential, sample, _energy_errors(potential, sample, config, world), statistics.pinned)
     return ModelFile(spec, potential.cpu().state_dict(), {})
+
+
+def _outputs(config: Config, dataset: Dataset) -> tuple[str, ...]:
+    wanted = (name for name in dataset.train.labels if config.loss.weight(name))
+    return tuple(name for name in wanted if QUANTITIES[name].from_descriptors)
 
 
 def _shift_offsets(potential: Potential, frames: Frames, errors: np.ndarray, pinned: tuple[int, ...]) -> None:
@@ -68,8 +80,8 @@ def _shift_offsets(potential: Potential, frames: Frames, errors: np.ndarray, pin
 
 def _energy_errors(potential: Potential, frames: Frames, config: Config, world: World) -> np.ndarray:
     errors = torch.zeros(len(frames), dtype=torch.float64)
-    for indices, batch, prediction in predict(potential.to(world.device), frames, world, config.data.max_atoms):
-        errors[indices] = (batch.energy - prediction.energy).cpu()
+    for indices, batch in batches(frames, world, config.data.max_atoms):
+        errors[indices] = (batch.values["energy"] - potential(batch)["energy"]).cpu()
     return world.sum(errors).numpy()
 
 
@@ -77,15 +89,17 @@ def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool
     potential = model.potential(config.precision)
     if config.finetune == "full":
         return potential.requires_grad_(True)
-    if config.finetune == "readout":
+    if config.finetune == "lora":
+        with Seeded(config.seed):
+            add_adapters(potential.backbone, config.lora_rank)
+    elif hasattr(potential.backbone, "readout"):
         potential.backbone.readout.requires_grad_(True)
-    else:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed)
-            add_adapters(potential, config.lora_rank)
-    for module in potential.modules():
-        if has_new_elements and isinstance(module, ElementTable):
-            module.requires_grad_(True)
+    if not any(parameter.requires_grad for parameter in potential.parameters()):
+        raise UserError(f"model={config.model.name} has nothing for finetune={config.finetune} to train; use full")
+    potential.readouts.requires_grad_(True)
+    for name, role in parameter_roles(potential).items():
+        if has_new_elements and role is Role.TABLE:
+            potential.get_parameter(name).requires_grad_(True)
     if config.precision == "bf16":
         for parameter in potential.parameters():
             if not parameter.requires_grad:

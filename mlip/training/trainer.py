@@ -1,6 +1,7 @@
 """The parts of a run that have state, and the three things done with them: step, validate, save."""
 
 import math
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,22 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.config.schema import Config
-from mlip.data.frames import Frames
-from mlip.data.plan import BatchPlan, deal
+from mlip.data.batch import Batch
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.plan import BatchPlan, deal
 from mlip.errors import TrainingError
-from mlip.evaluation.metrics import Errors
-from mlip.evaluation.predict import predict
+from mlip.evaluation.metrics import METRICS, frame_sums, metrics_of
+from mlip.evaluation.scores import batches
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential, Prediction
 from mlip.nn.lora import merge_adapters
 from mlip.optim.ema import MovingAverage
 from mlip.optim.optimizer import Optimizer
-from mlip.parallel.shards import Piece
+from mlip.parallel.shards import Slice
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
-from mlip.training.loss import Loss
+from mlip.training.loss import BatchLoss
 
 
 class NonFiniteLoss(TrainingError):
@@ -44,22 +45,26 @@ class StepResult:
 class Trainer:
     def __init__(self, config: Config, potential: Potential, frames: Frames, plan: BatchPlan, world: World) -> None:
         self.config, self.potential, self.frames, self.plan, self.world = config, potential, frames, plan, world
+        # What a model file holds beside the shards: persistent buffers, and the further names of tied weights.
+        saved = potential.state_dict(keep_vars=True)
+        names = {parameter: name for name, parameter in potential.named_parameters()}
+        self._buffer_names = [name for name, tensor in saved.items() if tensor not in names]
+        self._aliases = {alias: names[tensor] for alias, tensor in saved.items() if names.get(tensor, alias) != alias}
         self.strategy = _make_strategy(config, potential.train(), world)
-        if world.device.type == "cpu":
-            (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
         self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
         self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
         self.data_seconds = 0.0
-        self._loaded: tuple[list[int] | None, list[tuple[list[int], Any]]] = None, []
-        frames.batch([])  # imports torch-geometric now, and not on the run's clock
+        self._loaded: tuple[list[list[int]], list[Batch]] = [], []
 
     def step(
         self, done: int, factor: float, status: Callable[[], tuple[float, bool]] = lambda: (0, False)
     ) -> StepResult:
         """The step after `done` steps. `status` gives this rank's clock, and whether it was asked to stop."""
         self.strategy.zero_gradients()
-        indices, upcoming = self.plan.batch(done), self.plan.batch(done + 1)
-        self._read_ahead(upcoming)
+        indices, upcoming = self.plan.batch(done), self._pieces(self.plan.batch(done + 1))
+        start = time.perf_counter()
+        self.frames.read_ahead([frame for piece in upcoming for frame in piece])
+        self.data_seconds += time.perf_counter() - start
         mine, losses = self.backward(indices)
         self._load(upcoming)  # while a GPU is still busy with this step
         seconds, stop = status()
@@ -67,9 +72,8 @@ class Trainer:
         numbers = torch.cat([losses.sum(0, keepdim=True), losses.new_tensor([seconds * self.world.is_main, stop])])
         loss, seconds, stops, squared_norm = self.strategy.reduce(numbers).tolist()
         if not math.isfinite(loss + squared_norm):
-            self._refuse(
-                done + 1, indices, [frame for frame, value in zip(mine, losses, strict=True) if not value.isfinite()]
-            )
+            culprits = [frame for frame, value in zip(mine, losses, strict=True) if not value.isfinite()]
+            self._refuse(done + 1, indices, culprits)
         if (norm := math.sqrt(squared_norm)) > self.config.trainer.clip_norm:
             self.strategy.scale_gradients(self.config.trainer.clip_norm / norm)
         self.optimizer.step(done + 1, factor)
@@ -78,42 +82,39 @@ class Trainer:
 
     def backward(self, indices: np.ndarray) -> tuple[list[int], Tensor]:
         """Differentiate the global batch's loss, up to `Strategy.reduce`. Returns this rank's frames and losses."""
-        loss, losses = Loss(self.config.loss, self.frames, indices), []
+        loss, losses = BatchLoss(self.config.loss, self.frames.select(indices)), []
 
-        def piece_loss(prediction: Prediction, batch: Any) -> Tensor:
+        def piece_loss(prediction: Prediction, batch: Batch) -> Tensor:
             by_frame = loss.by_frame(prediction, batch)
             losses.append(by_frame.detach())
             return by_frame.sum()
 
-        pieces = self._load(indices)
-        for _, batch in pieces:
+        pieces = self._pieces(indices)
+        for batch in self._load(pieces):
             self.strategy.accumulate(batch, piece_loss)
-        return [frame for piece, _ in pieces for frame in piece], torch.cat(losses)
+        return [frame for piece in pieces for frame in piece], torch.cat(losses)
 
     def _pieces(self, indices: np.ndarray) -> list[list[int]]:
+        """This rank's, of a global batch."""
         frames, world = self.frames, self.world
         return deal(indices, frames.sizes, frames.pairs, world.size, self.config.data.max_atoms)[world.rank]
 
-    def _read_ahead(self, indices: np.ndarray) -> None:
-        start = time.perf_counter()
-        self.frames.read_ahead([frame for piece in self._pieces(indices) for frame in piece])
-        self.data_seconds += time.perf_counter() - start
-
-    def _load(self, indices: np.ndarray) -> list[tuple[list[int], Any]]:
-        """This rank's pieces of a global batch, as frames and as graphs on the device. The last batch is kept."""
-        if self._loaded[0] != indices.tolist():
-            world, start = self.world, time.perf_counter()
-            pieces = self._pieces(indices)
-            batches = [self.frames.batch(piece) for piece in pieces]
-            if world.device.type != "cpu":
-                batches = [batch.pin_memory().to(world.device, non_blocking=True) for batch in batches]
-            self._loaded = indices.tolist(), list(zip(pieces, batches, strict=True))
+    def _load(self, pieces: list[list[int]]) -> list[Batch]:
+        """Onto the device. The last ones are kept."""
+        if self._loaded[0] != pieces:
+            device, start = self.world.device, time.perf_counter()
+            loaded = [self.frames.batch(piece) for piece in pieces]
+            if device.type != "cpu":
+                loaded = [batch.map(lambda x: x.pin_memory().to(device, non_blocking=True)) for batch in loaded]
+            self._loaded = pieces, loaded
             self.data_seconds += time.perf_counter() - start
         return self._loaded[1]
 
     def _refuse(self, step: int, indices: np.ndarray, culprits: list[int]) -> None:
         culprits = sorted(frame for of_rank in self.world.gather(culprits) for frame in of_rank) or sorted(indices)
-        names = ", ".join(self.frames.origin(frame) for frame in culprits[:10]) + ", ..." * (len(culprits) > 10)
+        names = ", ".join(self.frames.origin(frame) for frame in culprits[:10])
+        if len(culprits) > 10:
+            names += ", ..."
         raise NonFiniteLoss(
             f"the loss or its gradient is not finite at step {step}, on {names}. "
             "Check those frames, or lower optimizer.lr"
@@ -124,27 +125,30 @@ class Trainer:
         shards = self.strategy.shards
         weights = self.strategy.gather(shards, [self.average.values.get(shard, shard.value) for shard in shards])
         tensors = {name: tensor.to(self.potential.dtype) for name, tensor in merge_adapters(weights).items()}
-        offsets = {name: getattr(self.potential, name) for name in ("reference_energies", "binding_energies")}
-        return ModelFile(self.potential.spec, tensors | offsets, provenance)
+        tensors |= {alias: tensors[name] for alias, name in self._aliases.items()}
+        buffers = {name: operator.attrgetter(name)(self.potential) for name in self._buffer_names}
+        return ModelFile(self.potential.spec, tensors | buffers, provenance)
 
     def validate(self, model: ModelFile, frames: Frames) -> dict[str, float]:
         """On an unwrapped replica: the wrapped model would hang where ranks have unequal numbers of batches."""
         replica = model.potential(self.config.inference_precision, self.world.device)
-        loss, errors = Loss(self.config.loss, frames, np.arange(len(frames))), Errors()
+        loss = BatchLoss(self.config.loss, frames)
         total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
-        for _, batch, prediction in predict(replica, frames, self.world, self.config.data.max_atoms):
+        sums = total.new_zeros(len(METRICS), 3)
+        for _, batch in batches(frames, self.world, self.config.data.max_atoms):
+            prediction = replica(batch)
             total += loss.by_frame(prediction, batch).sum()
-            errors.add(prediction, batch)
-        return {"loss": float(self.world.sum(total))} | errors.metrics(self.world)
+            sums += frame_sums(prediction, batch).sum(0)
+        return {"loss": float(self.world.sum(total))} | metrics_of(self.world.sum(sums))
 
-    def state(self) -> dict[str, Piece]:
+    def state(self) -> dict[str, Slice]:
         """This rank's part of all tensors that change, or that a resume cannot make again."""
         parts = {
-            "weights": {shard.name: Piece(shard.value, shard.start) for shard in self.strategy.shards},
+            "weights": {shard.name: Slice(shard.value, shard.start) for shard in self.strategy.shards},
             "optimizer": self.optimizer.state(),
             "average": self.average.state(),
         }
-        return {f"{part}/{name}": piece for part, pieces in parts.items() for name, piece in pieces.items()}
+        return {f"{part}/{name}": one for part, slices in parts.items() for name, one in slices.items()}
 
 
 def _make_strategy(config: Config, potential: Potential, world: World) -> Strategy:

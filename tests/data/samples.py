@@ -7,7 +7,7 @@ from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from mlip.config.data import DataConfig
+from mlip.config.schema import build_section
 from mlip.data.dataset import load_dataset, load_sets
 from mlip.errors import UserError
 
@@ -65,13 +65,17 @@ def write(path, frames):
     return path
 
 
+def config(path, settings):
+    return build_section("data", {f"data.{key}": value for key, value in (settings | {"path": str(path)}).items()})
+
+
 def read(path, cutoff=CUTOFF, **settings):
-    (frames,) = load_sets(DataConfig(path=str(path), **settings), cutoff).values()
+    (frames,) = load_sets(config(path, settings), cutoff).values()
     return frames
 
 
 def load(path, **settings):
-    return load_dataset(DataConfig(path=str(path), **settings), CUTOFF)
+    return load_dataset(config(path, settings), CUTOFF)
 
 
 def refusal(path, **settings):
@@ -83,13 +87,13 @@ def refusal(path, **settings):
 def assert_same(frames, expected, tolerance=1e-7):
     assert len(frames) == len(expected)
     for index, atoms in enumerate(expected):
-        graph, results = frames[index], atoms.calc.results if atoms.calc else {}
-        assert graph.numbers.tolist() == atoms.numbers.tolist()
+        batch, results = frames.batch([index]), atoms.calc.results if atoms.calc else {}
+        assert batch.numbers.tolist() == atoms.numbers.tolist()
         assert frames.atoms(index).pbc.tolist() == atoms.pbc.tolist()
-        np.testing.assert_allclose(graph.positions, atoms.positions, rtol=0, atol=tolerance)
-        np.testing.assert_allclose(graph.cell[0], atoms.cell.array, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(batch.positions, atoms.positions, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(batch.cell[0], atoms.cell.array, rtol=0, atol=tolerance)
         for label in ("energy", "forces", "stress"):
-            assert graph[f"has_{label}"].item() == (label in results), label
+            assert batch.has[label].item() == (label in results), label
             np.testing.assert_allclose(
-                graph[label].numpy() - np.array(results.get(label, 0)), 0, rtol=0, atol=tolerance
+                batch.values[label].numpy() - np.array(results.get(label, 0)), 0, rtol=0, atol=tolerance
             )

@@ -1,6 +1,5 @@
 import mmap
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlip.data import cache as caching
+from mlip.data.cache import build as caching
+from mlip.data.cache import workers
+from mlip.data.readers.xyz import frame_boundaries
 from tests.data.samples import CUTOFF, assert_same, crystals, load, molecules, read, refusal, write
 
 FRAMES = crystals(12)
@@ -39,7 +40,7 @@ def test_the_cache_is_rebuilt_only_when_a_file_or_a_setting_changes(tmp_path, bu
     before = path.stat()
     path.write_text(path.read_text().replace("energy=-1", "energy=-2"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert read(tmp_path)[0].energy.item() == pytest.approx(FRAMES[0].get_potential_energy() - 10)
+    assert read(tmp_path).batch([0]).values["energy"].item() == pytest.approx(FRAMES[0].get_potential_energy() - 10)
     assert len(builds) == 3
 
 
@@ -74,8 +75,8 @@ def test_a_killed_builder_leaves_neither_a_cache_nor_a_lock(tmp_path, cache):
     script = f"""
 import os, signal, sys
 from mlip.cli.inspect import run
-from mlip.config.data import DataConfig
-from mlip.data.store import StoreWriter
+from mlip.config.schema import DataConfig
+from mlip.data.cache.store import StoreWriter
 def die(*arguments):
     assert "torch" not in sys.modules
     os.kill(os.getpid(), signal.SIGKILL)
@@ -94,15 +95,15 @@ def test_a_partly_purged_cache_is_rebuilt(tmp_path):
     assert_same(read(tmp_path), FRAMES)
 
 
-def test_workers_give_the_same_frames_and_count_them_across_pieces(tmp_path, monkeypatch, cache):
+def test_workers_give_the_same_frames_and_count_them_across_sections(tmp_path, monkeypatch, cache):
     path = write(tmp_path / "data" / "a.xyz", FRAMES)
     path.write_bytes(path.read_bytes().replace(b"\n4\n", b"\n\n4\n").replace(b"\n", b"\r\n"))
     write(tmp_path / "data" / "b.xyz", molecules(3))
     alone = load(path.parent, cache_dir=str(tmp_path / "alone"))
 
-    monkeypatch.setattr(caching, "PARALLEL_BYTES", 0)
-    monkeypatch.setattr(caching, "PIECE_BYTES", 1500)
-    assert len(caching.frame_boundaries(str(path), 1500)) > 3
+    monkeypatch.setattr(workers, "PARALLEL_BYTES", 0)
+    monkeypatch.setattr(caching, "SECTION_BYTES", 1500)
+    assert len(frame_boundaries(str(path), 1500)) > 3
     shared = load(path.parent)
     assert_same(shared.frames, FRAMES + molecules(3))
     assert (shared.fingerprint, shared.split, shared.keys) == (alone.fingerprint, alone.split, alone.keys)
@@ -121,13 +122,6 @@ def test_the_fingerprint_follows_content_and_selection_only(tmp_path):
     other = crystals(12)
     other[5].calc.results["forces"][0, 0] += 1e-6
     assert read(write(tmp_path / "c.xyz", other)).fingerprint != frames.fingerprint
-
-
-def test_frames_travel_to_another_process_without_their_data(tmp_path):
-    frames = read(write(tmp_path / "a.xyz", FRAMES)).select([7, 2])
-    message = pickle.dumps(frames)
-    assert len(message) < 1000
-    assert_same(pickle.loads(message), [FRAMES[7], FRAMES[2]])
 
 
 def test_reading_ahead_asks_for_the_bytes_that_a_batch_reads(tmp_path, monkeypatch):

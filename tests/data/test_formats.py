@@ -261,7 +261,7 @@ def test_deepmd_mixed_types_lose_their_virtual_atoms(tmp_path):
     np.save(system / "set.000" / "real_atom_types.npy", [[0, 1, 0, 1], [1, 1, -1, 0]])
     frames = read(system)
     assert [str(frames.atoms(index).symbols) for index in range(2)] == ["CuAuCuAu", "Au2Cu"]
-    np.testing.assert_array_equal(frames[1].forces, FRAMES[1].get_forces()[[0, 1, 3]])
+    np.testing.assert_array_equal(frames.batch([1]).values["forces"], FRAMES[1].get_forces()[[0, 1, 3]])
 
 
 def test_deepmd_folders_name_their_splits_and_say_what_is_missing(tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlip.cli.inspect import run
-from mlip.config.data import DataConfig
+from mlip.config.schema import DataConfig
 from tests.data.samples import CUTOFF, crystals, load, molecules, write
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "datasets"
@@ -68,7 +68,7 @@ def test_a_folder_of_test_files_can_be_inspected(tmp_path, capsys):
 )
 def test_public_sets_load_with_no_override_and_no_warning(name, sizes):
     dataset = load(PUBLIC / name)
-    assert {name: len(frames) for name, frames in dataset.splits.named().items()} == sizes
-    assert (dataset.frames.has_energy & dataset.frames.has_forces).all()
-    assert dataset.frames.has_stress.all() == (name == "silicon")
+    assert {name: len(frames) for name, frames in dataset.named().items()} == sizes
+    assert (dataset.frames.has("energy") & dataset.frames.has("forces")).all()
+    assert dataset.frames.has("stress").all() == (name == "silicon")
     assert dataset.warnings == []

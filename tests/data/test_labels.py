@@ -3,7 +3,7 @@ import pytest
 from ase import Atoms
 from ase.build import bulk
 
-from mlip.config.data import DataConfig
+from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_dataset, summary_lines
 from mlip.data.statistics import fit_reference_energies
 from tests.data.samples import (
@@ -59,15 +59,17 @@ def test_a_virial_must_agree_with_the_stress_beside_it(tmp_path):
     frames[0].info["virial"] *= -1
     assert "data.virial_key=virial" in refusal(write(tmp_path / "a.xyz", frames))
     assert_same(read(tmp_path, stress_key="stress"), FRAMES)
-    np.testing.assert_allclose(read(tmp_path, virial_key="virial")[0].stress[0], -FRAMES[0].get_stress())
+    np.testing.assert_allclose(
+        read(tmp_path, virial_key="virial").batch([0]).values["stress"][0], -FRAMES[0].get_stress()
+    )
 
 
 def test_free_energy_wins_over_energy_and_that_is_said(tmp_path):
     frames = [labelled(atoms, energy=-1.0, free_energy=-1.5) for atoms in FRAMES]
     dataset = load(write(tmp_path / "a.xyz", frames))
-    assert (dataset.train[0].energy.item(), dataset.keys["energy"]) == (-1.5, ["free_energy"])
+    assert (dataset.train.batch([0]).values["energy"].item(), dataset.keys["energy"]) == (-1.5, ["free_energy"])
     assert any("free energy is used" in line for line in summary_lines(dataset))
-    assert load(tmp_path, energy_key="energy").train[0].energy.item() == -1.0
+    assert load(tmp_path, energy_key="energy").train.batch([0]).values["energy"].item() == -1.0
     frames[0].info["REF_energy"] = -7.0
     assert "data.energy_key=REF_energy" in refusal(write(tmp_path / "a.xyz", frames))
 
@@ -77,7 +79,7 @@ def test_absent_labels_are_refused_with_the_keys_present(tmp_path):
     for settings in ({}, {"energy_key": "E"}, {"energy_key": "U0", "virial_key": "W"}):
         assert "The keys present are U0, grad, sigma" in refusal(tmp_path, **settings)
     assert_same(read(tmp_path, energy_key="U0", forces_key="grad", stress_key="sigma"), FRAMES)
-    assert not read(tmp_path).has_energy.any()
+    assert not read(tmp_path).has("energy").any()
 
 
 def test_missing_labels_are_masked_and_stay_out_of_the_statistics(tmp_path, caplog):
@@ -92,8 +94,8 @@ def test_missing_labels_are_masked_and_stay_out_of_the_statistics(tmp_path, capl
 def test_a_molecule_in_a_box_has_no_stress(tmp_path):
     atoms = FRAMES[0].copy()
     atoms.pbc = False
-    graph = read(write(tmp_path / "a.xyz", [labelled(atoms, **FRAMES[0].calc.results)]), stress_key="stress")[0]
-    assert (graph.has_stress.item(), graph.volume.item(), graph.stress.any().item()) == (False, 0, False)
+    batch = read(write(tmp_path / "a.xyz", [labelled(atoms, **FRAMES[0].calc.results)]), stress_key="stress").batch([0])
+    assert (batch.has["stress"].item(), batch.volume.item(), batch.values["stress"].any().item()) == (False, 0, False)
 
 
 def test_weights(tmp_path):
@@ -101,7 +103,7 @@ def test_weights(tmp_path):
     frames[0].info["config_weight"] = 2
     frames[1].info["config_stress_weight"] = 0.0
     found = read(write(tmp_path / "a.xyz", frames))
-    assert (found.weights.tolist(), found.has_stress.tolist()) == ([2, 1, 1], [True, False, True])
+    assert (found.weights.tolist(), found.has("stress").tolist()) == ([2, 1, 1], [True, False, True])
     assert found.batch([0, 2]).weight.tolist() == [2, 1]
     frames[2].info["config_weight"] = -1
     assert "frame 2: config_weight=-1" in refusal(write(tmp_path / "a.xyz", frames))
@@ -174,7 +176,7 @@ def test_a_lone_atom_sets_its_reference_energy_but_a_one_atom_crystal_is_data(tm
     statistics = dataset.statistics
     assert (len(dataset.train), statistics.elements, statistics.pinned) == (3, (1, 8, 29, 79), (1, 79))
     assert statistics.reference_energies[[0, 3]].tolist() == [-13.6, -0.3]
-    assert statistics.reference_energies[1] == pytest.approx(dataset.train[1].energy.item() + 27.2)
+    assert statistics.reference_energies[1] == pytest.approx(dataset.train.batch([1]).values["energy"].item() + 27.2)
     assert dataset.split["isolated_atoms"] == {"train.xyz": "0-3"}
     assert "differ by 0.6 eV" in caplog.text
 

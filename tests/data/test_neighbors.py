@@ -7,7 +7,7 @@ from ase import Atoms
 from ase.build import bulk, fcc111, molecule
 from ase.neighborlist import neighbor_list
 
-from mlip.data.graph import build_graph, collate
+from mlip.data.batch import build_batch
 from mlip.data.neighbors import neighbor_pairs
 from mlip.errors import UserError
 from tests.data.samples import CUTOFF, crystals, labelled, molecules, read, write
@@ -50,7 +50,7 @@ def test_each_pair_of_ases_list_occurs_once(atoms):
 
 def test_a_small_cell_has_the_pairs_of_its_supercell():
     def lengths(atoms):
-        graph = build_graph(atoms, CUTOFF)
+        graph = build_batch([atoms], CUTOFF)
         first, second = graph.positions[graph.edge_index]
         return (second - first + graph.shifts.double() @ graph.cell[0]).norm(dim=1).sort().values
 
@@ -59,37 +59,34 @@ def test_a_small_cell_has_the_pairs_of_its_supercell():
 
 
 def test_only_a_periodic_frame_with_a_full_cell_has_a_volume():
-    volumes = {name: build_graph(atoms, CUTOFF).volume.item() for name, atoms in GEOMETRIES.items()}
+    volumes = {name: build_batch([atoms], CUTOFF).volume.item() for name, atoms in GEOMETRIES.items()}
     assert volumes["left-handed"] == pytest.approx(np.linalg.det(TILTED))
     assert volumes["slab"] == pytest.approx(GEOMETRIES["slab"].get_volume())
     assert volumes["slab with no third vector"] == volumes["molecule in a small box"] == volumes["no cell"] == 0
 
 
-def assert_equal_graphs(first, second):
-    assert set(first.keys()) == set(second.keys())
-    for key, value in first:
-        torch.testing.assert_close(value, second[key], rtol=0, atol=0)
-
-
-def test_a_cached_batch_of_every_geometry_equals_the_graphs_built_one_by_one(tmp_path):
+def test_a_cached_batch_of_every_geometry_equals_the_one_built_from_its_structures(tmp_path):
     frames = read(write(tmp_path / "all.xyz", list(GEOMETRIES.values())))
     order = np.random.default_rng(0).permutation(len(frames))
-    batch = frames.batch(order)
-    assert batch.num_graphs == len(GEOMETRIES)
-    assert_equal_graphs(batch, collate([build_graph(frames.atoms(index), CUTOFF) for index in order]))
+    cached, built = frames.batch(order), build_batch([frames.atoms(index) for index in order], CUTOFF)
+    assert len(cached.sizes) == len(GEOMETRIES)
+    for name in vars(cached).keys() - {"values", "has"}:
+        torch.testing.assert_close(getattr(cached, name), getattr(built, name), rtol=0, atol=0)
 
 
-def test_a_labelled_batch_equals_its_collated_frames(tmp_path):
+def test_a_labelled_batch_joins_the_labels_of_its_frames(tmp_path):
     frames = read(write(tmp_path / "a.xyz", crystals(2) + molecules(2) + [labelled(bulk("Cu"), energy=1.0)]))
-    assert_equal_graphs(frames.batch([4, 0, 2, 0]), collate([frames[index] for index in (4, 0, 2, 0)]))
+    together, alone = frames.batch([4, 0, 2, 0]), [frames.batch([index]) for index in (4, 0, 2, 0)]
+    for name in ("energy", "forces", "stress"):
+        assert together.values[name].equal(torch.cat([batch.values[name] for batch in alone]))
+        assert together.has[name].equal(torch.cat([batch.has[name] for batch in alone]))
 
 
 def test_an_empty_batch_has_every_field(tmp_path):
-    frames = read(write(tmp_path / "a.xyz", crystals(1)))
-    empty, full = frames.batch([]), frames.batch([0])
-    assert (empty.num_graphs, empty.num_nodes, empty.ptr.tolist()) == (0, 0, [0])
-    for key in set(full.keys()) - {"num_nodes", "ptr"}:
-        assert (empty[key].numel(), empty[key].dtype, empty[key].ndim) == (0, full[key].dtype, full[key].ndim)
+    frames, empty, full = read(write(tmp_path / "a.xyz", crystals(1))), [], []
+    frames.batch([]).map(lambda tensor: empty.append((tensor.numel(), tensor.dtype, tensor.ndim)))
+    frames.batch([0]).map(lambda tensor: full.append((0, tensor.dtype, tensor.ndim)))
+    assert empty == full
 
 
 @pytest.mark.parametrize(
@@ -108,5 +105,5 @@ def test_an_empty_batch_has_every_field(tmp_path):
 def test_a_frame_beyond_the_limits_is_refused_quickly(atoms, message):
     start = time.process_time()
     with pytest.raises(UserError, match=message):
-        build_graph(atoms, CUTOFF)
+        build_batch([atoms], CUTOFF)
     assert time.process_time() - start < 2

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlip.data.plan import BatchPlan, deal, default_batch_size
+from mlip.data.sampling.plan import BatchPlan, deal, default_batch_size
 
 
 def test_an_epoch_holds_every_frame_once_in_an_order_set_by_seed_and_epoch():

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from mlip.config.data import DataConfig
-from mlip.data import splits
+from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
-from mlip.data.files import Source
+from mlip.data.readers.sources import Source
+from mlip.data.sampling import splits
 from tests.data.samples import CUTOFF, crystals, load, molecules, refusal, write
 
 

@@ -3,7 +3,7 @@ import pytest
 from ase.io import write
 
 from mlip import MLIPCalculator
-from mlip.config.data import DataConfig
+from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
 from mlip.evaluation.scores import score_sets
 from mlip.evaluation.verdict import Level, headline, judge_errors

@@ -8,7 +8,7 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from ase.io import read
 
 from mlip import MLIPCalculator
-from mlip.data.graph import build_graph
+from mlip.data.batch import build_batch
 from mlip.data.neighbors import neighbor_pairs
 from mlip.errors import UserError
 from mlip.interfaces.skin import SkinList
@@ -108,9 +108,9 @@ def test_results_do_not_depend_on_what_came_before(model):
     ]
     for change in changes:
         change()
-        expected = potential(build_graph(atoms, potential.spec.cutoff))
-        np.testing.assert_allclose(calculator.get_forces(atoms), expected.forces, atol=1e-10)
-        assert calculator.get_potential_energy(atoms) == pytest.approx(expected.energy.item(), abs=1e-9)
+        expected = potential(build_batch([atoms], potential.spec.cutoff))
+        np.testing.assert_allclose(calculator.get_forces(atoms), expected["forces"], atol=1e-10)
+        assert calculator.get_potential_energy(atoms) == pytest.approx(expected["energy"].item(), abs=1e-9)
 
 
 @pytest.mark.parametrize("atoms", [alloy(), fcc111("Cu", (2, 2, 3)), molecule("C60")], ids=["crystal", "slab", "C60"])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from mlip.models.backbone import architecture_names
-from mlip.models.compiled import CompiledTerms
+from mlip.models.compiled import CompiledNetwork
+from mlip.registry import ARCHITECTURES
 from tests.models.test_contract import geometries, make, predict
 from tests.samples import difference
 
@@ -10,18 +10,18 @@ from tests.samples import difference
 def gradients(potential, structures):
     potential.zero_grad()
     result = predict(potential, *structures)
-    (result.energy.sum() + result.forces.square().sum() + result.stress.square().sum()).backward()
-    return {"forces": result.forces.detach()} | {name: tensor.grad for name, tensor in potential.named_parameters()}
+    (result["energy"].sum() + result["forces"].square().sum() + result["stress"].square().sum()).backward()
+    return {"forces": result["forces"].detach()} | {name: tensor.grad for name, tensor in potential.named_parameters()}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((name, "aot_eager") for name in architecture_names()), ("painn", "inductor")]
+    ("name", "backend"), [*((name, "aot_eager") for name in ARCHITECTURES.built_in), ("painn", "inductor")]
 )
 def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, backend):
     torch.compiler.reset()
     eager, compiled = (make(name, layers=2).train() for _ in range(2))
-    compiled.compiled = CompiledTerms(compiled, backend)
+    compiled.compiled = CompiledNetwork(compiled, backend)
     with torch.compiler.set_stance("fail_on_recompile"):
         for structures in (geometries(), geometries()[4:6], geometries()[:1], geometries()[6:7]):
             expected = gradients(eager, structures)
@@ -35,4 +35,4 @@ def test_a_graph_that_the_compiler_got_wrong_is_refused():
 
     torch.compiler.reset()
     with pytest.raises(RuntimeError, match="does not give the model's energies and gradients"):
-        CompiledTerms(make("schnet", layers=1).train(), miscompile)
+        CompiledNetwork(make("schnet", layers=1).train(), miscompile)

@@ -1,4 +1,4 @@
-"""What every architecture must satisfy. A new file in mlip/models is tested here with no further step."""
+"""What every architecture must satisfy. A new built-in one is tested here with no further step."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,12 @@ from ase.build import bulk, fcc111, molecule
 from ase.stress import voigt_6_to_full_3x3_stress
 from scipy.spatial.transform import Rotation
 
-from mlip.data.graph import build_graph, collate
-from mlip.models.backbone import ModelSpec, architecture_names
+from mlip.config.schema import build_section
+from mlip.data.batch import build_batch
+from mlip.models.backbone import ModelSpec
 from mlip.models.potential import Potential
 from mlip.nn.lora import add_adapters, merge_adapters
+from mlip.registry import ARCHITECTURES
 
 CUTOFF = 4.0
 ELEMENTS = (1, 6, 8, 29)
@@ -19,7 +21,8 @@ ELEMENTS = (1, 6, 8, 29)
 
 def make(name, precision="float64", layers=3):
     name, _, max_l = name.partition("-l")
-    spec = ModelSpec(name, 8, layers, CUTOFF, ELEMENTS, max_l=int(max_l) if max_l else None)
+    keys = {"name": name, "width": 8, "layers": layers, "cutoff": CUTOFF} | ({"max_l": max_l} if max_l else {})
+    spec = ModelSpec.new(build_section("model", {f"model.{key}": value for key, value in keys.items()}), ELEMENTS)
     potential = Potential(spec, precision).eval()
     potential.reference_energies.copy_(torch.tensor([-13.6, -1030.0, -2040.0, -1e6]))
     potential.binding_energies.copy_(torch.tensor([-2.0, -6.0, -3.0, 0.0]))
@@ -29,7 +32,7 @@ def make(name, precision="float64", layers=3):
     return potential
 
 
-@pytest.fixture(params=[*architecture_names(), "tesseral-l1", "tesseral-l3"])
+@pytest.fixture(params=[*ARCHITECTURES.built_in, "tesseral-l1", "tesseral-l3"])
 def name(request):
     return request.param
 
@@ -40,7 +43,7 @@ def potential(name):
 
 
 def predict(potential, *structures):
-    return potential(collate([build_graph(atoms, CUTOFF) for atoms in structures]))
+    return potential(build_batch(structures, CUTOFF))
 
 
 def crystal():
@@ -64,7 +67,7 @@ def close(a, b, tolerance=1e-9):
 
 
 def test_the_shipped_architectures_are_registered():
-    assert {"tesseral", "painn", "schnet"} <= set(architecture_names())
+    assert {"tesseral", "painn", "schnet"} <= set(ARCHITECTURES.built_in)
 
 
 @pytest.mark.parametrize("index", [0, 1, 3], ids=["crystal", "slab", "left-handed"])
@@ -75,7 +78,7 @@ def test_forces_and_stress_are_finite_differences_of_the_energy(potential, index
     def slope(change):
         pair = [atoms.copy(), atoms.copy()]
         change(pair[0], step), change(pair[1], -step)
-        return float(-predict(potential, *pair).energy.diff() / (2 * step))
+        return float(-predict(potential, *pair)["energy"].diff() / (2 * step))
 
     def move(atom, axis):
         return lambda a, h: a.translate(h * np.outer(np.eye(len(a))[atom], np.eye(3)[axis]))
@@ -85,10 +88,10 @@ def test_forces_and_stress_are_finite_differences_of_the_energy(potential, index
         return lambda a, h: a.set_cell(a.cell @ (np.eye(3) + h * (unit + unit.T) / 2), scale_atoms=True)
 
     result = predict(potential, atoms)
-    assert result.forces.abs().max() > 1e-3
-    close(result.forces, [[-slope(move(atom, axis)) for axis in range(3)] for atom in range(len(atoms))], 1e-6)
+    assert result["forces"].abs().max() > 1e-3
+    close(result["forces"], [[-slope(move(atom, axis)) for axis in range(3)] for atom in range(len(atoms))], 1e-6)
     voigt = [(0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)]
-    close(result.stress[0], [slope(strain(i, j)) / atoms.get_volume() for i, j in voigt], 1e-7)
+    close(result["stress"][0], [slope(strain(i, j)) / atoms.get_volume() for i, j in voigt], 1e-7)
 
 
 @pytest.mark.parametrize("sign", [1, -1], ids=["rotation", "with inversion"])
@@ -100,9 +103,9 @@ def test_rotation_and_inversion(potential, sign, with_adapters):
     atoms, turned = crystal(), crystal()
     turned.set_cell(atoms.cell @ matrix.T, scale_atoms=True)
     before, after = predict(potential, atoms), predict(potential, turned)
-    close(after.energies, before.energies)
-    close(after.forces, before.forces.numpy() @ matrix.T)
-    stresses = [voigt_6_to_full_3x3_stress(result.stress[0].numpy()) for result in (before, after)]
+    close(after["energies"], before["energies"])
+    close(after["forces"], before["forces"].numpy() @ matrix.T)
+    stresses = [voigt_6_to_full_3x3_stress(result["stress"][0].numpy()) for result in (before, after)]
     close(stresses[1], matrix @ stresses[0] @ matrix.T)
 
 
@@ -112,25 +115,25 @@ def test_translation_permutation_and_unwrapped_positions(potential):
     moved.translate([0.3, -7.1, 2.2])
     moved.positions[1] += np.array([40, -3, 7]) @ atoms.cell
     before, after = predict(potential, atoms), predict(potential, moved)
-    close(after.energies, before.energies[order])
-    close(after.forces, before.forces[order])
-    close(after.stress, before.stress)
+    close(after["energies"], before["energies"][order])
+    close(after["forces"], before["forces"][order])
+    close(after["stress"], before["stress"])
 
 
 @pytest.mark.parametrize("atoms", [crystal(), bulk("Cu", a=3.5)], ids=["four atoms", "one atom"])
 def test_a_small_cell_equals_its_supercell(potential, atoms):
     small, large = predict(potential, atoms), predict(potential, atoms.repeat((2, 3, 1)))
-    close(large.energies, small.energies.repeat(6))
-    close(large.forces, small.forces.repeat(6, 1))
-    close(large.stress, small.stress)
+    close(large["energies"], small["energies"].repeat(6))
+    close(large["forces"], small["forces"].repeat(6, 1))
+    close(large["stress"], small["stress"])
 
 
 def test_a_mixed_batch_equals_its_frames_one_by_one(potential):
     together = predict(potential, *geometries())
-    alone = [potential(build_graph(atoms, CUTOFF)) for atoms in geometries()]
-    for field, values in zip(together, zip(*alone, strict=True), strict=True):
-        close(field, torch.cat(values))
-    assert together.stress[4].abs().max() == 0  # the molecule
+    alone = [potential(build_batch([atoms], CUTOFF)) for atoms in geometries()]
+    for key, values in together.items():
+        close(values, torch.cat([one[key] for one in alone]))
+    assert together["stress"][4].abs().max() == 0  # the molecule
 
 
 def test_smooth_where_a_neighbour_crosses_the_cutoff(potential):
@@ -138,26 +141,26 @@ def test_smooth_where_a_neighbour_crosses_the_cutoff(potential):
         return Atoms("OHC", [[0, 0, 0], [-0.8, 0.6, 0], [distance, 0, 0]])
 
     inside, outside = predict(potential, at(CUTOFF - 1e-6)), predict(potential, at(CUTOFF + 1e-6))
-    close(inside.energy, outside.energy, 1e-9)
-    close(inside.forces, outside.forces, 1e-4)
+    close(inside["energy"], outside["energy"], 1e-9)
+    close(inside["forces"], outside["forces"], 1e-4)
 
 
 def test_an_atom_with_no_neighbours_has_its_reference_energy_and_no_force(potential):
     result = predict(potential, molecule("H2O") + Atoms("CCu", [[20, 0, 0], [40, 0, 0]]))
-    assert result.energies[3] == potential.reference_energies[1]
-    assert result.energies[4].isfinite()  # copper's reference is not that of a lone atom
-    assert result.forces[3:].abs().max() == 0
+    assert result["energies"][3] == potential.reference_energies[1]
+    assert result["energies"][4].isfinite()  # copper's reference is not that of a lone atom
+    assert result["forces"][3:].abs().max() == 0
 
 
 def test_a_dense_cluster_keeps_every_neighbour(potential):
     cluster = Atoms("H216", 0.45 * np.indices((6, 6, 6)).reshape(3, -1).T)
-    assert build_graph(cluster, CUTOFF).edge_index.shape[1] == 216 * 215 // 2
+    assert build_batch([cluster], CUTOFF).edge_index.shape[1] == 216 * 215 // 2
     forward, backward = predict(potential, cluster), predict(potential, cluster[::-1])
-    close(forward.energies, backward.energies.flip(0), 1e-7)  # a cap would drop other neighbours in each
+    close(forward["energies"], backward["energies"].flip(0), 1e-7)  # a cap would drop other neighbours in each
 
 
 def test_atoms_repel_at_short_range(potential):
-    energies = predict(potential, *(Atoms("CO", [[0, 0, 0], [r, 0, 0]]) for r in (0.1, 0.3, 0.5, 1.3))).energy
+    energies = predict(potential, *(Atoms("CO", [[0, 0, 0], [r, 0, 0]]) for r in (0.1, 0.3, 0.5, 1.3)))["energy"]
     assert (energies.diff() < 0).all()
     assert energies[2] - energies[-1] > 50
 
@@ -166,7 +169,7 @@ def test_atoms_repel_at_short_range(potential):
 @pytest.mark.parametrize("precision", ["float32", "float64", "bf16"])
 def test_every_parameter_gets_a_gradient_from_forces_alone(name, precision, layers):
     potential = make(name, precision, layers).train()
-    predict(potential, *geometries()).forces.square().sum().backward()
+    predict(potential, *geometries())["forces"].square().sum().backward()
     for key, parameter in potential.named_parameters():
         assert parameter.grad.isfinite().all(), key
         assert (parameter.grad.reshape(len(parameter), -1).abs().amax(1) > 0).all(), f"{key} has unused rows"
@@ -174,7 +177,7 @@ def test_every_parameter_gets_a_gradient_from_forces_alone(name, precision, laye
 
 def test_a_batch_with_no_edges_gives_finite_gradients(potential):
     result = predict(potential.train(), Atoms("H"), Atoms("CO", [[0, 0, 0], [9, 0, 0]]))
-    (result.energy.sum() + result.forces.sum()).backward()
+    (result["energy"].sum() + result["forces"].sum()).backward()
     assert all(parameter.grad.isfinite().all() for parameter in potential.parameters())
 
 
@@ -183,8 +186,8 @@ def test_float32_keeps_millielectronvolts_beside_a_huge_offset(name):
     atoms.rattle(0.1)
     atoms.translate([1000, 0, 0])
     exact, single = predict(make(name), atoms), predict(make(name, "float32"), atoms)
-    close(single.energy, exact.energy, 1e-4)
-    close(single.forces, exact.forces, 1e-4)
+    close(single["energy"], exact["energy"], 1e-4)
+    close(single["forces"], exact["forces"], 1e-4)
 
 
 def adapt(potential):
@@ -197,8 +200,8 @@ def adapt(potential):
 
 def test_merged_adapters_give_the_same_ordinary_model(name):
     adapted, plain = make(name), make(name)
-    before = predict(plain, crystal()).forces
+    before = predict(plain, crystal())["forces"]
     adapt(adapted)
     plain.load_state_dict(merge_adapters(adapted.state_dict()))
-    close(predict(plain, crystal()).forces, predict(adapted, crystal()).forces)
-    assert (predict(plain, crystal()).forces - before).abs().max() > 1e-4
+    close(predict(plain, crystal())["forces"], predict(adapted, crystal())["forces"])
+    assert (predict(plain, crystal())["forces"] - before).abs().max() > 1e-4

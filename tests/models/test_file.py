@@ -10,10 +10,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from mlip.data.graph import build_graph
+from mlip.data.batch import build_batch
 from mlip.errors import UserError
 from mlip.models import file
-from mlip.models.backbone import architecture_names
+from mlip.models.metadata import FORMAT_VERSION
+from mlip.registry import ARCHITECTURES
 from mlip.training import checkpoints
 from tests.fixtures.make import SETTINGS
 from tests.ranks import ROOT
@@ -24,9 +25,9 @@ MODEL = FIXTURES / "format-1/tesseral.safetensors"
 
 
 def test_the_current_formats_have_fixtures():
-    for name in architecture_names():
+    for name in ARCHITECTURES.built_in:
         assert list(FIXTURES.glob(f"format-*/{name}.safetensors"))
-    assert file.FORMAT_VERSION in {metadata(path)["format_version"] for path in FIXTURES.glob("*/*.safetensors")}
+    assert FORMAT_VERSION in {metadata(path)["format_version"] for path in FIXTURES.glob("*/*.safetensors")}
     manifests = FIXTURES.glob("*/run/checkpoints/*/manifest.json")
     assert checkpoints.FORMAT_VERSION in {json.loads(path.read_text())["format_version"] for path in manifests}
 
@@ -34,9 +35,9 @@ def test_the_current_formats_have_fixtures():
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*/*.safetensors")), ids=lambda path: path.stem)
 def test_released_model_files_predict_what_they_did(path):
     potential = file.read_model(path).potential("float64")
-    found = potential(build_graph(ase.io.read(path.parent / "probe.xyz"), potential.spec.cutoff))
+    found = potential(build_batch([ase.io.read(path.parent / "probe.xyz")], potential.spec.cutoff))
     for name, expected in json.loads(path.with_suffix(".json").read_text()).items():
-        np.testing.assert_allclose(getattr(found, name), expected, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
@@ -65,8 +66,9 @@ def rewritten(**changes):
         (lambda path: save_file({"weight": torch.ones(3)}, path), "not an mlip model"),
         (rewritten(format_version=99), "newer mlip"),
         (rewritten(architecture="file"), "no architecture named 'file'"),
+        (rewritten(units={"energy": "Hartree", "length": "Angstrom"}), "its units are .*Hartree"),
         (rewritten(arguments={}), "metadata is damaged"),
-        (rewritten(arguments={"width": 10**6, "layers": 2, "cutoff": 4.0}), "do not fit"),
+        (rewritten(arguments=metadata(MODEL)["arguments"] | {"width": 10**6}), "do not fit"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):

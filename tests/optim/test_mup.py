@@ -1,22 +1,21 @@
 import pytest
 
 from benchmarks.coordinate_check import relative_sizes
-from mlip.cli.train import compose
-from mlip.models.backbone import architecture_names
 from mlip.models.file import read_model
 from mlip.optim.roles import MUP_EXPONENTS
 from mlip.parallel.world import World
+from mlip.registry import ARCHITECTURES
 from tests.samples import difference, train, weights
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "optimizer"),
-    sorted({*((name, "adamw") for name in architecture_names()), *(("tesseral", name) for name in MUP_EXPONENTS)}),
+    sorted({*((name, "adamw") for name in ARCHITECTURES.built_in), *(("tesseral", name) for name in MUP_EXPONENTS)}),
 )
 def test_coordinates_stay_flat_with_mup_and_grow_without(model, optimizer):
-    ((config, _),) = compose([f"model={model}", f"optimizer={optimizer}", "model.layers=2"])
-    with_mup, without = (relative_sizes(config, World(), mup, widths=(32, 256)) for mup in (True, False))
+    arguments = [f"model={model}", f"optimizer={optimizer}", "model.layers=2"]
+    with_mup, without = (relative_sizes(arguments, World(), mup, widths=(32, 256)) for mup in (True, False))
     assert all(0.5 < ratio < 2 for _, ratio in with_mup.values()), with_mup
     assert without["output change"][1] > 2, without
 

@@ -6,7 +6,7 @@ import scipy.linalg
 import torch
 from torch import nn
 
-from mlip.config.schema import OptimizerConfig, TrainerConfig
+from mlip.config.schema import OptimizerConfig, TrainerConfig, build_config
 from mlip.nn.layers import Linear
 from mlip.optim.ema import MovingAverage
 from mlip.optim.optimizer import Optimizer
@@ -181,6 +181,6 @@ def test_the_schedule_anneals_over_whichever_budget_ends_first():
 
 
 def test_setting_one_budget_lifts_the_default():
-    assert Schedule.from_config(TrainerConfig(), 10).steps == 400
+    assert Schedule.from_config(build_config({}).trainer, 10).steps == 400
     assert Schedule.from_config(TrainerConfig(max_steps=9999), 10).steps == 9999
     assert Schedule.from_config(TrainerConfig(max_time="60"), 10).steps == np.inf

@@ -10,15 +10,21 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from mlip.config.data import DataConfig
-from mlip.config.schema import Config, LossConfig, ModelConfig, OptimizerConfig, ParallelConfig, TrainerConfig
+from mlip.config.schema import (
+    Config,
+    DataConfig,
+    LossConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    TrainerConfig,
+)
 from mlip.data.dataset import load_dataset
-from mlip.data.plan import BatchPlan
-from mlip.models.backbone import architecture_names
-from mlip.models.compiled import CompiledTerms
+from mlip.data.sampling.plan import BatchPlan
+from mlip.models.compiled import CompiledNetwork
 from mlip.parallel.launcher import detect_launch
-from mlip.parallel.storage import load_pieces, save_pieces
+from mlip.parallel.storage import load_slices, save_slices
 from mlip.parallel.world import join
+from mlip.registry import ARCHITECTURES
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
 
@@ -71,7 +77,7 @@ def cases(ranks):
         if ranks > 1:
             changes += [{"optimizer": name, "given_gradients": True} for name in ("adamw", "soap", "shampoo", "muon")]
         if ranks == 2:
-            changes += [{"model": name, "wrap": wrap} for name in architecture_names() for wrap in ("block", "size")]
+            changes += [{"model": name, "wrap": wrap} for name in ARCHITECTURES.built_in for wrap in ("block", "size")]
             changes += [{"base_width": 4}, {"finetune": "readout"}, {"optimizer": "soap"}, {"precision": "bf16"}]
             changes += [{"finetune": "lora", "precision": "bf16", "wrap": wrap} for wrap in ("block", "root")]
         found += [dataclasses.replace(base, **change) for change in changes]
@@ -82,11 +88,11 @@ def make_trainer(case, data, world):
     config = Config(
         finetune=case.finetune,
         lora_rank=2,
-        model=ModelConfig(
+        model=ARCHITECTURES[case.model].Arguments(
             case.model, width=7, layers=2 if case.finetune == "lora" else 3, cutoff=4.0, base_width=case.base_width
         ),
         data=DataConfig(str(data), max_atoms=case.max_atoms),
-        loss=LossConfig(0.0, 1.0, 0.0) if case.forces_only else LossConfig(),
+        loss=LossConfig(energy=0.0, stress=0.0) if case.forces_only else LossConfig(),
         optimizer=OptimizerConfig(case.optimizer, lr=1e-3, weight_decay=0.1, precondition_every=2, block_size=16),
         trainer=TrainerConfig(precision=case.precision, clip_norm=0.3),
         parallel=ParallelConfig(case.strategy, case.sharding, case.wrap, 150, case.group_size),
@@ -94,7 +100,7 @@ def make_trainer(case, data, world):
     dataset = load_dataset(config.data, config.model.cutoff)
     potential = trainable_potential(new_model(config, dataset), config)
     if case.compiled:
-        potential.compiled = CompiledTerms(potential.to(world.device), backend="aot_eager")
+        potential.compiled = CompiledNetwork(potential.to(world.device), backend="aot_eager")
     return Trainer(config, potential, dataset.train, BatchPlan(len(dataset.train), case.batch_size, 0), world)
 
 
@@ -122,7 +128,7 @@ def outcome(case, data, world, folder):
             trainer.step(step, 1.0)
     if case.given_gradients:
         (folder / f"{case}.state").mkdir(exist_ok=True)
-        save_pieces(folder / f"{case}.state", trainer.state(), world)
+        save_slices(folder / f"{case}.state", trainer.state(), world)
     parts = {
         "start": start,
         "gradients": gradients,
@@ -134,7 +140,7 @@ def outcome(case, data, world, folder):
 
 def step_from_saved(case, data, world, state):
     trainer = make_trainer(case, data, world)
-    load_pieces(state, trainer.state())
+    load_slices(state, trainer.state())
     trainer.backward(trainer.plan.batch(0))
     for step in range(STEPS, STEPS + 3):
         give_gradients(trainer, step)

@@ -73,14 +73,14 @@ def test_an_unusable_environment_says_what_to_set(variables):
 )
 def test_device_of_a_rank(monkeypatch, launcher, gpus, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert choose_device(Launch(launcher, 2, 4, 2, 4), "auto") == torch.device(expected)
+    assert choose_device("auto", Launch(launcher, 2, 4, 2, 4)) == torch.device(expected)
 
 
 @pytest.mark.parametrize(("launcher", "gpus"), [("srun", 2), ("torchrun", 1)])
 def test_more_ranks_than_gpus_are_refused_on_every_rank(monkeypatch, launcher, gpus):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     with pytest.raises(UserError, match=f"4 ranks would share {gpus} GPU"):
-        choose_device(Launch(launcher, 0, 4, 0, 4), "auto")
+        choose_device("auto", Launch(launcher, 0, 4, 0, 4))
 
 
 @pytest.fixture

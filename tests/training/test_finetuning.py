@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mlip.cli.main import main
-from mlip.data.graph import build_graph
+from mlip.data.batch import build_batch
 from mlip.models.file import read_model
 from tests.samples import difference, mixed_frames, train, weights, write_data
 from tests.training.test_resume import signal_at
@@ -38,7 +38,7 @@ def test_reference_energies_follow_data_from_another_code(source, tmp_path):
     frames, potential = mixed_frames(), read_model(source).potential("float64")
     for atoms in frames:  # what the model already predicts, on other zeros of energy
         offset = -1e4 * atoms.symbols.count("Cu") - 2e4 * atoms.symbols.count("Au")
-        atoms.calc.results = {"energy": float(potential(build_graph(atoms, 4.0)).energy) + offset}
+        atoms.calc.results = {"energy": float(potential(build_batch([atoms], 4.0))["energy"]) + offset}
     ase.io.write(tmp_path / "train.xyz", frames)
     assert finetune(source, tmp_path / "train.xyz", tmp_path / "run", "trainer.max_steps=1") == 0
     shift = weights(tmp_path / "run")["reference_energies"] - weights(source)["reference_energies"]
@@ -61,3 +61,11 @@ def test_lora_adds_an_element_keeps_the_old_ones_and_resumes(precision, source, 
 def test_another_architecture_than_the_files_is_refused(override, source, small_data, tmp_path, capsys):
     assert finetune(source, small_data, tmp_path, override) == 2
     assert "contradicts init_from" in capsys.readouterr().err
+
+
+def test_the_files_architecture_wins_over_a_presets_with_a_warning(source, small_data, tmp_path, capsys):
+    settings = ["experiment=accurate", "trainer.max_steps=1", "trainer.compile=false", "model.layers=2"]
+    assert finetune(source, small_data, tmp_path, *settings) == 0
+    assert "init_from has model.width=8, so the preset's 96 is not used" in capsys.readouterr().err
+    assert read_model(tmp_path).spec == read_model(source).spec
+    assert read_model(tmp_path).provenance["optimizer"]["lr"] == 0.005

@@ -10,7 +10,11 @@ import ase.io
 import pytest
 from filelock import FileLock
 
+import mlip
+from mlip.cli.main import main
+from mlip.config import overrides
 from mlip.training.trainer import Trainer
+from tests.ranks import ROOT
 from tests.samples import difference, mixed_frames, train, weights
 
 BUDGET = ["trainer.max_steps=14", "trainer.checkpoint_every=3"]
@@ -177,3 +181,57 @@ def test_a_second_live_job_is_refused(small_data, stopped, capsys):
         assert train(small_data, stopped, *BUDGET) == 2
     assert "another job" in capsys.readouterr().err
     assert checkpoints(stopped)[-1] == 10
+
+
+def test_what_the_command_leaves_unsaid_comes_from_the_record(stopped, undisturbed, capsys):
+    assert main(["train", f"run_dir={stopped}"]) == 0
+    assert (stopped / "model.safetensors").read_bytes() == (undisturbed / "model.safetensors").read_bytes()
+    assert "other settings" not in capsys.readouterr().err
+
+
+def test_keys_that_do_not_bear_on_the_run_are_not_compared(tmp_path, monkeypatch, capsys):
+    molecules, settings = ROOT / "data/methanol/test.xyz", ["optimizer=adamw", "trainer.max_steps=4"]
+    assert train(molecules, tmp_path / "whole", *settings) == 0
+    signal_at(monkeypatch, 2)
+    assert train(molecules, tmp_path / "run", *settings) == 75
+    unused = ["lora_rank=3", "optimizer.block_size=7", "optimizer.precondition_every=2", "loss.stress=9"]
+    assert train(molecules, tmp_path / "run", *settings, *unused) == 0
+    assert difference(weights(tmp_path / "run"), weights(tmp_path / "whole")) == 0
+    assert "other settings" not in capsys.readouterr().err
+
+
+def test_a_change_that_is_allowed_is_remarked_and_then_kept(small_data, stopped, capsys):
+    assert train(small_data, stopped, *BUDGET, "optimizer.beta2=0.9") == 0
+    assert "optimizer.beta2: was 0.95, now 0.9" in capsys.readouterr().err
+    assert "optimizer.beta2: was 0.95, now 0.9" in (stopped / "train.log").read_text()
+    assert train(small_data, stopped, "trainer.max_epochs=4") == 0  # a new limit replaces the old one
+    assert checkpoints(stopped)[-1] == 16
+    assert "beta2: 0.9\n" in (stopped / "config.yaml").read_text()
+
+
+def test_a_shipped_preset_may_change_but_another_one_is_another_run(small_data, tmp_path, monkeypatch):
+    conf = shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    monkeypatch.setattr(overrides, "shipped", lambda name: tmp_path / name)
+
+    def fast(*others):
+        return mlip.train(
+            small_data, f"run_dir={tmp_path / 'run'}", "experiment=fast", "trainer.compile=false", *others
+        )
+
+    (conf / "experiment/fast.yaml").write_text("# @package _global_\nmodel: {width: 4}\ntrainer: {max_epochs: 1}\n")
+    fast()
+    (conf / "experiment/fast.yaml").write_text("# @package _global_\nmodel: {width: 6}\ntrainer: {max_epochs: 3}\n")
+    (tmp_path / "run/metrics.json").unlink()
+    assert fast().descriptors(mixed_frames(1)[0]).shape[1] == 4
+    assert "the run keeps its model.width=4; experiment=fast has 6" in (tmp_path / "run/train.log").read_text()
+    assert checkpoints(tmp_path / "run") == [2]
+    with pytest.raises(mlip.UserError, match=r"model\.width: was 4, now 96"):
+        fast("experiment=accurate")
+
+
+def test_the_users_own_preset_can_lengthen_a_run(small_data, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    for steps in (2, 3):
+        (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\ntrainer: {{max_steps: {steps}}}\n")
+        assert train(small_data, tmp_path / "run", "--config-dir", str(tmp_path), "experiment=mine") == 0
+    assert checkpoints(tmp_path / "run") == [2, 3]

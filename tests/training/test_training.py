@@ -12,14 +12,12 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlip.cli.main import main
-from mlip.config.data import DataConfig
-from mlip.config.schema import LossConfig
+from mlip.config.schema import DataConfig, LossConfig
+from mlip.data.batch import build_batch
 from mlip.data.dataset import load_sets
-from mlip.data.graph import build_graph
-from mlip.models.compiled import CompiledTerms
+from mlip.models.compiled import CompiledNetwork
 from mlip.models.file import read_model
-from mlip.models.potential import Prediction
-from mlip.training.loss import Loss
+from mlip.training.loss import BatchLoss
 from mlip.training.trainer import Trainer
 from tests.ranks import ROOT
 from tests.samples import TINY, difference, mixed_frames, train, weights
@@ -110,8 +108,8 @@ def test_lone_atoms_keep_their_energy_and_bound_ones_their_offset(tmp_path):
     ase.io.write(tmp_path / "train.xyz", frames + lone)
     assert train(tmp_path / "train.xyz", tmp_path / "run", "trainer.max_steps=2") == 0
     potential = read_model(tmp_path / "run").potential()
-    assert [float(potential(build_graph(atoms, 4.0)).energy) for atoms in lone] == [7.0, 9.0]
-    assert abs(float(potential(build_graph(frames[0], 4.0)).energy) - frames[0].get_potential_energy()) < 4
+    assert [float(potential(build_batch([atoms], 4.0))["energy"]) for atoms in lone] == [7.0, 9.0]
+    assert abs(float(potential(build_batch([frames[0]], 4.0))["energy"]) - frames[0].get_potential_energy()) < 4
 
 
 def test_the_loss_masks_missing_labels_and_honours_weights(tmp_path):
@@ -122,10 +120,11 @@ def test_the_loss_masks_missing_labels_and_honours_weights(tmp_path):
     indices = np.arange(len(frames))
     batch = frames.batch(indices)
     # Off by 1 eV an atom, 2 eV/Å and 3 eV/Å³, whether there is a label or not.
-    sizes, first = batch.ptr.diff(), torch.eye(6)[0]
-    wrong = Prediction(batch.energy + sizes, None, batch.forces + 2 * first[:3], batch.stress + 3 * first)
-    found = Loss(LossConfig(1, 10, 100), frames, indices).by_frame(wrong, batch).numpy()
-    energy, forces, stress = frames.has_energy, frames.has_forces * frames.sizes, frames.has_stress
+    sizes, first = batch.sizes, torch.eye(6)[0]
+    offsets = {"energy": sizes, "forces": 2 * first[:3], "stress": 3 * first}
+    wrong = {name: batch.values[name] + offset for name, offset in offsets.items()}
+    found = BatchLoss(LossConfig(energy=1, forces=10, stress=100), frames).by_frame(wrong, batch).numpy()
+    energy, forces, stress = frames.has("energy"), frames.has("forces") * frames.sizes, frames.has("stress")
     assert not (energy.all() or forces.all() or stress.all())
     expected = energy / energy.sum() + 20 * forces / forces.sum() + 300 * stress / stress.sum()
     np.testing.assert_allclose(found, expected * np.where(indices == 0, 3, 1), rtol=1e-3)
@@ -143,6 +142,6 @@ def test_a_run_that_cannot_be_compiled_says_so_and_goes_on(layout, cause, small_
     def fail(*_):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(CompiledTerms, "__init__", fail)
+    monkeypatch.setattr(CompiledNetwork, "__init__", fail)
     assert train(small_data, tmp_path, "trainer.compile=true", "trainer.max_steps=2", layout) == 0
     assert re.search(f"not compiling.*{cause}", capsys.readouterr().err)

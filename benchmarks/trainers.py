@@ -1,0 +1,34 @@
+"""A trainer as a run would set it up, for the benchmarks that take its steps themselves."""
+
+import argparse
+from collections.abc import Sequence
+
+from mlip.allocator import keep_freed_memory, return_freed_memory
+from mlip.cli.train import compose_jobs
+from mlip.config.schema import Config
+from mlip.data.dataset import load_dataset
+from mlip.data.sampling.plan import BatchPlan, default_batch_size
+from mlip.optim.schedule import Schedule
+from mlip.parallel.world import World
+from mlip.training.compiling import compile_if_wanted
+from mlip.training.settings import resolve
+from mlip.training.start import new_model, trainable_potential
+from mlip.training.trainer import Trainer
+
+
+def read_config(arguments: Sequence[str]) -> Config:
+    """From the arguments of train.py."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--datadir")
+    options, words = parser.parse_known_args(arguments)
+    (job,) = compose_jobs(words, options.datadir)
+    return resolve(job)[0]
+
+
+def make_trainer(config: Config, world: World) -> Trainer:
+    dataset = load_dataset(config.data, config.model.cutoff)
+    plan = BatchPlan(len(dataset.train), config.data.batch_size or default_batch_size(dataset.train.sizes), config.seed)
+    potential = trainable_potential(new_model(config, dataset), config).to(world.device)
+    compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch))
+    (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
+    return Trainer(config, potential, dataset.train, plan, world)

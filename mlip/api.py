@@ -1,0 +1,97 @@
+"""The functions of the Python API. docs/api.md describes them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from mlip.config.overrides import Request, compose, compose_data
+from mlip.config.schema import build_section
+from mlip.data.dataset import load_sets
+from mlip.data.readers.sources import Structures
+from mlip.errors import UserError
+from mlip.evaluation import evaluate as evaluation
+from mlip.evaluation.own_frames import own_frames, recorded_settings
+from mlip.guest import ordinary_torch
+from mlip.interfaces.calculator import MLIPCalculator
+from mlip.interfaces.committee import model_files
+from mlip.interfaces.model import Model
+from mlip.models.file import read_model
+from mlip.parallel.launcher import detect_launch
+from mlip.parallel.world import join
+from mlip.training.log import show_messages
+from mlip.training.signals import Stopped
+
+log = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+Frames = Location | Structures
+
+
+@ordinary_torch()
+def load(path: Location, device: str = "auto", dtype: str = "float32") -> Model:
+    """The model in a model file, a run folder or a checkpoint folder."""
+    return Model(read_model(path), device, dtype)
+
+
+@ordinary_torch()
+def train(frames: Frames, *overrides: str) -> Model:
+    """Train as `train.py` does with these overrides, and return the best model.
+
+    frames: a path, a list of `Atoms`, or a dict of such lists under `train`, `valid` and `test*`.
+    """
+    from mlip.training.run import run_training  # slow to import
+
+    if isinstance(frames, Mapping) and not all(re.fullmatch("train|valid|test.*", str(name)) for name in frames):
+        raise UserError(f"frames has the keys {list(frames)}; beside train it may have valid and test*")
+    if frames is None or (isinstance(frames, Mapping) and not frames.get("train")):
+        raise UserError("there are no frames to train on; give a path, a list of ase.Atoms, or a dict with train")
+    request, structures = _with_frames(compose(overrides), frames)
+    show_messages()
+    try:
+        config = run_training(request, structures, is_command=False)
+    except Stopped as stop:
+        raise KeyboardInterrupt(str(stop)) from None
+    return load(str(config.run_dir), config.trainer.device, config.inference_precision)
+
+
+@ordinary_torch()
+def evaluate(
+    model: Model | Location | Iterable[Model | Location],
+    frames: Frames | None = None,
+    *overrides: str,
+    output: Location | None = None,
+    checks: bool = False,
+    device: str | None = None,
+    dtype: str | None = None,
+) -> evaluation.Evaluation:
+    """The errors by set and the verdict, as `mlip evaluate` finds them. Files are written only to an `output` folder.
+
+    model: a `Model` or a path; several are a committee. frames: as for `train`, with any names; by default the test
+    frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.
+    """
+    show_messages()
+    (request, structures), models = _with_frames(compose_data(overrides), frames), model_files(model)
+    device, dtype = device or getattr(model, "device", "auto"), dtype or getattr(model, "dtype", "float32")
+    cutoff, folder = max(one.spec.cutoff for one in models), None if output is None else Path(output).expanduser()
+    # Before the ranks meet: a first build of the cache may take longer than any collective may wait.
+    if "data.path" in request.values:
+        config = build_section("data", request.values)
+        sets = load_sets(config, cutoff, structures)
+    else:
+        config = build_section("data", recorded_settings(models[0]) | dict(request.values))
+        sets = own_frames(models[0], config, cutoff)
+        if any(one.provenance.get("fingerprints") != models[0].provenance["fingerprints"] for one in models):
+            log.warning("these are the test frames of %s; the others may have been trained on them", models[0].path)
+    with join(detect_launch(os.environ), str(device)) as world:
+        if folder:
+            world.on_main(lambda: evaluation.prepare_output(folder, config.path))
+        calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype))
+        return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, checks)
+
+
+def _with_frames(request: Request, frames: Frames | None) -> tuple[Request, Structures | None]:
+    if isinstance(frames, str | os.PathLike):
+        return request.with_path(os.fspath(frames)), None
+    return (request, None) if frames is None else (request.with_values({"data.path": ""}), frames)

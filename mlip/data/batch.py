@@ -1,0 +1,110 @@
+"""Frames joined into tensors. The only module of the data layer that imports torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+from torch import Tensor
+
+from mlip.data.neighbors import neighbor_pairs, periodic_volume
+from mlip.quantities import INPUTS, QUANTITIES, Quantity
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Numbers with a fraction are in float64."""
+
+    numbers: Tensor  # [atoms], atomic numbers
+    positions: Tensor  # [atoms, 3], Å
+    frame_of_atom: Tensor  # [atoms]
+    sizes: Tensor  # [frames], atoms in each
+    cell: Tensor  # [frames, 3, 3], lattice vectors as rows, Å
+    pbc: Tensor  # [frames, 3]
+    volume: Tensor  # [frames], Å³; zero for a frame that has no stress
+    weight: Tensor  # [frames], `config_weight`
+    edge_index: Tensor  # [2, pairs], the half neighbour list of `neighbor_pairs`
+    shifts: Tensor  # [pairs, 3]
+    values: Mapping[str, Tensor]  # by quantity: [frames or atoms, *shape]; zero where a frame lacks it
+    has: Mapping[str, Tensor]  # by quantity: [frames]
+    # [atoms], or None for all. The others are there only as neighbours, like the ghost atoms of a domain: they add no
+    # energy, and their forces are those of the owned atoms' energy, for their owners to add up.
+    owned: Tensor | None = None
+
+    @classmethod
+    def from_arrays(cls, **fields: Any) -> "Batch":
+        """From all fields but `frame_of_atom`, as arrays whose memory the tensors then share."""
+        fields["frame_of_atom"] = np.repeat(np.arange(len(fields["sizes"]), dtype=np.int64), fields["sizes"])
+        return cls(**fields).map(torch.from_numpy)
+
+    def map(self, function: Callable[[Any], Tensor]) -> "Batch":
+        """With `function` applied to every tensor."""
+
+        def mapped(field: Any) -> Any:
+            if isinstance(field, Mapping):
+                return {name: function(tensor) for name, tensor in field.items()}
+            return None if field is None else function(field)
+
+        return Batch(**{name: mapped(field) for name, field in vars(self).items()})
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return self if self.numbers.device == torch.device(device) else self.map(lambda tensor: tensor.to(device))
+
+    def sum_by_frame(self, values: Tensor) -> Tensor:
+        """[atoms, ...] to [frames, ...]."""
+        return values.new_zeros(len(self.sizes), *values.shape[1:]).index_add(0, self.frame_of_atom, values)
+
+    def labelled(self, quantity: Quantity) -> Tensor:
+        """Which of the quantity's rows, atoms or frames, hold a value."""
+        has = self.has[quantity.name]
+        return has[self.frame_of_atom] if quantity.per_atom else has
+
+    def rows(self, quantity: Quantity, values: Tensor) -> Tensor:
+        """Values of a quantity as [atoms or frames, components], in the unit of its metric."""
+        rows = values.reshape(len(values), quantity.size)
+        return rows / self.sizes[:, None] if quantity.extensive else rows
+
+    def split(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        """Floats and float64 arrays for each frame. `NAME_std` is laid out as NAME is, and an unknown name by atom."""
+        frames: list[dict[str, Any]] = [{} for _ in range(len(self.sizes))]
+        cuts, volumes = self.sizes.cumsum(0).tolist()[:-1], self.volume.tolist()
+        for name, tensor in tensors.items():
+            quantity, values = QUANTITIES.get(name.removesuffix("_std")), tensor.cpu().double().numpy()
+            parts = values if quantity and not quantity.per_atom else np.split(values, cuts)
+            for frame, part, volume in zip(frames, parts, volumes, strict=True):
+                if volume or not (quantity and quantity.needs_volume):
+                    frame[name] = part if part.ndim else part.item()
+        return frames
+
+
+def build_batch(structures: Sequence[Atoms], cutoff: float) -> Batch:
+    """Of one structure or more, with no labels."""
+    lists = [neighbor_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff) for atoms in structures]
+    return join_structures(structures, lists)
+
+
+def join_structures(structures: Sequence[Atoms], neighbor_lists: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+    """The same, from each structure's `edge_index` and `shifts`."""
+    sizes = np.array([len(atoms) for atoms in structures], np.int64)
+    starts = np.cumsum(sizes) - sizes
+    geometry = {
+        "numbers": np.concatenate([atoms.numbers for atoms in structures], dtype=np.int64),
+        "positions": np.concatenate([atoms.positions for atoms in structures]),
+        "sizes": sizes,
+        "cell": np.array([atoms.cell.array for atoms in structures]),
+        "pbc": np.array([atoms.pbc for atoms in structures]),
+        "volume": np.array([periodic_volume(atoms.cell.array, atoms.pbc) for atoms in structures]),
+        "weight": np.ones(len(sizes)),
+        "edge_index": np.hstack([pairs + start for (pairs, _), start in zip(neighbor_lists, starts, strict=True)]),
+        "shifts": np.concatenate([shifts for _, shifts in neighbor_lists]),
+    }
+    values, has = {}, {}
+    for quantity in INPUTS:
+        given = [(atoms.arrays if quantity.per_atom else atoms.info).get(quantity.name) for atoms in structures]
+        shapes = [(size if quantity.per_atom else 1, *quantity.shape) for size in sizes]
+        rows = [np.broadcast_to(0 if one is None else one, shape) for one, shape in zip(given, shapes, strict=True)]
+        values[quantity.name] = np.concatenate(rows, dtype=np.float64)
+        has[quantity.name] = np.array([one is not None for one in given])
+    return Batch.from_arrays(**geometry, values=values, has=has)

@@ -1,0 +1,1 @@
+"""Frames converted once into memory-mapped arrays, and views of them."""

@@ -1,0 +1,188 @@
+"""One pass over one section of a source: read, label, check, find neighbours, summarise, write."""
+
+import dataclasses
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase.data import chemical_symbols, covalent_radii
+
+from mlip.config.schema import DataConfig
+from mlip.data.cache.store import IN_CONTENT_HASH, StoreWriter
+from mlip.data.neighbors import periodic_volume, search_pairs
+from mlip.data.readers.labels import LENGTH_UNITS, Labels, is_label_key, read_labels, unit_names
+from mlip.data.readers.raw import RawFrame, UnfinishedStep
+from mlip.data.readers.sources import Source
+from mlip.errors import UserError
+from mlip.quantities import QUANTITIES
+
+SAME_SPOT = 0.01  # Å
+MAX_SHIFT = np.iinfo(np.int16).max  # cells between two unwrapped neighbours
+
+
+@dataclass(frozen=True)
+class Section:
+    source: Source
+    start: int = 0  # a byte range, for a large file of a format that has boundaries
+    stop: int | None = None
+
+    @property
+    def size(self) -> int:
+        return (self.stop or sum(path.stat().st_size for path in self.source.members())) - self.start
+
+
+@dataclass
+class Tally:
+    """What a section, or a whole source, held. Frame numbers count from its start."""
+
+    read: int = 0
+    skipped: int = 0
+    examples: list[tuple[int, str]] = field(default_factory=list)  # the first skipped frames, and why
+    used: Counter[str] = field(default_factory=Counter)  # "label=key" or "energy_unit=eV": frames
+    present: list[str] = field(default_factory=list)
+    error: str = ""  # at frame `read`
+
+    def skip(self, reason: UserError) -> None:
+        self.extend(Tally(read=1, skipped=1, examples=[(0, str(reason))]))
+
+    def extend(self, later: "Tally") -> None:
+        self.examples = [*self.examples, *((self.read + frame, why) for frame, why in later.examples)][:5]
+        self.read, self.skipped = self.read + later.read, self.skipped + later.skipped
+        self.used, self.present = self.used + later.used, sorted({*self.present, *later.present})
+
+
+def convert(section: Section, config: DataConfig, cutoff: float, folder: Path) -> Tally:
+    tally = Tally()
+    present: set[str] = set()
+    previous = None
+    with StoreWriter(folder) as writer:
+        try:
+            for frame in section.source.read(section.start, section.stop):
+                units = frame.units if section.source.format.is_dft_output else unit_names(frame, config)
+                if (scale := LENGTH_UNITS[units[1]]) != 1:
+                    frame = dataclasses.replace(frame, positions=frame.positions * scale, cell=frame.cell * scale)
+                volume = periodic_volume(frame.cell, frame.pbc)
+                labels = read_labels(frame, config, units, volume)
+                present.update(frame.info, frame.arrays)
+                try:
+                    row, arrays = _tabulate(frame, labels, cutoff)
+                except UserError as error:
+                    if not config.skip_invalid:
+                        raise UserError(f"{error}; mend or remove the frame, or set data.skip_invalid=true") from None
+                    tally.skip(error)
+                    previous = None
+                    continue
+                work = _work(previous, (frame, labels))
+                writer.add(row | {"source": 0, "frame": tally.read, "volume": volume, "work": work}, arrays)
+                for label, key in (*labels.keys, ("energy_unit", units[0]), ("length_unit", units[1])):
+                    tally.used[f"{label}={key}"] += 1
+                tally.read += 1
+                previous = frame, labels
+        except UnfinishedStep as error:
+            if config.skip_invalid:
+                tally.skip(error)
+            else:
+                tally.error = f"{error}; set data.skip_invalid=true to use the steps before it"
+        except UserError as error:
+            tally.error = str(error)
+    tally.present = sorted(present)
+    return tally
+
+
+def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The frame's table row and flat arrays; a UserError if it cannot be trained on."""
+    numbers, positions = frame.numbers.astype(np.int64), frame.positions
+    if len(numbers) == 0 or numbers.min() < 1 or numbers.max() >= len(chemical_symbols):
+        raise UserError("the frame has no atoms, or one that is not a chemical element")
+    values = _all_values(labels, len(numbers))
+    forces = values["forces"]
+
+    pairs, shifts, distances = search_pairs(positions, frame.cell, frame.pbc, cutoff)
+    shortest, ratio, push = np.inf, np.inf, 0.0
+    if len(pairs):
+        closest = distances.argmin()
+        (first, second), shortest = pairs[closest].tolist(), distances[closest]
+        if shortest < SAME_SPOT:
+            raise UserError(f"atoms {min(first, second)} and {max(first, second)} coincide ({shortest:.2g} Å apart)")
+        if np.abs(shifts).max() > MAX_SHIFT:
+            raise UserError(f"two neighbours are unwrapped beyond the limit of {MAX_SHIFT:,} cells apart")
+        ratio = shortest / (covalent_radii[numbers[first]] + covalent_radii[numbers[second]])
+        vector = positions[second] - positions[first] + shifts[closest] @ frame.cell
+        push = (forces[second] - forces[first]) @ vector / shortest
+
+    info = _scalar_info(frame, labels)
+    called_isolated = str(info.get("config_type", "")).lower().replace("_", "") == "isolatedatom"
+    # Rounded, to match a frame that two files print with different digits; adding zero turns -0.0 into 0.0.
+    rounded = np.concatenate([positions, frame.cell * frame.pbc[:, None]]).round(4) + 0.0
+    has = {name: name in labels.values for name in QUANTITIES}
+    scalars = np.array([values["energy"], labels.weight, *(has[name] for name in IN_CONTENT_HASH), *frame.pbc])
+    row = {
+        **{f"has_{name}": has[name] for name in QUANTITIES},
+        **{f"{name}_hash": _hash(np.asarray(values[name])) for name in QUANTITIES if name not in IN_CONTENT_HASH},
+        "geometry_hash": _hash(numbers, rounded),
+        "content_hash": _hash(numbers, positions, frame.cell, forces, values["stress"], scalars),
+        "cell": frame.cell,
+        "pbc": frame.pbc,
+        "weight": labels.weight,
+        "force_squares": np.vdot(forces, forces),
+        "force_max": np.abs(forces).max(),
+        "shortest": shortest,
+        "shortest_ratio": ratio,
+        "push": push,
+        "lone": len(numbers) == 1 and (called_isolated or not frame.pbc.any()),
+    }
+    counts = np.bincount(numbers)
+    elements = counts.nonzero()[0]
+    arrays = {
+        "numbers": numbers,
+        "positions": positions,
+        "pairs": pairs,
+        "shifts": shifts,
+        "composition": np.array([elements, counts[elements]]).T,
+        "info": np.frombuffer(json.dumps(info).encode(), np.uint8),
+    }
+    return row | values, arrays | values  # the store knows which of the two a quantity goes in
+
+
+def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:
+    """Of every quantity, with zeros for those that the frame lacks."""
+    values = {}
+    for name, quantity in QUANTITIES.items():
+        if (value := labels.values.get(name)) is None:
+            value = np.zeros((atoms, *quantity.shape) if quantity.per_atom else quantity.shape)
+        elif quantity.per_atom and len(value) != atoms:
+            raise UserError(f"there are {len(value)} {name} for {atoms} atoms")
+        elif not np.isfinite(value).all():
+            bad = np.unique(np.nonzero(~np.isfinite(value))[0])[:5] if quantity.per_atom else ()
+            place = f" on atom {', '.join(map(str, bad))}" if len(bad) else ""
+            raise UserError(f"the {quantity.noun}{place} is NaN or inf")
+        values[name] = value
+    return values
+
+
+def _scalar_info(frame: RawFrame, labels: Labels) -> dict[str, Any]:
+    used = {key for _, key in labels.keys}
+    info = {key: value.item() if isinstance(value, np.generic) else value for key, value in frame.info.items()}
+    return {k: v for k, v in info.items() if isinstance(v, str | int | float) and k not in used and not is_label_key(k)}
+
+
+def _work(before: tuple[RawFrame, Labels] | None, after: tuple[RawFrame, Labels]) -> float:
+    """The energy change by the trapezoid rule, where two frames are near enough for it to hold."""
+    if before is None:
+        return np.nan
+    (old, old_labels), (new, new_labels) = before, after
+    old_forces, new_forces = old_labels.values.get("forces"), new_labels.values.get("forces")
+    if old_forces is None or new_forces is None or not np.array_equal(old.numbers, new.numbers):
+        return np.nan
+    step = new.positions - old.positions
+    if np.abs(step).max() > 0.5 or (old.cell != new.cell).any():
+        return np.nan
+    return -0.5 * float(np.vdot(old_forces + new_forces, step))
+
+
+def _hash(*arrays: np.ndarray) -> int:
+    return int.from_bytes(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()[:8], "little")

@@ -1,0 +1,127 @@
+"""An ordered selection of cached frames."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+from scipy.sparse import csr_array
+
+from mlip.data.cache.store import ARRAYS, Store
+from mlip.quantities import LABELS, QUANTITIES
+
+if TYPE_CHECKING:
+    from mlip.data.batch import Batch
+
+Indices = Sequence[int] | np.ndarray
+
+
+class Frames:
+    """A view that holds only row numbers: frames are read from the memory-mapped cache when asked for."""
+
+    def __init__(self, store: Store, rows: np.ndarray | None = None) -> None:
+        self.store = store
+        self.rows = np.arange(len(store.table)) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Indices) -> "Batch":
+        """With no indices, a batch of no frames."""
+        from mlip.data.batch import Batch  # torch takes seconds to import
+
+        table, gather = self._table(indices), self.store.gather
+        first_atoms = np.cumsum(table["atoms"]) - table["atoms"]
+        geometry = {name: table[name].copy() for name in ("cell", "pbc", "volume", "weight")} | {
+            "numbers": gather("numbers", table, np.int64),
+            "positions": gather("positions", table),
+            "sizes": table["atoms"].copy(),
+            "edge_index": np.add(gather("pairs", table).T, first_atoms.repeat(table["pairs"]), order="C"),
+            "shifts": gather("shifts", table, np.int64),
+        }
+        values = {name: gather(name, table) if name in ARRAYS else table[name].copy() for name in QUANTITIES}
+        has = {name: table[f"has_{name}"].copy() for name in QUANTITIES}
+        return Batch.from_arrays(**geometry, values=values, has=has)
+
+    def read_ahead(self, indices: Indices) -> None:
+        """Say that `batch(indices)` comes soon, so that a set larger than memory does not wait for the disk."""
+        table = self._table(indices)
+        for name, (span, _) in ARRAYS.items():
+            if span in ("atom", "pair"):
+                self.store.read_ahead(name, table)
+
+    def select(self, indices: Indices) -> "Frames":
+        """The frames at these indices, or under this boolean mask."""
+        return Frames(self.store, self.rows[np.asarray(indices, None if len(indices) else np.int64)])
+
+    def atoms(self, index: int) -> Atoms:
+        """The structure with its scalar info keys, and no labels."""
+        table = self._table([index])
+        numbers, positions = self.store.gather("numbers", table), self.store.gather("positions", table)
+        return Atoms(numbers, positions, cell=table["cell"][0], pbc=table["pbc"][0], info=self.info(index))
+
+    def info(self, index: int) -> dict[str, Any]:
+        row = self.store.table[self.rows[index]]
+        start = row["letter_start"]
+        return json.loads(self.store.arrays["info"][start : start + row["letters"]].tobytes())
+
+    def config_type(self, index: int) -> str | None:
+        value = self.info(index).get("config_type")
+        return None if value is None else str(value)
+
+    def origin(self, index: int) -> str:
+        """Such as `train.xyz frame 17`, counting from 0 as ASE does."""
+        row = self.store.table[self.rows[index]]
+        return f"{self.store.names[row['source']]} frame {row['frame']}"
+
+    def column(self, name: str) -> np.ndarray:
+        """One field of `store.ROW` for every frame."""
+        return self.store.table[name][self.rows]
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.column("atoms")
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        return self.column("pairs")
+
+    def has(self, quantity: str) -> np.ndarray:
+        return self.column(f"has_{quantity}")
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Those that any frame has."""
+        return [label.name for label in LABELS if self.has(label.name).any()]
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.column("weight")
+
+    @cached_property
+    def elements(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(self.composition().sum(axis=0)).tolist())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the frames' geometry, labels and order: not of their files, nor of the cutoff."""
+        return self.digest("content_hash")
+
+    def digest(self, column: str) -> str:
+        return hashlib.sha256(self.column(column).tobytes()).hexdigest()[:16]
+
+    def composition(self) -> csr_array:
+        """[frames, 119]: how many atoms of each atomic number."""
+        counts = self.column("elements")
+        ends = np.cumsum(counts)
+        items = np.repeat(self.column("element_start") - (ends - counts), counts) + np.arange(counts.sum())
+        numbers, amounts = self.store.arrays["composition"][items].T
+        shape = (len(self), len(chemical_symbols))
+        return csr_array((amounts.astype(float), numbers.copy(), np.concatenate([[0], ends])), shape=shape)
+
+    def _table(self, indices: Indices) -> np.ndarray:
+        return self.store.table[self.rows[np.asarray(indices, np.int64)]]

@@ -1,0 +1,81 @@
+"""ASE's own objects and files: `Atoms`, trajectories and databases."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from mlip.data.readers.raw import RawFrame
+from mlip.errors import UserError
+from mlip.quantities import LABELS
+
+_PER_ATOM = {label.name: label.per_atom for label in LABELS} | {"free_energy": False}
+
+
+def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
+    """Labels come from the calculator's results, since `get_forces` would put zeros on fixed atoms."""
+    info = atoms.info | (extra or {})
+    arrays = {key: value for key, value in atoms.arrays.items() if key not in ("numbers", "positions")}
+    for key, value in info.items():  # a database keeps values of each atom among those of the frame
+        if isinstance(value, list | np.ndarray) and len(value) == len(atoms) and "forc" in key.lower():
+            arrays[key] = np.asarray(value)
+    results = getattr(atoms.calc, "results", {})
+    for key, per_atom in _PER_ATOM.items():
+        store = arrays if per_atom else info
+        if results.get(key) is not None:
+            if key in store:  # two values under one name: both stay candidates
+                store[f"info_{key}"] = store[key]
+            store[key] = np.asarray(results[key])
+    return RawFrame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, info, arrays)
+
+
+def read_atoms(atoms: Atoms) -> RawFrame:
+    """A structure of the calling program's. One calculator that served several holds only the last one's results."""
+    if not isinstance(atoms, Atoms):
+        raise UserError(f"expected an ase.Atoms but found a {type(atoms).__name__}")
+    if getattr(atoms.calc, "results", None) and {"numbers", "positions", "cell"} & set(atoms.calc.check_state(atoms)):
+        raise UserError(
+            "its calculator holds the results of another structure; keep each frame's labels in a "
+            "SinglePointCalculator of its own, or in its info and arrays"
+        )
+    return from_atoms(atoms)
+
+
+def read_traj(path: str) -> Iterator[RawFrame]:
+    from ase.io.trajectory import TrajectoryReader
+
+    with TrajectoryReader(path) as trajectory:  # unlike `ase.io.read`, it cannot fall back on the old pickle format
+        for index in range(len(trajectory)):
+            yield from_atoms(trajectory[index])
+
+
+def read_db(path: str) -> Iterator[RawFrame]:
+    import ase.db
+
+    # ASE would add its tables to any other SQLite file, so look first.
+    with contextlib.closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)) as connection:
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name='systems'").fetchone():
+            raise UserError("the file is empty or not an ASE database; remove it from the data folder")
+    database, last = ase.db.connect(path, type="db", use_lock_file=False, serial=True), 0
+    while rows := list(database.select(f"id>{last}", sort="id", limit=500)):  # one query would fetch every row
+        yield from map(_from_row, rows)
+        last = rows[-1].id
+
+
+def read_lmdb(path: str) -> Iterator[RawFrame]:
+    import ase.db
+
+    try:
+        database = ase.db.connect(path, type="aselmdb", use_lock_file=False, serial=True, readonly=True)
+    except ImportError:
+        raise UserError("reading .aselmdb needs the aselmdb extra: pip install ase-db-backends") from None
+    with database:
+        yield from map(_from_row, database.select())
+
+
+def _from_row(row: Any) -> RawFrame:
+    return from_atoms(row.toatoms(), dict(row.get("data") or {}) | row.key_value_pairs)

@@ -1,0 +1,86 @@
+"""Where frames come from: a file, a folder that is one set of arrays, or a list in memory."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ase import Atoms
+
+from mlip.data.readers.ase_files import read_atoms
+from mlip.data.readers.compression import COMPRESSIONS, READ_ERRORS, uncompressed
+from mlip.data.readers.formats import Format
+from mlip.data.readers.raw import RawFrame
+from mlip.errors import UserError
+
+Structures = Iterable[Atoms] | Mapping[str, Iterable[Atoms]]  # frames in memory: one set, or several by name
+
+_IN_MEMORY = Format("atoms", "a list of Atoms", lambda structures: map(read_atoms, structures))
+# Valine and testosterone are molecules, not splits.
+_LEADING_ROLE = re.compile(r"(train|val(?!in|e[nr]|yl|pr|ue)|test(?!ost))")
+_INNER_ROLE = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?:set)?(?![a-z])")
+_ROLES = {"train": "train", "val": "valid", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # empty for a list in memory
+    name: str  # relative to the data folder, as messages show it
+    format: Format
+    structures: Sequence[Atoms] = ()
+
+    @property
+    def role(self) -> str | None:
+        """`train`, `valid` or `test` if the name says so. A name's start counts first, then a word inside it."""
+        parts = self.name.lower().split("/")
+        matches = [*map(_LEADING_ROLE.match, parts), *map(_INNER_ROLE.search, reversed(parts))]
+        return next((_ROLES[match[1]] for match in matches if match), None)
+
+    def members(self) -> list[Path]:
+        """The files whose change is a change of this source."""
+        if self.format.marker:
+            return sorted(file for pattern in self.format.members for file in Path(self.path).glob(pattern))
+        return [Path(self.path)] if self.path else []
+
+    def read(self, start: int = 0, stop: int | None = None) -> Iterator[RawFrame]:
+        """All frames, or those between two of the format's boundaries."""
+        plain = uncompressed if self.format.needs_plain_file else contextlib.nullcontext
+        try:
+            with plain(self.path) as path:
+                yield from self.format.read(path or self.structures, *((start, stop) if self.format.boundaries else ()))
+        except UserError:
+            raise
+        except (*READ_ERRORS, UnicodeError) as error:
+            raise UserError(f"the file cannot be read ({error}); check that it is whole and readable") from error
+        except Exception as error:  # a parser meets a damaged file with whatever its next line happens to raise
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"it cannot be read as {self.format.name} ({cause}); check that it is whole") from error
+
+
+def sources_in_memory(structures: Structures) -> list[Source]:
+    """A source for each list, in name order, as files of those names would give."""
+    sources = []
+    for name, frames in structures.items() if isinstance(structures, Mapping) else [("frames", structures)]:
+        if isinstance(frames, str) or not isinstance(frames, Iterable):
+            raise UserError(f"{name} must be a list of ase.Atoms, not a {type(frames).__name__}")
+        if frames := [frames] if isinstance(frames, Atoms) else list(frames):
+            sources.append(Source("", str(name), _IN_MEMORY, frames))
+    if not sources:
+        raise UserError("there are no frames; give a path, a list of ase.Atoms, or a dict of such lists")
+    return sorted(sources, key=lambda source: source.name)
+
+
+def set_names(sources: list[Source]) -> list[str]:
+    """A name for each source as a set of its own: the stem, or more of the path where stems collide."""
+    if not any(source.path for source in sources):
+        return [source.name for source in sources]
+    paths = [PurePosixPath(source.name) for source in sources]
+    bare = [path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path for path in paths]
+    bare = [path if s.format.marker else path.with_suffix("") for path, s in zip(bare, sources, strict=True)]
+    names = [path.name for path in bare]
+    for longer in (bare, paths):
+        counts = Counter(names)
+        names = [name if counts[name] == 1 else str(path) for name, path in zip(names, longer, strict=True)]
+    return names

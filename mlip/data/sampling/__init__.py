@@ -1,0 +1,1 @@
+"""Which frames go into which set, step and rank."""

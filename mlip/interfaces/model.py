@@ -1,0 +1,88 @@
+"""A trained model, for scripts and notebooks."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from mlip.config.schema import DataConfig
+from mlip.data.batch import Batch, build_batch
+from mlip.data.sampling.plan import cut
+from mlip.errors import UserError
+from mlip.guest import ordinary_torch
+from mlip.interfaces.calculator import MLIPCalculator
+from mlip.interfaces.committee import Committee
+from mlip.models.file import ModelFile
+
+
+class Model:
+    """Made by `mlip.load` and `mlip.train`. Results are in eV and Å.
+
+    elements: the chemical symbols that it knows. cutoff: in Å. path: the file that it was read from.
+    """
+
+    @ordinary_torch()
+    def __init__(self, file: ModelFile, device: str = "auto", dtype: str = "float32") -> None:
+        self._file, self.path, self.cutoff = file, file.path, file.spec.cutoff
+        self.elements = tuple(chemical_symbols[element] for element in file.spec.elements)
+        self._committee = Committee(file, device, dtype)
+        self.device, self.dtype = str(self._committee.device), self._committee.precision
+        (self._potential,) = self._committee.members
+
+    def __repr__(self) -> str:
+        return f"<mlip.Model: {self._file.spec.arguments.name} for {' '.join(self.elements)}, from {self.path}>"
+
+    def predict(self, structures: Atoms | Iterable[Atoms]) -> Any:
+        """A dict for each structure, with the keys of the calculator's results. One `Atoms` gives one dict."""
+        return self._for_each(structures, self._committee.results)
+
+    def descriptors(self, structures: Atoms | Iterable[Atoms]) -> Any:
+        """For each structure, the invariant features [atoms, width] from which its atoms' energies are read."""
+
+        def of_batch(batch: Batch) -> list[np.ndarray]:
+            return [found["rows"] for found in batch.split({"rows": self._potential.descriptors(batch)})]
+
+        return self._for_each(structures, of_batch)
+
+    def hessian(self, atoms: Atoms) -> np.ndarray:
+        """[3 * atoms, 3 * atoms], eV/Å², at a fixed cell. It takes a backward pass for each row."""
+
+        def of_batch(batch: Batch) -> list[np.ndarray]:
+            positions = batch.positions.requires_grad_()
+            forces = self._potential(batch)["forces"].flatten()
+            rows = np.empty((len(forces), len(forces)))
+            for row, force in zip(rows, forces, strict=True):
+                row[:] = -torch.autograd.grad(force, positions, retain_graph=True)[0].flatten().cpu().numpy()
+            return [(rows + rows.T) / 2]
+
+        return self._for_each([atoms], of_batch)[0]
+
+    def calculator(self, *, compile: bool = False) -> MLIPCalculator:
+        return MLIPCalculator(self, device=self.device, dtype=self.dtype, compile=compile)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """With the weights as they were read, whatever `dtype` is."""
+        try:
+            self._file.save(Path(path).expanduser())
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot write the model file {path} ({error})") from error
+
+    @ordinary_torch()
+    def _for_each(self, structures: Atoms | Iterable[Atoms], compute: Callable[[Batch], list[Any]]) -> Any:
+        """Works through them in pieces, so that memory does not grow with their number."""
+        is_many = isinstance(structures, Iterable) and not isinstance(structures, Atoms)
+        listed: list[Any] = list(structures) if is_many else [structures]
+        for index, atoms in enumerate(listed):
+            if not isinstance(atoms, Atoms):
+                raise UserError(f"structure {index} is a {type(atoms).__name__}; give an ase.Atoms or a list of them")
+            self._committee.check_elements(atoms.numbers.tolist(), f"structure {index}")
+        sizes = np.array([max(len(atoms), 1) for atoms in listed])
+        results = []
+        for piece in cut(range(len(listed)), sizes, DataConfig.max_atoms):
+            results += compute(build_batch([listed[index] for index in piece], self.cutoff).to(self.device))
+        return results if is_many else results[0]

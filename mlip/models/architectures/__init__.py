@@ -1,0 +1,1 @@
+"""The built-in networks. mlip/registry.py lists them."""

@@ -1,0 +1,55 @@
+"""SchNet (Schütt et al., arXiv:1706.08566): scalar features and continuous filters, here with SiLU activations."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from mlip.config.schema import ModelConfig
+from mlip.models.backbone import Backbone, ModelSpec
+from mlip.nn.layers import Linear, Role, mlp, mlp_readout
+from mlip.nn.neighborhood import Neighborhood
+from mlip.nn.radial import Envelope, GaussianBasis
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.source = Linear(spec.width, spec.width)
+        self.filter = mlp(spec.constants.basis.count, spec.width, spec.width, first=Role.INPUT)
+        self.update = mlp(spec.width, spec.width, spec.width)
+
+    def forward(self, scalars: Tensor, basis: Tensor, weights: Tensor, neighborhood: Neighborhood) -> Tensor:
+        """scalars: [atoms, width]; weights: [atoms, 1, slots]."""
+        messages = self.filter(basis) * neighborhood.of_neighbors(self.source(scalars))
+        return scalars + self.update((weights @ messages)[:, 0])
+
+
+class SchNet(Backbone):
+    @dataclass(frozen=True)
+    class Arguments(ModelConfig):
+        name: str = "schnet"
+        width: int = 64
+        layers: int = 3
+
+    @dataclass(frozen=True)
+    class Constants:
+        basis: GaussianBasis = GaussianBasis(16)
+        envelope: Envelope = Envelope()
+        message_gain: float = 4.0
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.message_scale = spec.constants.message_gain * max(spec.mean_neighbors, 1) ** -0.5
+        self.embedding = nn.Embedding(len(spec.elements), spec.width)
+        self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.arguments.layers))
+        self.readout = mlp_readout(spec.width, spec.width_ratio)
+
+    def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
+        fractions = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True) / self.spec.cutoff
+        basis = self.spec.constants.basis(fractions)
+        weights = self.spec.constants.envelope(fractions.square()).mT * self.message_scale
+        scalars = self.embedding(species).to(fractions.dtype)
+        for block in self.blocks:
+            scalars = block(scalars, basis, weights, neighborhood)
+        return {"energies": self.readout(scalars), "descriptors": scalars}

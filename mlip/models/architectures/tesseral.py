@@ -1,0 +1,126 @@
+"""The default model: E(3)-equivariant, with features up to l=2 or 3, named for the real ("tesseral") harmonics.
+
+Edges are many and atoms few, so an edge carries few numbers a channel. A neighbour's features are read off along
+the edge, weighted by a function of its length, and expanded in harmonics at the receiving atom; with edges in
+slots, both steps are batched matrix products. The many-body products are then taken on atoms, as in MACE
+(arXiv:2206.07697).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mlip.config.fields import number
+from mlip.config.schema import ModelConfig
+from mlip.models.backbone import Backbone, ModelSpec
+from mlip.nn.layers import Linear, Readout, Role, mlp
+from mlip.nn.neighborhood import Neighborhood
+from mlip.nn.radial import BesselBasis, Envelope
+from mlip.nn.spherical import DegreeLinear, Sphere
+
+
+class ElementMessages(nn.Module):
+    """For the first block, where an atom has only its element's scalars: [atoms, width]."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.branch_scale = spec.constants.branch_scale
+        self.source = Linear(spec.width, 2 * spec.width)
+        self.radial = Linear(spec.constants.radial_width, spec.width, Role.INPUT)
+
+    def forward(self, scalars: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
+        sender, receiver = self.source(scalars).chunk(2, -1)
+        edges = self.radial(radial) * neighborhood.of_neighbors(sender)
+        return (harmonics.mT @ edges).transpose(0, 1) * (1 + self.branch_scale * receiver)
+
+
+class FeatureMessages(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        width, max_l, radial_width = spec.width, spec.arguments.max_l, spec.constants.radial_width
+        self.branch_scale = spec.constants.branch_scale
+        self.sphere = Sphere(max_l)
+        self.source = DegreeLinear(width, width, max_l)
+        self.radial = Linear(radial_width, width, Role.INPUT)
+        self.vector_source = Linear(width, width)
+        self.vector_radial = Linear(radial_width, width, Role.INPUT)
+
+    def forward(self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
+        along_edges = neighborhood.flip(harmonics @ self.source(features).transpose(0, 1))
+        expanded = (harmonics.mT @ (self.radial(radial) * along_edges)).transpose(0, 1)
+        # Whole vectors travel too: their part across the edge is what tells a torsion angle.
+        filters = self.vector_radial(neighborhood.per_pair(radial))
+        vectors = neighborhood.convolve(filters, self.vector_source(features[1:4].transpose(0, 1))).transpose(0, 1)
+        return torch.add(self.sphere.embed(vectors, 1), expanded, alpha=self.branch_scale)
+
+
+class Block(nn.Module):
+    """Features are [components, atoms, width], but only scalars enter the first block and leave the last."""
+
+    def __init__(self, spec: ModelSpec, first: bool, last: bool) -> None:
+        super().__init__()
+        width, max_l, self.first = spec.width, spec.arguments.max_l, first
+        self.branch_scale = spec.constants.branch_scale
+        self.message_scale = max(spec.mean_neighbors, 1) ** -0.5
+        self.sphere = Sphere(max_l)
+        self.messages = ElementMessages(spec) if first else FeatureMessages(spec)
+        self.mix = DegreeLinear(width, width, max_l)
+        self.left = DegreeLinear(width, width, max_l)
+        self.right = DegreeLinear(width, width, max_l)
+        self.update = mlp((max_l + 3) * width, width, width if last else (max_l + 2) * width, gain=0.2)
+        self.output = None if last else DegreeLinear(width, width, max_l)
+
+    def forward(self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
+        """harmonics: [atoms, slots, components]; radial: [atoms, slots, radial width], zero at the cutoff."""
+        sphere = self.sphere
+        messages = self.mix(self.messages(features, harmonics, radial, neighborhood))
+        features = sphere.embed(features[None], 0) if self.first else features
+        features = torch.add(features, messages, alpha=self.message_scale)
+
+        left, right = self.left(features), self.right(features)
+        product = sphere.product(left, right)
+        invariants = torch.cat([features[0], *sphere.dots(left, right), (product * features).mean(0)], -1)
+        # Bounded, so that the products cannot run away on a geometry far from the data.
+        update = self.update(invariants * (1 + invariants.square().mean(-1, keepdim=True)).rsqrt())
+        if self.output is None:
+            return features[0] + update
+        update = update.unflatten(1, (sphere.max_l + 2, -1)).transpose(0, 1)
+        gated = torch.add(sphere.gate(left, update[1:]), product, alpha=self.branch_scale)
+        return torch.add(features, self.output(gated) + sphere.embed(update[:1], 0), alpha=self.branch_scale)
+
+
+class Tesseral(Backbone):
+    @dataclass(frozen=True)
+    class Arguments(ModelConfig):
+        max_l: int = number(2, least=1, below=4)  # of the features
+
+    @dataclass(frozen=True)
+    class Constants:
+        basis: BesselBasis = BesselBasis(8)
+        envelope: Envelope = Envelope()
+        radial_width: int = 32
+        radial_gain: float = 2.0
+        branch_scale: float = 0.5  # of the second of two things that are added
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        layers, radial_width = spec.arguments.layers, spec.constants.radial_width
+        self.sphere = Sphere(spec.arguments.max_l)
+        self.radial = mlp(spec.constants.basis.count, radial_width, radial_width, Role.FIXED, Role.FIXED)
+        self.embedding = nn.Embedding(len(spec.elements), spec.width)
+        self.blocks = nn.ModuleList(Block(spec, n == 0, n == layers - 1) for n in range(layers))
+        self.readout = Readout(spec.width, spec.width_ratio)
+
+    def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
+        constants = self.spec.constants
+        lengths = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True)
+        fractions = lengths / self.spec.cutoff
+        harmonics = self.sphere.harmonics(neighborhood.edge_vectors / lengths)
+        radial = F.silu(self.radial(constants.basis(fractions)))
+        radial = radial * (constants.radial_gain * constants.envelope(fractions.square()))
+        features = self.embedding(species).to(lengths.dtype)
+        for block in self.blocks:
+            features = block(features, harmonics, radial, neighborhood)
+        return {"energies": self.readout(features), "descriptors": features}

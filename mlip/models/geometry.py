@@ -1,0 +1,86 @@
+"""What the terms of the energy see of a batch. The only code that differentiates for forces and stress."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip.data.batch import Batch
+from mlip.nn.neighborhood import Neighborhood
+
+_VOIGT = (0, 4, 8, 5, 2, 1), (0, 4, 8, 7, 6, 3)  # the places of each component in a flattened 3 × 3 matrix
+
+
+class Geometry:
+    """Offers the atoms' places in three forms. Each is a variable of its own, so a term pays only for what it takes.
+
+    `neighborhood`: all edges, in the network's precision. `pairs`: some of the pairs, in float64. `placed`: positions
+    and cells, for a term that reaches beyond the cutoff.
+    """
+
+    def __init__(self, batch: Batch, species: Tensor, cutoff: float, dtype: torch.dtype) -> None:
+        self.batch, self.species, self.dtype = batch, species, dtype
+        first, second = batch.edge_index
+        cells = batch.cell.index_select(0, batch.frame_of_atom[first])
+        offsets = (batch.shifts[:, None].to(cells.dtype) @ cells)[:, 0]
+        # In float64, so that positions far from the origin lose nothing.
+        self._vectors = batch.positions.index_select(0, second) - batch.positions.index_select(0, first) + offsets
+        self._edges = Neighborhood.from_pairs(batch.edge_index, self._vectors.to(dtype), len(species), cutoff)
+        self.neighborhood = dataclasses.replace(self._edges, edge_vectors=_variable(self._edges.edge_vectors))
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+
+    def pairs(self, within: Tensor) -> tuple[Tensor, Tensor]:
+        """`edge_index` [2, found] and vectors [found, 3] of the pairs that are shorter than `within` [pairs]."""
+        (found,) = (torch.linalg.vector_norm(self._vectors, dim=1) < within).nonzero(as_tuple=True)
+        edge_index, vectors = self.batch.edge_index[:, found], _variable(self._vectors[found])
+        if len(found):
+            self._pairs.append((edge_index, vectors))
+        return edge_index, vectors
+
+    @functools.cached_property
+    def placed(self) -> tuple[Tensor, Tensor]:
+        """Positions [atoms, 3] and cells [frames, 3, 3]."""
+        return _variable(self.batch.positions), _variable(self.batch.cell)
+
+    def to_atoms(self, edge_index: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """[atoms, ...]: the sum of what each pair gives to its first atom and to its second."""
+        total = first.new_zeros(len(self.species), *first.shape[1:])
+        return total.index_add(0, edge_index.reshape(-1), torch.cat([first, second])).to(self.dtype)
+
+    def differentiate(self, energy: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
+        """Forces [atoms, 3] and stress [frames, 6], from one backward pass to all the variables that were taken."""
+        batch, placed = self.batch, vars(self).get("placed", ())
+        variables = [self.neighborhood.edge_vectors, *(vectors for _, vectors in self._pairs), *placed]
+        gradients = iter(torch.autograd.grad(energy, variables, create_graph=create_graph, materialize_grads=True))
+
+        by_edge = next(gradients)
+        forces = (by_edge - self._edges.flip(by_edge)).sum(1)
+        virials = self._edges.edge_vectors.mT @ by_edge
+        for (edge_index, vectors), by_pair in zip(self._pairs, gradients, strict=False):
+            half_virial = vectors[:, :, None] * by_pair[:, None] / 2
+            forces = forces + self.to_atoms(edge_index, by_pair, -by_pair)
+            virials = virials + self.to_atoms(edge_index, half_virial, half_virial)
+        by_strain = batch.sum_by_frame(virials.double())
+        if placed:  # a strain moves the positions and the cell together
+            by_position, by_cell = gradients
+            forces = forces - by_position.to(forces.dtype)
+            by_strain = by_strain + batch.sum_by_frame(batch.positions[:, :, None] * by_position[:, None])
+            by_strain = by_strain + batch.cell.mT @ by_cell
+
+        inverse_volume = torch.where(batch.volume > 0, 1 / batch.volume, 0)
+        symmetric = by_strain.flatten(1)[:, constant(_VOIGT, by_strain.device)].sum(1) / 2
+        return forces, symmetric * inverse_volume[:, None]
+
+
+def _variable(values: Tensor) -> Tensor:
+    """To differentiate by. Where the values have a history, as for a Hessian, it is kept."""
+    return values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
+
+
+@functools.lru_cache(maxsize=64)
+def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    """Numbers as a tensor, in 64 bits, copied to a device only once."""
+    return torch.from_numpy(np.array(values)).to(device)

@@ -1,0 +1,112 @@
+"""The terms whose sum is an atom's energy.
+
+A term is a frozen dataclass. Its fields are the constants of its formula, and a model file records them, so a default
+here can change without changing an old model. What is fitted lives in the `Potential`.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from ase import units
+from ase.data import covalent_radii
+from torch import Tensor
+
+from mlip.models.geometry import Geometry, constant
+from mlip.nn.neighborhood import Neighborhood
+from mlip.nn.radial import Envelope
+
+if TYPE_CHECKING:
+    from mlip.models.potential import Potential
+
+Outputs = dict[str, Tensor]  # [atoms, ...] by name
+
+
+@dataclass(frozen=True)
+class Term:
+    name: ClassVar[str]  # in a model file
+
+    def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
+        """`energies` [atoms] in eV, if it adds any, and other outputs. `earlier` has those of the terms before it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Network(Term):
+    """`bonded * (binding + learned)`, where `learned` is the backbone's output in eV.
+
+    Where the data gave a lone atom's energy, that is the reference, and `bonded` rises from 0 to 1 as neighbours
+    come within the cutoff. Otherwise the reference is a fit to bound atoms, `binding` is 0 and `bonded` is 1.
+    """
+
+    name = "network"
+    energy_limit: float = 25.0  # eV. `learned` levels off here, so far from the data the repulsion always wins
+    switch_steepness: float = 4.0
+    switch_envelope: Envelope = Envelope()
+
+    def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
+        # The compiled graph holds one derivative: that of all atoms' energy.
+        if model.compiled and geometry.batch.owned is None and not geometry.batch.positions.requires_grad:
+            return model.compiled(model, geometry.species, geometry.neighborhood)
+        return self.eager(model, geometry.species, geometry.neighborhood)
+
+    def eager(self, model: "Potential", species: Tensor, neighborhood: Neighborhood) -> Outputs:
+        spec, vectors = model.spec, neighborhood.edge_vectors
+        with torch.autocast(vectors.device.type, torch.bfloat16, model.precision == "bf16", cache_enabled=False):
+            outputs = model.backbone(species, neighborhood)
+            outputs |= {name: readout(outputs["descriptors"]) for name, readout in model.readouts.items()}
+
+        coordination = self.switch_envelope(vectors.square().sum(-1) / spec.cutoff**2).sum(1)
+        binding = model.binding_energies[species].to(model.dtype)
+        bonded = torch.tanh(self.switch_steepness * coordination).where(binding != 0, 1)
+        share_of_limit = torch.tanh(outputs["energies"].to(model.dtype) * (spec.energy_scale / self.energy_limit))
+        return outputs | {"energies": bonded * torch.add(binding, share_of_limit, alpha=self.energy_limit)}
+
+
+@dataclass(frozen=True)
+class References(Term):
+    """Each element's reference energy. It is in float64, and so is the sum from here on."""
+
+    name = "references"
+
+    def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
+        return {"energies": model.reference_energies[geometry.species]}
+
+
+@dataclass(frozen=True)
+class Repulsion(Term):
+    """The screened nuclear repulsion of Ziegler, Biersack and Littmark (1985), which keeps atoms from collapsing."""
+
+    name = "repulsion"
+    coulomb: float = units.Hartree * units.Bohr  # eV Å
+    screening_length: float = 0.46850  # Å
+    charge_exponent: float = 0.23
+    weights: tuple[float, ...] = (0.18175, 0.50986, 0.28022, 0.02817)
+    rates: tuple[float, ...] = (3.19980, 0.94229, 0.40290, 0.20162)
+    # Of the sum of two radii. Short of even a compressed double bond: the onset is too steep for the network to
+    # cancel, so inside the data it would show as a force error.
+    reach: float = 0.7
+    switch: Envelope = Envelope(power=4.0, order=3.0)
+    radii: tuple[float, ...] = tuple(covalent_radii.tolist())  # Å, by atomic number
+
+    def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
+        numbers = geometry.batch.numbers
+        radii, weights, rates = (constant(values, numbers.device) for values in (self.radii, self.weights, self.rates))
+        radius_of_atom = radii[numbers]
+
+        def end(edge_index: Tensor) -> Tensor:
+            return (self.reach * radius_of_atom[edge_index].sum(0)).clamp(max=model.spec.cutoff)
+
+        edge_index, vectors = geometry.pairs(within=end(geometry.batch.edge_index))
+        if not len(vectors):
+            return {}
+        distances, charges = torch.linalg.vector_norm(vectors, dim=1), numbers[edge_index].double()
+        reduced = distances * charges.pow(self.charge_exponent).sum(0) / self.screening_length
+        screened = (weights * torch.exp(-rates * reduced[:, None])).sum(1)
+        switch = self.switch((distances / end(edge_index)).square())
+        half = self.coulomb * charges[0] * charges[1] / distances * screened * switch / 2
+        return {"energies": geometry.to_atoms(edge_index, half, half)}
+
+
+DEFAULT_TERMS = Network(), References(), Repulsion()
+TERMS: dict[str, type[Term]] = {term.name: term for term in (Network, References, Repulsion)}

@@ -1,0 +1,105 @@
+"""What a frame can carry beside its geometry.
+
+A declaration here is all that a quantity needs in order to be found in files, cached, batched, trained on, scored,
+tabulated and plotted, and to have its keys `data.NAME_key` and `loss.NAME`. docs/design.md has an example.
+"""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way in which files give a quantity."""
+
+    name: str  # the user can name its key with data.NAME_key
+    keys: str  # a pattern for the lower-case keys that are found with no setting
+    mask: str  # a frame that has this key at zero holds only a placeholder, as in MACE's files
+    is_virial: bool = False  # an energy: minus the volume times the quantity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantity:
+    name: str  # in a batch, a prediction, the calculator's results and metrics.json
+    noun: str  # in tables and plots
+    symbol: str  # in the progress line
+    per_atom: bool  # otherwise one value a frame
+    shape: tuple[int, ...] = ()  # of one value; (6,) is a symmetric tensor in Voigt order
+    unit: str
+    dimension: tuple[int, int] = (0, 0)  # powers of energy and of length, by which a file's units are converted
+    keys: str  # as in `Form`
+    other_forms: tuple[Form, ...] = ()
+    agreement: tuple[float, float] = (1e-6, 1e-6)  # how far two keys of one frame may differ: absolute, relative
+    is_label: bool = True  # otherwise an input, which the terms of the energy find in the batch
+    from_descriptors: bool = False  # an invariant of each atom, for which a model gets a readout of its own
+    weight: float = 1.0  # the default of loss.NAME
+    softening: float = 1e-3  # the default loss is quadratic in errors below this
+    limits: tuple[float, float] | None = None  # of the RMSE in the verdict: caution, failure
+    extensive: bool = False  # it grows with the frame, so its errors are taken per atom
+    needs_volume: bool = False  # a frame with no volume does not have it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        return Form(self.name, self.keys, f"config_{self.name}_weight"), *self.other_forms
+
+    @property
+    def metric(self) -> str:
+        """The name of the error that is shown and judged."""
+        return f"{self.name}_per_atom" if self.extensive else self.name
+
+    @property
+    def metric_unit(self) -> str:
+        return f"{self.unit}/atom" if self.extensive else self.unit
+
+
+ENERGY = Quantity(
+    name="energy",
+    noun="energy",
+    symbol="E",
+    per_atom=False,
+    unit="eV",
+    dimension=(1, 0),
+    keys="(?:free[_-]?)?energy",
+    agreement=(1e-6, 0.0),
+    softening=1e-4,
+    limits=(0.01, 0.05),
+    extensive=True,
+)
+FORCES = Quantity(
+    name="forces",
+    noun="force",
+    symbol="F",
+    per_atom=True,
+    shape=(3,),
+    unit="eV/Å",
+    dimension=(1, -1),
+    keys="forces?",
+    softening=1e-3,
+)
+STRESS = Quantity(
+    name="stress",
+    noun="stress",
+    symbol="σ",
+    per_atom=False,
+    shape=(6,),
+    unit="eV/Å³",
+    dimension=(1, -3),
+    keys="stress",
+    other_forms=(Form("virial", "virials?", "config_virials_weight", is_virial=True),),
+    agreement=(1e-5, 1e-3),
+    softening=1e-4,
+    limits=(0.01, 0.05),
+    needs_volume=True,
+)
+
+# Add new ones at the end: the columns of a stopped run's metrics.csv are in this order.
+_DECLARED = [ENERGY, FORCES, STRESS]
+
+QUANTITIES = {quantity.name: quantity for quantity in _DECLARED}
+LABELS = [quantity for quantity in _DECLARED if quantity.is_label]
+INPUTS = [quantity for quantity in _DECLARED if not quantity.is_label]
+FORMS = {form.name: quantity for quantity in _DECLARED for form in quantity.forms}

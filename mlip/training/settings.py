@@ -1,0 +1,70 @@
+"""The config of a run: what its command says, over a stopped run's record, over the defaults."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from mlip.config.overrides import Request, shipped
+from mlip.config.schema import BUDGET, Config, ModelConfig, build_config, build_section, foreign_keys
+from mlip.errors import UserError
+from mlip.models.file import ModelFile, read_model
+from mlip.optim.roles import check_mup
+from mlip.training.checkpoints import newest_record
+from mlip.training.records import Record
+from mlip.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# These belong to the job and its machine, so they never come from the record.
+_OF_THE_JOB = ("run_dir", "data.cache_dir", "trainer.device", "parallel.")
+# A command that changes one key of such a group sets the whole group anew.
+_GROUPS = (BUDGET, ("trainer.precision", "parallel.mixed_precision"))
+
+
+def resolve(request: Request) -> tuple[Config, ModelFile | None]:
+    """The config, and the model that `init_from` names."""
+    values, run_dir = dict(request.values), request.values.get("run_dir")
+    if run_dir and (record := newest_record(RunFolder(Path(run_dir).expanduser()).checkpoints)):
+        values = _over_record(request, record)
+    values.setdefault("data.path", str(shipped("data/methanol")))
+    source = read_model(values["init_from"]) if values.get("init_from") else None
+    # A preset may be meant for another architecture, and the rest of it still applies.
+    name = source.spec.arguments.name if source else values.get("model.name", ModelConfig.name)
+    for key in foreign_keys(name, values).keys() - request.typed:
+        del values[key]
+    config = build_config(_with_architecture_of(source, values, request) if source else values)
+    check_mup(config.model, config.optimizer)
+    return config, source
+
+
+def _over_record(request: Request, record: Record) -> dict[str, Any]:
+    said, recorded = dict(request.values), record.whole_settings()
+    # A shipped preset is a set of defaults, which may have changed since the run began with it.
+    for key in sorted(request.preset_keys & recorded.keys()) if record.preset in (request.preset, "unknown") else ():
+        if (value := said.pop(key)) != recorded[key]:
+            log.warning("the run keeps its %s=%s; experiment=%s has %s", key, recorded[key], request.preset, value)
+    if said.get("data.batch_size") is None:
+        said.pop("data.batch_size", None)
+
+    changed = {key for key, value in said.items() if recorded.get(key, value) != value}
+    # Under another name, a section has other keys and defaults. Such a resume is refused later, with the difference.
+    afresh = [key.removesuffix("name") for key in changed if key.endswith(".name")]
+    afresh += [key for group in _GROUPS if changed & set(group) for key in group]
+    kept = {key: value for key, value in recorded.items() if not key.startswith(_OF_THE_JOB)}
+    kept["parallel.mixed_precision"] = recorded.get("parallel.mixed_precision")
+    if not kept.get("data.path"):  # its frames were in memory
+        kept.pop("data.path", None)
+    return {key: value for key, value in kept.items() if not key.startswith(tuple(afresh))} | said
+
+
+def _with_architecture_of(source: ModelFile, values: dict[str, Any], request: Request) -> dict[str, Any]:
+    found = {f"model.{name}": value for name, value in dataclasses.asdict(source.spec.arguments).items()}
+    asked = build_section("model", found | values | {"model.name": found["model.name"]})  # typed and checked
+    for key in sorted(found.keys() & values.keys() & request.values.keys()):
+        value = values[key] if key == "model.name" else getattr(asked, key.removeprefix("model."))
+        if value != found[key] and key in request.typed:
+            raise UserError(f"{key}={value} contradicts init_from, whose model has {found[key]}; drop it")
+        if value != found[key]:
+            log.warning("init_from has %s=%s, so the preset's %s is not used", key, found[key], value)
+    return values | found

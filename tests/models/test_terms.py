@@ -1,0 +1,87 @@
+"""The sum of terms: owned atoms, a term that takes positions, and the constants in a file."""
+
+import dataclasses
+import json
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from safetensors.torch import load_file, save_file
+
+import mlip
+from mlip.data.batch import build_batch
+from mlip.models.file import ModelFile
+from mlip.models.terms import Term
+from tests.models.test_contract import CUTOFF, close, crystal, geometries, make
+from tests.models.test_file import FIXTURES, metadata
+
+
+def test_the_results_of_disjoint_owners_add_up_to_the_whole():
+    potential, batch = make("tesseral"), build_batch(geometries(), CUTOFF)
+    mine = torch.arange(len(batch.numbers)) % 3 == 0
+    whole, first, second = (potential(dataclasses.replace(batch, owned=owned)) for owned in (None, mine, ~mine))
+    assert not first["energies"][~mine].any() and first["forces"][~mine].any()
+    for name, values in whole.items():
+        close(first[name] + second[name], values)
+
+
+@dataclasses.dataclass(frozen=True)
+class FarReaching(Term):
+    """Depends on positions and cell, and on what the network gave, as electrostatics would."""
+
+    def __call__(self, model, geometry, earlier):
+        (positions, cells), charges = geometry.placed, earlier["descriptors"][:, 0]
+        squares = (positions[:, None] - positions).square().sum(2)
+        return {
+            "energies": charges * ((1 + squares).rsqrt() @ charges) + 50 / torch.linalg.det(cells),
+            "charges": charges,
+        }
+
+
+def test_a_term_may_take_positions_the_cell_and_the_networks_outputs():
+    potential, atoms = make("painn"), crystal()
+    spec = dataclasses.replace(potential.spec, terms=(*potential.spec.terms, FarReaching()))
+    plain, model = (
+        mlip.Model(ModelFile(one, potential.state_dict(), {}), dtype="float64") for one in (potential.spec, spec)
+    )
+    atoms.calc = model.calculator()
+    for name in ("forces", "stress"):
+        assert np.abs(model.predict(atoms)[name] - plain.predict(atoms)[name]).max() > 1e-2
+    assert model.predict(atoms)["charges"].shape == (4,)
+    close(atoms.get_forces(), calculate_numerical_forces(atoms, 1e-5), 1e-6)
+    close(atoms.get_stress(), calculate_numerical_stress(atoms, 1e-5), 1e-7)
+    pair = [atoms.copy(), atoms.copy()]
+    pair[0].positions[0, 0], pair[1].positions[0, 0] = -1e-5, 1e-5
+    before, after = (result["forces"].ravel() for result in map(model.predict, pair))
+    close(model.hessian(atoms)[0], (before - after) / 2e-5, 1e-4)
+
+
+def numbers_in(values):
+    """The container and key of each real number. Of the radii, only those of the fixtures' elements."""
+    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        if key == "radii":
+            yield from ((value, number) for number in (1, 6, 8, 29))
+        elif isinstance(value, dict | list):
+            yield from numbers_in(value)
+        elif isinstance(value, float):
+            yield values, key
+
+
+@pytest.mark.parametrize("name", ["soap", "adamw", "muon"], ids=["tesseral", "painn", "schnet"])
+def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(name, tmp_path):
+    path, probes = tmp_path / "model.safetensors", ase.io.read(FIXTURES / "format-1/runs/probes.xyz", ":")
+    mlip.load(FIXTURES / "format-1/runs" / name / "final.safetensors").save(path)
+    header, tensors = metadata(path), {key: tensor.clone() for key, tensor in load_file(path).items()}
+
+    def energies():
+        save_file(tensors, path, {"mlip": json.dumps(header)})
+        return np.array([result["energy"] for result in mlip.load(path, dtype="float64").predict(probes)])
+
+    expected, places = energies(), list(numbers_in(header | {"provenance": {}}))
+    assert len(places) > 25
+    for values, key in places:
+        old, values[key] = values[key], values[key] * 1.01
+        assert np.abs(energies() - expected).max() > 1e-8, key
+        values[key] = old
