@@ -4,6 +4,7 @@ A declaration here is all that a quantity needs in order to be found in files, c
 tabulated and plotted, and to have its keys `data.NAME_key` and `loss.NAME`. docs/design.md has an example.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class Quantity:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def forms(self) -> tuple[Form, ...]:
         return Form(self.name, self.keys, f"config_{self.name}_weight"), *self.other_forms
 

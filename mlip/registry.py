@@ -22,9 +22,6 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self.built_in, *entry_points(group=self.group).names})
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.built_in or name in self.names()
-
     def __getitem__(self, name: str) -> Any:
         if name in self.built_in:
             return pkgutil.resolve_name(self.built_in[name])

@@ -57,11 +57,14 @@ def main(arguments: Sequence[str]) -> None:
 
 def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Request]:
     """One job, or those of a sweep. None where Hydra only prints, as for --help."""
-    jobs = []
+    jobs, mistakes = [], []
 
     @hydra.main(config_path=str(shipped("conf")), config_name="config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
-        jobs.append(read_request(composed, HydraConfig.get(), datadir).with_path(datadir))
+        try:
+            jobs.append(read_request(composed, HydraConfig.get(), datadir).with_path(datadir))
+        except UserError as error:  # on its way through Hydra, it would get a line of Hydra's
+            mistakes.append(error)
 
     # Hydra's parser refuses overrides that stand on both sides of a flag.
     overrides = [word for word in words if not word.startswith("-") and ("=" in word or word.startswith("~"))]
@@ -73,6 +76,8 @@ def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Reque
             collect()
     finally:
         sys.argv = argv
+    if mistakes:
+        raise mistakes[0]
     folders = [job.values.get("run_dir") for job in jobs]
     for number, folder in enumerate(folders):
         if folder and len(set(folders)) < len(folders):

@@ -94,7 +94,7 @@ def for_hydra(word: str) -> str:
     key, _, value = word.partition("=")
     if key in PLUGGABLE and not value.startswith("{"):
         names = set(value.split(",")) - set(PLUGGABLE[key].built_in)
-        if key == "loss" or any(name in PLUGGABLE[key] for name in names):
+        if key == "loss" or any(name in PLUGGABLE[key].names() for name in names):
             return f"{key}.name={value}"
     section, _, name = key.partition(".")
     if section in PLUGGABLE and name and name not in _KEYS[section]:
@@ -140,7 +140,9 @@ def explained_errors() -> Iterator[None]:
             raise UserError(str(error).splitlines()[0]) from error
         options = sorted({*error.options, *(PLUGGABLE[group].names() if group in PLUGGABLE else ())})
         raise UserError(f"{group}={option} is not possible; allowed: {', '.join(options)}") from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+    except UserError:
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         if named := re.search(r"Could not override '([^']+)'", str(error)):
             _checked(named[1], None)  # names the keys that there are
         raise UserError(f"cannot read the settings: {error}") from error

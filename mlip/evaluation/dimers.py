@@ -48,9 +48,8 @@ def check_dimers(committee: Committee, present: Collection[int], seconds: float)
 
     charts, names = [], sorted(curves, key=lambda name: name not in holes)[: CURVES_IN_CHART * CHARTS]
     for start in range(0, len(names), CURVES_IN_CHART):
-        series = {
-            f"{name} (hole)" if name in holes else name: curves[name] for name in names[start : start + CURVES_IN_CHART]
-        }
+        shown = names[start : start + CURVES_IN_CHART]
+        series = {f"{name} (hole)" if name in holes else name: curves[name] for name in shown}
         lowest = max(-30.0, min(np.nan_to_num(curve[:, 1]).min() for curve in series.values()))
         charts.append(Chart("Dimer curves", "distance (Å)", "energy (eV)", series, y_limits=(lowest - 1, 10)))
     count = f"{len(curves)} element pair(s)"

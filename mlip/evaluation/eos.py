@@ -69,7 +69,6 @@ def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
     if state is None:
         return Finding(Level.FAIL if relaxed else Level.CAUTION, "The equation of state has no single minimum."), charts
     lengths = " × ".join(f"{length:.3f}" for length in atoms.cell.lengths())
-    text = (
-        f"Equation of state: {state.volume:.2f} Å³/atom (cell {lengths} Å), bulk modulus {state.bulk_modulus:.0f} GPa."
-    )
+    volume = f"{state.volume:.2f} Å³/atom (cell {lengths} Å)"
+    text = f"Equation of state: {volume}, bulk modulus {state.bulk_modulus:.0f} GPa."
     return Finding(Level.PASS, text if relaxed else f"{text} The relaxation was cut short."), charts

@@ -19,9 +19,8 @@ from mlip.models.file import MODEL_NAME, ModelFile
 from mlip.quantities import ENERGY, LABELS
 from mlip.text import Table, symbols
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-)
+_LOADER = jinja2.FileSystemLoader(Path(__file__).parent)
+_TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
 
 
 def render_report(

@@ -24,18 +24,6 @@ from mlip.nn.paired import PairedNeighborhood, pair_tables
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
 
 
-class _Differentiated(nn.Module):
-    """What is traced."""
-
-    def __init__(self, potential: Potential) -> None:
-        super().__init__()
-        self.potential = potential
-
-    def forward(self, species: Tensor, vectors: Tensor, slots: Tensor, pairs: Tensor) -> Outputs:
-        neighborhood = PairedNeighborhood(vectors, slots[..., 0].flatten(), slots[..., 1].flatten(), slots, pairs)
-        return _with_gradient(self.potential, species, neighborhood)
-
-
 class CompiledNetwork:
     """Stands in for `Network.eager`, but for the descriptors. Make it before the potential is wrapped."""
 
@@ -109,12 +97,16 @@ def _results(outputs: Outputs, potential: Potential, neighborhood: Neighborhood)
 
 
 def _trace(potential: Potential, tensors: dict[str, Tensor], example: tuple[Tensor, ...]) -> torch.fx.GraphModule:
-    module = _Differentiated(potential)
-    names = [f"potential.{name}" for name in tensors]
+    """`potential` is a copy made for this, and its forward is replaced."""
+
+    def forward(species: Tensor, vectors: Tensor, slots: Tensor, pairs: Tensor) -> Outputs:
+        neighborhood = PairedNeighborhood(vectors, slots[..., 0].flatten(), slots[..., 1].flatten(), slots, pairs)
+        return _with_gradient(potential, species, neighborhood)
 
     def function(*inputs: Tensor) -> Outputs:
-        return torch.func.functional_call(module, dict(zip(names, inputs[4:], strict=True)), inputs[:4])
+        return torch.func.functional_call(potential, dict(zip(tensors, inputs[4:], strict=True)), inputs[:4])
 
+    vars(potential)["forward"] = forward
     mode = FakeTensorMode(shape_env=ShapeEnv())
     inputs = [mode.from_tensor(tensor) for tensor in example]
     inputs += [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors.values()]

@@ -71,7 +71,7 @@ def _units(outputs: tuple[str, ...]) -> dict[str, str]:
 
 def _architecture(metadata: dict[str, Any]) -> Any:
     name, version, plugin = metadata["architecture"], metadata["architecture_version"], metadata["plugin"]
-    if plugin and name not in ARCHITECTURES:
+    if plugin and name not in ARCHITECTURES.names():
         raise UserError(f"its architecture {name!r} comes from the plugin {plugin!r}, which is not installed here")
     architecture = ARCHITECTURES[name]
     if version > architecture.version:

@@ -14,10 +14,8 @@ from mlip.quantities import LABELS
 
 log = logging.getLogger(__name__)
 
-COLUMNS = (
-    *("step", "epoch", "seconds", "lr", "train_loss", "valid_loss"),
-    *(f"valid_{metric}_{kind}" for metric in METRICS for kind in ("mae", "rmse")),
-)
+_ERRORS = [f"valid_{metric}_{kind}" for metric in METRICS for kind in ("mae", "rmse")]
+COLUMNS = ("step", "epoch", "seconds", "lr", "train_loss", "valid_loss", *_ERRORS)
 QUIET_SECONDS = 60  # a job log gets a line at least this often
 
 

@@ -113,10 +113,8 @@ class _Run:
 
     def _is_finished(self) -> bool:
         """Reads only."""
-        if not self.folder.results.exists():
-            return False
-        checkpoint = newest_checkpoint(self.folder.checkpoints, set_aside_damaged=False)
-        if checkpoint is None:
+        has_results = self.folder.results.exists()
+        if not has_results or not (checkpoint := newest_checkpoint(self.folder.checkpoints, set_aside_damaged=False)):
             return False
         self._compare(checkpoint)
         return self.folder.model.exists() and is_over(checkpoint.progress, self.schedule, self.config.trainer.patience)

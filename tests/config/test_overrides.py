@@ -39,6 +39,7 @@ from tests.ranks import ROOT
         ("init_from=nowhere", ["nowhere", "does not exist"]),
         ("optimizer=shampoo model.base_width=8", ["not verified", "adamw"]),
         ("loss.energy=0 loss.forces=0 loss.stress=0", ["at least one"]),
+        ("model=null", ["cannot read the settings"]),
         ("model.width", ["cannot read the settings"]),
         ("--multirun model.width=8,-8", ["model.width=-8"]),
     ],
@@ -46,7 +47,7 @@ from tests.ranks import ROOT
 def test_mistakes_exit_2_before_data_is_read(override, words, capsys, tmp_path):
     assert main(["train", "--datadir", str(tmp_path / "absent"), f"run_dir={tmp_path / 'run'}", *override.split()]) == 2
     message = capsys.readouterr().err
-    assert all(word in message for word in words), message
+    assert message.startswith("error: ") and all(word in message for word in words), message
     assert list(tmp_path.iterdir()) == []
 
 

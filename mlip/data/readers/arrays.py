@@ -96,14 +96,10 @@ def read_deepmd(path: str) -> Iterator[RawFrame]:
             real = types >= 0  # the mixed format pads with virtual atoms
             if types.max() >= len(elements) or not elements[types[real]].all():
                 raise UserError(f"type_map.raw ({' '.join(names)}) must name a chemical element for every type")
-            yield RawFrame(
-                elements[types[real]],
-                frame["coord"].reshape(-1, 3)[real],
-                frame["box"].reshape(3, 3) if periodic else np.zeros((3, 3)),
-                np.full(3, periodic),
-                {name: frame[name] for name in ("energy", "virial") if name in frame},
-                {"force": frame["force"].reshape(-1, 3)[real]} if "force" in frame else {},
-            )
+            cell = frame["box"].reshape(3, 3) if periodic else np.zeros((3, 3))
+            info = {name: frame[name] for name in frame.keys() & {"energy", "virial"}}
+            by_atom = {name: frame[name].reshape(-1, 3)[real] for name in frame.keys() & {"coord", "force"}}
+            yield RawFrame(elements[types[real]], by_atom.pop("coord"), cell, np.full(3, periodic), info, by_atom)
 
 
 def _load_set(folder: Path, atoms: int, periodic: bool) -> dict[str, np.ndarray]:

@@ -19,12 +19,8 @@ LENGTH_UNITS = {"Angstrom": 1.0, "Bohr": units.Bohr}
 # Words that mark a key as a reference label. A model's name (MACE_energy) or a part (kinetic_energy) is not one.
 _MARK = "ref|reference|dft|qm|true|target|total|tot|potential|pbe|pbe0|pbesol|lda|scan|r2scan|hse|b3lyp|ccsd|ccsdt|mp2"
 _MARK += "|vasp|castep|aims|cp2k|qe|orca|gpaw|xtb|info"
-_CANDIDATE = {
-    form.name: re.compile(rf"(?:(?:{_MARK})[_-]?)?(?:{form.keys})(?:[_-](?:{_MARK}))?")
-    for quantity in QUANTITIES.values()
-    for form in quantity.forms
-}
-_FORMS = {name: quantity.forms for name, quantity in QUANTITIES.items()}
+_KEYS = {form.name: form.keys for quantity in QUANTITIES.values() for form in quantity.forms}
+_CANDIDATE = {form: re.compile(rf"(?:(?:{_MARK})[_-]?)?(?:{keys})(?:[_-](?:{_MARK}))?") for form, keys in _KEYS.items()}
 _FREE = re.compile("free[_-]?", re.IGNORECASE)
 
 Key = tuple[str, str]  # the name of a form, and the file's key
@@ -64,7 +60,7 @@ def _find(
     """The value under each key that may hold the quantity. Naming the key of one form rules out the other forms."""
     ev, angstrom = ENERGY_UNITS[units[0]], LENGTH_UNITS[units[1]]
     energy_power, length_power = quantity.dimension
-    store, forms = frame.arrays if quantity.per_atom else frame.info, _FORMS[quantity.name]
+    store, forms = frame.arrays if quantity.per_atom else frame.info, quantity.forms
     found = {}
     for form in [form for form in forms if config.key(form.name)] or forms:
         if weight_of(frame, form.mask) == 0:

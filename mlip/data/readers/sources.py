@@ -55,8 +55,8 @@ class Source:
         except (*READ_ERRORS, UnicodeError) as error:
             raise UserError(f"the file cannot be read ({error}); check that it is whole and readable") from error
         except Exception as error:  # a parser meets a damaged file with whatever its next line happens to raise
-            cause = f"{type(error).__name__}: {error}"
-            raise UserError(f"it cannot be read as {self.format.name} ({cause}); check that it is whole") from error
+            cause = f"{self.format.name} ({type(error).__name__}: {error})"
+            raise UserError(f"it cannot be read as {cause}; check that the file is whole") from error
 
 
 def sources_in_memory(structures: Structures) -> list[Source]:
