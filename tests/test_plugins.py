@@ -11,10 +11,13 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.fd import calculate_numerical_forces
+from torch import nn
 
 import mlip
 from mlip.cli.main import main
 from mlip.models.file import read_model
+from mlip.plugins import Backbone, Envelope
+from mlip.registry import ARCHITECTURES
 from tests.ranks import ROOT, run, run_ranks
 from tests.samples import arguments, difference, mixed_frames, train, weights, write_data
 from tests.training.test_resume import signal_at
@@ -145,3 +148,40 @@ def test_a_plugin_that_cannot_be_imported_is_named(installed, alone, monkeypatch
     monkeypatch.setitem(sys.modules, "mlip_example", None)
     with pytest.raises(mlip.UserError, match="fourier of mlip-example cannot be loaded"):
         mlip.load(alone)
+
+
+class Tied(Backbone):
+    """With no blocks and no readout, a matrix that two layers share, and weights that are no matrices."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.first, self.second = nn.Linear(spec.width, spec.width), nn.Linear(spec.width, spec.width)
+        self.second.weight = self.first.weight
+        self.rates = nn.Parameter(torch.rand(len(spec.elements), 1, spec.width))
+        self.scale = nn.Parameter(torch.tensor(0.1))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, species, neighborhood):
+        self.calls += self.training
+        squares = neighborhood.edge_vectors.square().sum(2, keepdim=True) / self.spec.arguments.cutoff**2
+        density = (torch.exp(-self.rates[species] * squares) * Envelope()(squares)).sum(1)
+        features = self.second(self.first(density).tanh())
+        return {"energies": self.scale * features.sum(1), "descriptors": features, "density": density}
+
+
+def test_tied_weights_a_changing_buffer_and_a_further_output_survive_a_resume(small_data, tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES.built_in, "tied", f"{__name__}:Tied")
+    settings = ["model.name=tied", "trainer.max_steps=4"]
+    assert train(small_data, tmp_path / "whole", *settings) == 0
+    signal_at(monkeypatch, 2)
+    assert [train(small_data, tmp_path / "run", *settings) for _ in range(2)] == [75, 0]
+    found = weights(tmp_path / "run")
+    assert difference(found, weights(tmp_path / "whole")) == 0
+    assert found["backbone.calls"] == 4 and found["backbone.first.weight"].equal(found["backbone.second.weight"])
+    assert mlip.load(tmp_path / "run").predict(mixed_frames(1)[0])["density"].shape == (2, 8)
+    with pytest.raises(mlip.UserError, match="nothing for finetune=readout"):
+        mlip.train(small_data, f"init_from={tmp_path / 'run'}", f"run_dir={tmp_path / 'tuned'}", "finetune=readout")
+
+    monkeypatch.setattr(Tied, "forward", lambda self, species, _: {"energies": self.scale * species[:, None]})
+    with pytest.raises(mlip.UserError, match=r"shape \[atoms\]"):
+        mlip.load(tmp_path / "run").predict(mixed_frames(1))

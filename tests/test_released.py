@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from mlip.cli.main import main
 from tests.fixtures.runs import command, predictions
 from tests.ranks import ROOT
-from tests.samples import difference, weights
+from tests.samples import TINY, difference, weights
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/format-*/runs/*/results.json"))
 each_run = pytest.mark.parametrize("fixture", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
@@ -56,3 +56,11 @@ def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path)
     """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""
     assert main(command(fixture.name, fixture.parent, tmp_path)) == 0
     assert_ends_as_it_did(fixture, tmp_path)
+
+
+def test_a_run_on_the_shipped_frames_resumes_after_the_package_has_moved(tmp_path):
+    data, settings = shutil.copytree(ROOT / "data/methanol", tmp_path / "old"), [f"run_dir={tmp_path / 'run'}", *TINY]
+    assert main(["train", "--datadir", str(data), *settings, "trainer.max_steps=1"]) == 0
+    shutil.rmtree(data)
+    assert main(["train", *settings, "trainer.max_steps=2"]) == 0
+    assert (tmp_path / "run/checkpoints/step-2").is_dir()

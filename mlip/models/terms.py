@@ -12,6 +12,7 @@ from ase import units
 from ase.data import covalent_radii
 from torch import Tensor
 
+from mlip.errors import UserError
 from mlip.models.geometry import Geometry, constant
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope
@@ -54,6 +55,8 @@ class Network(Term):
         spec, vectors = model.spec, neighborhood.edge_vectors
         with torch.autocast(vectors.device.type, torch.bfloat16, model.precision == "bf16", cache_enabled=False):
             outputs = model.backbone(species, neighborhood)
+            if not isinstance(outputs, dict) or outputs["energies"].shape != species.shape:  # it would broadcast
+                raise UserError(f"model={spec.arguments.name} must return a dict whose energies have the shape [atoms]")
             outputs |= {name: readout(outputs["descriptors"]) for name, readout in model.readouts.items()}
 
         coordination = self.switch_envelope(vectors.square().sum(-1) / spec.cutoff**2).sum(1)

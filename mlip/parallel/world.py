@@ -65,13 +65,14 @@ class World:
         return outcome[0]
 
 
-def choose_device(wanted: str, launch: Launch = Launch()) -> torch.device:
+def choose_device(wanted: str, launch: Launch | None = None) -> torch.device:
+    """With no `launch`, an unnumbered GPU is the calling program's current one."""
     gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
     allowed = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if wanted not in allowed:
         raise UserError(f"the device {wanted} was asked for; torch sees {gpus} GPU(s); allowed: {', '.join(allowed)}")
-    if gpus == 0 or wanted.startswith("cuda:"):
-        return torch.device(wanted if gpus else "cpu")
+    if gpus == 0 or launch is None or wanted.startswith("cuda:"):
+        return torch.device(wanted.replace("auto", "cuda") if gpus else "cpu")
     if gpus == 1 and (launch.launcher != "torchrun" or launch.local_size == 1):
         # --gpus-per-task=1 shows each task its own GPU as number 0. `join` checks that they differ.
         return torch.device("cuda", 0)
@@ -90,6 +91,8 @@ def join(launch: Launch, device: str = "auto", timeout: float = 600, needs_group
     chosen = choose_device(device, launch)
     with contextlib.ExitStack() as restore:
         if chosen.type == "cuda":
+            if torch.cuda.is_initialized():
+                restore.callback(torch.cuda.set_device, torch.cuda.current_device())
             # Before the group exists: otherwise every rank opens its communicator on GPU 0.
             torch.cuda.set_device(chosen)
         elif launch.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def _over_record(request: Request, record: Record) -> dict[str, Any]:
     afresh += [key for group in _GROUPS if changed & set(group) for key in group]
     kept = {key: value for key, value in recorded.items() if not key.startswith(_OF_THE_JOB)}
     kept["parallel.mixed_precision"] = recorded.get("parallel.mixed_precision")
-    if not kept.get("data.path"):  # its frames were in memory
+    if not os.path.exists(kept.get("data.path", "")):  # frames in memory, or shipped ones that have moved with mlip
         kept.pop("data.path", None)
     return {key: value for key, value in kept.items() if not key.startswith(tuple(afresh))} | said
 

@@ -89,6 +89,25 @@ run(DataConfig(path=sys.argv[1]), {CUTOFF}, True)
     assert not list(cache.glob("*.building-*"))
 
 
+def test_workers_end_with_a_killed_builder(tmp_path):
+    write(tmp_path / "a.xyz", FRAMES)
+    script = f"""
+import multiprocessing, os, signal, sys
+from mlip.config.schema import DataConfig
+from mlip.data.cache import workers
+from mlip.data.cache.store import StoreWriter
+from mlip.data.dataset import load_sets
+def die(*arguments):
+    print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+StoreWriter.absorb, workers.PARALLEL_BYTES = die, 0
+load_sets(DataConfig(path=sys.argv[1]), {CUTOFF})
+"""
+    # This returns only when every process that shares the builder's output has closed it.
+    result = subprocess.run([sys.executable, "-c", script, str(tmp_path)], capture_output=True, text=True, timeout=60)
+    assert result.returncode == -9 and result.stdout.split(), result.stderr
+
+
 def test_a_partly_purged_cache_is_rebuilt(tmp_path):
     folder = read(write(tmp_path / "a.xyz", FRAMES)).store.folder
     (folder / "forces.bin").write_bytes(b"")
