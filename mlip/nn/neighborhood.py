@@ -1,13 +1,10 @@
 """Edges laid out as [atoms, slots], so that a sum over neighbours is a matrix product and not a scatter."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from torch_geometric.data import Data
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,8 @@ class Neighborhood:
         reverse = torch.arange(atoms * slots, device=centers.device).index_copy_(0, places, places.roll(len(vectors)))
         return cls(padded.view(atoms, slots, 3), reverse // slots, reverse)
 
-    def graph(self) -> "Data":
-        """For torch-geometric's layers: `edge_index` from each neighbour to its atom, and `edge_vectors` [edges, 3]."""
+    def graph(self) -> Any:
+        """A torch-geometric `Data`: `edge_index` from each neighbour to its atom, and `edge_vectors` [edges, 3]."""
         from torch_geometric.data import Data  # it imports torch's compiler, which takes seconds
 
         atoms, slots = self.edge_vectors.shape[:2]

@@ -5,6 +5,7 @@ import itertools
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -140,6 +141,8 @@ def _watched(store: dist.Store, world: World) -> Iterator[None]:
     watchdog.stop()
     world.sum(torch.zeros(1))  # rank 0 holds the store: it leaves only when no watchdog reads it
     dist.destroy_process_group()
+    # FSDP keeps gloo's threads alive. One that frees its last tensor while Python shuts down aborts the process.
+    time.sleep(0.25)
 
 
 def _meet(launch: Launch, timeout: float) -> dist.Store:

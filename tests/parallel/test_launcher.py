@@ -9,7 +9,7 @@ from mlip.errors import TrainingError, UserError
 from mlip.parallel import world as world_module
 from mlip.parallel.launcher import Launch, detect_launch, first_host
 from mlip.parallel.world import choose_device, join
-from tests.ranks import free_port
+from tests.ranks import free_port, started
 
 
 def env(text):
@@ -116,3 +116,20 @@ def test_a_rank_that_never_comes_gives_a_timeout_with_a_hint(capsys):
     with pytest.raises(TrainingError, match="MASTER_ADDR"), join(Launch("srun", 0, 2, port=free_port()), "cpu", 0.5):
         pass
     assert "rank 0 of 2 (srun) waits for the other 1 rank(s)" in capsys.readouterr().err
+
+
+LEAVES_AT_ONCE = """
+import os, sys, torch.distributed
+from mlip.parallel.launcher import detect_launch
+from mlip.parallel.world import join
+with join(detect_launch(os.environ), "cpu", 60):
+    kept = torch.distributed.group.WORLD  # as FSDP does
+    sys.setswitchinterval(10)  # gloo's threads then get the GIL only where this one waits
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_exit_straight_after_parting_are_not_aborted(tmp_path):
+    for _ in range(5):
+        with started(2, "-c", LEAVES_AT_ONCE, logs=tmp_path) as processes:
+            assert [process.wait(60) for process in processes] == [0, 0]
