@@ -30,5 +30,6 @@ def make_trainer(config: Config, world: World) -> Trainer:
     plan = BatchPlan(len(dataset.train), config.data.batch_size or default_batch_size(dataset.train.sizes), config.seed)
     potential = trainable_potential(new_model(config, dataset), config).to(world.device)
     compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch))
+    trainer = Trainer(config, potential, dataset.train, plan, world)
     (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
-    return Trainer(config, potential, dataset.train, plan, world)
+    return trainer

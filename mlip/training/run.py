@@ -60,8 +60,6 @@ def _train(request: Request, structures: Structures | None, is_command: bool, st
     dataset = load_dataset(config.data, config.model.cutoff, source.spec.elements if source else (), structures)
     if not any(map(config.loss.weight, labels := dataset.train.labels)):
         raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
-    if is_command and device.type == "cpu":
-        (return_freed_memory if parallel.is_fsdp else keep_freed_memory)()
 
     with (
         stop_requests(is_command) as stop_requested,
@@ -71,7 +69,7 @@ def _train(request: Request, structures: Structures | None, is_command: bool, st
         run = _Run(config, request.preset, dataset, source, world)
         del source
         try:
-            run.carry_out(start_log, stop_requested)
+            run.carry_out(start_log, stop_requested, is_command)
         except Stopped as stop:  # all ranks agreed on it, so they can part in good order first
             stopped = Stopped(f"{stop}; repeat the command with run_dir={run.folder.path} to resume")
     if stopped:
@@ -93,7 +91,7 @@ class _Run:
         self.valid = dataset.valid if len(dataset.valid) else dataset.train
         self.tests = dataset.tests or {"valid" if len(dataset.valid) else "train": self.valid}
 
-    def carry_out(self, start_log: StartLog, stop_requested: threading.Event) -> None:
+    def carry_out(self, start_log: StartLog, stop_requested: threading.Event, is_command: bool) -> None:
         config, world, folder = self.config, self.world, self.folder
         if world.on_main(self._is_finished):
             log.info("The run in %s is finished; nothing was changed. A longer budget carries it on.", folder.path)
@@ -102,7 +100,7 @@ class _Run:
             checkpoint = world.on_main(lambda: self._claim_folder(held, start_log))
             for line in summary_lines(self.dataset):
                 log.info(line)
-            self._loop(checkpoint).run(stop_requested)
+            self._loop(checkpoint, is_command).run(stop_requested)
             best = world.on_main(lambda: read_model(folder.model))
             log.info("Errors of the best model, from step %d:", best.provenance["step"])
             evaluate(self._calculator(best), self.tests, folder.path, world, config.data.max_atoms)
@@ -143,7 +141,7 @@ class _Run:
         write_atomically(folder.path / "split.json", json.dumps(self.dataset.split))
         return checkpoint
 
-    def _loop(self, checkpoint: Checkpoint | None) -> Loop:
+    def _loop(self, checkpoint: Checkpoint | None, is_command: bool) -> Loop:
         """Build, load weights, wrap, and only then make the optimizer and the average."""
         config, dataset, world = self.config, self.dataset, self.world
         if checkpoint:
@@ -160,6 +158,8 @@ class _Run:
         potential = trainable_potential(model, config, has_new_elements).to(world.device)
         compile_if_wanted(potential, config, self.schedule)
         trainer = Trainer(config, potential, dataset.train, self.plan, world)
+        if is_command and world.device.type == "cpu":
+            (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
         if checkpoint:
             load_slices(checkpoint.folder, trainer.state())
         self._describe(trainer)
