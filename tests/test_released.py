@@ -29,13 +29,17 @@ def assert_ends_as_it_did(fixture, run):
     assert metrics == {name: pytest.approx(errors, rel=10 * tolerance) for name, errors in expected["metrics"].items()}
 
 
-@each_run
-def test_the_model_predicts_what_it_did(fixture):
-    dtype, tolerance = ("float32", 2e-5) if fixture.name == "float32" else ("float64", 1e-10)
-    found = predictions(fixture / "final.safetensors", fixture.parent, dtype)
+def assert_predicts_as_it_did(fixture, model, tolerance):
+    dtype, tolerance = ("float32", 2e-5) if fixture.name == "float32" else ("float64", tolerance)
+    found = predictions(model, fixture.parent, dtype)
     for ours, theirs in zip(found, results(fixture)["predictions"], strict=True):
         for key, expected in theirs.items():
             np.testing.assert_allclose(ours[key], expected, rtol=tolerance / 10, atol=tolerance)
+
+
+@each_run
+def test_the_model_predicts_what_it_did(fixture):
+    assert_predicts_as_it_did(fixture, fixture / "final.safetensors", 1e-10)
 
 
 @each_run
@@ -56,6 +60,7 @@ def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path)
     """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""
     assert main(command(fixture.name, fixture.parent, tmp_path)) == 0
     assert_ends_as_it_did(fixture, tmp_path)
+    assert_predicts_as_it_did(fixture, tmp_path / "checkpoints/step-7", 1e-7)
 
 
 def test_a_run_on_the_shipped_frames_resumes_after_the_package_has_moved(tmp_path):

@@ -89,9 +89,11 @@ def test_a_sweep_under_several_ranks_points_to_job_arrays(monkeypatch, capsys):
 
 def test_an_experiment_can_come_from_the_users_folder(tmp_path):
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nmodel: {width: 5}\n")
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\ndefaults:\n- override /model: painn\nmodel: {width: 5}\n"
+    )
     config = read_config(["--config-dir", str(tmp_path), "experiment=mine"])
-    assert config.model.width == 5
+    assert (config.model.name, config.model.width, config.model.layers) == ("painn", 5, 3)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("conf/*/*.yaml")), ids=lambda path: path.stem)
@@ -154,7 +156,8 @@ def test_every_command_reads_an_override_alike(word, expected, small_data, tmp_p
         assert expected in capsys.readouterr().err, command
 
 
-def test_a_runs_config_file_is_a_config_for_hydra():
+def test_a_runs_config_file_is_a_config_for_hydra(tmp_path):
     folder = ROOT / "tests/fixtures/format-1/runs/adamw/run"
-    config = read_config(["--config-path", str(folder), "--config-name", "config", "seed=9"])
+    quiet = [f"hydra.run.dir={tmp_path}", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+    config = read_config(["--config-path", str(folder), "--config-name", "config", "seed=9", *quiet])
     assert (config.model.name, config.model.width, config.optimizer.beta2, config.seed) == ("painn", 3, 0.97, 9)
