@@ -55,6 +55,7 @@ def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
     assert_ends_as_it_did(fixture, run)
 
 
+@pytest.mark.slow
 @each_run
 def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path):
     """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""

@@ -84,6 +84,11 @@ def cases(ranks):
     return list(dict.fromkeys(found))
 
 
+def tier(ranks, case):
+    """The default tests have the default layouts on two ranks; all others are slow tests."""
+    return "quick" if ranks == 2 and (case.sharding, case.wrap) == (Case.sharding, Case.wrap) else "slow"
+
+
 def make_trainer(case, data, world):
     config = Config(
         finetune=case.finetune,
@@ -150,11 +155,12 @@ def step_from_saved(case, data, world, state):
 
 
 if __name__ == "__main__":
-    data, output = map(Path, sys.argv[1:3])
+    data, output, wanted = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
     launch = detect_launch(os.environ)
     device = "cuda" if torch.cuda.device_count() >= launch.size else "cpu"  # NCCL where there are enough GPUs
     with join(launch, device, timeout=60, needs_group=True) as world:
-        for case in COMPILED if "compiled" in sys.argv[3:] else cases(world.size):
+        of_tier = [case for case in cases(world.size) if tier(world.size, case) == wanted]
+        for case in COMPILED if wanted == "compiled" else of_tier:
             print(f"{time.process_time():.1f} s: {case}", flush=True)
             tensors = outcome(case, data, world, output)
             save_file(tensors, output / f"{case}.{world.rank}")

@@ -6,26 +6,30 @@ import pytest
 from safetensors.torch import load_file
 
 from mlip.parallel.world import World
-from tests.parallel.cases import COMPILED, cases, outcome, step_from_saved
+from tests.parallel.cases import COMPILED, cases, outcome, step_from_saved, tier
 from tests.ranks import run_ranks
 from tests.samples import difference
 
-ALL = [pytest.param(ranks, case, id=f"{ranks}-{case}") for ranks in (1, 2, 3, 4) for case in cases(ranks)]
+ALL = [
+    pytest.param(ranks, case, id=f"{ranks}-{case}", marks=[pytest.mark.slow] if tier(ranks, case) == "slow" else [])
+    for ranks in (1, 2, 3, 4)
+    for case in cases(ranks)
+]
 
 
 @pytest.fixture(scope="module")
 def results(small_data, tmp_path_factory):
     @functools.cache
-    def folder_or_failure(ranks):
+    def folder_or_failure(ranks, wanted):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
         try:
-            run_ranks(ranks, "-m", "tests.parallel.cases", small_data, folder, logs=folder / "logs")
+            run_ranks(ranks, "-m", "tests.parallel.cases", small_data, folder, wanted, logs=folder / "logs")
         except Exception as failure:  # kept, or every case would start the ranks again
             return failure
         return folder
 
-    def folder(ranks):
-        if isinstance(found := folder_or_failure(ranks), Exception):
+    def folder(ranks, case):
+        if isinstance(found := folder_or_failure(ranks, tier(ranks, case)), Exception):
             raise found
         return found
 
@@ -44,10 +48,10 @@ def part(tensors, prefix):
 
 @pytest.mark.parametrize(("ranks", "case"), ALL)
 def test_same_as_one_process(ranks, case, results, alone, small_data):
-    expected = alone[0](case.alone())
-    found = load_file(results(ranks) / f"{case}.0")
+    expected, folder = alone[0](case.alone()), results(ranks, case)
+    found = load_file(folder / f"{case}.0")
     for rank in range(1, ranks):
-        assert difference(load_file(results(ranks) / f"{case}.{rank}"), found) == 0
+        assert difference(load_file(folder / f"{case}.{rank}"), found) == 0
     start, weights, gradients = (part(found, prefix) for prefix in ("start/", "weights/", "gradients/"))
     for name in start:
         assert (weights[name] != start[name]).any() == (name in gradients), f"{name}: frozen and changed, or neither"
@@ -59,7 +63,7 @@ def test_same_as_one_process(ranks, case, results, alone, small_data):
         # A matrix optimizer magnifies the rounding in its gradients; with the same gradients it is exact.
         assert difference(found, expected) < (1e-10 if case.optimizer == "adamw" or case.given_gradients else 1e-7)
     if case.given_gradients:
-        states = [results(ranks) / f"{case}.state", alone[1] / f"{case.alone()}.state"]
+        states = [folder / f"{case}.state", alone[1] / f"{case.alone()}.state"]
         assert difference(*(step_from_saved(case.alone(), small_data, World(), state) for state in states)) < 1e-10
 
 

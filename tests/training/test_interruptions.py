@@ -45,6 +45,7 @@ def test_resuming_mid_epoch_on_the_same_layout_is_bit_identical(strategy, ranks,
         assert (tmp_path / "run" / name).read_bytes() == (tmp_path / "undisturbed" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_fsdp1_on_two_then_fsdp2_on_three_then_one_process(small_data, tmp_path):
     settings = [*ON_CPU, "optimizer=adamw", "trainer.precision=float64", "trainer.max_steps=20"]
     assert train(small_data, tmp_path / "undisturbed", *settings) == 0

@@ -43,7 +43,12 @@ def test_the_shipped_data_trains_from_any_folder(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     "choice",
-    ["", "model=painn optimizer=muon", "model=schnet optimizer=shampoo", "optimizer=adamw trainer.precision=bf16"],
+    [
+        "",
+        "model=painn optimizer=muon",
+        "model=schnet optimizer=shampoo",
+        pytest.param("optimizer=adamw trainer.precision=bf16", marks=pytest.mark.slow),
+    ],
 )
 def test_energy_forces_and_stress_are_learned(choice, tmp_path):
     settings = ["model.width=32", "trainer.max_steps=150", "trainer.validate_every=5", *choice.split()]
