@@ -18,7 +18,7 @@ def recorded_settings(model: ModelFile) -> dict[str, Any]:
     """The run's `data.*` keys."""
     recorded = model.provenance.get("data")
     if not (isinstance(recorded, dict) and recorded.get("path") and "fingerprints" in model.provenance):
-        raise UserError("the model does not record its data; give frames with --datadir")
+        raise UserError("the model does not record its data; give frames, which the command takes as --datadir")
     return {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
 
 

@@ -45,7 +45,7 @@ def find_model(path: str | os.PathLike[str]) -> Path:
     """The model file that a file, run folder or checkpoint folder stands for."""
     mend = "give a model file, a run folder or a checkpoint folder"
     if not isinstance(path, str | os.PathLike):
-        raise UserError(f"a {type(path).__name__} is not a model; {mend}")
+        raise UserError(f"an object of type {type(path).__name__} is not a model; {mend}")
     path = Path(path).expanduser()
     if not (file := path / MODEL_NAME if path.is_dir() else path).is_file():
         raise UserError(f"{file} does not exist; {mend}")
