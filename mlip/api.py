@@ -41,7 +41,7 @@ def train(frames: Frames, *overrides: str) -> Model:
 
     frames: a path, a list of `Atoms`, or a dict of such lists under `train`, `valid` and `test*`.
     """
-    from mlip.training.run import run_training  # slow to import
+    from mlip.training.job import run_training  # slow to import
 
     if isinstance(frames, Mapping) and not all(re.fullmatch("train|valid|test.*", str(name)) for name in frames):
         raise UserError(f"frames has the keys {list(frames)}; beside train it may have valid and test*")

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
                 "--multirun runs in one process only; on a cluster use a job array, as jobs/sweep.sbatch does"
             )
         # torch takes seconds to import, so only once the values are good.
-        from mlip.training.run import run_training
+        from mlip.training.job import run_training
         from mlip.training.settings import resolve
 
         for job in jobs:

@@ -9,7 +9,7 @@ from ase.data import chemical_symbols
 
 from mlip.config.schema import DataConfig
 from mlip.data.audit import audit_labels, audit_reading, audit_splits
-from mlip.data.cache.build import open_cache
+from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
@@ -37,23 +37,29 @@ class Dataset(Splits):
 
 
 def load_dataset(
-    config: DataConfig, cutoff: float, known_elements: Iterable[int] = (), structures: Structures | None = None
+    config: DataConfig,
+    cutoff: float,
+    known_elements: Iterable[int] = (),
+    structures: Structures | None = None,
+    patience: float = PATIENCE,
 ) -> Dataset:
     """The data for a training run, from `structures` or else from `config.path`.
 
-    `known_elements`, those of a model to start from, need no training frames.
+    `known_elements`, those of a model to start from, need no training frames. `patience` is `open_cache`'s.
     """
-    dataset = survey_dataset(config, cutoff, structures)
+    dataset = survey_dataset(config, cutoff, structures, patience)
     check_trainable(dataset, known_elements)
     for warning in dataset.warnings:
         logger.warning(warning)
     return dataset
 
 
-def survey_dataset(config: DataConfig, cutoff: float, structures: Structures | None = None) -> Dataset:
+def survey_dataset(
+    config: DataConfig, cutoff: float, structures: Structures | None = None, patience: float = PATIENCE
+) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
     sources, passed_over = find_sources(config.path) if structures is None else (sources_in_memory(structures), {})
-    frames = _read_frames(sources, config, cutoff)
+    frames = _read_frames(sources, config, cutoff, patience)
     splits = split_frames(frames, sources, config)
     if len(splits.unlabelled) == len(frames):
         raise UserError(
@@ -129,8 +135,8 @@ def summary_lines(dataset: Dataset) -> list[str]:
     return lines
 
 
-def _read_frames(sources: list[Source], config: DataConfig, cutoff: float) -> Frames:
-    frames = Frames(open_cache(sources, config, cutoff))
+def _read_frames(sources: list[Source], config: DataConfig, cutoff: float, patience: float = PATIENCE) -> Frames:
+    frames = Frames(open_cache(sources, config, cutoff, patience))
     records = frames.store.manifest["sources"]
     if not len(frames):
         frame, reason = records[0]["examples"][0]

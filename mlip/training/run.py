@@ -1,11 +1,9 @@
-"""One training run from a request: settle the config, read the data, join the ranks, resume or begin, train, report."""
+"""One training run in its folder: resume or begin, train, report."""
 
 import contextlib
-import importlib.util
 import json
 import logging
 import math
-import os
 import threading
 from dataclasses import asdict, replace
 
@@ -13,71 +11,31 @@ import yaml
 
 from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.atomic import write_atomically
-from mlip.config.overrides import Request
 from mlip.config.schema import Config
-from mlip.data.dataset import Dataset, load_dataset, summary_lines
-from mlip.data.readers.sources import Structures
+from mlip.data.dataset import Dataset, summary_lines
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.errors import UserError
 from mlip.evaluation.evaluate import evaluate
 from mlip.evaluation.scores import score_sets
 from mlip.evaluation.tables import error_tables
-from mlip.guest import tf32
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.models.file import ModelFile, read_model
 from mlip.optim.schedule import Schedule
-from mlip.parallel.launcher import detect_launch
 from mlip.parallel.storage import load_slices
-from mlip.parallel.world import World, choose_device, join
+from mlip.parallel.world import World
 from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
-from mlip.training.log import StartLog, log_file
+from mlip.training.log import StartLog
 from mlip.training.loop import Loop, is_over
 from mlip.training.records import Record, provenance
 from mlip.training.run_folder import RunFolder
-from mlip.training.settings import resolve
-from mlip.training.signals import Stopped, stop_requests
 from mlip.training.start import adapted_model, new_model, trainable_potential
 from mlip.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def run_training(request: Request, structures: Structures | None, is_command: bool) -> Config:
-    """Returns the config, with `run_dir` set. Only a command may take the process's signals and allocator."""
-    with log_file() as start_log:
-        return _train(request, structures, is_command, start_log)
-
-
-def _train(request: Request, structures: Structures | None, is_command: bool, start_log: StartLog) -> Config:
-    (config, source), launch = resolve(request), detect_launch(os.environ)
-    parallel, stopped = config.parallel, None
-    parallel.shard_count(launch.size, ranks_on_node=1)
-    device = choose_device(config.trainer.device, launch)
-    if config.trainer.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise UserError("trainer.tensorboard=true needs the tensorboard package, which the tensorboard extra installs")
-    # Before the ranks meet: a first build of the cache may take longer than any collective may wait.
-    dataset = load_dataset(config.data, config.model.cutoff, source.spec.elements if source else (), structures)
-    if not any(map(config.loss.weight, labels := dataset.train.labels)):
-        raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
-
-    with (
-        stop_requests(is_command) as stop_requested,
-        join(launch, config.trainer.device, parallel.timeout, needs_group=parallel.is_fsdp) as world,
-        tf32(config.trainer.tf32) if device.type == "cuda" else contextlib.nullcontext(),
-    ):
-        run = _Run(config, request.preset, dataset, source, world)
-        del source
-        try:
-            run.carry_out(start_log, stop_requested, is_command)
-        except Stopped as stop:  # all ranks agreed on it, so they can part in good order first
-            stopped = Stopped(f"{stop}; repeat the command with run_dir={run.folder.path} to resume")
-    if stopped:
-        raise stopped
-    return run.config
-
-
-class _Run:
+class Run:
     def __init__(
         self, config: Config, preset: str | None, dataset: Dataset, source: ModelFile | None, world: World
     ) -> None:

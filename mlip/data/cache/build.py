@@ -24,6 +24,7 @@ from mlip.quantities import FORMS, QUANTITIES
 logger = logging.getLogger(__name__)
 
 SECTION_BYTES = 4 << 20  # a large file is shared among the workers in sections of this size
+PATIENCE = 600.0  # seconds to wait for another process's build that makes no progress
 
 _SETTINGS = (*(f"{form}_key" for form in FORMS), "energy_unit", "length_unit", "skip_invalid")
 
@@ -33,7 +34,7 @@ def cache_root(config: DataConfig) -> Path:
     return Path(config.cache_dir or os.environ.get("MLIP_CACHE_DIR") or home).expanduser().absolute()
 
 
-def open_cache(sources: list[Source], config: DataConfig, cutoff: float) -> Store:
+def open_cache(sources: list[Source], config: DataConfig, cutoff: float, patience: float = PATIENCE) -> Store:
     if not sources[0].path:
         return _temporary_store(sources, config, cutoff)
     folder = cache_root(config) / _cache_name(sources, config, cutoff)
