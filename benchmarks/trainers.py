@@ -22,7 +22,7 @@ def read_config(arguments: Sequence[str]) -> Config:
     parser.add_argument("--datadir")
     options, words = parser.parse_known_args(arguments)
     (job,) = compose_jobs(words, options.datadir)
-    return resolve(job)[0]
+    return resolve(job).config
 
 
 def make_trainer(config: Config, world: World) -> Trainer:

@@ -3,25 +3,29 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mlip.config.overrides import Request, compose, compose_data
-from mlip.config.schema import build_section
+from mlip.config.schema import DataConfig, build_section
 from mlip.data.dataset import load_sets
 from mlip.data.readers.sources import Structures
-from mlip.errors import UserError
+from mlip.errors import Stopped, UserError
 from mlip.evaluation import evaluate as evaluation
+from mlip.evaluation.output import prepare_output
 from mlip.evaluation.own_frames import own_frames, recorded_settings
+from mlip.evaluation.scores import Sets
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.interfaces.committee import model_files
 from mlip.interfaces.model import Model
-from mlip.models.file import read_model
+from mlip.models.file import ModelFile, read_model
+from mlip.parallel.agreement import check_agreement
 from mlip.parallel.launcher import detect_launch
+from mlip.parallel.watchdog import watched
 from mlip.parallel.world import join
+from mlip.signals import handled, stop_request
 from mlip.training.log import show_messages
-from mlip.training.signals import Stopped
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +54,8 @@ def train(frames: Frames, *overrides: str) -> Model:
     request, structures = _with_frames(compose(overrides), frames)
     show_messages()
     try:
-        config = run_training(request, structures, is_command=False)
+        with handled(is_command=False):
+            config = run_training(request, structures, is_command=False)
     except Stopped as stop:
         raise KeyboardInterrupt(str(stop)) from None
     return load(str(config.run_dir), config.trainer.device, config.inference_precision)
@@ -72,23 +77,32 @@ def evaluate(
     frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.
     """
     show_messages()
-    (request, structures), models = _with_frames(compose_data(overrides), frames), model_files(model)
+    request, structures = _with_frames(compose_data(overrides), frames)
     device, dtype = device or getattr(model, "device", "auto"), dtype or getattr(model, "dtype", "float32")
-    cutoff, folder = max(one.spec.cutoff for one in models), None if output is None else Path(output).expanduser()
-    # Before the ranks meet: a first build of the cache may take longer than any collective may wait.
+    launch, folder = detect_launch(os.environ), None if output is None else Path(output).expanduser()
+    with watched(launch) as watchdog, stop_request().at_once():
+        models = model_files(model)
+        # Before there is a group: a first build of the cache may take longer than any collective may wait.
+        config, sets = _sets(models, request, structures)
+        with join(launch, str(device), watchdog=watchdog) as world:
+            settings = {"--dtype": dtype, "--checks": checks, "data.max_atoms": config.max_atoms}
+            check_agreement(world, settings, sets, models)
+            if folder:
+                world.on_main(lambda: prepare_output(folder, config.path))
+            calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype))
+            return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, checks)
+
+
+def _sets(models: Sequence[ModelFile], request: Request, structures: Structures | None) -> tuple[DataConfig, Sets]:
+    cutoff = max(one.spec.cutoff for one in models)
     if "data.path" in request.values:
         config = build_section("data", request.values)
-        sets = load_sets(config, cutoff, structures)
-    else:
-        config = build_section("data", recorded_settings(models[0]) | dict(request.values))
-        sets = own_frames(models[0], config, cutoff)
-        if any(one.provenance.get("fingerprints") != models[0].provenance["fingerprints"] for one in models):
-            log.warning("these are the test frames of %s; the others may have been trained on them", models[0].path)
-    with join(detect_launch(os.environ), str(device)) as world:
-        if folder:
-            world.on_main(lambda: evaluation.prepare_output(folder, config.path))
-        calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype))
-        return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, checks)
+        return config, load_sets(config, cutoff, structures)
+    config = build_section("data", recorded_settings(models[0]) | dict(request.values))
+    sets = own_frames(models[0], config, cutoff)
+    if any(one.provenance.get("fingerprints") != models[0].provenance["fingerprints"] for one in models):
+        log.warning("these are the test frames of %s; the others may have been trained on them", models[0].path)
+    return config, sets
 
 
 def _with_frames(request: Request, frames: Frames | None) -> tuple[Request, Structures | None]:

@@ -1,6 +1,9 @@
 """Writing that survives a kill or a full disk."""
 
+import contextlib
+import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -8,10 +11,25 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     """Afterwards `path` holds all of `content`, or, if this fails, what it held before."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with naming(path), partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write does not say to which file. Inside this block it does."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+def mend_for_writing(error: OSError) -> str:
+    return "raise the limit on a file's size (ulimit -f)" if error.errno == errno.EFBIG else "make room"

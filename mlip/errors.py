@@ -7,3 +7,22 @@ class UserError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run that cannot go on, for a cause that the message explains in full: exit 1."""
+
+
+class Stopped(BaseException):
+    """The command stopped on request, and repeating it carries on: exit 75."""
+
+
+class StoppedTogether(Stopped):
+    """All ranks raise this at the same point, so they can still part in good order."""
+
+
+EXPLAINED = {TrainingError: 1, UserError: 2, Stopped: 75}
+
+
+def is_explained(error: BaseException) -> bool:
+    return isinstance(error, tuple(EXPLAINED))
+
+
+def exit_status(error: BaseException) -> int:
+    return next((status for kind, status in EXPLAINED.items() if isinstance(error, kind)), 1)

@@ -1,16 +1,19 @@
 """The `mlip` command: picks a subcommand, and turns errors into an exit status."""
 
 import argparse
+import contextlib
 import errno
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 import mlip
-from mlip.errors import TrainingError, UserError
+from mlip.atomic import mend_for_writing
+from mlip.errors import Stopped, exit_status, is_explained
+from mlip.signals import StopRequest, handled
 from mlip.training.log import show_messages
-from mlip.training.signals import Stopped
 
 COMMANDS = {
     "train": "train a potential",
@@ -27,21 +30,46 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=mlip.__version__)
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command = parser.parse_args(arguments[:1]).command
+    # LAMMPS runs outside Python, where no handler would be called.
+    with contextlib.nullcontext(StopRequest()) if command == "lammps" else handled(is_command=True) as stop:
+        status = _run(command, arguments[1:], stop)
+        _flush_output()
+        if status and stop.is_shared:
+            # Threads may still be waiting for the other ranks. Python would wait for them too, or abort in one.
+            os._exit(status)
+    return status
+
+
+def _run(command: str, arguments: Sequence[str], stop: StopRequest) -> int:
     try:
         show_messages(always=True)
-        importlib.import_module(f"mlip.cli.{command}").main(arguments[1:])
-    except (UserError, TrainingError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        module = importlib.import_module(f"mlip.cli.{command}")
+        # A command that can have several ranks must first be able to tell the others.
+        with stop.postponed() if command in ("train", "evaluate") else stop.at_once():
+            module.main(arguments)
     except BrokenPipeError:  # as in `mlip inspect | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+    except (Exception, Stopped) as error:
+        if not (message := _explanation(error)) and not stop.is_shared:
             raise
-        print(f"error: {error}. What was saved before is whole: make room and repeat the command", file=sys.stderr)
-        return 1
-    except Stopped as stop:
-        print(stop, file=sys.stderr)
-        return 75
+        with contextlib.suppress(OSError):  # the terminal may have been closed
+            print(message or traceback.format_exc(), file=sys.stderr)
+        return exit_status(error)
     return 0
+
+
+def _explanation(error: BaseException) -> str | None:
+    if is_explained(error):
+        return str(error) if isinstance(error, Stopped) else f"error: {error}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"error: {error}. What was saved before is whole: {mend_for_writing(error)} and repeat the command"
+    return None
+
+
+def _flush_output() -> None:
+    """Where nobody reads any more, Python's own last flush would fail, and change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import logging
 import os
 import sys
 import tempfile
@@ -17,9 +16,6 @@ from omegaconf import DictConfig
 from mlip.config.overrides import Request, explained_errors, for_hydra, read_request, shipped
 from mlip.errors import UserError
 from mlip.parallel.launcher import detect_launch
-from mlip.training.signals import stop_at_once
-
-log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,27 +28,23 @@ def main(arguments: Sequence[str]) -> None:
         words = [word for word in words if word != "--resolve"]
     else:
         words += [f"--{flag}={getattr(options, flag)}" for flag in ("cfg", "package") if getattr(options, flag)]
-    with stop_at_once():
-        if not (jobs := compose_jobs(words, options.datadir)):
-            return
-        if len(jobs) > 1 and detect_launch(os.environ).size > 1:
-            raise UserError(
-                "--multirun runs in one process only; on a cluster use a job array, as jobs/sweep.sbatch does"
-            )
-        # torch takes seconds to import, so only once the values are good.
-        from mlip.training.job import run_training
-        from mlip.training.settings import resolve
+    if not (jobs := compose_jobs(words, options.datadir)):
+        return
+    if len(jobs) > 1 and detect_launch(os.environ).size > 1:
+        raise UserError("--multirun runs in one process only; on a cluster use a job array, as jobs/sweep.sbatch does")
+    # torch takes seconds to import, so only once the values are good.
+    from mlip.training.job import run_training
+    from mlip.training.settings import resolve
+    from mlip.training.sweep import run_sweep
 
+    if options.cfg == "job":
         for job in jobs:
-            if options.cfg == "job":
-                settings = dataclasses.asdict(resolve(job)[0])
-                print(yaml.safe_dump(settings.get(options.package, settings), sort_keys=False, allow_unicode=True))
-            elif len(jobs) > 1 and not job.values.get("init_from"):  # which an earlier job may have yet to write
-                resolve(job)
-        for number, job in enumerate(jobs if options.cfg is None else []):
-            if len(jobs) > 1:
-                log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job.words))
-            run_training(job, None, is_command=True)
+            settings = dataclasses.asdict(resolve(job).config)
+            print(yaml.safe_dump(settings.get(options.package, settings), sort_keys=False, allow_unicode=True))
+    elif len(jobs) > 1:
+        run_sweep(jobs)
+    else:
+        run_training(jobs[0], None, is_command=True)
 
 
 def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Request]:

@@ -1,17 +1,17 @@
 """Evaluate a model or a committee on sets of frames, and write the results."""
 
+import contextlib
 import json
 import logging
 import math
 import os
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlip.atomic import write_atomically
-from mlip.errors import UserError
+from mlip.atomic import naming, write_atomically
 from mlip.evaluation.checks import run_checks
+from mlip.evaluation.output import draft_in, publish
 from mlip.evaluation.report import render_report
 from mlip.evaluation.scores import Scores, Sets, score_sets
 from mlip.evaluation.tables import disagreement, error_tables
@@ -32,57 +32,53 @@ class Evaluation:
 
 
 def evaluate(
-    calculator: MLIPCalculator, sets: Sets, output: Path | None, world: World, max_atoms: int, checks: bool = False
+    calculator: MLIPCalculator,
+    sets: Sets,
+    output: Path | None,
+    world: World,
+    max_atoms: int,
+    checks: bool = False,
+    confirm: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """All ranks call this, and rank 0 writes into the folder `output`, if there is one."""
-    models = calculator.committee.files
-    partial = output / ".predictions.xyz.partial" if output and world.is_main else None
+    """All ranks call this, and rank 0 writes into the folder `output`, if there is one.
 
-    def conclude(scores: Sequence[Scores]) -> Evaluation:
-        tables = error_tables(scores)
-        if output and partial:
-            (output / "ranking.csv").unlink(missing_ok=True)  # its indices would point into another predictions.xyz
-            partial.replace(output / "predictions.xyz")
-        if len(models) > 1:
-            table, ranking = disagreement(scores)
-            tables.insert(1, table)
-            if output:
-                write_atomically(output / "ranking.csv", ranking)
-        for table in tables:
-            log.info("%s", table)
-        unchecked = Finding(Level.NOTE, "To test dimer curves and dynamics too, run mlip evaluate with --checks.")
-        findings, charts = run_checks(calculator, scores) if checks else ([unchecked], [])
-        findings = sorted([*judge_errors(models, scores), *findings], key=lambda finding: -finding.level)
-        verdict = headline(findings, checks)
-        listed = [(finding.level.name.lower(), printable(finding.text)) for finding in findings]
-        log.info("Verdict: %s\n%s", verdict.text, "\n".join(f"  {level:8} {text}" for level, text in listed))
-        errors = {one.name: one.metrics() for one in scores}
-        if output:
-            write_atomically(output / "report.html", render_report(verdict, findings, tables, charts, scores, models))
-            # Last, since it marks a run as finished. JSON has no NaN.
-            finite = {name: {k: v if math.isfinite(v) else None for k, v in of.items()} for name, of in errors.items()}
-            write_atomically(output / "metrics.json", json.dumps(finite, indent=1) + "\n")
-            log.info("Report: %s", output / "report.html")
-        return Evaluation(errors, verdict.text, verdict.level.name.lower(), listed)
-
-    try:
-        with open(partial or os.devnull, "w", encoding="utf-8") as file:
-            scores = score_sets(calculator.committee, sets, world, max_atoms, file.write if output else None)
-        return world.on_main(lambda: conclude(scores))
-    finally:
-        if partial:
-            partial.unlink(missing_ok=True)
+    `confirm` raises if that folder is no longer the caller's.
+    """
+    with contextlib.ExitStack() as stack:
+        draft = file = None
+        if output and world.is_main:
+            draft = stack.enter_context(draft_in(output))
+            confirm()
+            stack.enter_context(naming(output / "predictions.xyz"))
+            file = stack.enter_context((draft / "predictions.xyz").open("w", encoding="utf-8"))
+        write = file.write if file else (lambda text: None) if output else None  # every rank formats its own frames
+        scores = score_sets(calculator.committee, sets, world, max_atoms, write)
+        if file:
+            file.flush()
+            os.fsync(file.fileno())
+        return world.on_main(lambda: _conclude(calculator, scores, checks, draft))
 
 
-def prepare_output(output: Path, data: str) -> None:
-    try:
-        if (output / "train.log").exists() or (output / "checkpoints").is_dir():
-            raise UserError(
-                f"{output} is a run's folder, with results of its own; use --output {output / 'evaluation'}"
-            )
-        if data and output.resolve() == Path(data).resolve():
-            raise UserError(f"predictions in {output} would be read as data; use --output {output / 'evaluation'}")
-        output.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output).close()
-    except OSError as error:
-        raise UserError(f"cannot write in {output} ({error.strerror}); choose another --output") from error
+def _conclude(calculator: MLIPCalculator, scores: Sequence[Scores], checks: bool, draft: Path | None) -> Evaluation:
+    models, tables, files = calculator.committee.files, error_tables(scores), dict[str, str | bytes]()
+    if len(models) > 1:
+        table, files["ranking.csv"] = disagreement(scores)
+        tables.insert(1, table)
+    for table in tables:
+        log.info("%s", table)
+    unchecked = Finding(Level.NOTE, "To test dimer curves and dynamics too, run mlip evaluate with --checks.")
+    findings, charts = run_checks(calculator, scores) if checks else ([unchecked], [])
+    findings = sorted([*judge_errors(models, scores), *findings], key=lambda finding: -finding.level)
+    verdict = headline(findings, checks)
+    listed = [(finding.level.name.lower(), printable(finding.text)) for finding in findings]
+    log.info("Verdict: %s\n%s", verdict.text, "\n".join(f"  {level:8} {text}" for level, text in listed))
+    errors = {one.name: one.metrics() for one in scores}
+    if draft:
+        files["report.html"] = render_report(verdict, findings, tables, charts, scores, models)
+        finite = {name: {k: v if math.isfinite(v) else None for k, v in of.items()} for name, of in errors.items()}
+        files["metrics.json"] = json.dumps(finite, indent=1) + "\n"  # JSON has no NaN
+        for name, text in files.items():
+            write_atomically(draft / name, text)
+        publish(draft)
+        log.info("Report: %s", draft.parent / "report.html")
+    return Evaluation(errors, verdict.text, verdict.level.name.lower(), listed)

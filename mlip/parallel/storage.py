@@ -41,8 +41,18 @@ def save_slices(folder: Path, slices: Mapping[str, Slice], world: World) -> dict
             dcp.save(tensors, storage_writer=writer, no_dist=world.size == 1)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise OSError(f"rank {rank}: {cause}") from None
+        if not isinstance(cause, OSError):
+            raise cause from None
+        raise OSError(cause.errno, f"{cause.strerror} on rank {rank}") from None
     return writer.checksums
+
+
+def stored_names(folder: Path) -> set[str]:
+    names = set()
+    for path in folder.glob("rank-*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names |= {key.rpartition("@")[0] for key in file.keys()}  # noqa: SIM118
+    return names
 
 
 def load_slices(folder: Path, slices: Mapping[str, Slice]) -> None:

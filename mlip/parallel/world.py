@@ -1,7 +1,6 @@
 """The ranks of a job: joining them, and the few collectives that the rest of the package uses."""
 
 import contextlib
-import itertools
 import os
 import socket
 import sys
@@ -14,13 +13,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mlip.errors import TrainingError, UserError
+from mlip.errors import StoppedTogether, TrainingError, UserError
 from mlip.parallel.launcher import LOOPBACK, Launch
-from mlip.parallel.watchdog import Watchdog
+from mlip.parallel.watchdog import Watchdog, watched
 
 T = TypeVar("T")
-
-_meetings = itertools.count()  # torchrun's store outlives a meeting, and a script may train more than once
 
 
 @dataclass(frozen=True)
@@ -87,10 +84,20 @@ def _too_many_ranks(ranks: int, gpus: int) -> UserError:
 
 
 @contextlib.contextmanager
-def join(launch: Launch, device: str = "auto", timeout: float = 600, needs_group: bool = False) -> Iterator[World]:
-    """Bind this process to its device and meet the other ranks. One rank makes a group only if it `needs_group`."""
+def join(
+    launch: Launch,
+    device: str = "auto",
+    timeout: float = 600,
+    needs_group: bool = False,
+    watchdog: Watchdog | None = None,
+) -> Iterator[World]:
+    """Bind this process to its device and form the group. One rank makes a group only if it `needs_group`.
+
+    A caller with work to do first, such as reading data, does it under a `watchdog` and passes that on.
+    """
     chosen = choose_device(device, launch)
     with contextlib.ExitStack() as restore:
+        watchdog = watchdog or restore.enter_context(watched(launch, timeout))
         if chosen.type == "cuda":
             if torch.cuda.is_initialized():
                 restore.callback(torch.cuda.set_device, torch.cuda.current_device())
@@ -102,77 +109,54 @@ def join(launch: Launch, device: str = "auto", timeout: float = 600, needs_group
         if launch.size == 1 and not needs_group:
             yield World(device=chosen)
         else:
-            yield from _in_group(launch, chosen, timeout)
+            yield from _in_group(launch, chosen, timeout, watchdog)
 
 
-def _in_group(launch: Launch, chosen: torch.device, timeout: float) -> Iterator[World]:
+def _in_group(launch: Launch, chosen: torch.device, timeout: float, watchdog: Watchdog | None) -> Iterator[World]:
     if launch.host == LOOPBACK and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name may not resolve
-    store = _meet(launch, timeout) if launch.size > 1 else dist.HashStore()
-    ranks_on_first_node = _check_places(store, launch, chosen)
+    ranks_on_first_node = _check_places(watchdog, chosen) if watchdog else 1
+    store = watchdog.ask(lambda _: watchdog.board.connect()) if watchdog else dist.HashStore()
+    is_cuda = chosen.type == "cuda"
     dist.init_process_group(
-        "nccl" if chosen.type == "cuda" else "gloo",
+        "nccl" if is_cuda else "gloo",
         store=dist.PrefixStore("group", store),
         rank=launch.rank,
         world_size=launch.size,
-        timeout=timedelta(seconds=timeout),
-        device_id=chosen if chosen.type == "cuda" else None,
+        # At its timeout NCCL aborts the process, so the watchdog must have had time to name a silent rank.
+        timeout=timedelta(seconds=timeout + (20 if is_cuda else 0)),
+        device_id=chosen if is_cuda else None,
     )
-    world = World(launch.rank, launch.size, ranks_on_first_node, chosen)
-    with _watched(store, world) if launch.size > 1 else contextlib.nullcontext():
-        try:
-            yield world
-        finally:
-            if launch.size == 1:
-                dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def _watched(store: dist.Store, world: World) -> Iterator[None]:
-    watchdog = Watchdog(store, world.rank, world.size)
     try:
-        yield
-        world.sum(torch.zeros(1))
-    except Exception as error:
-        first = watchdog.report(f"{type(error).__name__}: {error}")
-        if first is not None and not isinstance(error, UserError | TrainingError):
-            raise TrainingError(f"rank {world.rank} stops; first cause: {first}") from error
+        yield World(launch.rank, launch.size, ranks_on_first_node, chosen)
+    except BaseException as error:
+        if not watchdog or isinstance(error, StoppedTogether):  # else the others may be inside a collective
+            _part(watchdog)
         raise
-    watchdog.stop()
-    world.sum(torch.zeros(1))  # rank 0 holds the store: it leaves only when no watchdog reads it
+    _part(watchdog)
+
+
+def _part(watchdog: Watchdog | None) -> None:
+    if watchdog:
+        watchdog.roll_call("parting")
     dist.destroy_process_group()
-    # FSDP keeps gloo's threads alive. One that frees its last tensor while Python shuts down aborts the process.
-    time.sleep(0.25)
+    if watchdog:
+        # FSDP keeps gloo's threads alive. One that frees its last tensor while Python shuts down aborts the process.
+        time.sleep(0.25)
 
 
-def _meet(launch: Launch, timeout: float) -> dist.Store:
-    place = f"{launch.host}:{launch.port}"
-    whom = f"the other {launch.size - 1} rank(s) to connect to" if launch.rank == 0 else "rank 0 at"
-    print(
-        f"rank {launch.rank} of {launch.size} ({launch.launcher}) waits for {whom} {place}", file=sys.stderr, flush=True
+def _check_places(watchdog: Watchdog, device: torch.device) -> int:
+    """Wait for all ranks, and refuse those that share a GPU. Returns the number of ranks on rank 0's node."""
+    gpu, size = (
+        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu",
+        watchdog.launch.size,
     )
-    hosts = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    try:
-        server = dist.TCPStore(
-            launch.host, launch.port, None, hosts, timedelta(seconds=timeout), wait_for_workers=False
-        )
-        store = dist.PrefixStore(f"mlip/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}", server)
-        store.set(f"here/{launch.rank}", "")
-        store.wait([f"here/{rank}" for rank in range(launch.size)])
-    except RuntimeError as error:
-        raise TrainingError(
-            f"rank {launch.rank} gave up waiting for {whom} {place} ({str(error).splitlines()[0]}). Check that all "
-            f"{launch.size} ranks started and can reach that address. MASTER_ADDR and MASTER_PORT change it, "
-            f"and parallel.timeout the {timeout:g} s wait"
-        ) from error
-    return store
-
-
-def _check_places(store: dist.Store, launch: Launch, device: torch.device) -> int:
-    """Refuse ranks that share a GPU. Returns the number of ranks on rank 0's node."""
-    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
-    store.set(f"place/{launch.rank}", f"{socket.gethostname()} {gpu}")
-    places = [place.decode().split() for place in store.multi_get([f"place/{rank}" for rank in range(launch.size)])]
-    if device.type == "cuda" and (distinct := len({gpu for _, gpu in places})) < launch.size:
-        raise _too_many_ranks(launch.size, distinct)
-    return sum(host == places[0][0] for host, _ in places)
+    watchdog.roll_call("place", f"{socket.gethostname()} {gpu}")
+    answers = watchdog.ask(lambda store: store.multi_get([f"place/{rank}" for rank in range(size)]))
+    hosts, gpus = zip(*(answer.decode().split() for answer in answers), strict=True)
+    if "cpu" in gpus and len(set(gpus)) > 1:
+        rank = gpus.index("cpu")
+        raise UserError(f"rank {rank} on {hosts[rank]} has no GPU, and others have; mend it, or set trainer.device=cpu")
+    if device.type == "cuda" and len(set(gpus)) < size:
+        raise _too_many_ranks(size, len(set(gpus)))
+    return hosts.count(hosts[0])

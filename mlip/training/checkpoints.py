@@ -8,14 +8,18 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mlip.atomic import write_atomically
+from mlip.atomic import mend_for_writing, write_atomically
 from mlip.errors import TrainingError, UserError
 from mlip.models.file import MODEL_NAME, ModelFile
 from mlip.parallel.shards import Slice
 from mlip.parallel.storage import checksum, save_slices
 from mlip.parallel.world import World
 from mlip.training.records import Record
+
+if TYPE_CHECKING:
+    from mlip.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -45,27 +49,30 @@ class Checkpoint:
 
 
 def save_checkpoint(
-    checkpoint: Checkpoint, slices: Mapping[str, Slice], model: ModelFile, best: Path, keep: int, world: World
+    checkpoint: Checkpoint, slices: Mapping[str, Slice], model: ModelFile, run: "RunFolder", keep: int, world: World
 ) -> None:
-    parent = checkpoint.folder.parent
+    parent = run.checkpoints
     partial = parent / ".partial"
 
     def begin() -> None:
+        run.confirm()
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
 
     def finish() -> None:
         model.save(partial / MODEL_NAME)
         if checkpoint.progress.best_step:
-            write_atomically(partial / BEST_NAME, best.read_bytes())
+            write_atomically(partial / BEST_NAME, run.model.read_bytes())
         state = {"progress": asdict(checkpoint.progress), "record": asdict(checkpoint.record)}
         write_atomically(partial / "state.json", json.dumps(state, indent=1))
         others = {path.name: checksum(path) for path in partial.iterdir() if path.name not in checksums}
         manifest = {"format_version": FORMAT_VERSION, "checksums": checksums | others}
         write_atomically(partial / "manifest.json", json.dumps(manifest, indent=1))
+        run.confirm()
         _discard(checkpoint.folder)
         partial.rename(checkpoint.folder)
-        for old in _newest_first(parent)[keep:]:
+        run.unsaved.unlink(missing_ok=True)
+        for old in checkpoint_folders(parent)[keep:]:
             _discard(old)
 
     try:
@@ -74,17 +81,18 @@ def save_checkpoint(
         world.on_main(finish)
     except OSError as error:
         if world.is_main:
+            run.confirm()
             shutil.rmtree(partial, ignore_errors=True)
         raise TrainingError(
             f"cannot write {checkpoint.folder} ({error}). Earlier checkpoints and the model are whole: "
-            "make room and repeat the command"
+            f"{mend_for_writing(error)} and repeat the command"
         ) from error
 
 
 def newest_checkpoint(parent: Path, set_aside_damaged: bool = True) -> Checkpoint | None:
     """The newest that is whole. Damaged ones are renamed, not deleted."""
     damaged: dict[Path, str] = {}
-    for folder in _newest_first(parent):
+    for folder in checkpoint_folders(parent):
         try:
             checkpoint = _read(folder)
         except UserError:
@@ -103,11 +111,11 @@ def newest_checkpoint(parent: Path, set_aside_damaged: bool = True) -> Checkpoin
     return None
 
 
-def newest_record(parent: Path) -> Record | None:
-    """For every rank to read at its start, so the ranks' large files are not checked."""
-    for folder in _newest_first(parent):
+def glance_at_newest(parent: Path) -> Checkpoint | None:
+    """For every rank to call at its start, so only the record and the model are checked."""
+    for folder in checkpoint_folders(parent):
         with contextlib.suppress(*_DAMAGE):  # which `newest_checkpoint` reports
-            return _read(folder, only=("state.json", MODEL_NAME)).record
+            return _read(folder, only=("state.json", MODEL_NAME))
     return None
 
 
@@ -129,7 +137,8 @@ def _read(folder: Path, only: tuple[str, ...] = ("",)) -> Checkpoint:
     return Checkpoint(folder, Progress(**state["progress"]), record)
 
 
-def _newest_first(parent: Path) -> list[Path]:
+def checkpoint_folders(parent: Path) -> list[Path]:
+    """The newest first."""
     folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
     return sorted(folders, key=lambda path: int(path.name[5:]), reverse=True)
 

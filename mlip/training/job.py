@@ -1,56 +1,68 @@
-"""From a request to a run: settle the config, read the data and join the ranks."""
+"""From a request to a run: settle the config, read the data, join the ranks and see that they agree."""
 
 import contextlib
 import importlib.util
-import logging
 import os
+from pathlib import Path
 
 from mlip.config.overrides import Request
-from mlip.config.schema import Config
-from mlip.data.dataset import load_dataset
+from mlip.config.schema import Config, ParallelConfig, dotted
+from mlip.data.dataset import Dataset, load_dataset
 from mlip.data.readers.sources import Structures
 from mlip.errors import UserError
 from mlip.guest import tf32
-from mlip.parallel.launcher import detect_launch
+from mlip.parallel.agreement import check_agreement
+from mlip.parallel.launcher import Launch, detect_launch
+from mlip.parallel.watchdog import watched
 from mlip.parallel.world import choose_device, join
-from mlip.training.log import StartLog, log_file
+from mlip.signals import stop_request
+from mlip.training.log import log_file
+from mlip.training.records import SOURCE_CHECKSUM
 from mlip.training.run import Run
-from mlip.training.settings import resolve
-from mlip.training.signals import Stopped, stop_requests
+from mlip.training.run_folder import RunFolder
+from mlip.training.settings import Settings, resolve
 
-log = logging.getLogger(__name__)
+# These may differ between ranks. The data and the starting model are compared by content.
+_OF_THE_RANK = ("run_dir", "init_from", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
 
 
 def run_training(request: Request, structures: Structures | None, is_command: bool) -> Config:
-    """Returns the config, with `run_dir` set. Only a command may take the process's signals and allocator."""
-    with log_file() as start_log:
-        return _train(request, structures, is_command, start_log)
+    """Returns the config, with `run_dir` set. Only a command may tune the process's allocator."""
+    launch, timeout = detect_launch(os.environ), request.values.get("parallel.timeout", ParallelConfig.timeout)
+    with log_file() as start_log, watched(launch, timeout) as watchdog, stop_request().at_once():
+        settings = checked_settings(request, launch)
+        config = settings.config
+        # Before there is a group: a first build of the cache may take longer than any collective may wait.
+        dataset = training_data(settings, structures)
+        with (
+            join(launch, config.trainer.device, timeout, config.parallel.is_fsdp, watchdog) as world,
+            tf32(config.trainer.tf32) if world.device.type == "cuda" else contextlib.nullcontext(),
+        ):
+            shared = {key: value for key, value in dotted(config).items() if key not in _OF_THE_RANK}
+            sets = dataset.named() | {"isolated atoms": dataset.isolated}
+            check_agreement(world, shared | {SOURCE_CHECKSUM: settings.source_checksum}, sets)
+            run = Run(settings, request.preset, dataset, world)
+            del settings  # or every rank would keep a whole model beside its shard
+            run.carry_out(start_log, is_command)
+    return run.config
 
 
-def _train(request: Request, structures: Structures | None, is_command: bool, start_log: StartLog) -> Config:
-    (config, source), launch = resolve(request), detect_launch(os.environ)
-    parallel, stopped = config.parallel, None
-    parallel.shard_count(launch.size, ranks_on_node=1)
-    device = choose_device(config.trainer.device, launch)
+def checked_settings(request: Request, launch: Launch) -> Settings:
+    """With all that can be refused before the data is read. Nothing is written."""
+    settings = resolve(request)
+    config = settings.config
+    config.parallel.shard_count(launch.size, ranks_on_node=1)
+    choose_device(config.trainer.device, launch)
     if config.trainer.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UserError("trainer.tensorboard=true needs the tensorboard package, which the tensorboard extra installs")
-    # Before the ranks meet: a first build of the cache may take longer than any collective may wait.
-    known = source.spec.elements if source else ()
-    dataset = load_dataset(config.data, config.model.cutoff, known, structures, parallel.timeout)
+    if config.run_dir and launch.rank == 0:
+        RunFolder(Path(config.run_dir).expanduser()).check()
+    return settings
+
+
+def training_data(settings: Settings, structures: Structures | None) -> Dataset:
+    config, known = settings.config, settings.source.spec.elements if settings.source else ()
+    dataset = load_dataset(config.data, config.model.cutoff, known, structures, config.parallel.timeout)
     if not any(map(config.loss.weight, labels := dataset.train.labels)):
         raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
-
-    with (
-        stop_requests(is_command) as stop_requested,
-        join(launch, config.trainer.device, parallel.timeout, needs_group=parallel.is_fsdp) as world,
-        tf32(config.trainer.tf32) if device.type == "cuda" else contextlib.nullcontext(),
-    ):
-        run = Run(config, request.preset, dataset, source, world)
-        del source
-        try:
-            run.carry_out(start_log, stop_requested, is_command)
-        except Stopped as stop:  # all ranks agreed on it, so they can part in good order first
-            stopped = Stopped(f"{stop}; repeat the command with run_dir={run.folder.path} to resume")
-    if stopped:
-        raise stopped
-    return run.config
+    return dataset

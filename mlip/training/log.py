@@ -11,9 +11,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mlip.errors import TrainingError, UserError
+from mlip.errors import is_explained
 from mlip.parallel.launcher import detect_launch
-from mlip.training.signals import Stopped
 
 StartLog = Callable[[Path], None]
 
@@ -35,6 +34,18 @@ class _Console(logging.Handler):
             stream.flush()
 
 
+class _LogFile(logging.FileHandler):
+    """A full disk is for the writes that matter to report."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 _console = _Console()
 
 
@@ -53,7 +64,7 @@ def log_file() -> Iterator[StartLog]:
     held.addFilter(lambda record: record.thread == thread or record.name == "mlip.parallel.watchdog")
 
     def start(path: Path) -> None:
-        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
         files.callback(file.close)
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         held.setTarget(file)
@@ -63,8 +74,7 @@ def log_file() -> Iterator[StartLog]:
     try:
         yield start
     except BaseException as error:
-        is_explained = isinstance(error, UserError | TrainingError | Stopped)
-        _package.error("%s", error, exc_info=not is_explained, extra={"file_only": True})
+        _package.error("%s", error, exc_info=not is_explained(error), extra={"file_only": True})
         raise
     finally:
         _package.removeHandler(held)

@@ -2,19 +2,19 @@
 
 import contextlib
 import logging
-import threading
 import time
 from dataclasses import dataclass
 from typing import Any
 
 from mlip.data.cache.frames import Frames
+from mlip.errors import StoppedTogether
 from mlip.models.file import ModelFile
 from mlip.optim.schedule import Schedule
+from mlip.signals import StopRequest, stop_request
 from mlip.training.checkpoints import Checkpoint, Progress, save_checkpoint
 from mlip.training.monitor import Monitor
 from mlip.training.records import Record
 from mlip.training.run_folder import RunFolder
-from mlip.training.signals import Stopped
 from mlip.training.trainer import NonFiniteLoss, Trainer
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,17 @@ class Loop:
     provenance: dict[str, Any]
     monitor: Monitor | None = None
 
-    def run(self, stop_requested: threading.Event) -> None:
+    def run(self) -> None:
         config, progress = self.trainer.config.trainer, self.progress
         if self.trainer.world.is_main:
+            self.folder.confirm()
             self.monitor = Monitor(self.folder.path, progress.step, progress.seconds, self._spent(), config.tensorboard)
         first_step, first_seconds = progress.step, progress.seconds
         try:
-            self._steps(stop_requested)
+            # Only once all ranks are here may one of them wait for the others before it stops.
+            self.trainer.world.gather(None)
+            with stop_request().postponed():
+                self._steps(stop_request())
         except NonFiniteLoss as error:
             if not progress.best_step:  # the step was not taken, so the average is still good
                 self._keep(self._model())
@@ -58,16 +62,14 @@ class Loop:
             waiting = 100 * self.trainer.data_seconds / seconds
             log.info("Took %d steps in %.1f s; waiting for data %.1f%%", steps, seconds, waiting)
 
-    def _steps(self, stop_requested: threading.Event) -> None:
+    def _steps(self, stop: StopRequest) -> None:
         """Every decision here is made from numbers that all ranks share, so they stay in step."""
         config, progress = self.trainer.config.trainer, self.progress
         validate_every = config.validate_every or self.trainer.plan.steps_per_epoch
         origin, saved_seconds = time.monotonic() - progress.seconds, progress.seconds
         while not is_over(progress, self.schedule, config.patience):
             factor = self.schedule.factor(progress.step, progress.seconds)
-            result = self.trainer.step(
-                progress.step, factor, lambda: (time.monotonic() - origin, stop_requested.is_set())
-            )
+            result = self.trainer.step(progress.step, factor, lambda: (time.monotonic() - origin, stop.is_set()))
             progress.step, progress.seconds = progress.step + 1, result.seconds
             progress.loss_sum += result.loss
             if self.monitor:
@@ -84,7 +86,7 @@ class Loop:
                 self._save()
                 saved_seconds = progress.seconds
             if result.stop_requested and not over:
-                raise Stopped(f"stopped at step {progress.step} with a checkpoint saved")
+                raise StoppedTogether(f"stopped at step {progress.step} with a checkpoint saved")
         if self._spent() < 1:
             log.info("Stopping early: no improvement in %d validations", progress.validations_since_best)
         if not progress.best_step:  # a resume whose budget was cut to before the first validation
@@ -106,16 +108,17 @@ class Loop:
             progress.best_loss, progress.best_step, progress.validations_since_best = metrics["loss"], progress.step, 0
             self._keep(model)
         if self.monitor:
+            self.folder.confirm()
             self.monitor.after_validation(row, is_best)
 
     def _save(self) -> None:
         trainer = self.trainer
         checkpoint = Checkpoint(self.folder.checkpoints / f"step-{self.progress.step}", self.progress, self.record)
         keep = trainer.config.trainer.keep_checkpoints
-        save_checkpoint(checkpoint, trainer.state(), self._model(), self.folder.model, keep, trainer.world)
+        save_checkpoint(checkpoint, trainer.state(), self._model(), self.folder, keep, trainer.world)
 
     def _keep(self, model: ModelFile) -> None:
-        self.trainer.world.on_main(lambda: model.save(self.folder.model))
+        self.trainer.world.on_main(lambda: self.folder.keep(model))
 
     def _model(self) -> ModelFile:
         return self.trainer.model(self.provenance | {"step": self.progress.step})

@@ -1,5 +1,6 @@
 """What a user sees of a run as it goes: a progress bar or plain lines, metrics.csv and TensorBoard."""
 
+import itertools
 import logging
 import sys
 from collections.abc import Mapping
@@ -7,7 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mlip.atomic import write_atomically
+from mlip.atomic import naming, write_atomically
+from mlip.evaluation.history import read_history
 from mlip.evaluation.metrics import METRICS
 from mlip.evaluation.tables import milli
 from mlip.quantities import LABELS
@@ -24,10 +26,7 @@ class Monitor:
 
     def __init__(self, folder: Path, step: int, seconds: float, spent: float, tensorboard: bool) -> None:
         self.table = folder / "metrics.csv"
-        # Rows after the checkpoint, a half-written one included, are about to be written again.
-        rows = self.table.read_text().splitlines(keepends=True)[1:] if self.table.exists() else []
-        rows = [row for row in rows if row.endswith("\n") and int(row.partition(",")[0]) <= step]
-        write_atomically(self.table, ",".join(COLUMNS) + "\n" + "".join(rows))
+        _rewind(self.table, step)
         self.board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -51,8 +50,8 @@ class Monitor:
             self._line(f"step {step}  training loss {loss:.4g}")
 
     def after_validation(self, row: Mapping[str, float], is_best: bool) -> None:
-        with self.table.open("a") as file:
-            file.write(",".join(f"{row[column]:.10g}" if column in row else "" for column in COLUMNS) + "\n")
+        with naming(self.table), self.table.open("a") as file:
+            file.write(_as_line(row))
         if self.board:
             for column in row.keys() - {"step"}:
                 self.board.add_scalar(column.replace("valid_", "valid/"), row[column], row["step"])
@@ -72,3 +71,17 @@ class Monitor:
         self.bar.close()
         if self.board:
             self.board.close()
+
+
+def _rewind(table: Path, step: int) -> None:
+    """Drop the rows after `step`, which are about to be written again."""
+    rows, is_all = read_history(table) if table.exists() else ([], True)
+    if not is_all or any(row.keys() - set(COLUMNS) for row in rows):
+        copies = (table.with_name(f"metrics-edited-{number}.csv") for number in itertools.count(1))
+        write_atomically(copy := next(path for path in copies if not path.exists()), table.read_bytes())
+        log.warning("%s holds more than mlip wrote there, so it is kept as %s", table, copy.name)
+    write_atomically(table, ",".join(COLUMNS) + "\n" + "".join(_as_line(row) for row in rows if row["step"] <= step))
+
+
+def _as_line(row: Mapping[str, float]) -> str:
+    return ",".join(f"{row[column]:.10g}" if column in row else "" for column in COLUMNS) + "\n"

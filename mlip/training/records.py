@@ -15,9 +15,10 @@ import mlip
 from mlip.config.schema import BUDGET, Config, dotted
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
-from mlip.models.file import MODEL_NAME, find_model, read_model
-from mlip.parallel.storage import checksum
+from mlip.models.file import MODEL_NAME, read_model
 from mlip.quantities import LABELS
+
+SOURCE_CHECKSUM = "init_from (checksum)"
 
 # Keys, or whole sections, that a resume may not change. With another loss, the best loss so far would mean nothing.
 _FIXED = ("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_")
@@ -37,9 +38,9 @@ class Record:
     inputs: dict[str, Any]  # the data and the starting model
 
     @classmethod
-    def of_run(cls, config: Config, preset: str | None, dataset: Dataset) -> "Record":
+    def of_run(cls, config: Config, preset: str | None, dataset: Dataset, source_checksum: int | None) -> "Record":
         inputs = {
-            "init_from (checksum)": checksum(find_model(config.init_from)) if config.init_from else None,
+            SOURCE_CHECKSUM: source_checksum,
             "training frames": len(dataset.train),
             "validation frames": len(dataset.valid),
             "data fingerprint": dataset.fingerprint,

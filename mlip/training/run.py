@@ -4,24 +4,23 @@ import contextlib
 import json
 import logging
 import math
-import threading
 from dataclasses import asdict, replace
 
 import yaml
 
 from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.atomic import write_atomically
-from mlip.config.schema import Config
 from mlip.data.dataset import Dataset, summary_lines
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
-from mlip.errors import UserError
+from mlip.errors import Stopped, UserError
 from mlip.evaluation.evaluate import evaluate
 from mlip.evaluation.scores import score_sets
 from mlip.evaluation.tables import error_tables
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.models.file import ModelFile, read_model
+from mlip.nn.layers import Role, parameter_roles
 from mlip.optim.schedule import Schedule
-from mlip.parallel.storage import load_slices
+from mlip.parallel.storage import load_slices, stored_names
 from mlip.parallel.world import World
 from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
@@ -29,6 +28,7 @@ from mlip.training.log import StartLog
 from mlip.training.loop import Loop, is_over
 from mlip.training.records import Record, provenance
 from mlip.training.run_folder import RunFolder
+from mlip.training.settings import Settings
 from mlip.training.start import adapted_model, new_model, trainable_potential
 from mlip.training.trainer import Trainer
 
@@ -36,33 +36,46 @@ log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(
-        self, config: Config, preset: str | None, dataset: Dataset, source: ModelFile | None, world: World
-    ) -> None:
-        self.dataset, self.source, self.world = dataset, source, world
+    def __init__(self, settings: Settings, preset: str | None, dataset: Dataset, world: World) -> None:
+        config, self.dataset, self.source, self.world = settings.config, dataset, settings.source, world
         self.folder = world.on_main(lambda: RunFolder.create(config.run_dir))
         batch_size = config.data.batch_size or default_batch_size(dataset.train.sizes)
         self.config = replace(config, run_dir=str(self.folder.path), data=replace(config.data, batch_size=batch_size))
-        self.record = Record.of_run(self.config, preset, dataset)
+        self.record = Record.of_run(self.config, preset, dataset, settings.source_checksum)
         self.plan = BatchPlan(len(dataset.train), batch_size, config.seed)
         self.schedule = Schedule.from_config(config.trainer, self.plan.steps_per_epoch)
         self.valid = dataset.valid if len(dataset.valid) else dataset.train
         self.tests = dataset.tests or {"valid" if len(dataset.valid) else "train": self.valid}
 
-    def carry_out(self, start_log: StartLog, stop_requested: threading.Event, is_command: bool) -> None:
+    def carry_out(self, start_log: StartLog, is_command: bool) -> None:
         config, world, folder = self.config, self.world, self.folder
         if world.on_main(self._is_finished):
             log.info("The run in %s is finished; nothing was changed. A longer budget carries it on.", folder.path)
             return
         with contextlib.ExitStack() as held:
-            checkpoint = world.on_main(lambda: self._claim_folder(held, start_log))
-            for line in summary_lines(self.dataset):
-                log.info(line)
-            self._loop(checkpoint, is_command).run(stop_requested)
-            best = world.on_main(lambda: read_model(folder.model))
-            log.info("Errors of the best model, from step %d:", best.provenance["step"])
-            evaluate(self._calculator(best), self.tests, folder.path, world, config.data.max_atoms)
+            try:
+                checkpoint = world.on_main(lambda: self._claim_folder(held, start_log))
+                for line in summary_lines(self.dataset):
+                    log.info(line)
+                self._loop(checkpoint, is_command).run()
+                best = world.on_main(self._best_model)
+                log.info("Errors of the best model, from step %d:", best.provenance["step"])
+                evaluate(
+                    self._calculator(best),
+                    self.tests,
+                    folder.path,
+                    world,
+                    config.data.max_atoms,
+                    confirm=folder.confirm,
+                )
+            except Stopped as stop:
+                reason = str(stop).partition(";")[0]
+                raise type(stop)(f"{reason}; repeat the command with run_dir={folder.path} to resume") from None
             log.info("Model: %s", folder.model)
+
+    def _best_model(self) -> ModelFile:
+        self.folder.confirm()
+        return read_model(self.folder.model)
 
     def _calculator(self, model: ModelFile) -> MLIPCalculator:
         return MLIPCalculator(model, device=str(self.world.device), dtype=self.config.inference_precision)
@@ -111,7 +124,7 @@ class Run:
             log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
         else:
             model = new_model(config, dataset)
-        has_new_elements = self.source is not None and model.spec.elements != self.source.spec.elements
+        has_new_elements = self._has_new_elements(model, checkpoint)
         self.source = None  # or every rank would keep a whole model beside its shard
         potential = trainable_potential(model, config, has_new_elements).to(world.device)
         compile_if_wanted(potential, config, self.schedule)
@@ -123,6 +136,15 @@ class Run:
         self._describe(trainer)
         progress = checkpoint.progress if checkpoint else Progress()
         return Loop(trainer, self.schedule, progress, self.valid, self.folder, self.record, provenance(config, dataset))
+
+    def _has_new_elements(self, model: ModelFile, checkpoint: Checkpoint | None) -> bool:
+        """Beyond those of `init_from`, where that decides what is trained. A checkpoint averages only what is."""
+        if self.source is None or self.config.finetune == "full":
+            return False
+        if checkpoint is None:
+            return model.spec.elements != self.source.spec.elements
+        tables = [name for name, role in parameter_roles(model.potential()).items() if role is Role.TABLE]
+        return {f"average/{name}" for name in tables} <= stored_names(checkpoint.folder)
 
     def _describe(self, trainer: Trainer) -> None:
         config, world, shards = self.config, self.world, trainer.strategy.shards

@@ -9,10 +9,11 @@ from typing import Any
 from mlip.config.overrides import Request, shipped
 from mlip.config.schema import BUDGET, Config, ModelConfig, build_config, build_section, foreign_keys
 from mlip.errors import UserError
-from mlip.models.file import ModelFile, read_model
+from mlip.models.file import MODEL_NAME, ModelFile, find_model, read_model
 from mlip.optim.roles import check_mup
-from mlip.training.checkpoints import newest_record
-from mlip.training.records import Record
+from mlip.parallel.storage import checksum
+from mlip.training.checkpoints import Checkpoint, glance_at_newest
+from mlip.training.records import SOURCE_CHECKSUM, Record
 from mlip.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -23,20 +24,49 @@ _OF_THE_JOB = ("run_dir", "data.cache_dir", "trainer.device", "parallel.")
 _GROUPS = (BUDGET, ("trainer.precision", "parallel.mixed_precision"))
 
 
-def resolve(request: Request) -> tuple[Config, ModelFile | None]:
-    """The config, and the model that `init_from` names."""
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    config: Config
+    record: Record | None  # of the run that is resumed
+    # With `init_from`: that model or, on a resume, the checkpoint's, which has its architecture and its elements.
+    source: ModelFile | None
+    source_checksum: int | None  # of the file that the run began with
+
+
+def resolve(request: Request) -> Settings:
     values, run_dir = dict(request.values), request.values.get("run_dir")
-    if run_dir and (record := newest_record(RunFolder(Path(run_dir).expanduser()).checkpoints)):
-        values = _over_record(request, record)
+    checkpoint = glance_at_newest(RunFolder(Path(run_dir).expanduser()).checkpoints) if run_dir else None
+    if checkpoint:
+        values = _over_record(request, checkpoint.record)
     values.setdefault("data.path", str(shipped("data/methanol")))
-    source = read_model(values["init_from"]) if values.get("init_from") else None
+    source, source_checksum = _source(values["init_from"], checkpoint) if values.get("init_from") else (None, None)
     # A preset may be meant for another architecture, and the rest of it still applies.
     name = source.spec.arguments.name if source else values.get("model.name", ModelConfig.name)
     for key in foreign_keys(name, values).keys() - request.typed:
         del values[key]
     config = build_config(_with_architecture_of(source, values, request) if source else values)
     check_mup(config.model, config.optimizer)
-    return config, source
+    return Settings(config, checkpoint.record if checkpoint else None, source, source_checksum)
+
+
+def _source(init_from: str, checkpoint: Checkpoint | None) -> tuple[ModelFile, int]:
+    """A resume needs nothing of the file that the run began with. It is refused only if it names another."""
+    if checkpoint and (recorded := checkpoint.record.inputs[SOURCE_CHECKSUM]) is not None:
+        model = read_model(checkpoint.folder)
+        began_with = checkpoint.record.settings.get("init_from") or model.provenance["init_from"]["model"]
+        if _model_path(init_from) == _model_path(began_with):
+            try:
+                fate = "" if checksum(find_model(init_from)) == recorded else "has changed"
+            except (UserError, OSError):
+                fate = "is gone"
+            if fate:
+                log.warning("init_from=%s %s since the run began; it carries on from its checkpoint", init_from, fate)
+            return model, recorded
+    return read_model(init_from), checksum(find_model(init_from))
+
+
+def _model_path(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path)).removesuffix(f"/{MODEL_NAME}")
 
 
 def _over_record(request: Request, record: Record) -> dict[str, Any]:

@@ -232,7 +232,6 @@ def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
         "data.max_atoms=5": "no MODEL",
         "a.safetensors --datadir data seed=1": "takes data.KEY=VALUE",
         "a.safetensors --datadir methane.xyz": "the set methane has C, which the model does not know",
-        "a.safetensors --datadir data --output data": "would be read as data",
         "a.safetensors --datadir data --output a.safetensors": "cannot write in",
         f"{five_steps} --output {five_steps}": "is a run's folder",
     }

@@ -88,8 +88,14 @@ def calls(monkeypatch):
     """Rank 1 of 2 on a pretended machine with GPUs; rank 0 has the one called A."""
     calls, store = [], dist.HashStore()
     store.set("place/0", "node A")
-    monkeypatch.setattr(world_module, "_meet", lambda *_: store)
-    monkeypatch.setattr(world_module, "_watched", lambda *_: contextlib.nullcontext())
+    watchdog = SimpleNamespace(
+        launch=Launch("srun", 1, 2, 1, 2),
+        board=SimpleNamespace(connect=lambda: store),
+        ask=lambda function: function(store),
+        roll_call=lambda name, answer="": store.set(f"{name}/1", answer),
+    )
+    monkeypatch.setattr(world_module, "watched", lambda *_: contextlib.nullcontext(watchdog))
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="AB"[device.index]))
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: calls.append(("set_device", device)))
     monkeypatch.setattr(
@@ -110,6 +116,12 @@ def test_tasks_that_see_the_same_single_gpu_are_refused(monkeypatch, calls):
     with pytest.raises(UserError, match="2 ranks would share 1 GPU"), join(Launch("srun", 1, 2, 1, 2)):
         pass
     assert [name for name, _ in calls] == ["set_device"]
+
+
+def test_a_rank_without_the_others_gpu_is_refused(calls):
+    with pytest.raises(UserError, match=r"rank 1 on .* has no GPU"), join(Launch("srun", 1, 2, 1, 2), "cpu"):
+        pass
+    assert not calls
 
 
 def test_a_rank_that_never_comes_gives_a_timeout_with_a_hint(capsys):

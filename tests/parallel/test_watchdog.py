@@ -1,36 +1,172 @@
+"""No rank waits for ever: for one that is frozen, stuck or cut off, or after a signal."""
+
+import contextlib
 import os
-import threading
+import re
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
-import torch.distributed as dist
 
-from mlip.parallel import watchdog
-from mlip.parallel.watchdog import Watchdog
+from tests.faults import PHASES, Fault, finished, launched
+from tests.ranks import ROOT, wait_for
+from tests.samples import arguments, train
 
-
-@pytest.fixture
-def exited(monkeypatch):
-    exited = threading.Event()
-
-    def leave(status):
-        exited.set()
-        threading.Event().wait()  # as the real one, it does not return
-
-    monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(os, "_exit", leave)
-    return exited
+TIMEOUT = 12
+SETTINGS = ["trainer.device=cpu", "trainer.checkpoint_every=1", "trainer.max_steps=5", "data.max_atoms=8"]
 
 
-def test_a_silent_neighbour_ends_a_rank_that_is_stuck(exited, caplog):
-    Watchdog(dist.HashStore(), 0, 2)
-    assert exited.wait(10)
-    assert "rank 1 stopped answering" in caplog.text
+def command(data, folder, *overrides):
+    return ["train", *arguments(data, folder / "run", *SETTINGS, *overrides)]
 
 
-def test_only_the_first_failure_is_the_cause(exited):
-    store = dist.HashStore()
-    first, second = Watchdog(store, 0, 2), Watchdog(store, 1, 2)
-    assert not exited.wait(0.6)
-    first.stop()
-    assert second.report("out of memory") is None
-    assert first.report("connection reset") == "rank 1: out of memory"
+@contextlib.contextmanager
+def all_at_once(cases, data, home, ranks=2):
+    """A job for each fault and its overrides. Each starts once the last fault has struck: only waits overlap."""
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for number, (fault, *overrides) in enumerate(cases):
+            words = command(data, home / str(number), *overrides)
+            job = stack.enter_context(launched(*[words] * ranks, logs=home / str(number), fault=fault))
+            wait_for(lambda job=job: job.has_struck() or job.status(timeout=0) is not None)
+            jobs.append((fault, words, job))
+        yield jobs
+
+
+def assert_names_the_rank(job, rank, silent):
+    assert job.status(rank, TIMEOUT + 30) == 1, job.log(rank)
+    (message,) = re.findall("(?m)^error: .*", job.log(rank))
+    assert re.search(f"first cause: (gave up waiting for )?rank {silent} .*parallel.timeout", message), job.log(rank)
+    assert "Traceback" not in job.log(rank)
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_named_and_the_same_command_resumes(small_data, tmp_path):
+    cases = [
+        (Fault(phase, rank=rank), f"parallel={strategy}", f"parallel.timeout={TIMEOUT}")
+        for rank in (0, 1)
+        for phase in ("first moment", "opening the port", "reading data", "forming the group", "step", "checkpoint")
+        for strategy in (("ddp", "fsdp1", "fsdp2") if list(PHASES).index(phase) > 2 else ("ddp",))
+    ]
+    with all_at_once(cases, small_data, tmp_path) as jobs:
+        for fault, _, job in jobs:
+            assert_names_the_rank(job, 1 - fault.rank, fault.rank)
+            assert job.seconds_to_last_words(1 - fault.rank) < TIMEOUT + 30
+    models = set()
+    for fault, words, job in jobs:
+        if fault.phase in ("step", "checkpoint"):
+            resumed = finished(words, words, logs=job.logs)
+            assert resumed.statuses() == [0, 0] and "Resuming from" in resumed.log(), resumed.log()
+            models.add((words[-2], (job.logs / "run/model.safetensors").read_bytes()))
+    assert len(models) == 3  # one for each strategy
+
+
+@pytest.mark.slow
+def test_of_three_ranks_the_one_that_is_frozen_or_stuck_is_named(small_data, tmp_path):
+    faults = [Fault("step", rank=1), Fault("step", None, 2), Fault("reading data", None, 1)]
+    with all_at_once([(fault, f"parallel.timeout={TIMEOUT}") for fault in faults], small_data, tmp_path, 3) as jobs:
+        for fault, _, job in jobs:
+            for rank in {0, 1, 2} - {fault.rank}:
+                assert_names_the_rank(job, rank, fault.rank)
+            assert fault.signal or job.status(fault.rank, 20) == 1
+
+
+def test_a_short_pause_harms_nothing(small_data, tmp_path):
+    with all_at_once([(Fault("step"),)], small_data, tmp_path) as [(_, _, job)]:
+        time.sleep(1.5)
+        job.signal(signal.SIGCONT)
+        assert job.statuses() == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_signal_to_any_rank_in_any_phase_stops_all(small_data, tmp_path):
+    numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP
+    places = [(phase, rank) for phase in PHASES for rank in (0, 1) if (phase, rank) != ("report", 1)]
+    cases = [
+        (Fault(phase, numbers[number % 4], rank), f"parallel={('ddp', 'fsdp1', 'fsdp2')[number % 3]}")
+        for number, (phase, rank) in enumerate(places)
+    ]
+    with all_at_once(cases, small_data, tmp_path) as jobs:
+        for fault, _, job in jobs:
+            assert job.statuses(30) == [75, 75], (fault, job.log(0), job.log(1))
+            for rank in (0, 1):
+                assert job.seconds_to_last_words(rank) < 30 and "Traceback" not in job.log(rank), fault
+    assert train(small_data, jobs[-1][2].logs / "run", *SETTINGS) == 0
+    assert (jobs[-1][2].logs / "run/report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_for_a_frozen_one_obeys_a_signal(small_data, tmp_path):
+    faults = [Fault(phase, rank=rank) for phase in ("first moment", "building", "step") for rank in (0, 1)]
+    with all_at_once([(fault,) for fault in faults], small_data, tmp_path) as jobs:
+        wait_for(lambda: all("waits for" in job.log(1 - fault.rank) for fault, _, job in jobs))
+        deadline = time.monotonic() + 30
+        for fault, _, job in jobs:
+            job.signal(signal.SIGTERM, 1 - fault.rank)
+        for fault, _, job in jobs:
+            assert job.status(1 - fault.rank, deadline - time.monotonic()) == 75, (fault, job.log(1 - fault.rank))
+
+
+def test_a_signal_stops_every_rank_of_an_evaluation(small_data, tmp_path):
+    assert train(small_data, tmp_path / "run", "trainer.max_steps=1") == 0
+    words = ["evaluate", tmp_path / "run", "--output", tmp_path / "out", "--device", "cpu", "data.max_atoms=8"]
+    job = finished(words, words, logs=tmp_path, fault=Fault("evaluation", signal.SIGTERM, 1))
+    assert job.statuses() == [75, 75]
+    assert not list(tmp_path.glob("out/[!.]*"))
+
+
+@contextlib.contextmanager
+def two_networks():
+    """Yields the words that run a command in each of two network namespaces, which one cable joins."""
+    names = [f"mlip-{os.getpid()}-{rank}" for rank in (0, 1)]
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True, capture_output=True)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                stack.callback(ip, "netns", "delete", name)
+            ip("link", "add", "cable", "netns", names[0], "type", "veth", "peer", "name", "cable", "netns", names[1])
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces cannot be made here")
+        for rank, name in enumerate(names):
+            ip("-n", name, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "cable")
+            ip("-n", name, "link", "set", "lo", "up")
+            ip("-n", name, "link", "set", "cable", "up")
+        yield [["ip", "netns", "exec", name] for name in names]
+
+
+@pytest.mark.slow
+def test_a_cut_network_ends_both_ranks_and_the_same_command_resumes(small_data, tmp_path):
+    words = command(small_data, tmp_path, "parallel=fsdp2", f"parallel.timeout={TIMEOUT}", "trainer.max_steps=9999")
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "20000", "GLOO_SOCKET_IFNAME": "cable"}
+
+    def start(stack):
+        processes = []
+        for rank, inside in enumerate(networks):
+            log = stack.enter_context((tmp_path / str(rank)).open("w"))
+            options = {"cwd": ROOT, "env": os.environ | shared | {"RANK": str(rank)}, "stdout": log, "stderr": log}
+            process = subprocess.Popen([*inside, sys.executable, "-m", "mlip", *words], **options)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        return processes
+
+    with two_networks() as networks, contextlib.ExitStack() as stack:
+        processes = start(stack)
+        wait_for((tmp_path / "run/model.safetensors").exists)
+        subprocess.run([*networks[1], "ip", "link", "set", "cable", "down"], check=True)
+        deadline = time.monotonic() + TIMEOUT + 30
+        for rank, process in enumerate(processes):
+            assert process.wait(deadline - time.monotonic()) == 1
+            (message,) = re.findall("(?m)^error: .*", (tmp_path / str(rank)).read_text())
+            assert f"rank {1 - rank} stopped answering" in message
+        subprocess.run([*networks[1], "ip", "link", "set", "cable", "up"], check=True)
+        processes = start(stack)
+        wait_for(lambda: "Training:" in (tmp_path / "0").read_text() or processes[0].poll() is not None)
+        processes[1].terminate()
+        assert [process.wait(30) for process in processes] == [75, 75]
+        assert "Resuming from" in (tmp_path / "0").read_text()

@@ -1,10 +1,14 @@
 """Signals, kills and changes of layout, done to real ranks."""
 
+import os
+import pty
 import signal
+import subprocess
+import sys
 
 import pytest
 
-from tests.ranks import run_ranks, started, torchrun, wait_for
+from tests.ranks import ROOT, run_ranks, started, torchrun, wait_for
 from tests.samples import arguments, difference, train, weights
 from tests.soak import soak
 
@@ -67,6 +71,24 @@ def test_killing_one_rank_ends_the_other_and_does_not_block_the_resume(victim, s
     assert train(small_data, tmp_path / "run", "trainer.max_steps=12") == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "status"), [([], 75), (["nohup"], 0)])
+def test_a_closed_terminal_saves_and_stops_unless_under_nohup(before, status, small_data, tmp_path):
+    folder, (screen, terminal) = tmp_path / "run", pty.openpty()
+    words = [sys.executable, ROOT / "train.py", *arguments(small_data, folder, "trainer.max_steps=40")]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    command = ["env", "--default-signal=HUP", "setsid", "--ctty", *before, *words]
+    with subprocess.Popen(command, cwd=tmp_path, **streams) as process:
+        os.close(terminal)
+        try:
+            wait_for((folder / "model.safetensors").exists)
+            os.close(screen)
+            assert process.wait(60) == status
+        finally:
+            process.kill()
+    assert list(folder.glob("checkpoints/step-*"))
+
+
 FAILS_ON_RANK_1 = """
 import os, sys
 from mlip.cli.main import main
@@ -87,5 +109,5 @@ def test_the_log_shows_the_first_cause_of_another_ranks_failure(small_data, tmp_
 
 @pytest.mark.slow
 def test_a_short_soak(tmp_path):
-    soak(tmp_path, 3, "trainer.device=cpu")
-    assert (tmp_path / "run/train.log").read_text().count("Training:") == 4
+    soak(tmp_path, 4, "trainer.device=cpu")
+    assert (tmp_path / "run/train.log").read_text().count("Training:") == 5

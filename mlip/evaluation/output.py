@@ -1,0 +1,93 @@
+"""The files of an evaluation: they replace only an earlier evaluation's, and all together."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mlip.errors import TrainingError, UserError
+from mlip.signals import stop_request
+
+# How each file begins when this package wrote it, in any release. metrics.json marks the set as whole, so it is last.
+RESULTS = {
+    "predictions.xyz": rb"\d+\r?\n[^\n]*\bMLIP_set=",
+    "ranking.csv": rb"(\xef\xbb\xbf)?index,origin,forces_std,",
+    "report.html": rb"(?s).{0,2000}\xc2\xb7 mlip</title>",
+    "metrics.json": rb'\{\s*"(\\.|[^"\\])*":\s*\{\s*"frames":',
+}
+_DRAFTS = ".evaluation-"
+
+
+def foreign_files(folder: Path, beginnings: Mapping[str, bytes]) -> list[str]:
+    """The names under which the folder holds something that does not begin as this package's file does."""
+    foreign = []
+    for name, beginning in beginnings.items():
+        try:
+            with (folder / name).open("rb") as file:
+                head = file.read(1 << 21)
+            if head and not re.match(beginning, head):
+                foreign.append(name)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            foreign.append(name)
+    return foreign
+
+
+def refuse_foreign_files(folder: Path, beginnings: Mapping[str, bytes], setting: str) -> None:
+    if foreign := foreign_files(folder, beginnings):
+        raise UserError(
+            f"{folder} holds {', '.join(foreign)}, which mlip did not write and would replace; "
+            f"move {'them' if foreign[1:] else 'it'}, or choose another {setting}"
+        )
+
+
+def prepare_output(output: Path, data: str) -> None:
+    try:
+        if (output / "train.log").exists() or (output / "checkpoints").is_dir():
+            raise UserError(
+                f"{output} is a run's folder, with results of its own; use --output {output / 'evaluation'}"
+            )
+        if data and (source := Path(data).resolve()).parent == output.resolve() and source.name in RESULTS:
+            raise UserError(f"{data} would be replaced by its own evaluation; choose another --output")
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    except OSError as error:
+        raise UserError(f"cannot write in {output} ({error.strerror}); choose another --output") from error
+    refuse_foreign_files(output, RESULTS, "--output")
+    remove_drafts(output, older_than=24 * 3600)
+
+
+@contextlib.contextmanager
+def draft_in(output: Path) -> Iterator[Path]:
+    """A hidden folder that is this evaluation's alone."""
+    with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=output, ignore_cleanup_errors=True) as draft:
+        yield Path(draft)
+
+
+def remove_drafts(output: Path, older_than: float) -> None:
+    """Those of killed evaluations, known by the seconds since they were last written to."""
+    for draft in output.glob(f"{_DRAFTS}*"):
+        with contextlib.suppress(OSError):
+            if all(abs(time.time() - path.stat().st_mtime) >= older_than for path in (draft, *draft.iterdir())):
+                shutil.rmtree(draft)
+
+
+def publish(draft: Path) -> None:
+    """Move a draft's files to the folder above it. The old ones go first, so that not even a kill leaves a mixture."""
+    output = draft.parent
+    try:
+        with stop_request().postponed(), FileLock(output / ".results.lock", timeout=20):
+            names = [path.name for path in draft.iterdir()]  # fails if the folder has been removed and made anew
+            refuse_foreign_files(output, RESULTS, "folder")
+            for name in reversed(RESULTS):
+                (output / name).unlink(missing_ok=True)
+            for name in filter(names.__contains__, RESULTS):
+                (draft / name).replace(output / name)
+    except Timeout:
+        raise TrainingError(f"another evaluation has stalled while writing in {output}; end it") from None

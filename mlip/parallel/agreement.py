@@ -1,0 +1,53 @@
+"""Ranks that differ in their data, settings or code would compute nonsense together, so they compare first."""
+
+import socket
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+import mlip
+from mlip.data.cache.frames import Frames
+from mlip.errors import UserError
+from mlip.models.file import ModelFile
+from mlip.parallel.world import World
+from mlip.text import counted
+
+
+def check_agreement(
+    world: World, settings: Mapping[str, Any], sets: Mapping[str, Frames], models: Sequence[ModelFile] = ()
+) -> None:
+    """All ranks call this, and all raise if any differs from rank 0."""
+    if world.size == 1:
+        return
+    mine = {"mlip version": mlip.__version__, "mlip source checksum": _source_checksum()}
+    mine |= {"torch version": torch.__version__.partition("+")[0], **settings}
+    mine |= {
+        f"data ({name})": f"{counted(len(one), 'frame')} with fingerprint {one.fingerprint}"
+        for name, one in sets.items()
+    }
+    mine |= {f"model {number} (checksum)": _model_checksum(model) for number, model in enumerate(models, 1)}
+    first = world.on_main(lambda: mine)
+    differences = [
+        f"  {key}: rank 0 has {first.get(key, 'none')}, rank {world.rank} has {mine.get(key, 'none')}"
+        for key in first | mine
+        if first.get(key) != mine.get(key)
+    ]
+    text = f"rank {world.rank} on {socket.gethostname()} differs from rank 0:\n" + "\n".join(differences)
+    if found := [text for text in world.gather(text if differences else "") if text]:
+        others = f"\nSo do {counted(len(found) - 1, 'more rank')}." if found[1:] else ""
+        raise UserError(f"{found[0]}{others}\nGive every rank the same data, command and installation")
+
+
+def _model_checksum(model: ModelFile) -> int:
+    return zlib.crc32(
+        repr(model.spec).encode() + save({name: one.cpu().clone() for name, one in model.tensors.items()})
+    )
+
+
+def _source_checksum() -> int:
+    """Two checkouts can have one version number."""
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(mlip.__file__).parent.rglob("*.py"))))
