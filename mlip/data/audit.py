@@ -2,20 +2,55 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from ase.units import GPa
 
 from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
+from mlip.data.readers.recognition import PassedOver, own_predictions
 from mlip.data.readers.sources import Source
 from mlip.data.sampling.splits import Splits
 from mlip.data.statistics import energy_residuals, fit_reference_energies
-from mlip.text import counted
+from mlip.text import counted, printable
 
 SAMPLE = 10_000  # frames that a test of a trend looks at
+SHOWN = 5  # files that a warning names
 NOBLE_GASES = {2, 10, 18, 36, 54, 86}
 _LOOKS_LIKE = {"energy": "energ|^e$|^e_?(tot|pot|dft)", "forces": "forc|grad|^f$|frc", "stress": "stress|viri"}
+
+
+def audit_files(passed_over: dict[str, PassedOver]) -> Iterator[str]:
+    """What was not read though it may be frames, and what was there more than once."""
+    if doubts := [f"{name}: {why.reason}" for name, why in passed_over.items() if why.may_be_frames]:
+        yield f"Passed over {counted(len(doubts), 'path')} that may hold frames. {_first_few(doubts)}"
+    if copies := [f"{name} is {why.reason}" for name, why in passed_over.items() if why.is_copy]:
+        yield f"Passed over {counted(len(copies), 'duplicate')}, so that the frames count once. {_first_few(copies)}"
+
+
+def audit_predictions(sources: list[Source], config: DataConfig) -> Iterator[str]:
+    """A folder's predictions are read only for want of other data, or by the earlier scan."""
+    paths = (Path(source.path) for source in sources if source.format.name == "xyz")
+    if Path(config.path).expanduser().is_dir() and (path := next(filter(own_predictions, paths), None)):
+        yield f"The data includes {path}, which mlip wrote; if that is not meant, give --datadir the data itself"
+
+
+def audit_cutoff(frames: Frames, cutoff: float) -> Iterator[str]:
+    """A model learns nothing from an atom with no neighbour. An atom alone in a box is meant to have none."""
+    is_reference = frames.column("lone") | ((frames.sizes == 1) & (frames.column("volume") > 200))
+    frames = frames.select(~is_reference)
+    if not len(frames) or 2 * frames.pairs.sum() > 10 * frames.sizes.sum():  # too many pairs to be worth reading
+        return
+    sample = frames.select(np.linspace(0, len(frames) - 1, min(len(frames), 500)).astype(int))
+    pairs = frames.store.gather("pairs", frames.store.table[sample.rows])
+    first_atoms = np.cumsum(sample.sizes) - sample.sizes
+    paired = np.count_nonzero(np.bincount((pairs + first_atoms.repeat(sample.pairs)[:, None]).ravel()))
+    if (share := 1 - paired / sample.sizes.sum()) > 0.5:
+        yield (
+            f"{share:.0%} of the atoms have no neighbour within the cutoff of {cutoff:g} Å, so a model gives them no "
+            "force; raise model.cutoff, or set data.length_unit if the positions are not in Å"
+        )
 
 
 def audit_reading(frames: Frames, keys: dict[str, list[str]]) -> Iterator[str]:
@@ -37,7 +72,7 @@ def audit_reading(frames: Frames, keys: dict[str, list[str]]) -> Iterator[str]:
             unused = [key for key in record["present"] if re.search(pattern, key.lower()) and "weight" not in key]
             if label not in used and unused:
                 yield (
-                    f"{record['name']}: no key was taken for the {label}, though it has {', '.join(unused)}; "
+                    f"{record['name']}: no key was taken for the {label}, though it has {', '.join(unused)[:300]}; "
                     f"if that is the label, name it with data.{label}_key"
                 )
                 break
@@ -122,6 +157,11 @@ def find_outliers(frames: Frames) -> list[tuple[str, str]]:
             flag(values, max(least, 15 * float(np.median(values[has]))), text)
     flag(-frames.column("shortest_ratio"), -0.4, "two atoms {:.2f} Å apart", frames.column("shortest"))
     return [(frames.origin(index), ", ".join(reasons)) for index, reasons in found.items()]
+
+
+def _first_few(findings: list[str]) -> str:
+    rest = [f"mlip inspect lists {len(findings) - SHOWN:,} more"] if len(findings) > SHOWN else []
+    return printable(". ".join([*findings[:SHOWN], *rest]))
 
 
 def _check_stress(frames: Frames) -> Iterator[str]:

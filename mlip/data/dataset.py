@@ -2,16 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ase.data import chemical_symbols
 
 from mlip.config.schema import DataConfig
-from mlip.data.audit import audit_labels, audit_reading, audit_splits
-from mlip.data.cache.build import PATIENCE, open_cache
+from mlip.data.audit import audit_cutoff, audit_files, audit_labels, audit_predictions, audit_reading, audit_splits
+from mlip.data.cache.build import PATIENCE, cache_root, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.files import find_sources
+from mlip.data.readers.recognition import PassedOver
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
 from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
@@ -42,23 +43,29 @@ def load_dataset(
     known_elements: Iterable[int] = (),
     structures: Structures | None = None,
     patience: float = PATIENCE,
+    earlier_scan: bool = False,
 ) -> Dataset:
     """The data for a training run, from `structures` or else from `config.path`.
 
-    `known_elements`, those of a model to start from, need no training frames. `patience` is `open_cache`'s.
+    `known_elements`, those of a model to start from, need no training frames. `patience` is `open_cache`'s, and
+    `earlier_scan` is `find_sources`'s.
     """
-    dataset = survey_dataset(config, cutoff, structures, patience)
-    check_trainable(dataset, known_elements)
-    for warning in dataset.warnings:
+    dataset = survey_dataset(config, cutoff, structures, patience, earlier_scan)
+    for warning in dataset.warnings:  # first, since a file that was passed over may be why there is nothing to train on
         logger.warning(warning)
+    check_trainable(dataset, known_elements)
     return dataset
 
 
 def survey_dataset(
-    config: DataConfig, cutoff: float, structures: Structures | None = None, patience: float = PATIENCE
+    config: DataConfig,
+    cutoff: float,
+    structures: Structures | None = None,
+    patience: float = PATIENCE,
+    earlier_scan: bool = False,
 ) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
-    sources, passed_over = find_sources(config.path) if structures is None else (sources_in_memory(structures), {})
+    sources, passed_over = _sources(config, structures, earlier_scan)
     frames = _read_frames(sources, config, cutoff, patience)
     splits = split_frames(frames, sources, config)
     if len(splits.unlabelled) == len(frames):
@@ -71,15 +78,22 @@ def survey_dataset(
     energies = zip(lone.composition().indices.tolist(), lone.column("energy").tolist(), strict=True)
     statistics = compute_statistics(splits.train, dict(sorted(energies, reverse=True)))
     keys = keys_used(frames)
-    warnings = [*audit_reading(frames, keys), *audit_labels(frames, sources), *audit_splits(splits, config)]
-    return Dataset(frames, statistics, sources, passed_over, keys, warnings, **vars(splits))
+    warnings = [
+        *audit_files(passed_over),
+        *_audit_frames(frames, sources, config, cutoff),
+        *audit_splits(splits, config),
+    ]
+    reasons = {name: why.reason for name, why in passed_over.items()}
+    return Dataset(frames, statistics, sources, reasons, keys, warnings, **vars(splits))
 
 
-def load_sets(config: DataConfig, cutoff: float, structures: Structures | None = None) -> dict[str, Frames]:
+def load_sets(
+    config: DataConfig, cutoff: float, structures: Structures | None = None, patience: float = PATIENCE
+) -> dict[str, Frames]:
     """Every data file, or list of structures, as a set of its own, with or without labels."""
-    sources, _ = find_sources(config.path) if structures is None else (sources_in_memory(structures), {})
-    frames = _read_frames(sources, config, cutoff)
-    for warning in [*audit_reading(frames, keys_used(frames)), *audit_labels(frames, sources)]:
+    sources, passed_over = _sources(config, structures)
+    frames = _read_frames(sources, config, cutoff, patience)
+    for warning in [*audit_files(passed_over), *_audit_frames(frames, sources, config, cutoff)]:
         logger.warning(warning)
     sets = zip(set_names(sources), by_source(frames, list(range(len(sources)))), strict=True)
     return {name: part for name, part in sets if len(part)}
@@ -135,6 +149,21 @@ def summary_lines(dataset: Dataset) -> list[str]:
     return lines
 
 
+def _sources(
+    config: DataConfig, structures: Structures | None, earlier_scan: bool = False
+) -> tuple[list[Source], dict[str, PassedOver]]:
+    if structures is not None:
+        return sources_in_memory(structures), {}
+    return find_sources(config.path, earlier_scan, digests=cache_root(config) / ".digests")
+
+
+def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> Iterator[str]:
+    yield from audit_predictions(sources, config)
+    yield from audit_reading(frames, keys_used(frames))
+    yield from audit_labels(frames, sources)
+    yield from audit_cutoff(frames, cutoff)
+
+
 def _read_frames(sources: list[Source], config: DataConfig, cutoff: float, patience: float = PATIENCE) -> Frames:
     frames = Frames(open_cache(sources, config, cutoff, patience))
     records = frames.store.manifest["sources"]
@@ -153,4 +182,4 @@ def _read_frames(sources: list[Source], config: DataConfig, cutoff: float, patie
 
 def _keys_present(frames: Frames) -> str:
     present = sorted({key for record in frames.store.manifest["sources"] for key in record["present"]})
-    return f"The keys present are {', '.join(present[:60]) or 'none'}"
+    return f"The keys present are {', '.join(key[:60] for key in present[:60]) or 'none'}"

@@ -124,12 +124,11 @@ def test_other_files_are_passed_over_and_listed(tmp_path):
     for name in others:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(b"\x00\xff job 12\n")
-    shutil.copy(data, tmp_path / "run" / "predictions.xyz")
     shutil.copy(data, tmp_path / "a.xyz.bak")
     (tmp_path / "loop").symlink_to(tmp_path)
     dataset = load(tmp_path)
     assert len(dataset.frames) == 3
-    assert set(dataset.passed_over) == {*others[:5], "run", "a.xyz.bak", "loop"}
+    assert set(dataset.passed_over) == {*others, "a.xyz.bak", "loop"}
     assert len(load(tmp_path / "a.xyz.bak").frames) == 3
 
 

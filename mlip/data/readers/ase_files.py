@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from mlip.data.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansion
 from mlip.data.readers.raw import RawFrame
 from mlip.errors import UserError
 from mlip.quantities import LABELS
 
 _PER_ATOM = {label.name: label.per_atom for label in LABELS} | {"free_energy": False}
+_DB_TABLES = ("systems", "information", "species", "keys", "text_key_values", "number_key_values")
 
 
 def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
@@ -48,9 +51,12 @@ def read_atoms(atoms: Atoms) -> RawFrame:
 def read_traj(path: str) -> Iterator[RawFrame]:
     from ase.io.trajectory import TrajectoryReader
 
-    with TrajectoryReader(path) as trajectory:  # unlike `ase.io.read`, it cannot fall back on the old pickle format
-        for index in range(len(trajectory)):
-            yield from_atoms(trajectory[index])
+    try:
+        with TrajectoryReader(path) as trajectory:  # unlike `ase.io.read`, it cannot fall back on the old pickle format
+            for index in range(len(trajectory)):
+                yield from_atoms(trajectory[index])
+    except MemoryError:  # ASE allocates whatever the file claims, and holds only one frame at a time
+        raise UserError("the file claims an array too large for memory; check that it is whole") from None
 
 
 def read_db(path: str) -> Iterator[RawFrame]:
@@ -58,8 +64,10 @@ def read_db(path: str) -> Iterator[RawFrame]:
 
     # ASE would add its tables to any other SQLite file, so look first.
     with contextlib.closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)) as connection:
-        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name='systems'").fetchone():
-            raise UserError("the file is empty or not an ASE database; remove it from the data folder")
+        kinds = dict(connection.execute("SELECT lower(name), type FROM sqlite_master"))
+    # A view in the place of a table can compute rows for ever.
+    if "systems" not in kinds or any(kinds.get(name) == "view" for name in _DB_TABLES):
+        raise UserError("the file is empty or not an ASE database; remove it from the data folder")
     database, last = ase.db.connect(path, type="db", use_lock_file=False, serial=True), 0
     while rows := list(database.select(f"id>{last}", sort="id", limit=500)):  # one query would fetch every row
         yield from map(_from_row, rows)
@@ -70,11 +78,32 @@ def read_lmdb(path: str) -> Iterator[RawFrame]:
     import ase.db
 
     try:
+        _check_lmdb(path)
         database = ase.db.connect(path, type="aselmdb", use_lock_file=False, serial=True, readonly=True)
     except ImportError:
         raise UserError("reading .aselmdb needs the aselmdb extra: pip install ase-db-backends") from None
     with database:
         yield from map(_from_row, database.select())
+
+
+def _check_lmdb(path: str) -> None:
+    """ASE inflates each record whatever its size, and lists every id up to the one that the file says is next."""
+    import lmdb
+
+    with lmdb.open(path, subdir=False, readonly=True, lock=False) as records, records.begin(buffers=True) as reading:
+        for _, record in reading.cursor():
+            if len(record) > FREE_EXPANSION // 1100:  # zlib cannot make so much of less
+                _check_record(record)
+        next_id = reading.get(b"nextid")
+        if next_id and int(zlib.decompress(next_id)) > records.stat()["entries"] + MAX_DELETED_ROWS:
+            raise UserError(f"its missing rows are beyond the limit of {MAX_DELETED_ROWS:,}; write the database anew")
+
+
+def _check_record(record: bytes | memoryview) -> None:
+    inflater, size, step = zlib.decompressobj(), 0, 1 << 14
+    for start in range(0, len(record), step):
+        size += len(inflater.decompress(record[start : start + step]))
+        check_expansion(size, start + step)
 
 
 def _from_row(row: Any) -> RawFrame:

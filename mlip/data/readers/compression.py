@@ -1,13 +1,9 @@
 """Reading files that may be compressed."""
 
 import bz2
-import contextlib
 import gzip
 import lzma
-import shutil
-import tempfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,15 +21,3 @@ def compression(path: str | Path) -> str:
         head = file.read(6)
     marks = {".gz": b"\x1f\x8b", ".bz2": b"BZh", ".xz": b"\xfd7zXZ"}
     return next((suffix for suffix, mark in marks.items() if head.startswith(mark)), "")
-
-
-@contextlib.contextmanager
-def uncompressed(path: str) -> Iterator[str]:
-    """The path of a plain copy, for readers that cannot take a stream."""
-    if not compression(path):
-        yield path
-        return
-    with tempfile.NamedTemporaryFile() as copy, open_bytes(path) as file:
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        yield copy.name

@@ -1,98 +1,146 @@
 """Which files under a path are data, and in which format."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from mlip.data.readers.compression import COMPRESSIONS, READ_ERRORS, open_bytes
+from mlip.data.readers.compression import READ_ERRORS
+from mlip.data.readers.copies import find_copies
 from mlip.data.readers.formats import FORMATS, Format
+from mlip.data.readers.recognition import (
+    NOT_DATA,
+    PREDICTIONS,
+    PassedOver,
+    classify,
+    format_of_folder,
+    own_predictions,
+    unreadable,
+)
 from mlip.data.readers.sources import Source
 from mlip.errors import UserError
+from mlip.text import printable
+
+Entry = tuple[Path, Format | PassedOver]
 
 
-def find_sources(path: str) -> tuple[list[Source], dict[str, str]]:
-    """The data under `path` in name order, and the reason for each file that was passed over."""
+def find_sources(
+    path: str, earlier_scan: bool = False, digests: Path | None = None
+) -> tuple[list[Source], dict[str, PassedOver]]:
+    """The data under `path` in name order, and the reason for each file that was passed over.
+
+    `earlier_scan` selects files as the first releases did, whose stopped runs must find their data again: it reads
+    copies and predictions, and skips every folder that looks like a run's. `digests` is `find_copies`'s.
+    """
     root = Path(os.path.abspath(os.path.expanduser(path)))
-    if not path or not root.exists():
-        raise UserError(f"{path!r} does not exist; give --datadir a data file or a folder of them")
-    sources, passed_over = [], {}
-    single = not root.is_dir() or _format_of_folder(root)
     try:
-        for entry, found in [(root, _classify(root, alone=True))] if single else _walk(root, set()):
-            name = entry.name if single else entry.relative_to(root).as_posix()
-            if isinstance(found, Format):
-                sources.append(Source(str(entry), name, found))
-            else:
-                passed_over[name] = found
+        if not path or not root.exists():
+            raise UserError(f"{path!r} does not exist; give --datadir a data file or a folder of them")
+        entries = _entries(root, earlier_scan)
     except READ_ERRORS as error:
         raise UserError(f"{path} cannot be read: {error}") from error
+    sources = [Source(str(entry), name, found) for name, (entry, found) in entries.items() if isinstance(found, Format)]
+    passed_over = {name: found for name, (_, found) in entries.items() if isinstance(found, PassedOver)}
     if not sources:
-        seen = f" among {', '.join(list(passed_over)[:10])}" if passed_over else " (it is empty)"
-        titles = ", ".join(known.title for known in FORMATS)
-        raise UserError(f"{path}: no data file found{seen}. The formats read are {titles}")
-    return sorted(sources, key=lambda source: source.name), passed_over
+        # Predictions with no data beside them can only be meant as the data.
+        if not earlier_scan and any(why.reason.startswith(PREDICTIONS) for why in passed_over.values()):
+            return find_sources(path, earlier_scan=True)
+        raise UserError(f"{path}: {_no_data(passed_over)}")
+    copies = {} if earlier_scan else find_copies(sources, digests)
+    passed_over |= {name: PassedOver(f"the same as {kept}", is_copy=True) for name, kept in copies.items()}
+    return sorted((source for source in sources if source.name not in copies), key=lambda one: one.name), passed_over
 
 
-def _walk(folder: Path, visited: set[Path]) -> Iterator[tuple[Path, Format | str]]:
-    visited.add(folder.resolve())
-    entries = []
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            yield entry, "hidden"
-        elif not entry.is_dir() or _format_of_folder(entry):
-            entries.append((entry, _classify(entry)))
-        elif entry.resolve() in visited:
-            yield entry, "a link to a folder that is already read"
-        elif _is_output(entry):
-            yield entry, "the output of a run"
-        else:
-            yield from _walk(entry, visited)
-    kinds = {entry: found.name for entry, found in entries if isinstance(found, Format)}
-    runs = {_vasp_run(entry) for entry, kind in kinds.items() if kind == "vasprun"}
-    for entry, found in entries:
-        is_repeated = kinds.get(entry) == "outcar" and _vasp_run(entry) in runs
-        yield entry, "the same run as the vasprun.xml beside it" if is_repeated else found
+def _entries(root: Path, earlier_scan: bool) -> dict[str, Entry]:
+    """By name, as messages show it."""
+    if not root.is_dir():
+        return {root.name: (root, classify(root, alone=True))}
+    walk = _Walk(root, earlier_scan)
+    entries = walk.arrays(root, known) if (known := format_of_folder(root)) else walk.folder(root)
+    return {walk.name(path): (path, found) for path, found in _one_file_for_each_vasp_run(entries)}
 
 
-def _classify(path: Path, alone: bool = False) -> Format | str:
-    """A file's format, or the reason to pass it over. `alone`: the user named this very file."""
-    try:
-        found = _format_of_folder(path) or _format_of_file(path)
-    except READ_ERRORS:
-        return "not readable"
-    if found is None:
-        return "not a data format"
-    return found if alone else found.objection(path) or found
+@dataclass(frozen=True)
+class _Walk:
+    """Through a folder in which a running job may be making and removing files."""
+
+    root: Path
+    earlier_scan: bool
+    # For the real path of each folder that was entered, what to say if a link leads there again.
+    entered: dict[Path, PassedOver] = field(default_factory=dict)
+
+    def name(self, path: Path) -> str:
+        return "/".join(path.parts[len(self.root.parts) :]) or path.name
+
+    def folder(self, folder: Path) -> list[Entry]:
+        real, again = folder.resolve(), f"the same folder as {self.name(folder)}"
+        self.entered[real] = PassedOver(again)
+        entries = self._all(folder.iterdir())
+        self.entered[real] = PassedOver(again, is_copy=any(isinstance(found, Format) for _, found in entries))
+        return entries
+
+    def arrays(self, folder: Path, known: Format) -> list[Entry]:
+        """A folder that is one source. Other data in it is often the same frames, so it is named but not read."""
+        entries: list[Entry] = [(folder, known)]
+        members = [pattern.partition("/")[0] for pattern in known.members]
+        inside = PassedOver(f"in a folder that {known.marker} marks as one set; move it out to have it read", True)
+        # A walk of its own, so that a folder which is only looked at from here can still be read from elsewhere.
+        beside = replace(self, entered=self.entered | {folder.resolve(): NOT_DATA})
+        with contextlib.suppress(UserError):  # a broken link is no reason to refuse arrays that do not need it
+            for path, found in beside._all(path for path in folder.iterdir() if not any(map(path.match, members))):
+                if isinstance(found, Format) or found.may_be_frames:
+                    entries.append((path, inside if isinstance(found, Format) else found))
+        return entries
+
+    def _all(self, paths: Iterable[Path]) -> list[Entry]:
+        entries: list[Entry] = []
+        for path in sorted(paths, key=lambda path: path.name):
+            try:
+                entries += self._one(path)
+            except FileNotFoundError:  # removed since the folder was listed
+                continue
+            except READ_ERRORS as error:
+                entries.append((path, unreadable(path, error)))
+        return entries
+
+    def _one(self, path: Path) -> list[Entry]:
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            return [(path, PassedOver("hidden"))]
+        if not path.is_dir():
+            found = classify(path)
+            return [(path, found if self.earlier_scan else own_predictions(path) or found)]
+        if again := self.entered.get(path.resolve()):
+            return [(path, again)]
+        if known := format_of_folder(path):
+            return self.arrays(path, known)
+        if self.earlier_scan and _has_marks_of_output(path):
+            return [(path, PassedOver("the output of a run"))]
+        return self.folder(path)
 
 
-def _format_of_folder(path: Path) -> Format | None:
-    return next((known for known in FORMATS if known.marker and (path / known.marker).is_file()), None)
+def _one_file_for_each_vasp_run(entries: list[Entry]) -> list[Entry]:
+    kinds = {path: found.name for path, found in entries if isinstance(found, Format) and found.is_dft_output}
+    runs = {_vasp_run(path) for path, kind in kinds.items() if kind == "vasprun"}
+    if not runs:
+        return entries
+    repeated = {path for path, kind in kinds.items() if kind == "outcar" and _vasp_run(path) in runs}
+    same = PassedOver("the same run as the vasprun.xml beside it")
+    return [(path, same if path in repeated else found) for path, found in entries]
 
 
-def _format_of_file(path: Path) -> Format | None:
-    named = PurePosixPath(path.name.lower())
-    name = named.stem if named.suffix in COMPRESSIONS else named.name
-    for known in FORMATS:
-        if re.fullmatch(known.names, name, re.DOTALL):
-            if not path.is_file():
-                raise UserError(f"{path} is a broken link or not a regular file; mend or remove it")
-            return known
-    if not path.is_file():
-        return None
-    with open_bytes(path) as file:
-        head = file.read(8192)
-    for known in FORMATS:
-        if known.content and re.search(known.content[0], name) and re.search(known.content[1], head):
-            return known
-    return None
+def _vasp_run(path: Path) -> tuple[Path, str]:
+    return path.parent, re.sub(r"outcar|vasprun|\.xml|\.gz$|\.bz2$|\.xz$|\.", "", path.name.lower())
 
 
-def _vasp_run(path: Path) -> str:
-    return re.sub(r"outcar|vasprun|\.xml|\.gz$|\.bz2$|\.xz$|\.", "", path.name.lower())
-
-
-def _is_output(folder: Path) -> bool:
-    """Whether this package wrote the folder: its predictions must not come back as training data."""
+def _has_marks_of_output(folder: Path) -> bool:
     marks = (("config.yaml", "train.log"), ("metrics.json", "predictions.xyz"))
     return any(all((folder / name).exists() for name in names) for names in marks)
+
+
+def _no_data(passed_over: dict[str, PassedOver]) -> str:
+    likeliest = sorted(passed_over.items(), key=lambda item: not item[1].may_be_frames)[:10]
+    names = [f"{name} ({why.reason})" if why.may_be_frames else name for name, why in likeliest]
+    seen = f" among {printable(', '.join(names))}" if names else " (it is empty)"
+    return f"no data file found{seen}. The formats read are {', '.join(known.title for known in FORMATS)}"

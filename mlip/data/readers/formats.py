@@ -17,8 +17,9 @@ class Format:
     names: str = ""  # a pattern for a file's whole name, in lower case and without a suffix of compression
     # Where no format knows the name: a pattern that the name must still hold, and one for the first 8 kB.
     content: tuple[str, bytes] | None = None
-    # Why a file that was recognised is passed over, unless the user names that very file. Empty if it is read.
-    objection: Callable[[Path], str] = lambda path: ""
+    # Why a file that was recognised is passed over, unless the user names that very file. With it, whether
+    # the file may hold frames all the same.
+    objection: Callable[[Path], tuple[str, bool] | None] = lambda path: None
     marker: str = ""  # a format made of folders: the file that marks one
     members: tuple[str, ...] = ()  # and patterns for the files in it that are read
     needs_plain_file: bool = False  # the reader cannot decompress
@@ -27,9 +28,16 @@ class Format:
     boundaries: Callable[[str, int], list[int]] | None = None
 
 
-def _not_named_xyz(path: Path) -> str:
+# A count and a comment line, and then either the keys of extended XYZ or a line with an atom.
+_XYZ_START = (
+    rb"(?i)\A(\xef\xbb\xbf)?\s*\d+(\s*\n.*(properties|lattice) ?="
+    rb"|[ \t]*(\r\n|\r(?!\n)|\n)[^\r\n]*[\r\n]+[ \t]*([a-z]{1,2}|\d{1,3})([ \t]+[-+]?\.?\d[-+.\de]*){3})"
+)
+
+
+def _not_named_xyz(path: Path) -> tuple[str, bool] | None:
     is_named = re.search(r"\.(ext)?xyz(\.gz|\.bz2|\.xz)?$", path.name.lower())
-    return "" if is_named else "looks like extended XYZ; name it *.xyz to have it read"
+    return None if is_named else ("looks like XYZ; name it *.xyz to have it read", True)
 
 
 FORMATS = [
@@ -38,7 +46,7 @@ FORMATS = [
         "extended XYZ",
         xyz.read_xyz,
         names=r".+\.(ext)?xyz",
-        content=("", rb"(?i)\A(\xef\xbb\xbf)?\s*\d+\s*\n.*properties="),
+        content=("", _XYZ_START),
         objection=_not_named_xyz,
         boundaries=xyz.frame_boundaries,
     ),

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 
 from mlip.data.readers.ase_files import from_atoms
 from mlip.data.readers.compression import open_bytes
+from mlip.data.readers.limits import open_limited
 from mlip.data.readers.raw import RawFrame, UnfinishedStep
 from mlip.errors import UserError
+
+_END_OF_STEP = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
 
 
 def read_outcar(path: str) -> Iterator[RawFrame]:
@@ -17,7 +20,7 @@ def read_outcar(path: str) -> Iterator[RawFrame]:
     parser = outcar.OutcarChunkParser(
         parsers=[outcar.Cell(), outcar.PositionsAndForces(), outcar.Stress(), outcar.Energy()]
     )
-    with io.TextIOWrapper(open_bytes(path), encoding="latin-1") as file:
+    with io.TextIOWrapper(open_limited(path, _END_OF_STEP.encode()), encoding="latin-1") as file:
         try:
             parser.header = header.build(outcar.build_header(file))
         except outcar.ParseError as error:
@@ -26,7 +29,7 @@ def read_outcar(path: str) -> Iterator[RawFrame]:
         for line in file:
             lines.append(line)
             unfinished = unfinished or "- Iteration" in line or "TOTAL-FORCE" in line
-            if "FREE ENERGIE OF THE ION-ELECTRON SYSTEM" in line:
+            if _END_OF_STEP in line:
                 lines += [file.readline() for _ in range(4)]
                 if not lines[-1].endswith("\n"):
                     raise UnfinishedStep()
@@ -40,11 +43,11 @@ def read_vasprun(path: str) -> Iterator[RawFrame]:
     from ase.io.vasp import read_vasp_xml
 
     begun = ended = read = 0
+    with open_limited(path, b"calculation>") as file:
+        while block := file.read(1 << 20) + file.readline():
+            begun += block.count(b"<calculation>")
+            ended += block.count(b"</calculation>")
     with open_bytes(path) as file:
-        for line in file:
-            begun += line.count(b"<calculation>")
-            ended += line.count(b"</calculation>")
-        file.seek(0)
         for atoms in read_vasp_xml(file, slice(ended)) if ended else []:
             if atoms.calc is None or atoms.calc.results.get("energy") is None:
                 break

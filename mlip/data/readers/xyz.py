@@ -6,7 +6,6 @@ ASE's reader stops in silence at a blank line, wants clean UTF-8, and indexes a 
 import codecs
 import functools
 import io
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -17,19 +16,13 @@ from ase.data import atomic_numbers, chemical_symbols
 
 from mlip.data.neighbors import MAX_ATOMS
 from mlip.data.readers.compression import compression, open_bytes
-from mlip.data.readers.labels import is_label_key
+from mlip.data.readers.limits import BLANK_PER_FRAME, MAX_BLANK, MAX_FRAME, MAX_LINE, MAX_VALUES, longest_atom_line
 from mlip.data.readers.raw import RawFrame
+from mlip.data.readers.xyz_comment import parse_comment, parse_number
 from mlip.errors import UserError
 
-MAX_LINE = 1_000_000  # characters
-
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'(?!\S)"""
-_PAIR = re.compile(
-    rf"""({_QUOTED}|[^\s=]+)(?:\s*=(?:\s*(?=["'\[{{])|\s+(?![^\s=]+\s*=))?"""
-    rf"""({_QUOTED}|\{{[^}}]*\}}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]|\S*))?"""
-)
+_LONG_LINE = f"a line is beyond the limit of {MAX_LINE:,} characters"
 _FRAME_START = re.compile(rb"\n([ \t]*\d+[ \t\r]*\n[^\n]*=)")
-_FLAGS = {"t": True, "true": True, "f": False, "false": False}
 _NUMBERS = {symbol.lower(): number for symbol, number in atomic_numbers.items() if number} | {"d": 1, "t": 1}
 _NUMBERS |= {str(number): number for number in range(1, len(chemical_symbols))}
 _SPECIES, _POSITIONS = ("species", "symbols", "element", "z", "numbers"), ("pos", "positions", "position")
@@ -45,28 +38,13 @@ codecs.register_error("mlip-latin-1", _decode_as_latin_1)
 def read_xyz(path: str, start: int = 0, stop: int | None = None) -> Iterator[RawFrame]:
     """The frames of a file, or of a byte range that `frame_boundaries` gave."""
     with _open_text(path, start, stop) as file:
+        blank_left = MAX_BLANK
         while line := file.readline(MAX_LINE):
-            if not (count := line.strip(" \t\n\x1a\ufeff\xa0")):
-                continue
-            if not count.isdecimal():
-                raise UserError(
-                    f"expected the number of atoms but found {count[:60]!r}; check the atom count of the frame before"
-                    if len(line) < MAX_LINE
-                    else f"a line is beyond the limit of {MAX_LINE:,} characters"
-                )
-            if len(count) > 18 or not 0 < int(count) <= MAX_ATOMS:
-                raise UserError(f"the header claims {count[:20]} atoms; the limit is 1 to {MAX_ATOMS:,} in a frame")
-            lines: list[str] = []
-            for _ in range(int(count) + 1):
-                if not (line := file.readline(MAX_LINE)):
-                    raise UserError(
-                        f"the frame ends after {max(len(lines) - 1, 0)} of its {count} atoms; "
-                        "correct its atom count or remove the truncated frame"
-                    )
-                if len(line) == MAX_LINE:
-                    raise UserError(f"a line is beyond the limit of {MAX_LINE:,} characters")
-                lines.append(line)
-            yield _parse_frame(lines)
+            if count := line.strip(" \t\n\x1a\ufeff\xa0"):
+                yield _read_frame(file, _atom_count(count, line))
+                blank_left = min(blank_left + BLANK_PER_FRAME, MAX_BLANK)
+            elif (blank_left := blank_left - len(line)) < 0:
+                raise UserError(f"the blank lines here are beyond the limit of {MAX_BLANK:,} characters; remove them")
 
 
 def frame_boundaries(path: str, section_bytes: int) -> list[int]:
@@ -93,22 +71,59 @@ def _open_text(path: str, start: int, stop: int | None) -> IO[str]:
     return io.TextIOWrapper(stream, encoding="utf-16" if wide else "utf-8", errors="mlip-latin-1")
 
 
-def _parse_frame(lines: list[str]) -> RawFrame:
-    info = parse_comment(lines[0])
+def _atom_count(text: str, line: str) -> int:
+    if not text.isdecimal():
+        raise UserError(
+            f"expected the number of atoms but found {text[:60]!r}; check the atom count of the frame before"
+            if len(line) < MAX_LINE
+            else _LONG_LINE
+        )
+    if len(text) > 18 or not 0 < int(text) <= MAX_ATOMS:
+        raise UserError(f"the header claims {text[:20]} atoms; the limit is 1 to {MAX_ATOMS:,} in a frame")
+    return int(text)
+
+
+def _read_rows(file: IO[str], atoms: int, width: int) -> list[list[str]]:
+    """The words of each atom's line. The limits are checked on the way, before a frame can fill the memory."""
+    if atoms * width > MAX_VALUES:
+        raise UserError(
+            f"{atoms:,} atoms of {width:,} columns are beyond the limit of {MAX_VALUES:,} values in a frame; "
+            "remove the columns that are not labels"
+        )
+    mend = f"check the atom count ({atoms}), that the frame is whole, and that Properties= names every column"
+    lines, longest, room = [], longest_atom_line(width), MAX_FRAME
+    for atom in range(atoms):
+        line = file.readline(longest)
+        if not 0 < (length := len(line)) < longest:
+            if line:
+                raise UserError(f"the line of atom {atom} is beyond the limit of {longest:,} characters; {mend}")
+            raise UserError(
+                f"the frame ends after {atom} of its {atoms} atoms; "
+                "correct its atom count or remove the truncated frame"
+            )
+        if (room := room - length) < 0:
+            raise UserError(f"the frame is beyond the limit of {MAX_FRAME:,} characters; shorten its lines")
+        lines.append(line)
+    rows = [line.split(None, width) for line in lines]
+    if set(map(len, rows)) != {width}:
+        atom = next(index for index, row in enumerate(rows) if len(row) != width)
+        found, text = len(lines[atom].split()), lines[atom].strip()[:80]
+        raise UserError(f"the line of atom {atom} has {found} columns, not {width}: {text!r}; {mend}")
+    if not lines[-1].endswith("\n"):
+        _check_last_number(rows)
+    return rows
+
+
+def _read_frame(file: IO[str], atoms: int) -> RawFrame:
+    if len(comment := file.readline(MAX_LINE)) == MAX_LINE:
+        raise UserError(_LONG_LINE)
+    if not comment.endswith("\n"):  # the file ends here, which says more than a cut key or value could
+        comment = ""
+    info = parse_comment(comment)
     special = {key.lower(): info.pop(key) for key in list(info) if key.lower() in ("lattice", "pbc", "properties")}
     layout, width = _parse_properties(str(special.get("properties", "species:S:1:pos:R:3")))
 
-    rows = [line.split() for line in lines[1:]]
-    if set(map(len, rows)) != {width}:
-        atom = next(index for index, row in enumerate(rows) if len(row) != width)
-        raise UserError(
-            f"the line of atom {atom} has {len(rows[atom])} columns, not {width}: {lines[atom + 1].strip()[:80]!r}; "
-            f"check the atom count ({len(rows)}), that the frame is whole, and that Properties= names every column"
-        )
-    if not lines[-1].endswith("\n"):
-        _check_last_number(rows)
-
-    columns = list(zip(*rows, strict=True))
+    columns = list(zip(*_read_rows(file, atoms, width), strict=True))
     arrays = {name: _parse_reals(name, columns[span]) for name, (kind, span) in layout.items() if kind == "R"}
     positions = arrays.pop("pos")
     symbols = columns[layout["species"][1].start]
@@ -127,60 +142,6 @@ def _parse_frame(lines: list[str]) -> RawFrame:
     return RawFrame(numbers, positions, cell.reshape(3, 3).astype(float), np.ones(3, bool) & (pbc != 0), info, arrays)
 
 
-def parse_comment(line: str) -> dict[str, Any]:
-    """The `key=value` pairs of a comment line as numbers, flags, arrays or text. Words with no value are dropped."""
-    texts: dict[str, str] = {}
-    open_key = ""  # one whose unquoted value can go on, as in pbc=T T F
-    for match in _PAIR.finditer(line):
-        key, text = match[1].strip("\"'"), match[2]
-        if text is None:
-            if (
-                open_key
-                and len(texts[open_key]) < 400
-                and not isinstance(_parse_value(f"{texts[open_key]} {key}"), str)
-            ):
-                texts[open_key] += f" {key}"
-            else:
-                open_key = ""
-            continue
-        if texts.setdefault(key, text) != text:
-            raise UserError(f"the key {key} is given twice, as {texts[key][:40]} and {text[:40]}; keep one")
-        if text[:1] == '"' and (len(text) == 1 or text[-1] != '"'):
-            raise UserError(f"the quote after {key}= is never closed")
-        open_key = key if key.lower() in ("pbc", "lattice") or is_label_key(key) else ""
-    return {key: _parse_value(text) for key, text in texts.items()}
-
-
-@functools.lru_cache(maxsize=32)  # Properties, pbc and often Lattice repeat; nothing may change the arrays
-def _parse_value(text: str) -> Any:
-    if text[:1] in ('"', "'") and text[-1] == text[0]:
-        text = re.sub(r"\\(.)", r"\1", text[1:-1]) if "\\" in text else text[1:-1]
-    if text.startswith("_JSON "):
-        try:
-            return np.array(json.loads(text[6:]), float)
-        except (ValueError, TypeError):
-            return text
-    words = (re.sub(r"[\[\]{},]", " ", text) if "," in text or text[:1] in "[{" else text).split()
-    try:
-        values: list[Any] = [_number(word) for word in words]
-    except ValueError:
-        values = [_FLAGS.get(word.lower()) for word in words]
-    if not values or None in values:
-        return text
-    if len(values) > 1:
-        return np.array(values)
-    return int(words[0]) if words[0].lstrip("+-").isdecimal() and len(words[0]) < 19 else values[0]
-
-
-def _number(word: str) -> float:
-    if "_" in word:  # Python alone reads 1_000 as a number
-        raise ValueError(word)
-    try:
-        return float(word)
-    except ValueError:  # Fortran's exponent, or a typeset minus
-        return float(word.lower().replace("d", "e").replace("−", "-"))
-
-
 def _parse_reals(name: str, columns: list[tuple[str, ...]]) -> np.ndarray:
     try:
         return np.array(columns, float).T.copy()
@@ -188,7 +149,7 @@ def _parse_reals(name: str, columns: list[tuple[str, ...]]) -> np.ndarray:
         values = np.empty((len(columns[0]), len(columns)))
     for (atom, column), _ in np.ndenumerate(values):
         try:
-            values[atom, column] = _number(columns[column][atom])
+            values[atom, column] = parse_number(columns[column][atom])
         except ValueError:
             raise UserError(f"atom {atom} has {columns[column][atom][:30]!r} in {name}, not a number") from None
     return values

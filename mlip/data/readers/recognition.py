@@ -1,0 +1,101 @@
+"""What one file is: data in some format, or something to pass over, with or without a warning."""
+
+import codecs
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlip.data.readers.compression import COMPRESSIONS, open_bytes
+from mlip.data.readers.formats import FORMATS, Format
+from mlip.data.readers.limits import MAX_LINE
+from mlip.errors import UserError
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    reason: str  # with the mend, if the user may have meant it as data
+    may_be_frames: bool = False
+    is_copy: bool = False  # of data that is read
+
+
+NOT_DATA = PassedOver("not a data format")
+PREDICTIONS = "predictions that mlip wrote"
+
+# Names that are no loss even if they cannot be opened. What mlip writes for a run or a cache is among them.
+_NEVER_FRAMES = re.compile(
+    r"(readme|licen[cs]e|incar|kpoints|potcar|poscar|contcar|wavecar|chg|events\.out\.tfevents\.).*"
+    r"|.*\.(md|rst|pdf|html|png|jpe?g|svg|gif|py|sh|ipynb|ya?ml|toml|csv|upf|safetensors|bin|lock|failed)"
+    r"|(metrics|split|state|manifest)\.json|train\.log|lost\+found"
+    r"|(vaspout|vaspwave|charge-density|wfc\w*)\.h(df)?5"
+)
+_UNREAD_FORMATS = {
+    r".+\.(zip|tar|tgz|tbz2?|txz|7z|rar|zst|lz4)": "an archive; unpack it to have its files read",
+    r"coord\.(npy|raw)": "looks like DeePMD data, whose folder needs a type.raw and a type_map.raw",
+    r".+\.(h5|hdf5|lmdb|parquet|castep|lammpstrj)|ml_abn?|input\.data": (
+        "a format that is not read; if it holds frames, convert it to extended XYZ"
+    ),
+}
+
+
+def classify(path: Path, alone: bool = False) -> Format | PassedOver:
+    """A file's format, or the reason to pass it over. `alone`: the user named this very file."""
+    name = _bare_name(path)
+    found = next((known for known in FORMATS if re.fullmatch(known.names, name, re.DOTALL)), None)
+    if not path.is_file():
+        if not os.path.lexists(path):
+            raise FileNotFoundError(path)
+        if found:
+            raise UserError(f"{path} is a broken link or not a regular file; mend or remove it")
+        if path.exists():
+            return NOT_DATA
+        return _doubt(path, f"a broken link to {path.readlink()}; mend or remove it")
+    if found := found or _format_by_content(path, name):
+        objection = None if alone else found.objection(path)
+        return PassedOver(*objection) if objection else found
+    advice = next((advice for names, advice in _UNREAD_FORMATS.items() if re.fullmatch(names, name)), None)
+    return _doubt(path, advice) if advice and not _NEVER_FRAMES.fullmatch(name) else NOT_DATA
+
+
+def format_of_folder(path: Path) -> Format | None:
+    return next((known for known in FORMATS if known.marker and (path / known.marker).is_file()), None)
+
+
+def unreadable(path: Path, error: Exception) -> PassedOver:
+    mend = "check its permissions" if isinstance(error, PermissionError) else "check that it is whole"
+    return _doubt(path, f"not readable ({getattr(error, 'strerror', None) or error}); {mend}")
+
+
+def own_predictions(path: Path) -> PassedOver | None:
+    """It takes the name and the keys: a user may have a file of that name, or rename predictions to train on them."""
+    if _bare_name(path) != "predictions.xyz":
+        return None
+    with open_bytes(path) as file:
+        file.readline(MAX_LINE)
+        comment = file.readline(MAX_LINE)
+    if b"MLIP_set=" not in comment or b"MLIP_origin=" not in comment:
+        return None
+    # Away from the files that are written with them, the user may have put them among the data on purpose.
+    is_in_place = any(path.with_name(name).exists() for name in ("metrics.json", "report.html", "train.log"))
+    return PassedOver(f"{PREDICTIONS}; rename the file to have it read", may_be_frames=not is_in_place)
+
+
+def _doubt(path: Path, reason: str) -> PassedOver:
+    return PassedOver(reason, may_be_frames=not _NEVER_FRAMES.fullmatch(_bare_name(path)))
+
+
+def _bare_name(path: Path) -> str:
+    stem, suffix = os.path.splitext(path.name.lower())
+    return stem if suffix in COMPRESSIONS else stem + suffix
+
+
+def _format_by_content(path: Path, name: str) -> Format | None:
+    with open_bytes(path) as file:
+        head = file.read(8192)
+    candidates = FORMATS
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # which only the XYZ reader decodes
+        head, candidates = head.decode("utf-16", "replace").encode(), [one for one in FORMATS if one.name == "xyz"]
+    for known in candidates:
+        if known.content and re.search(known.content[0], name) and re.search(known.content[1], head):
+            return known
+    return None
