@@ -9,9 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlip.data.cache import build as caching
-from mlip.data.cache import workers
+from mlip.data.cache import draft, integrity, workers
+from mlip.data.cache.progress import Silence
+from mlip.data.cache.store import ARRAYS
+from mlip.data.readers.files import find_sources
 from mlip.data.readers.xyz import frame_boundaries
-from tests.data.samples import CUTOFF, assert_same, crystals, load, molecules, read, refusal, write
+from mlip.errors import TrainingError
+from tests.data.samples import CUTOFF, assert_same, config, crystals, load, molecules, read, refusal, write
 
 FRAMES = crystals(12)
 
@@ -19,14 +23,14 @@ FRAMES = crystals(12)
 @pytest.fixture
 def builds(monkeypatch):
     """A list that grows by one with each build. Builds are slowed, so that other callers arrive during one."""
-    calls, build = [], caching._build
+    calls, build = [], caching.write_frames
 
     def counted(*arguments):
         calls.append(arguments)
         time.sleep(0.1)
-        build(*arguments)
+        return build(*arguments)
 
-    monkeypatch.setattr(caching, "_build", counted)
+    monkeypatch.setattr(caching, "write_frames", counted)
     return calls
 
 
@@ -94,7 +98,7 @@ def test_workers_end_with_a_killed_builder(tmp_path):
     script = f"""
 import multiprocessing, os, signal, sys
 from mlip.config.schema import DataConfig
-from mlip.data.cache import workers
+from mlip.data.cache import draft, integrity, workers
 from mlip.data.cache.store import StoreWriter
 from mlip.data.dataset import load_sets
 def die(*arguments):
@@ -114,6 +118,68 @@ def test_a_partly_purged_cache_is_rebuilt(tmp_path):
     assert_same(read(tmp_path), FRAMES)
 
 
+def spoil(path):
+    """Flip one bit of the last byte, in place."""
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        last = file.read()[0]
+        file.seek(-1, os.SEEK_END)
+        file.write(bytes([last ^ 1]))
+
+
+@pytest.mark.parametrize("name", [*ARRAYS, "table"])
+def test_a_changed_bit_in_a_small_cache_rebuilds_it(tmp_path, caplog, name):
+    path = read(write(tmp_path / "a.xyz", FRAMES)).store.folder / f"{name}.bin"
+    spoil(path)
+    assert_same(read(tmp_path), FRAMES)
+    assert f"is damaged ({name}.bin has changed)" in caplog.text
+
+
+def test_a_changed_manifest_rebuilds_the_cache(tmp_path):
+    path = read(write(tmp_path / "a.xyz", FRAMES)).store.folder / "manifest.json"
+    path.write_text(path.read_text().replace("a.xyz", "b.xyz"))
+    assert read(tmp_path).origin(0) == "a.xyz frame 0"
+
+
+@pytest.mark.parametrize("name", ["numbers", "positions", "forces", "pairs", "shifts", "info", "table"])
+def test_damage_is_found_as_a_frame_is_read_and_the_next_start_rebuilds(tmp_path, monkeypatch, builds, name):
+    monkeypatch.setattr(integrity, "SMALL_BYTES", 0)
+    frames = read(write(tmp_path / "a.xyz", FRAMES))
+    spoil(frames.store.folder / f"{name}.bin")
+    frames.batch(range(11))
+    for _ in range(2):  # the second time, the old files are not taken for the new ones
+        with pytest.raises(TrainingError, match=f"{name}.bin has changed.*Repeat the command: it rebuilds"):
+            frames.batch([11]), frames.info(11)
+        assert_same(read(tmp_path), FRAMES)
+    assert len(builds) == 2
+
+
+def test_a_large_cache_is_not_read_whole_at_the_start(tmp_path, monkeypatch, builds):
+    monkeypatch.setattr(integrity, "SMALL_BYTES", 0)
+    folder = read(write(tmp_path / "a.xyz", FRAMES)).store.folder
+    for name, expected in (("forces", 1), ("table", 2), ("composition", 3)):
+        spoil(folder / f"{name}.bin")
+        read(tmp_path)
+        assert len(builds) == expected
+
+
+def test_a_slow_build_is_waited_for_beyond_the_patience(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.xyz", FRAMES)
+    add, calls = draft.StoreWriter.add, []
+    monkeypatch.setattr(draft.StoreWriter, "add", lambda *row: (time.sleep(0.12), calls.append(add(*row))))
+    arguments = find_sources(str(path))[0], config(path, {}), CUTOFF, 0.7
+    with ThreadPoolExecutor(2) as pool:
+        assert len(set(pool.map(lambda _: caching.open_cache(*arguments).folder, range(2)))) == 1
+    assert len(calls) == len(FRAMES)
+
+
+def test_time_spent_suspended_is_no_silence_of_the_builder():
+    silence = Silence()
+    silence.observe("pulse")
+    silence.last_look -= 3600
+    assert silence.observe("pulse") <= 1
+
+
 def test_workers_give_the_same_frames_and_count_them_across_sections(tmp_path, monkeypatch, cache):
     path = write(tmp_path / "data" / "a.xyz", FRAMES)
     path.write_bytes(path.read_bytes().replace(b"\n4\n", b"\n\n4\n").replace(b"\n", b"\r\n"))
@@ -121,7 +187,7 @@ def test_workers_give_the_same_frames_and_count_them_across_sections(tmp_path, m
     alone = load(path.parent, cache_dir=str(tmp_path / "alone"))
 
     monkeypatch.setattr(workers, "PARALLEL_BYTES", 0)
-    monkeypatch.setattr(caching, "SECTION_BYTES", 1500)
+    monkeypatch.setattr(draft, "SECTION_BYTES", 1500)
     assert len(frame_boundaries(str(path), 1500)) > 3
     shared = load(path.parent)
     assert_same(shared.frames, FRAMES + molecules(3))

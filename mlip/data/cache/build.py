@@ -1,148 +1,166 @@
 """Finding the cache of some data, or building it exactly once however many processes ask."""
 
 import contextlib
-import hashlib
+import dataclasses
+import errno
+import itertools
 import json
 import logging
-import os
 import shutil
 import tempfile
+import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mlip.config.schema import DataConfig
-from mlip.data.cache.convert import Section, Tally
-from mlip.data.cache.store import VERSION, Store, StoreWriter
-from mlip.data.cache.workers import convert_all
+from mlip.data.cache.convert import NO_ROOM, Conversion, no_room
+from mlip.data.cache.draft import new_draft, write_frames
+from mlip.data.cache.identity import Checksums, family_of, files_of, folder_of, stamp
+from mlip.data.cache.integrity import Damaged, write_manifest
+from mlip.data.cache.progress import POLL_SECONDS, Pulse, Silence, process_in, read_note
+from mlip.data.cache.store import Store
 from mlip.data.readers.sources import Source
-from mlip.errors import UserError
-from mlip.quantities import FORMS, QUANTITIES
+from mlip.errors import TrainingError, UserError
 
 logger = logging.getLogger(__name__)
 
-SECTION_BYTES = 4 << 20  # a large file is shared among the workers in sections of this size
-PATIENCE = 600.0  # seconds to wait for another process's build that makes no progress
+PATIENCE = 600.0  # seconds to wait for a build that makes no progress
 
-_SETTINGS = (*(f"{form}_key" for form in FORMS), "energy_unit", "length_unit", "skip_invalid")
-
-
-def cache_root(config: DataConfig) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mlip"
-    return Path(config.cache_dir or os.environ.get("MLIP_CACHE_DIR") or home).expanduser().absolute()
+_ELSEWHERE = "data.cache_dir or MLIP_CACHE_DIR"
 
 
 def open_cache(sources: list[Source], config: DataConfig, cutoff: float, patience: float = PATIENCE) -> Store:
+    """Waits for another process's build, or for workers, until they have made no progress for `patience` seconds."""
     if not sources[0].path:
-        return _temporary_store(sources, config, cutoff)
-    folder = cache_root(config) / _cache_name(sources, config, cutoff)
-    if store := _open_finished(folder):
-        return store
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        failure = folder.with_suffix(".failed")
-        earlier_failure = _text_of(failure)
-        with _locked(folder.with_suffix(".lock")):
-            if store := _open_finished(folder):
+        return _temporary_store(sources, Conversion(config, cutoff, patience))
+    family = family_of(sources, config, cutoff)
+    with _explained(family.parent, _ELSEWHERE):
+        try:
+            return _open_in_turn(sources, Conversion(config, cutoff, patience), family)
+        except OSError:
+            # In a folder that cannot be written, each process finds out for itself that a touched file is the same.
+            if store := _open_whole(folder_of(family, _checksums(sources, Checksums(family)))):
                 return store
-            # Ranks that waited for a build that failed report its error instead of each repeating it.
-            if (text := _text_of(failure)) and text != earlier_failure:
-                raise UserError(json.loads(text)["message"])
-            try:
-                _build(sources, config, cutoff, folder)
-            except UserError as error:
-                failure.write_text(json.dumps({"attempt": uuid.uuid4().hex, "message": str(error)}))
-                raise
-            return Store(folder)
-    except OSError as error:
-        raise UserError(
-            f"the cache cannot be written in {folder.parent} ({error}); "
-            "set data.cache_dir or MLIP_CACHE_DIR to a writable folder with room"
-        ) from error
+            raise
 
 
-def _temporary_store(sources: list[Source], config: DataConfig, cutoff: float) -> Store:
+def _temporary_store(sources: list[Source], conversion: Conversion) -> Store:
     """For frames in memory, which no later job could ask for. The mapped files outlive their names."""
-    with tempfile.TemporaryDirectory(prefix="mlip-", ignore_cleanup_errors=True) as scratch:
-        folder = Path(scratch, _cache_name(sources, config, cutoff))
-        _build(sources, config, cutoff, folder)
+    with (
+        _explained(Path(tempfile.gettempdir()), "TMPDIR"),
+        tempfile.TemporaryDirectory(prefix="mlip-", ignore_cleanup_errors=True) as scratch,
+    ):
+        folder = Path(scratch, "frames")
+        write_manifest(folder, write_frames(sources, conversion, folder))
         return Store(folder)
 
 
-def _cache_name(sources: list[Source], config: DataConfig, cutoff: float) -> str:
-    # ctime too, because `cp -p` and `rsync -t` can change a file and keep its size and mtime.
-    files = [
-        (source.name, str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for source in sources
-        for path in source.members()
-    ]
-    key = json.dumps([files, float(cutoff), [getattr(config, name) for name in _SETTINGS], repr(QUANTITIES)])
-    return f"v{VERSION}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -> Store:
+    """Until the cache is there or the family's lock is free, watch the process that holds the lock."""
+    with _reading_data():
+        stamps = stamp(path for _, path in files_of(sources))
+    lock, silence = FileLock(family.with_suffix(".lock")), Silence()
+    earlier_failure = read_note(family.with_suffix(".failed"))
+    for polls in itertools.count():
+        checksums = Checksums(family)
+        if checksums.are_known(stamps) and (store := _open_whole(folder_of(family, checksums.of(stamps)))):
+            return store
+        family.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(Timeout), lock.acquire(timeout=0), _as_builder(family, earlier_failure) as progress:
+            return _open_or_build(sources, dataclasses.replace(conversion, progress=progress), family)
+        pulse = read_note(family.with_suffix(".progress"))
+        if silence.observe(pulse) > conversion.patience:
+            break
+        if polls == round(5 / POLL_SECONDS):
+            logger.info("Waiting for %s to build the cache %s", process_in(pulse), family)
+        time.sleep(POLL_SECONDS)
+    raise TrainingError(
+        f"{process_in(pulse)} is building the cache {family}, and has made no progress for {conversion.patience:g} s. "
+        "End that process if it is stopped or hung, and repeat the command; if it is only slow, raise parallel.timeout"
+    )
 
 
-def _open_finished(folder: Path) -> Store | None:
+@contextlib.contextmanager
+def _as_builder(family: Path, earlier_failure: str) -> Iterator[Callable[[], None]]:
+    """Tell those who wait of progress and of failure, so that they report its error instead of each repeating it."""
+    failure, pulse = family.with_suffix(".failed"), Pulse(family.with_suffix(".progress"))
+    if (text := read_note(failure)) != earlier_failure:
+        try:
+            record = json.loads(text)
+        except ValueError:  # removed, or cut short by a full disk
+            pass
+        else:
+            raise (UserError if record["is_users"] else TrainingError)(record["message"])
     try:
-        return Store(folder)
-    except (OSError, ValueError):  # absent, or partly purged from a scratch disk
+        pulse.beat()
+        yield pulse.beat
+    except (UserError, TrainingError) as error:
+        record = {"attempt": uuid.uuid4().hex, "message": str(error), "is_users": isinstance(error, UserError)}
+        with contextlib.suppress(OSError):
+            failure.write_text(json.dumps(record))
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            pulse.path.unlink()
+
+
+def _open_or_build(sources: list[Source], conversion: Conversion, family: Path) -> Store:
+    remembered = Checksums(family)
+    checksums = _checksums(sources, remembered, conversion.progress)
+    remembered.save()
+    folder = folder_of(family, checksums)
+    if folder.exists():
+        try:
+            return Store(folder)
+        except Damaged as damage:
+            logger.warning("The cache %s is damaged (%s), so it is built again", folder, damage)
+        shutil.rmtree(folder, ignore_errors=True)
+    with new_draft(family) as draft:
+        manifest = write_frames(sources, conversion, draft)
+        if _checksums(sources, remembered, conversion.progress) != checksums:
+            raise UserError(f"{conversion.config.path} changed while it was read; start again once it is fully written")
+        write_manifest(draft, manifest | {"checksums": checksums})
+        draft.rename(folder)
+    return Store(folder)
+
+
+def _open_whole(folder: Path) -> Store | None:
+    try:
+        return Store(folder) if folder.exists() else None
+    except (Damaged, OSError):  # the attempt under the lock meets it again, and deals with it
         return None
 
 
-def _text_of(path: Path) -> str:
-    return path.read_text() if path.exists() else ""
+def _checksums(
+    sources: list[Source], remembered: Checksums, progress: Callable[[], None] = lambda: None
+) -> dict[str, str]:
+    with _reading_data():
+        return remembered.of(stamp(path for _, path in files_of(sources)), progress)
 
 
-def _locked(path: Path) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _reading_data() -> Iterator[None]:
     try:
-        return FileLock(path).acquire(timeout=5)
-    except Timeout:
-        logger.info("Waiting for another process to build the cache %s", path.with_suffix(""))
-        return FileLock(path).acquire(poll_interval=0.5)
-
-
-def _build(sources: list[Source], config: DataConfig, cutoff: float, folder: Path) -> None:
-    """Write under another name and rename at the end, so that a folder with the cache's name is always whole."""
-    for leftover in [folder, *folder.parent.glob(f"{folder.name}.building-*")]:
-        shutil.rmtree(leftover, ignore_errors=True)
-    draft = folder.with_suffix(f".building-{uuid.uuid4().hex[:8]}")
-    try:
-        with StoreWriter(draft) as writer:
-            totals = _fill(writer, sources, config, cutoff, draft)
-            for file in writer.files.values():
-                file.flush()
-                os.fsync(file.fileno())
-        if _cache_name(sources, config, cutoff) != folder.name:
-            raise UserError(f"{config.path} changed while it was read; start again once it is fully written")
-        sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        records = [{"name": source.name} | vars(total) for source, total in zip(sources, totals, strict=True)]
-        manifest = {"path": config.path, "cutoff": cutoff, "sources": records, "bytes": sizes}
-        (draft / "manifest.json").write_text(json.dumps(manifest))
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _fill(writer: StoreWriter, sources: list[Source], config: DataConfig, cutoff: float, draft: Path) -> list[Tally]:
-    """Convert every section, and join them in order. Returns what each source held."""
-    totals = [Tally() for _ in sources]
-    sections = [(index, section) for index, source in enumerate(sources) for section in _sections(source)]
-    parts = {draft / f"part-{number}": section for number, (_, section) in enumerate(sections)}
-    with contextlib.closing(convert_all(parts, config, cutoff)) as tallies:
-        for (index, section), part, tally in zip(sections, parts, tallies, strict=True):
-            total, name = totals[index], section.source.name
-            if tally.error:
-                raise UserError(f"{name} frame {total.read + tally.read}: {tally.error}")
-            writer.absorb(part, index, total.read)
-            total.extend(tally)
-            if section.stop is None and not total.read:
-                raise UserError(f"{name} frame 0: the file is empty or holds no frame; remove it")
-    return totals
-
-
-def _sections(source: Source) -> list[Section]:
-    try:
-        cuts = source.format.boundaries(source.path, SECTION_BYTES) if source.format.boundaries else []
+        yield
     except OSError as error:
-        raise UserError(f"{source.name} cannot be read: {error}") from error
-    return [Section(source, start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+        raise UserError(f"a data file cannot be read ({error}); check that it is whole and readable") from error
+
+
+@contextlib.contextmanager
+def _explained(root: Path, setting: str) -> Iterator[None]:
+    """What the machine can refuse, with its mend. `setting` is what moves `root`."""
+    try:
+        yield
+    except Damaged as damage:
+        raise TrainingError(f"a new cache in {root} is damaged ({damage}); set {setting} to another disk") from damage
+    except (MemoryError, OSError) as error:
+        if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+            mend = "give the job more memory, or lift its limit on address space (ulimit -v)"
+            raise TrainingError(f"memory ran out for the cache in {root}; {mend}") from error
+        if error.errno in NO_ROOM:
+            raise UserError(f"the cache cannot be written in {root}: {no_room(error, setting)}") from error
+        mend = f"set {setting} to a writable folder with room"
+        raise UserError(f"the cache cannot be written in {root} ({error}); {mend}") from error

@@ -1,9 +1,13 @@
 """One pass over one section of a source: read, label, check, find neighbours, summarise, write."""
 
 import dataclasses
+import errno
 import hashlib
 import json
+import re
+import tempfile
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +26,17 @@ from mlip.quantities import QUANTITIES
 
 SAME_SPOT = 0.01  # Å
 MAX_SHIFT = np.iinfo(np.int16).max  # cells between two unwrapped neighbours
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What all sections of a build share."""
+
+    config: DataConfig
+    cutoff: float
+    patience: float  # seconds to wait for a process that makes no progress
+    progress: Callable[[], None] = lambda: None  # to be called often while the build gets on
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,20 @@ class Tally:
     used: Counter[str] = field(default_factory=Counter)  # "label=key" or "energy_unit=eV": frames
     present: list[str] = field(default_factory=list)
     error: str = ""  # at frame `read`
+    is_out_of_memory: bool = False  # which is no mistake of the user's
+
+    def fail(self, error: UserError | MemoryError) -> None:
+        cause = error.__cause__  # a source reports whatever its reader raises as a fault of the file
+        if isinstance(error, MemoryError) or isinstance(cause, MemoryError):
+            self.is_out_of_memory = True
+            self.error = (
+                "memory ran out while it was read into the cache; give the job more memory, lower the cutoff, "
+                "or remove the frame"
+            )
+        elif isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            self.error = f"the file cannot be unpacked in {tempfile.gettempdir()}: {no_room(cause, 'TMPDIR')}"
+        else:
+            self.error = str(error)
 
     def skip(self, reason: UserError) -> None:
         self.extend(Tally(read=1, skipped=1, examples=[(0, str(reason))]))
@@ -55,13 +84,21 @@ class Tally:
         self.used, self.present = self.used + later.used, sorted({*self.present, *later.present})
 
 
-def convert(section: Section, config: DataConfig, cutoff: float, folder: Path) -> Tally:
-    tally = Tally()
+def no_room(error: OSError, setting: str) -> str:
+    """Cause and mend for an error in NO_ROOM. `setting` is what moves the folder."""
+    if error.errno == errno.EFBIG:
+        return f"a file is beyond the file-size limit ({error.strerror}); raise `ulimit -f`, or move it with {setting}"
+    return f"the disk is full ({error.strerror}); make room, or set {setting} to a folder with room"
+
+
+def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
+    config, tally = conversion.config, Tally()
     present: set[str] = set()
     previous = None
     with StoreWriter(folder) as writer:
         try:
             for frame in section.source.read(section.start, section.stop):
+                conversion.progress()
                 units = frame.units if section.source.format.is_dft_output else unit_names(frame, config)
                 if (scale := LENGTH_UNITS[units[1]]) != 1:
                     frame = dataclasses.replace(frame, positions=frame.positions * scale, cell=frame.cell * scale)
@@ -69,7 +106,7 @@ def convert(section: Section, config: DataConfig, cutoff: float, folder: Path) -
                 labels = read_labels(frame, config, units, volume)
                 present.update(frame.info, frame.arrays)
                 try:
-                    row, arrays = _tabulate(frame, labels, cutoff)
+                    row, arrays = _tabulate(frame, labels, conversion.cutoff)
                 except UserError as error:
                     if not config.skip_invalid:
                         raise UserError(f"{error}; mend or remove the frame, or set data.skip_invalid=true") from None
@@ -87,8 +124,8 @@ def convert(section: Section, config: DataConfig, cutoff: float, folder: Path) -
                 tally.skip(error)
             else:
                 tally.error = f"{error}; set data.skip_invalid=true to use the steps before it"
-        except UserError as error:
-            tally.error = str(error)
+        except (UserError, MemoryError) as error:
+            tally.fail(error)
     tally.present = sorted(present)
     return tally
 
@@ -101,7 +138,7 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
     values = _all_values(labels, len(numbers))
     forces = values["forces"]
 
-    pairs, shifts, distances = search_pairs(positions, frame.cell, frame.pbc, cutoff)
+    pairs, shifts, distances = _pairs(frame, cutoff)
     shortest, ratio, push = np.inf, np.inf, 0.0
     if len(pairs):
         closest = distances.argmin()
@@ -146,6 +183,15 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
         "info": np.frombuffer(json.dumps(info).encode(), np.uint8),
     }
     return row | values, arrays | values  # the store knows which of the two a quantity goes in
+
+
+def _pairs(frame: RawFrame, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    try:
+        return search_pairs(frame.positions, frame.cell, frame.pbc, cutoff)
+    except RuntimeError as error:  # vesin has one type for all its errors
+        if re.search("allocate memory|bad_alloc", str(error)):
+            raise MemoryError from error
+        raise
 
 
 def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:

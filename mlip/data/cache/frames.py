@@ -65,9 +65,7 @@ class Frames:
         return Atoms(numbers, positions, cell=table["cell"][0], pbc=table["pbc"][0], info=self.info(index))
 
     def info(self, index: int) -> dict[str, Any]:
-        row = self.store.table[self.rows[index]]
-        start = row["letter_start"]
-        return json.loads(self.store.arrays["info"][start : start + row["letters"]].tobytes())
+        return json.loads(self.store.info(self.rows[index]))
 
     def config_type(self, index: int) -> str | None:
         value = self.info(index).get("config_type")
@@ -124,4 +122,4 @@ class Frames:
         return csr_array((amounts.astype(float), numbers.copy(), np.concatenate([[0], ends])), shape=shape)
 
     def _table(self, indices: Indices) -> np.ndarray:
-        return self.store.table[self.rows[np.asarray(indices, np.int64)]]
+        return self.store.rows(self.rows[np.asarray(indices, np.int64)])

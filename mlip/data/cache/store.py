@@ -1,18 +1,23 @@
 """The cache's files: a table with a row per frame, and flat arrays that the rows point into."""
 
-import json
+import contextlib
 import mmap
 import operator
+import os
 import shutil
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mlip.data.cache.integrity import check_files, chunks, mark_damaged, read_manifest
+from mlip.data.cache.usage import hold
+from mlip.errors import TrainingError
 from mlip.quantities import QUANTITIES
 
-VERSION = 3  # raise it whenever the layout, or what a reader makes of a file, changes
+VERSION = 4  # raise it whenever the layout, or what a reader makes of a file, changes
 
 # Stopped runs and model files hold digests of `content_hash`, so it covers the same labels for good. Any other
 # quantity has a hash of its own, which counts only for the runs that use it.
@@ -31,6 +36,8 @@ ARRAYS = {
 SPANS = ("atom", "pair", "element", "letter")
 ROW = np.dtype(
     [
+        ("crc", "<u4"),  # of the rest of the row
+        *[(f"{name}_crc", "<u4") for name in ARRAYS],  # of the frame's items in each array
         *[(f"{span}_start", "<i8") for span in SPANS],
         *[(f"{span}s", "<i8") for span in SPANS],
         ("source", "<i8"),
@@ -63,26 +70,33 @@ class StoreWriter:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
-        self.files = {name: (folder / f"{name}.bin").open("wb", buffering=1 << 18) for name in (*ARRAYS, "table")}
+        self._closing = contextlib.ExitStack()  # closes every file, even if a full disk fails the first
+        self.files = {
+            name: self._closing.enter_context((folder / f"{name}.bin").open("wb", buffering=1 << 18))
+            for name in (*ARRAYS, "table")
+        }
+        self.crcs = dict.fromkeys(self.files, 0)  # of all that `absorb` wrote to each file
         self.ends = dict.fromkeys(SPANS, 0)
 
     def __enter__(self) -> "StoreWriter":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for file in self.files.values():
-            file.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with contextlib.suppress(OSError) if kind else contextlib.nullcontext():  # the first error is the one to tell
+            self._closing.close()
 
     def add(self, row: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         for name, (span, dtype) in ARRAYS.items():
-            self.files[name].write(arrays[name].astype(dtype.base, copy=False).tobytes())
-            row[f"{span}s"] = len(arrays[name])
+            content = arrays[name].astype(dtype.base, copy=False).tobytes()
+            self.files[name].write(content)
+            row[f"{span}s"], row[f"{name}_crc"] = len(arrays[name]), zlib.crc32(content)
         for span in SPANS:
             row[f"{span}_start"] = self.ends[span]
             self.ends[span] += row[f"{span}s"]
+        row["crc"] = 0  # the row is not final until it is absorbed
         self.files["table"].write(np.array(_ROW_VALUES(row), ROW).tobytes())
 
-    def absorb(self, part: Path, source: int, first_frame: int) -> None:
+    def absorb(self, part: Path, source: int, first_frame: int, progress: Callable[[], None]) -> None:
         """Move the frames of another store to the end of this one."""
         starts = dict(self.ends)
         with open(part / "table.bin", "rb") as file:
@@ -92,32 +106,60 @@ class StoreWriter:
                     self.ends[span] += int(rows[f"{span}s"].sum())
                 rows["source"] = source
                 rows["frame"] += first_frame
-                self.files["table"].write(rows.tobytes())
+                rows["crc"] = [zlib.crc32(row) for row in _without_crc(rows)]
+                self._append("table", rows.view(np.uint8).tobytes())
         for name in ARRAYS:
-            with open(part / f"{name}.bin", "rb") as file:
-                shutil.copyfileobj(file, self.files[name], 1 << 20)
+            for chunk in chunks(part / f"{name}.bin"):
+                self._append(name, chunk)
+                progress()
         shutil.rmtree(part)
+
+    def _append(self, name: str, content: bytes) -> None:
+        self.files[name].write(content)
+        self.crcs[name] = zlib.crc32(content, self.crcs[name])
 
 
 class Store:
-    """A finished store, mapped read-only, so that all processes on a machine share its pages."""
+    """A finished store, mapped read-only, so that all processes on a machine share its pages.
+
+    Opening raises `Damaged` for what it finds. Every read of a frame is checked too, and raises a TrainingError.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest: dict[str, Any] = json.loads((folder / "manifest.json").read_text())
-        for name, size in self.manifest["bytes"].items():
-            if (folder / name).stat().st_size != size:
-                raise ValueError(f"{folder / name} is damaged")
+        hold(folder, self)
+        self.manifest = read_manifest(folder)
+        check_files(folder, self.manifest)
         self.names: list[str] = [source["name"] for source in self.manifest["sources"]]
         self.table = np.frombuffer(_map(folder / "table.bin"), ROW)
+        self._table_file = (folder / "table.bin").stat()
+        self._row_bytes = _without_crc(self.table)
         self._maps = {name: _map(folder / f"{name}.bin") for name in ARRAYS}
         self.arrays = {name: np.frombuffer(self._maps[name], dtype) for name, (_, dtype) in ARRAYS.items()}
+
+    def rows(self, numbers: np.ndarray) -> np.ndarray:
+        """A copy of these rows of the table."""
+        rows = self.table[numbers]
+        if [zlib.crc32(row.data) for row in self._row_bytes[numbers]] != rows["crc"].tolist():
+            raise self._damage("table.bin has changed")
+        return rows
 
     def gather(self, name: str, rows: np.ndarray, dtype: Any = None) -> np.ndarray:
         """A fresh array with the items of `name` that belong to these table rows."""
         array = self.arrays[name]
-        parts = (array[start : start + count] for start, count in _spans(name, rows))
+        parts = [array[start : start + count] for start, count in _spans(name, rows)]
+        if [zlib.crc32(part.data) for part in parts] != rows[f"{name}_crc"].tolist():
+            raise self._damage(f"{name}.bin has changed")
         return np.concatenate([array[:0], *parts], dtype=dtype)
+
+    def info(self, number: int) -> bytes:
+        """The JSON of one row. Grouping asks for that of every frame, for which `rows` and `gather` are too slow."""
+        row = self.table[number]
+        start = row["letter_start"]
+        content = self._maps["info"][start : start + row["letters"]]
+        if not content or zlib.crc32(content) != row["info_crc"]:
+            raise self._damage("info.bin has changed")
+        return content
 
     def read_ahead(self, name: str, rows: np.ndarray) -> None:
         """Have the kernel fetch from disk, in the background, what `gather` will read."""
@@ -127,6 +169,26 @@ class Store:
                 if count:
                     into_page = start * size % mmap.PAGESIZE
                     mapped.madvise(mmap.MADV_WILLNEED, start * size - into_page, count * size + into_page)
+
+    def _damage(self, finding: str) -> TrainingError:
+        try:
+            is_replaced = not os.path.samestat(self._table_file, (self.folder / "table.bin").stat())
+        except OSError:
+            is_replaced = True
+        # Another job may have rebuilt the folder already, while this one still maps the old files.
+        is_settled = is_replaced or mark_damaged(self.folder, finding)
+        mend = (
+            "Repeat the command" if is_settled else "Remove that folder or set data.cache_dir, and repeat the command"
+        )
+        return TrainingError(
+            f"the cache {self.folder} is damaged ({finding} since it was built). {mend}: "
+            "it rebuilds the cache, and a run resumes from its last checkpoint"
+        )
+
+
+def _without_crc(rows: np.ndarray) -> np.ndarray:
+    """[rows, bytes]: what each row's `crc` covers."""
+    return rows.view(np.uint8).reshape(-1, ROW.itemsize)[:, ROW["crc"].itemsize :]
 
 
 def _spans(name: str, rows: np.ndarray) -> Iterator[tuple[int, int]]:

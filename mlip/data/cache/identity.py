@@ -1,0 +1,82 @@
+"""Which cache belongs to some data.
+
+A cache is named `v4-FAMILY-CONTENT`. The family stands for the paths of the files and the settings, and CONTENT for
+what the files hold. A family remembers each file's checksum with its size and times, so that a file is read again only
+when those differ.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from mlip.config.schema import DataConfig
+from mlip.data.cache.integrity import chunks
+from mlip.data.cache.store import VERSION
+from mlip.data.readers.sources import Source
+from mlip.quantities import FORMS, QUANTITIES
+
+_SETTINGS = (*(f"{form}_key" for form in FORMS), "energy_unit", "length_unit", "skip_invalid")
+
+Stamps = dict[str, str]  # by a file's real path: its size and times
+
+
+def cache_root(config: DataConfig) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mlip"
+    return Path(config.cache_dir or os.environ.get("MLIP_CACHE_DIR") or home).expanduser().absolute()
+
+
+def files_of(sources: list[Source]) -> list[tuple[str, str]]:
+    """The source's name and the real path of each file that is read."""
+    return [(source.name, str(path.resolve())) for source in sources for path in source.members()]
+
+
+def family_of(sources: list[Source], config: DataConfig, cutoff: float) -> Path:
+    """The path that the family's caches, drafts and lock start with."""
+    key = [files_of(sources), float(cutoff), [getattr(config, name) for name in _SETTINGS], repr(QUANTITIES)]
+    return cache_root(config) / f"v{VERSION}-{_digest(key)}"
+
+
+def folder_of(family: Path, checksums: dict[str, str]) -> Path:
+    return family.with_name(f"{family.name}-{_digest(checksums)}")
+
+
+def stamp(paths: Iterable[str]) -> Stamps:
+    # ctime too, because `cp -p` and `rsync -t` can change a file and keep its size and mtime.
+    return {path: f"{(stat := os.stat(path)).st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for path in paths}
+
+
+class Checksums:
+    """The SHA-256 of a family's data files."""
+
+    def __init__(self, family: Path) -> None:
+        self.path = family.with_suffix(".checksums")
+        self.known: dict[str, tuple[str, str]] = {}  # path: stamp, checksum
+        with contextlib.suppress(OSError, ValueError, TypeError):  # they can always be computed again
+            self.known = {path: (seen, checksum) for path, seen, checksum in json.loads(self.path.read_bytes())}
+
+    def are_known(self, stamps: Stamps) -> bool:
+        return not self._unknown(stamps)
+
+    def of(self, stamps: Stamps, progress: Callable[[], None] = lambda: None) -> dict[str, str]:
+        """By path. Reads the files whose stamps are new."""
+        for path in self._unknown(stamps):
+            digest = hashlib.sha256()
+            for chunk in chunks(Path(path)):
+                digest.update(chunk)
+                progress()
+            self.known[path] = stamps[path], digest.hexdigest()
+        return {path: self.known[path][1] for path in stamps}
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.write_text(json.dumps([(path, *entry) for path, entry in self.known.items()]))
+
+    def _unknown(self, stamps: Stamps) -> list[str]:
+        return [path for path, now in stamps.items() if path not in self.known or self.known[path][0] != now]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,0 +1,72 @@
+"""Telling whether a cache's files still hold what was written."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+MANIFEST = "manifest.json"
+DAMAGE_MARK = "damaged"  # a file that says what was found
+
+SMALL_BYTES = 256 << 20  # a cache up to this size is checked whole when it is opened
+_ALWAYS_CHECKED = ("table.bin", "composition.bin")  # every start reads these whole in any case
+
+
+class Damaged(Exception):
+    """Says which file of a cache is not as it was written."""
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"own_crc": _crc_of_json(manifest)}))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except FileNotFoundError:
+        raise Damaged(f"{MANIFEST} is missing") from None
+    except ValueError:
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.pop("own_crc", None) != _crc_of_json(manifest):
+        raise Damaged(f"{MANIFEST} has changed")
+    return manifest
+
+
+def check_files(folder: Path, manifest: dict[str, Any]) -> None:
+    """The size of every file, and the content of as many as a start can afford."""
+    with contextlib.suppress(FileNotFoundError):
+        raise Damaged((folder / DAMAGE_MARK).read_text(errors="replace") or "found by an earlier job")
+    is_small = sum(manifest["bytes"].values()) <= SMALL_BYTES
+    for name, size in manifest["bytes"].items():
+        path, is_read = folder / name, is_small or name in _ALWAYS_CHECKED
+        try:
+            if path.stat().st_size != size or (is_read and _crc_of_file(path) != manifest["crcs"][name]):
+                raise Damaged(f"{name} has changed")
+        except FileNotFoundError:  # scratch disks are purged file by file
+            raise Damaged(f"{name} is missing") from None
+
+
+def mark_damaged(folder: Path, finding: str) -> bool:
+    """Have the next start rebuild the cache. False if the folder cannot be written."""
+    with contextlib.suppress(OSError):  # on a full disk the mark may stay empty, and still counts
+        (folder / DAMAGE_MARK).write_text(finding)
+    return (folder / DAMAGE_MARK).exists()
+
+
+def chunks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 18):
+            yield chunk
+
+
+def _crc_of_file(path: Path) -> int:
+    crc = 0
+    for chunk in chunks(path):
+        crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def _crc_of_json(value: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(value).encode())

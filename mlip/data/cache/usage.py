@@ -1,0 +1,55 @@
+"""Who uses a cache: each reader holds a shared lock on one of its files, whose time is that of the last use.
+
+filelock is no use here: its locks need a file that they can write, and a cache may be read-only.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+USE_FILE = "used"
+
+
+def hold(folder: Path, owner: object) -> None:
+    """Count the cache as in use while `owner` lives. A cache that cannot be locked can still be read."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder / USE_FILE, os.O_RDONLY | os.O_CREAT, 0o666)
+        weakref.finalize(owner, os.close, descriptor)
+        for _ in range(100):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:  # `mlip cache` is looking at it
+                time.sleep(0.05)
+        os.utime(descriptor)
+
+
+@contextlib.contextmanager
+def readers_excluded(folder: Path) -> Iterator[bool]:
+    """Whether the cache is free of readers. If it is, new ones wait."""
+    path = folder / USE_FILE
+    if not path.exists():
+        yield not _is_mapped(folder)
+        return
+    # NFS grants an exclusive lock only on a file that is open for writing.
+    with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_free = True
+        except BlockingIOError:
+            is_free = False
+        yield is_free
+
+
+def _is_mapped(folder: Path) -> bool:
+    """For caches of releases that took no lock. It sees only this user's processes on this machine, on Linux."""
+    prefix = os.fsencode(folder.resolve()) + b"/"
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if prefix in (process / "maps").read_bytes():
+                return True
+    return False
