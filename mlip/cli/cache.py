@@ -1,0 +1,75 @@
+"""`mlip cache`: list the data caches, or remove the stale ones."""
+
+import argparse
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlip.config.overrides import compose_data
+from mlip.config.schema import build_section
+from mlip.data.cache.identity import cache_root
+from mlip.data.cache.inventory import Entry, list_caches, remove, remove_notes
+from mlip.errors import UserError
+from mlip.text import Table, counted
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("mlip cache", description="List the data caches, or remove the stale ones.")
+    parser.add_argument(
+        "--prune", action="store_true", help="remove those whose source has changed or gone, and abandoned drafts"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="data.cache_dir=DIR")
+    options = parser.parse_intermixed_args(arguments)
+    root = cache_root(build_section("data", compose_data(options.overrides).values))
+    try:
+        entries = list_caches(root)
+    except OSError as error:
+        raise UserError(f"{root} cannot be listed ({error.strerror}); set data.cache_dir to a cache folder") from error
+    if options.prune:
+        _prune(root, entries)
+    else:
+        _show(root, entries)
+
+
+def _show(root: Path, entries: list[Entry]) -> None:
+    print(_table(f"Caches in {root}", entries) if entries else f"There are no caches in {root}")
+    if stale := [entry for entry in entries if entry.state.is_stale]:
+        print(f"{_size(entries)} in all; `mlip cache --prune` would free {_size(stale)}")
+    elif entries:
+        print(f"{_size(entries)} in all; none is stale")
+
+
+def _prune(root: Path, entries: list[Entry]) -> None:
+    removed = [entry for entry in entries if entry.state.is_stale and _try_to_remove(entry)]
+    kept, notes = [entry for entry in entries if entry not in removed], remove_notes(root)
+    for title, group in ((f"Removed from {root}", removed), (f"Kept in {root}", kept)):
+        if group:
+            print(_table(title, group))
+    print(f"Freed {_size(removed)}: {counted(len(removed), 'cache')} and {counted(notes, 'left-over file')}")
+
+
+def _try_to_remove(entry: Entry) -> bool:
+    try:
+        return remove(entry)
+    except OSError as error:
+        log.warning("%s cannot be removed (%s); ask its owner to prune it", entry.folder, error.strerror)
+        return False
+
+
+def _table(title: str, entries: list[Entry]) -> Table:
+    columns = [(name, "") for name in ("cache", "source", "last use", "state", "size")]
+    rows = []
+    for entry in entries:
+        last_use = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_use))
+        state = entry.state + (f" ({', '.join(map(str, entry.runs))})" if entry.runs else "")
+        rows.append([entry.folder.name, entry.source or "-", last_use, state, _size([entry])])
+    return Table(title, columns, rows, text_columns=4)
+
+
+def _size(entries: list[Entry]) -> str:
+    size = sum(entry.size for entry in entries)
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:,.1f} {unit}"

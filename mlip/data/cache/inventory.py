@@ -1,0 +1,161 @@
+"""What a cache folder holds, and which of it may go."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mlip.data.cache.identity import Checksums
+from mlip.data.cache.integrity import DAMAGE_MARK, MANIFEST, Damaged, check_files, read_manifest
+from mlip.data.cache.reservations import stopped_runs
+from mlip.data.cache.states import State, source_state, untracked_state
+from mlip.data.cache.store import ARRAYS, VERSION
+from mlip.data.cache.usage import USE_FILE, readers_excluded
+
+FIRST_TRACKED_VERSION = 4  # earlier caches record neither their readers, their runs nor checksums
+
+# Up to version 3, a family was a single cache with a longer name.
+_FAMILY = r"(?P<family>v(?P<version>\d+)-(?:[0-9a-f]{24}|[0-9a-f]{16}))"
+_FOLDER = re.compile(_FAMILY + r"(-[0-9a-f]{16}|(?P<draft>\.building-[0-9a-f]{8}))?")
+_NOTE = re.compile(_FAMILY + r"\.(lock|failed|progress|checksums)")
+_ARRAY_FILES = {f"{name}.bin" for name in (*ARRAYS, "table")}
+_OTHER_CONTENT = re.compile(rf"{MANIFEST}|{USE_FILE}|{DAMAGE_MARK}|run-[0-9a-f]{{16}}|part-\d+(\.progress)?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A cache or a draft."""
+
+    folder: Path
+    size: int  # bytes
+    source: str  # empty if it is not known
+    last_use: float  # seconds since the epoch
+    state: State
+    runs: list[Path]  # the stopped runs that need it
+
+
+def list_caches(root: Path) -> list[Entry]:
+    """The most recently used first. Whatever does not bear a name that mlip gives is left out."""
+    entries = []
+    for folder in root.iterdir() if root.exists() else ():
+        if (name := _FOLDER.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink():
+            with contextlib.suppress(FileNotFoundError):  # a draft that has just been finished
+                entries.append(_entry(folder, name))
+    return sorted(entries, key=lambda entry: -entry.last_use)
+
+
+def remove(entry: Entry) -> bool:
+    """Remove a stale entry, unless a process has come to need it since it was listed."""
+    folder = entry.folder
+    with contextlib.suppress(Timeout, FileNotFoundError), _lock(folder), readers_excluded(folder) as is_free:
+        # Between the listing and the lock, a job may have built a new cache under the same name.
+        if is_free and not stopped_runs(folder) and _last_use(folder) == entry.last_use:
+            (folder / MANIFEST).unlink(missing_ok=True)  # first, so that no reader opens what is half removed
+            shutil.rmtree(folder)
+            return True
+    return False
+
+
+def remove_notes(root: Path) -> int:
+    """Remove the small files that builds leave beside the caches, where none is running. Returns how many."""
+    names = os.listdir(root) if root.exists() else []
+    notes = {name for name in names if _NOTE.fullmatch(name) and (root / name).is_file()}
+    with_caches = {_family(root / name) for name in names if _FOLDER.fullmatch(name)}
+    removed = 0
+    for family in {_family(root / name) for name in notes}:
+        suffixes = [".failed", ".progress", ".lock"]  # the lock last, since it guards the others
+        if family not in with_caches:
+            suffixes.insert(0, ".checksums")
+        with contextlib.suppress(Timeout, OSError), _lock(family):
+            for note in map(family.with_suffix, suffixes):
+                note.unlink(missing_ok=True)
+                removed += note.name in notes
+    return removed
+
+
+def _family(path: Path) -> Path:
+    """Of a cache, a draft or a note."""
+    return path.with_name("-".join(path.stem.split("-")[:2]))
+
+
+def _lock(path: Path) -> contextlib.AbstractContextManager[Any]:
+    """The lock that a builder of this family holds, in every release. Raises Timeout if one does."""
+    return FileLock(_family(path).with_suffix(".lock")).acquire(timeout=0)
+
+
+def _entry(folder: Path, name: re.Match[str]) -> Entry:
+    size, source, runs = 0, "", []
+    try:
+        size, source, runs = _size(folder), _recorded(folder).get("path", ""), stopped_runs(folder)
+        state = _draft_state(folder) if name["draft"] else _cache_state(folder, int(name["version"]), runs)
+        if state.is_stale and not all(_is_ours(path.name) for path in folder.rglob("*")):
+            state = State.FOREIGN
+    except OSError:
+        state = State.UNKNOWN
+    return Entry(folder, size, str(source), _last_use(folder), state, runs)
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # a builder removes its parts as it goes
+                size += Path(parent, name).lstat().st_size
+    return size
+
+
+def _last_use(folder: Path) -> float:
+    try:
+        return (folder / USE_FILE).stat().st_mtime
+    except OSError:
+        return folder.stat().st_mtime
+
+
+def _recorded(folder: Path) -> dict[str, Any]:
+    """The manifest of any version, unchecked; empty if there is none."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _is_ours(name: str) -> bool:
+    # NFS keeps a removed file under such a name while it is open.
+    return name in _ARRAY_FILES or bool(_OTHER_CONTENT.fullmatch(name)) or name.startswith(".nfs")
+
+
+def _draft_state(folder: Path) -> State:
+    try:
+        with _lock(folder):
+            return State.ABANDONED
+    except Timeout:
+        return State.BUILDING
+
+
+def _cache_state(folder: Path, version: int, runs: list[Path]) -> State:
+    with readers_excluded(folder) as is_free:
+        if not is_free:
+            return State.IN_USE
+    if runs:
+        return State.RESERVED
+    if version > VERSION:
+        return State.OTHER_RELEASE
+    if version < FIRST_TRACKED_VERSION:
+        return untracked_state(folder, _recorded(folder))
+    if version < VERSION:
+        return State.OUTDATED
+    try:
+        manifest = read_manifest(folder)
+        state = source_state(manifest, Checksums(_family(folder)))
+        if not state.is_stale:
+            check_files(folder, manifest)
+    except Damaged:
+        return State.DAMAGED
+    return state
