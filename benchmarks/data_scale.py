@@ -1,6 +1,6 @@
 """How the data layer scales from 20,000 to 200,000 frames of 32 atoms. Linux only; needs 4 GB of disk.
 
-    python benchmarks/data_scale.py FOLDER [--parts build,baseline,train]
+    python benchmarks/data_scale.py FOLDER [--parts build,baseline,read,train]
 
 FOLDER keeps the generated files and the caches between calls. Prints one line of JSON for each measurement.
 """
@@ -37,6 +37,28 @@ search = vesin.NeighborList(cutoff={CUTOFF}, full_list=False, n_threads=1)
 for atoms in ase.io.iread(sys.argv[1]):
     search.compute(atoms.positions, atoms.cell.array, atoms.pbc, quantities="PS")
 """
+# The median CPU time of opening a finished cache, and of collating 32 random frames from it.
+READ = f"""
+import json, statistics, sys, time
+import numpy as np
+from mlip.config.schema import DataConfig
+from mlip.data.cache.build import open_cache
+from mlip.data.cache.frames import Frames
+from mlip.data.readers.files import find_sources
+
+def milliseconds(action, repeats):
+    times = []
+    for _ in range(repeats):
+        start = time.process_time()
+        action()
+        times.append(time.process_time() - start)
+    return round(1000 * statistics.median(times), 2)
+
+arguments = find_sources(sys.argv[1])[0], DataConfig(path=sys.argv[1]), {CUTOFF}
+frames, random = Frames(open_cache(*arguments)), np.random.default_rng(0)
+batch_ms = milliseconds(lambda: frames.batch(random.integers(len(frames), size=32)), 2000)
+print(json.dumps(dict(open_ms=milliseconds(lambda: open_cache(*arguments), 9), batch_ms=batch_ms)))
+"""
 
 
 def generate(path: Path, frames: int) -> None:
@@ -70,14 +92,19 @@ def private_megabytes(pid: int) -> float:
     return (int(own[1]) * 1024 / 1e6 if own else 0.0) + sum(private_megabytes(int(child)) for child in children)
 
 
+def environment(cache: Path) -> dict[str, str]:
+    return os.environ | {"MLIP_CACHE_DIR": str(cache), "OMP_NUM_THREADS": "1"}
+
+
 def measure(arguments: list[str], cache: Path, log: Path | None = None) -> dict[str, float]:
     def cpu_seconds() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     result = {"private_mb": 0.0}
     start, cpu_before = time.perf_counter(), cpu_seconds()
-    environment = os.environ | {"MLIP_CACHE_DIR": str(cache), "OMP_NUM_THREADS": "1"}
-    process = subprocess.Popen([sys.executable, *arguments], env=environment, cwd=ROOT, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, *arguments], env=environment(cache), cwd=ROOT, stdout=subprocess.DEVNULL
+    )
     while process.poll() is None:
         result["private_mb"] = max(result["private_mb"], private_megabytes(process.pid))
         if log and "first_step_s" not in result and log.exists() and "Training:" in log.read_text():
@@ -94,7 +121,7 @@ def measure(arguments: list[str], cache: Path, log: Path | None = None) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--parts", default="build,baseline,train")
+    parser.add_argument("--parts", default="build,baseline,read,train")
     parser.add_argument("--frames", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--steps", type=int, default=400)
     options = parser.parse_args()
@@ -111,6 +138,10 @@ def main() -> None:
                 result["cache_mb"] = round(sum(path.stat().st_size for path in cache.rglob("*.bin")) / 1e6)
             elif part == "baseline":
                 result = measure(["-c", BASELINE, str(data)], cache)
+            elif part == "read":
+                measure(["-c", BUILD, str(data)], cache)
+                command = [sys.executable, "-c", READ, str(data)]
+                result = json.loads(subprocess.check_output(command, env=environment(cache), cwd=ROOT))
             else:
                 measure(["-c", BUILD, str(data)], cache)  # the run below is then a second start
                 shutil.rmtree(run, ignore_errors=True)
