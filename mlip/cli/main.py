@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "train a potential",
     "evaluate": "errors, predictions and a report for a model",
     "inspect": "show what would be read from a data folder, and cache it",
+    "cache": "list the data caches, or remove the stale ones",
     "lammps": "run a LAMMPS input script with a model",
 }
 

@@ -1,16 +1,18 @@
 """From a path to training, validation and test frames."""
 
+import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from ase.data import chemical_symbols
 
 from mlip.config.schema import DataConfig
 from mlip.data.audit import audit_cutoff, audit_files, audit_labels, audit_predictions, audit_reading, audit_splits
-from mlip.data.cache.build import PATIENCE, cache_root, open_cache
+from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
+from mlip.data.cache.identity import cache_root
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.recognition import PassedOver
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
@@ -43,14 +45,17 @@ def load_dataset(
     known_elements: Iterable[int] = (),
     structures: Structures | None = None,
     patience: float = PATIENCE,
-    earlier_scan: bool = False,
+    fingerprint: str | None = None,
 ) -> Dataset:
     """The data for a training run, from `structures` or else from `config.path`.
 
-    `known_elements`, those of a model to start from, need no training frames. `patience` is `open_cache`'s, and
-    `earlier_scan` is `find_sources`'s.
+    `known_elements`, those of a model to start from, need no training frames. `patience` is `open_cache`'s.
+    `fingerprint` is that of the data with which a resumed run began.
     """
-    dataset = survey_dataset(config, cutoff, structures, patience, earlier_scan)
+    if fingerprint and structures is None:
+        dataset = survey_again(config, cutoff, lambda found: found.fingerprint == fingerprint, patience)
+    else:
+        dataset = survey_dataset(config, cutoff, structures, patience)
     for warning in dataset.warnings:  # first, since a file that was passed over may be why there is nothing to train on
         logger.warning(warning)
     check_trainable(dataset, known_elements)
@@ -85,6 +90,27 @@ def survey_dataset(
     ]
     reasons = {name: why.reason for name, why in passed_over.items()}
     return Dataset(frames, statistics, sources, reasons, keys, warnings, **vars(splits))
+
+
+def survey_again(
+    config: DataConfig, cutoff: float, is_same: Callable[[Dataset], bool], patience: float = PATIENCE
+) -> Dataset:
+    """The data of an earlier run, which may have begun under a release that chose other files from the folder."""
+
+    def as_chosen_then() -> Dataset | None:
+        with contextlib.suppress(UserError):
+            if is_same(dataset := survey_dataset(config, cutoff, None, patience, earlier_scan=True)):
+                note = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
+                return replace(dataset, warnings=[note, *dataset.warnings])
+        return None
+
+    try:
+        dataset = survey_dataset(config, cutoff, None, patience)
+    except UserError:
+        if earlier := as_chosen_then():
+            return earlier
+        raise
+    return dataset if is_same(dataset) else as_chosen_then() or dataset
 
 
 def load_sets(

@@ -7,7 +7,7 @@ from typing import Any
 from mlip.config.fields import field_names
 from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
-from mlip.data.dataset import survey_dataset
+from mlip.data.dataset import Dataset, survey_again
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 
@@ -26,17 +26,23 @@ def own_frames(model: ModelFile, config: DataConfig, cutoff: float) -> dict[str,
     """The sets that the run ended by evaluating."""
     if not os.path.exists(config.path):
         raise UserError(f"the model's data is no longer at {config.path}; give frames with --datadir")
-    splits, recorded = survey_dataset(config, cutoff), model.provenance["fingerprints"]
-    found = {name: frames.fingerprint for name, frames in splits.named().items()}
-    fallback = "valid" if len(splits.valid) else "train"
-    # Test files that are intact remain a fair test, whatever became of the training files.
-    needed = {name for name in (*recorded, *found) if name.startswith("test")} or {fallback}
-    if changed := sorted(name for name in needed if found.get(name) != recorded.get(name)):
+    recorded = model.provenance["fingerprints"]
+    splits = survey_again(config, cutoff, lambda dataset: not _changed_sets(dataset, recorded))
+    if changed := _changed_sets(splits, recorded):
         raise UserError(
             f"{config.path} no longer gives the run's own frames for {', '.join(changed)}: the files or the data.* "
             "keys have changed. To evaluate what is there now, give it with --datadir"
         )
+    fallback = "valid" if len(splits.valid) else "train"
     if not splits.tests:
         kind = "validation" if fallback == "valid" else "training"
         log.warning("the run had no test frames, so its %s frames are evaluated", kind)
     return splits.tests or {fallback: splits.named()[fallback]}
+
+
+def _changed_sets(dataset: Dataset, recorded: dict[str, str]) -> list[str]:
+    found = {name: frames.fingerprint for name, frames in dataset.named().items()}
+    # Test files that are intact remain a fair test, whatever became of the training files.
+    needed = {name for name in (*recorded, *found) if name.startswith("test")}
+    needed = needed or {"valid" if len(dataset.valid) else "train"}
+    return sorted(name for name in needed if found.get(name) != recorded.get(name))

@@ -62,7 +62,8 @@ def checked_settings(request: Request, launch: Launch) -> Settings:
 
 def training_data(settings: Settings, structures: Structures | None) -> Dataset:
     config, known = settings.config, settings.source.spec.elements if settings.source else ()
-    dataset = load_dataset(config.data, config.model.cutoff, known, structures, config.parallel.timeout)
+    fingerprint = settings.record.inputs["data fingerprint"] if settings.record else None
+    dataset = load_dataset(config.data, config.model.cutoff, known, structures, config.parallel.timeout, fingerprint)
     if not any(map(config.loss.weight, labels := dataset.train.labels)):
         raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
     return dataset

@@ -10,6 +10,7 @@ import yaml
 
 from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.atomic import write_atomically
+from mlip.data.cache.reservations import reserve
 from mlip.data.dataset import Dataset, summary_lines
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.errors import Stopped, UserError
@@ -106,6 +107,7 @@ class Run:
         if checkpoint and (changes := self._compare(checkpoint)):
             log.warning("the run carries on with other settings (%s)", "; ".join(changes))
         folder.rewind(checkpoint)
+        reserve(self.dataset.frames.store, folder.path)
         start_log(folder.path / "train.log")
         settings = yaml.safe_dump(asdict(self.config), sort_keys=False, allow_unicode=True)
         write_atomically(folder.path / "config.yaml", settings)
