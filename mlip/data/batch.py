@@ -10,6 +10,7 @@ from ase import Atoms
 from torch import Tensor
 
 from mlip.data.neighbors import neighbor_pairs, periodic_volume
+from mlip.errors import UserError
 from mlip.quantities import INPUTS, QUANTITIES, Quantity
 
 
@@ -79,9 +80,14 @@ class Batch:
         return frames
 
 
-def build_batch(structures: Sequence[Atoms], cutoff: float) -> Batch:
-    """Of one structure or more, with no labels."""
-    lists = [neighbor_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff) for atoms in structures]
+def build_batch(structures: Sequence[Atoms], cutoff: float, first: int = 0) -> Batch:
+    """Of one structure or more, with no labels. A message counts them from `first`."""
+    lists = []
+    for index, atoms in enumerate(structures, first):
+        try:
+            lists.append(neighbor_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff))
+        except UserError as error:
+            raise UserError(f"structure {index}: {error}") from error
     return join_structures(structures, lists)
 
 

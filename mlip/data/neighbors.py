@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlip.errors import UserError
+from mlip.memory import explained
 
 MAX_ATOMS = 1_000_000  # in one frame
 MAX_NEIGHBORS = 5_000  # of one atom
@@ -48,7 +49,7 @@ def search_pairs(
         bins = np.floor(np.where(pbc, fractions % 1.0, fractions) * heights / cutoff)
         _check_neighbors(np.unique(bins, axis=0, return_counts=True)[1].max() * images, cutoff)
 
-    pairs, shifts, distances = _searcher(cutoff, threading.get_ident()).compute(positions, box, pbc, quantities="PSd")
+    pairs, shifts, distances = _search(positions, box, pbc, cutoff)
     if 2 * len(pairs) > MAX_NEIGHBORS:
         _check_neighbors(np.bincount(pairs.ravel()).max(), cutoff)
     return pairs, shifts if to_cell is None else shifts @ to_cell, distances
@@ -116,6 +117,23 @@ def _shape(box: np.ndarray) -> tuple[float, list[float]]:
     ]
     volume = abs(a[0] * faces[0][0] + a[1] * faces[0][1] + a[2] * faces[0][2])
     return volume, [volume and volume / math.hypot(*face) for face in faces]
+
+
+def _search(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> Any:
+    def describe() -> str:
+        place = f"in the search for pairs within {cutoff:g} Å in a frame of {len(positions):,} atoms"
+        return f"{place}; use a smaller frame, a smaller model.cutoff, or more memory"
+
+    searcher = _searcher(cutoff, threading.get_ident())
+    with explained(describe):
+        try:
+            return searcher.compute(positions, box, pbc, quantities="PSd")
+        except RuntimeError:
+            # When vesin 0.7 cannot grow its buffers, it frees some and keeps their addresses. Another search, or its
+            # destructor, would then crash the process.
+            vars(searcher).pop("_neighbors", None)
+            _searcher.cache_clear()
+            raise
 
 
 @functools.lru_cache(maxsize=4)
