@@ -37,11 +37,15 @@ def tf32(wanted: bool) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+class TooLarge(Exception):
+    pass
+
+
 class Seeded(TorchFunctionMode):
     """Modules that are built inside get float32 weights from a generator of their own.
 
     `manual_seed` and `set_default_dtype` would do the same, but for every thread of the process. Beyond `most`
-    elements in all, MemoryError is raised before they are allocated.
+    elements in all, TooLarge is raised before they are allocated.
     """
 
     def __init__(self, seed: int, most: float = math.inf) -> None:
@@ -53,7 +57,7 @@ class Seeded(TorchFunctionMode):
         if name in _SIZED and args:
             self.room -= math.prod(args[0] if isinstance(args[0], Sequence) else args)
             if self.room < 0:
-                raise MemoryError
+                raise TooLarge
         if name in _FLOATING and kwargs.get("dtype") is None:
             kwargs["dtype"] = torch.float32
         if (name in _RANDOM or "generator" in kwargs) and kwargs.get("generator") is None:

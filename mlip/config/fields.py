@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import operator
 import typing
 from collections.abc import Collection, Mapping
 from types import NoneType, UnionType
@@ -16,6 +17,10 @@ T = TypeVar("T")
 
 _CONVERTERS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode, str: StringNode}
 _WORDS = {bool: "true, false", int: "a whole number", float: "a number", str: "text"}
+_COMPARISONS = {"of at least": operator.ge, "above": operator.gt, "below": operator.lt, "at most": operator.le}
+_SHOWN = 100  # characters of a value in a message
+
+REQUIRED: Any = dataclasses.MISSING  # as the default of a `number` that has none
 
 
 def one_of(default: Any, *choices: str) -> Any:
@@ -23,9 +28,21 @@ def one_of(default: Any, *choices: str) -> Any:
     return dataclasses.field(default=default, metadata={"choices": choices})
 
 
-def number(default: Any, *, least: float | None = None, above: float | None = None, below: float = math.inf) -> Any:
-    """A finite number with `least <= value`, `above < value` and `value < below`, as far as those are given."""
-    return dataclasses.field(default=default, metadata={"range": (least, above, below)})
+def number(
+    default: Any,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    below: float = math.inf,
+    most: float | None = None,
+) -> Any:
+    """A finite number with `least <= value <= most` and `above < value < below`, as far as those are given.
+
+    In a field that is a tuple, that holds for each item.
+    """
+    bounds = {"of at least": least, "above": above, "below": below, "at most": most}
+    given = {words: bound for words, bound in bounds.items() if bound not in (None, math.inf)}
+    return dataclasses.field(default=default, metadata={"range": given})
 
 
 def field_names(schema: Any) -> list[str]:
@@ -56,8 +73,9 @@ def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
     limits: Mapping[str, Any] = next((field.metadata for field in inherited if field and field.metadata), {})
     try:
         return _within(limits, _converted(kind, value))
-    except (KeyError, TypeError, ValueError):
-        raise UserError(f"{prefix}{name}={value} is not possible; allowed: {_allowed(kind, limits)}") from None
+    except (KeyError, TypeError, ValueError, OverflowError):
+        shown = text if len(text := str(value)) <= _SHOWN else f"{text[:_SHOWN]}..."
+        raise UserError(f"{prefix}{name}={shown} is not possible; allowed: {_allowed(kind, limits)}") from None
 
 
 def _converted(kind: Any, value: Any) -> Any:
@@ -75,15 +93,19 @@ def _within(limits: Mapping[str, Any], value: Any) -> Any:
     if "choices" in limits:
         return {choice.lower(): choice for choice in limits["choices"]}[value.lower()]
     if "range" in limits:
-        least, above, below = limits["range"]
-        if not (-math.inf < value < below and (least is None or value >= least) and (above is None or value > above)):
-            raise ValueError(value)
+        for item in value if isinstance(value, tuple | list) else [value]:
+            is_finite = -math.inf < item < math.inf
+            if not (is_finite and all(_COMPARISONS[words](item, bound) for words, bound in limits["range"].items())):
+                raise ValueError(value)
     return value
 
 
 def _allowed(kind: Any, limits: Mapping[str, Any]) -> str:
     if "choices" in limits:
         return ", ".join(limits["choices"])
-    bounds = zip(("of at least", "above", "below"), limits.get("range", ()), strict=False)
-    words = " and ".join(f"{word} {bound}" for word, bound in bounds if bound not in (None, math.inf))
-    return f"{_WORDS.get(kind, kind)} {words}".strip()
+    if dataclasses.is_dataclass(kind):
+        return f"the keys {', '.join(field_names(kind))}"
+    if typing.get_origin(kind) in (tuple, list):
+        return f"a list, with each item {_allowed(typing.get_args(kind)[0], limits)}"
+    bounds = " and ".join(f"{words} {bound}" for words, bound in limits.get("range", {}).items())
+    return f"{_WORDS.get(kind, kind)} {bounds}".strip()

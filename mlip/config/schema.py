@@ -4,6 +4,7 @@ These are the only defaults. An architecture or a loss adds keys, and changes de
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
@@ -17,6 +18,10 @@ from mlip.registry import ARCHITECTURES, LOSSES
 DEFAULT_EPOCHS = 40  # where none of the limits in BUDGET is set
 BUDGET = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 RATES = {"soap": 0.008, "shampoo": 0.004, "muon": 0.008, "adamw": 0.004}  # the default optimizer.lr of each
+MAX_WIDTH, MAX_LAYERS = 16_384, 256
+# For a count that costs nothing when it is huge, and that users make huge to mean "all" or "never". It must only stay
+# within what a float can hold.
+ENDLESS = 1e30
 
 # The keys `data.NAME_key` and `loss.NAME`, for each declared quantity.
 _Keys: Any = make_dataclass("_Keys", [(f"{form}_key", str | None, None) for form in FORMS], frozen=True, kw_only=True)
@@ -26,17 +31,17 @@ _Weights: Any = make_dataclass("_Weights", [(q.name, float, number(q.weight, lea
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = "tesseral"
-    width: int = number(48, least=1)
-    layers: int = number(2, least=1)
-    cutoff: float = number(5.0, above=0, below=20)
-    base_width: int | None = number(None, least=1)
+    width: int = number(48, least=1, most=MAX_WIDTH)
+    layers: int = number(2, least=1, most=MAX_LAYERS)
+    cutoff: float = number(5.0, above=0.001, below=20)
+    base_width: int | None = number(None, least=1, most=MAX_WIDTH)
 
 
 @dataclass(frozen=True)
 class DataConfig(_Keys):
     path: str = ""  # set by --datadir; empty for frames that are given in memory
-    batch_size: int | None = number(None, least=1)
-    max_atoms: int = number(1000, least=1)
+    batch_size: int | None = number(None, least=1, most=ENDLESS)
+    max_atoms: int = number(1000, least=1, below=2**63)
     energy_unit: str | None = one_of(None, "eV", "kcal/mol", "kJ/mol", "Hartree")
     length_unit: str | None = one_of(None, "Angstrom", "Bohr")
     valid_fraction: float = number(0.1, least=0, below=1)
@@ -54,12 +59,12 @@ class DataConfig(_Keys):
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: str = one_of("soap", *RATES)
-    lr: float = number(RATES["soap"], above=0)
+    lr: float = number(RATES["soap"], above=0, most=1e30)  # torch refuses a rate that float32 cannot hold
     weight_decay: float = number(0.0, least=0)
     beta1: float = number(0.95, least=0, below=1)
     beta2: float = number(0.95, least=0, below=1)
-    precondition_every: int = number(5, least=1)
-    block_size: int = number(256, least=1)
+    precondition_every: int = number(5, least=1, most=ENDLESS)
+    block_size: int = number(256, least=1, most=ENDLESS)
 
 
 @dataclass(frozen=True)
@@ -67,10 +72,10 @@ class ParallelConfig:
     name: str = one_of("auto", "auto", "ddp", "fsdp1", "fsdp2")
     sharding: str = one_of("full", "full", "grad_op", "hybrid", "none")
     wrap: str = one_of("block", "block", "size", "root")
-    min_parameters: int = number(1_000_000, least=1)
+    min_parameters: int = number(1_000_000, least=1, most=ENDLESS)
     group_size: int | None = number(None, least=1)
     mixed_precision: bool | None = None
-    timeout: float = number(600.0, above=0)
+    timeout: float = number(600.0, above=0, most=10**9)  # torch counts nanoseconds in 64 bits
 
     @property
     def is_fsdp(self) -> bool:
@@ -99,8 +104,8 @@ class LossConfig(_Weights):
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    max_epochs: int | None = number(None, least=1)
-    max_steps: int | None = number(None, least=1)
+    max_epochs: int | None = number(None, least=1, most=ENDLESS)
+    max_steps: int | None = number(None, least=1, most=ENDLESS)
     max_time: str | None = None
     precision: str = one_of("float32", "float32", "float64", "bf16")
     device: str = one_of("auto", "auto", "cpu", "cuda")
@@ -109,10 +114,10 @@ class TrainerConfig:
     warmup: float = number(0.03, least=0, below=1)
     ema_decay: float = number(0.99, least=0, below=1)
     clip_norm: float = number(50.0, above=0)
-    patience: int | None = number(None, least=1)
-    validate_every: int | None = number(None, least=1)
-    checkpoint_every: int | None = number(None, least=1)
-    keep_checkpoints: int = number(3, least=1)
+    patience: int | None = number(None, least=1, most=ENDLESS)
+    validate_every: int | None = number(None, least=1, most=ENDLESS)
+    checkpoint_every: int | None = number(None, least=1, most=ENDLESS)
+    keep_checkpoints: int = number(3, least=1, most=ENDLESS)
     tensorboard: bool = False
 
     @property
@@ -121,10 +126,10 @@ class TrainerConfig:
             return None
         seconds = 0.0
         if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", self.max_time):
-            seconds = 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+            seconds = 3600 * float(clock[1]) + 60 * int(clock[2]) + int(clock[3])
         elif re.fullmatch(r"\d+\.?\d*(e\+?\d\d?)?", self.max_time):
             seconds = float(self.max_time)
-        if seconds <= 0:
+        if not 0 < seconds < math.inf:
             raise UserError(f"trainer.max_time={self.max_time} is not possible; allowed: seconds above 0, or HH:MM:SS")
         return seconds
 
@@ -135,7 +140,7 @@ class Config:
     seed: int = number(0, least=0, below=2**63)
     init_from: str | None = None
     finetune: str = one_of("full", "full", "readout", "lora")
-    lora_rank: int = number(8, least=1)
+    lora_rank: int = number(8, least=1, most=ENDLESS)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     loss: LossConfig = field(default_factory=LossConfig)

@@ -39,6 +39,11 @@ class ModelSpec:
         return self.arguments.width
 
     @property
+    def size(self) -> str:
+        """The settings that decide the memory of the weights, for a message."""
+        return f"model.width={self.width} and model.layers={self.arguments.layers}"
+
+    @property
     def width_ratio(self) -> float:
         """μP's multiplier. It lives here, not on the parameters, which FSDP replaces."""
         return self.width / (self.arguments.base_width or self.width)

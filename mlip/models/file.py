@@ -14,12 +14,16 @@ from torch import Tensor
 
 from mlip.atomic import write_atomically
 from mlip.errors import UserError
+from mlip.guest import TooLarge
+from mlip.memory import explained, is_out_of_memory
 from mlip.models.backbone import ModelSpec
-from mlip.models.metadata import read_spec, write_spec
+from mlip.models.metadata import read_metadata, write_spec
 from mlip.models.potential import Potential
 
 MODEL_NAME = "model.safetensors"
 SPARE = 50_000_000  # elements that a model may allocate beyond what its file could hold
+_MISFIT = "its tensors do not fit the architecture that it names"
+_MEND = "copy the file again, or use the model in one of its run's checkpoints"
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,10 @@ class ModelFile:
 
     def potential(self, precision: str = "float32", device: torch.device | str = "cpu") -> Potential:
         """Ready to predict: in evaluation mode, with frozen weights."""
-        potential = Potential(self.spec, precision)
-        potential.load_state_dict(self.tensors)
-        return potential.to(device).eval().requires_grad_(False)
+        with explained(lambda: f"loading a model with {self.spec.size}; use a smaller one, or more memory"):
+            potential = Potential(self.spec, precision)
+            potential.load_state_dict(self.tensors)
+            return potential.to(device).eval().requires_grad_(False)
 
     def save(self, path: Path) -> None:
         metadata = write_spec(self.spec) | {"provenance": self.provenance}
@@ -54,28 +59,50 @@ def find_model(path: str | os.PathLike[str]) -> Path:
 
 def read_model(path: str | os.PathLike[str]) -> ModelFile:
     path = find_model(path)
+    with explained(lambda: f"reading {path} ({path.stat().st_size / 1e6:,.0f} MB); use a machine with more memory"):
+        text, tensors = _contents(path)
+        try:
+            spec, provenance = read_metadata(text)
+            expected = Potential(spec, most=SPARE + path.stat().st_size).state_dict()
+        except TooLarge:
+            raise UserError(f"{path} is damaged: {_MISFIT}; {_MEND}") from None
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
+            if is_out_of_memory(error):
+                raise
+            cause = error if isinstance(error, ValueError) else repr(error)
+            raise UserError(f"{path}: the model's metadata is damaged ({cause}); {_MEND}") from error
+        if fault := _fault(tensors, expected):
+            raise UserError(f"{path} is damaged: {fault}; {_MEND}")
+    return ModelFile(spec, tensors, provenance, path.resolve())
+
+
+def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
+    """The metadata's JSON, and the tensors."""
     try:
         with safe_open(path, "pt") as file:
-            header = (file.metadata() or {}).get("mlip")
-            if header is None:
+            text = (file.metadata() or {}).get("mlip")
+            if text is None:
                 raise UserError(f"{path} is a safetensors file, but not an mlip model")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
+            return text, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"{path} is truncated, unreadable or not an mlip model ({error})") from error
-    try:
-        metadata = json.loads(header)
-        spec = read_spec(metadata)
-        model = ModelFile(spec, tensors, dict(metadata["provenance"]), path.resolve())
-        fits = _shapes(tensors) == _shapes(Potential(spec, most=SPARE + path.stat().st_size).state_dict())
-    except MemoryError:
-        fits = False
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
-        raise UserError(f"{path}: the model's metadata is damaged ({error!r})") from error
-    if not fits:
-        raise UserError(f"{path} is damaged: its tensors do not fit the architecture that it names")
-    return model
+
+
+def _fault(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
+    """What is wrong with `tensors`, beside those of a new model in float32."""
+    if _shapes(tensors) != _shapes(expected):
+        return _MISFIT
+    for name, new in expected.items():
+        allowed = [new.dtype, torch.float64] if new.dtype == torch.float32 else [new.dtype]
+        if (dtype := tensors[name].dtype) not in allowed:
+            return f"its tensor {name} is of type {dtype}, and must be {' or '.join(map(str, allowed))}"
+        if not tensors[name].isfinite().all() and new.isfinite().all():  # a plugin's mask may hold inf by design
+            return f"its tensor {name} holds NaN or inf"
+    return None
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

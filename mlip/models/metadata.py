@@ -1,20 +1,44 @@
 """A `ModelSpec` as the JSON of a model file, in every format that was ever written. See docs/formats.md."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlip.config.fields import build, field_names
+from mlip.config.fields import REQUIRED, build, checked, field_names, number
 from mlip.config.schema import ModelConfig
 from mlip.errors import UserError
 from mlip.models.backbone import ModelSpec
-from mlip.models.terms import TERMS
+from mlip.models.terms import LAST_ELEMENT, TERMS, Network
 from mlip.quantities import QUANTITIES
 from mlip.registry import ARCHITECTURES
 
 FORMAT_VERSION = 2
 UNITS = {"energy": "eV", "length": "Angstrom"}
+MAX_CHARACTERS, MAX_DEPTH = 10_000_000, 32  # of the JSON
+# What mlip reads of a provenance. The rest is only shown.
+_READ_BACK = {"step": int, "data": dict, "optimizer": dict, "fingerprints": dict}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Statistics:
+    mean_neighbors: float = number(REQUIRED, least=0, most=10**6)  # zero for data that has no pairs
+    energy_scale: float = number(REQUIRED, above=0, most=1e12)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Header:
+    """The keys that are the same for every architecture."""
+
+    format_version: int = number(REQUIRED, least=1)
+    architecture: str
+    architecture_version: int = number(REQUIRED, least=1)
+    plugin: str | None
+    elements: tuple[int, ...] = number(REQUIRED, least=1, most=LAST_ELEMENT)
+    statistics: _Statistics
+    outputs: tuple[str, ...]
 
 
 def write_spec(spec: ModelSpec) -> dict[str, Any]:
@@ -35,42 +59,87 @@ def write_spec(spec: ModelSpec) -> dict[str, Any]:
     }
 
 
-def read_spec(metadata: dict[str, Any]) -> ModelSpec:
-    """A UserError says why a sound file cannot be used here. Any other error means that it is damaged."""
-    if (found := metadata["format_version"]) > FORMAT_VERSION:
+def read_metadata(text: str) -> tuple[ModelSpec, dict[str, Any]]:
+    """The spec and the provenance, with every value checked.
+
+    A UserError says why a sound file cannot be used here. Any other error means that it is damaged.
+    """
+    metadata = _parsed(text)
+    with _as_damage():
+        version = checked(_Header, "format_version", metadata["format_version"])
+    if version > FORMAT_VERSION:
         raise UserError(
-            f"it has format version {found}, and this mlip reads up to {FORMAT_VERSION}; install a newer mlip"
+            f"it has format version {version}, and this mlip reads up to {FORMAT_VERSION}; install a newer mlip"
         )
-    if found == 1:
-        metadata = _from_format_1(metadata)
-    architecture, outputs = _architecture(metadata), tuple(metadata["outputs"])
+    return _spec(_from_format_1(metadata) if version == 1 else metadata), _provenance(metadata["provenance"])
+
+
+def _parsed(text: str) -> Any:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"it has {len(text):,} characters, beyond the limit of {MAX_CHARACTERS:,}")
+    with contextlib.suppress(RecursionError):
+        level = [metadata := json.loads(text)]
+        for _ in range(MAX_DEPTH + 1):
+            containers = [one.values() if isinstance(one, dict) else one for one in level if type(one) in (dict, list)]
+            if not containers:
+                return metadata
+            level = [item for container in containers for item in container]
+    raise ValueError(f"it is nested beyond the limit of {MAX_DEPTH} levels")
+
+
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    """A value that the config's checks refuse is not the user's mistake here: mlip would not have written it."""
+    try:
+        yield
+    except UserError as error:
+        raise ValueError(str(error)) from error
+
+
+def _spec(metadata: dict[str, Any]) -> ModelSpec:
+    with _as_damage():
+        header = build(_Header, {name: metadata[name] for name in field_names(_Header)})
+    architecture, outputs = _architecture(header), header.outputs
     if unknown := [*(metadata["terms"].keys() - TERMS), *(set(outputs) - QUANTITIES.keys())]:
         raise UserError(f"it has {', '.join(unknown)}, which this mlip does not know; install a newer mlip")
     if metadata["units"] != _units(outputs):
         raise UserError(f"its units are {metadata['units']}, and mlip works in {_units(outputs)} only")
-    try:
-        arguments = metadata["arguments"] | {"name": metadata["architecture"]}
+    if Network.name not in metadata["terms"]:
+        raise ValueError(f"terms.{Network.name} is missing")
+    if not all(QUANTITIES[name].from_descriptors for name in outputs):
+        raise ValueError(f"outputs={list(outputs)} holds a quantity that is not read off the descriptors")
+    if not 0 < len(header.elements) == len(set(header.elements)):
+        raise ValueError("elements must hold at least one atomic number, and none twice")
+    with _as_damage():
+        arguments = metadata["arguments"] | {"name": header.architecture}
         terms = [build(TERMS[n], values, f"{n}.", field_names(TERMS[n])) for n, values in metadata["terms"].items()]
         return ModelSpec(
             arguments=build(architecture.Arguments, arguments, "arguments.", required=field_names(ModelConfig)),
             constants=build(architecture.Constants, metadata["constants"], "constants."),
-            version=metadata["architecture_version"],
-            elements=tuple(metadata["elements"]),
+            version=header.architecture_version,
+            elements=header.elements,
             terms=tuple(terms),
             outputs=outputs,
-            mean_neighbors=float(metadata["statistics"]["mean_neighbors"]),
-            energy_scale=float(metadata["statistics"]["energy_scale"]),
+            mean_neighbors=header.statistics.mean_neighbors,
+            energy_scale=header.statistics.energy_scale,
         )
-    except UserError as error:
-        raise ValueError(str(error)) from error
+
+
+def _provenance(provenance: Any) -> dict[str, Any]:
+    if not isinstance(provenance, dict):
+        raise ValueError("provenance must be an object")
+    for key, kind in _READ_BACK.items():
+        if key in provenance and not isinstance(provenance[key], kind):
+            raise ValueError(f"provenance.{key} must be {'a whole number' if kind is int else 'an object'}")
+    return provenance
 
 
 def _units(outputs: tuple[str, ...]) -> dict[str, str]:
     return UNITS | {name: QUANTITIES[name].unit for name in outputs}
 
 
-def _architecture(metadata: dict[str, Any]) -> Any:
-    name, version, plugin = metadata["architecture"], metadata["architecture_version"], metadata["plugin"]
+def _architecture(header: _Header) -> Any:
+    name, version, plugin = header.architecture, header.architecture_version, header.plugin
     if plugin and name not in ARCHITECTURES.names():
         raise UserError(f"its architecture {name!r} comes from the plugin {plugin!r}, which is not installed here")
     architecture = ARCHITECTURES[name]
@@ -91,7 +160,7 @@ def _from_format_1(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {
         "architecture_version": 1,
         "plugin": None,
-        "arguments": arguments | {"max_l": max_l or 2} if name == "tesseral" else arguments,
+        "arguments": arguments | {"max_l": 2 if max_l is None else max_l} if name == "tesseral" else arguments,
         "constants": implied["constants"].get(name, {}),
         "statistics": statistics,
         "terms": implied["terms"],

@@ -12,6 +12,7 @@ from ase import units
 from ase.data import covalent_radii
 from torch import Tensor
 
+from mlip.config.fields import number
 from mlip.errors import UserError
 from mlip.models.geometry import Geometry, constant
 from mlip.nn.neighborhood import Neighborhood
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from mlip.models.potential import Potential
 
 Outputs = dict[str, Tensor]  # [atoms, ...] by name
+LAST_ELEMENT = 118
+MAX_EXPONENTIALS = 100  # in the screening function
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,9 @@ class Network(Term):
     """
 
     name = "network"
-    energy_limit: float = 25.0  # eV. `learned` levels off here, so far from the data the repulsion always wins
-    switch_steepness: float = 4.0
+    # eV. `learned` levels off here, so far from the data the repulsion always wins.
+    energy_limit: float = number(25.0, least=0.01, most=10**6)
+    switch_steepness: float = number(4.0, above=0, most=1000)
     switch_envelope: Envelope = Envelope()
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
@@ -81,16 +85,22 @@ class Repulsion(Term):
     """The screened nuclear repulsion of Ziegler, Biersack and Littmark (1985), which keeps atoms from collapsing."""
 
     name = "repulsion"
-    coulomb: float = units.Hartree * units.Bohr  # eV Å
-    screening_length: float = 0.46850  # Å
-    charge_exponent: float = 0.23
-    weights: tuple[float, ...] = (0.18175, 0.50986, 0.28022, 0.02817)
-    rates: tuple[float, ...] = (3.19980, 0.94229, 0.40290, 0.20162)
+    coulomb: float = number(units.Hartree * units.Bohr, above=0, most=1000)  # eV Å
+    screening_length: float = number(0.46850, least=0.001, most=100)  # Å
+    charge_exponent: float = number(0.23, least=0, most=4)
+    weights: tuple[float, ...] = number((0.18175, 0.50986, 0.28022, 0.02817), least=0, most=100)
+    rates: tuple[float, ...] = number((3.19980, 0.94229, 0.40290, 0.20162), least=0, most=1000)
     # Of the sum of two radii. Short of even a compressed double bond: the onset is too steep for the network to
     # cancel, so inside the data it would show as a force error.
-    reach: float = 0.7
+    reach: float = number(0.7, above=0, most=10)
     switch: Envelope = Envelope(power=4.0, order=3.0)
-    radii: tuple[float, ...] = tuple(covalent_radii.tolist())  # Å, by atomic number
+    radii: tuple[float, ...] = number(tuple(covalent_radii.tolist()), above=0, most=100)  # Å, by atomic number
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.weights) == len(self.rates) <= MAX_EXPONENTIALS:
+            raise UserError(f"repulsion.weights and repulsion.rates must have one length, from 1 to {MAX_EXPONENTIALS}")
+        if len(self.radii) <= LAST_ELEMENT:
+            raise UserError(f"repulsion.radii must have a radius for each atomic number from 0 to {LAST_ELEMENT}")
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
         numbers = geometry.batch.numbers

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mlip.config.fields import REQUIRED, number
+
+MAX_FUNCTIONS = 1024  # in a basis
+
 
 @dataclass(frozen=True)
 class Envelope:
     """(1 − x^power)^order, from x²: 1 at the centre, zero with zero slope at the cutoff, and exactly zero beyond."""
 
-    power: float = 4.0
-    order: float = 2.0
+    power: float = number(4.0, above=0, most=64)
+    order: float = number(2.0, above=0, most=64)
 
     def __call__(self, squared_fractions: Tensor) -> Tensor:
         return (1 - squared_fractions ** (self.power / 2)).relu() ** self.order
@@ -22,9 +26,10 @@ class Envelope:
 class BesselBasis:
     """[..., 1] to [..., count]: sin(nπx) / x (Gasteiger et al., arXiv:2003.03123), with values of order one."""
 
-    count: int
-    scale: float = 0.75
-    full_orders: float = 3.0  # higher ones start small, so that training finds a smooth curve before a detailed one
+    count: int = number(REQUIRED, least=1, most=MAX_FUNCTIONS)
+    scale: float = number(0.75, above=0, most=10)
+    # Higher ones start small, so that training finds a smooth curve before a detailed one.
+    full_orders: float = number(3.0, above=0, most=MAX_FUNCTIONS)
 
     def __call__(self, fractions: Tensor) -> Tensor:
         orders = torch.arange(1, self.count + 1, dtype=fractions.dtype, device=fractions.device)
@@ -36,8 +41,8 @@ class BesselBasis:
 class GaussianBasis:
     """[..., 1] to [..., count]: Gaussians spread evenly up to the cutoff."""
 
-    count: int
-    spread: float = 1.0  # the standard deviation, over the distance between two centres
+    count: int = number(REQUIRED, least=1, most=MAX_FUNCTIONS)
+    spread: float = number(1.0, least=0.01, most=100)  # the standard deviation, over the distance between two centres
 
     def __call__(self, fractions: Tensor) -> Tensor:
         centers = torch.linspace(0, 1, self.count, dtype=fractions.dtype, device=fractions.device)

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import OptimizerConfig
+from mlip.errors import UserError
 from mlip.optim.preconditioners import PRECONDITIONERS
 from mlip.parallel.shards import Shard, Slice
+
+MAX_BLOCKS = 100_000  # each is handled by itself in every step and checkpoint
 
 
 class _Block(NamedTuple):
@@ -23,8 +26,7 @@ class BlockedPreconditioner:
     def __init__(self, config: OptimizerConfig, matrices: Sequence[Shard], like: Tensor) -> None:
         by_shape = defaultdict(list)
         for index, matrix in enumerate(matrices):
-            # Muon keeps no square statistics, and orthogonal blocks would not make an orthogonal matrix.
-            limit = max(matrix.shape) if config.name == "muon" else config.block_size
+            limit = _side(config, matrix)
             for rows in _cuts(matrix.shape[0], limit):
                 for columns in _cuts(matrix.shape[1], limit):
                     block = _Block(index, f"{matrix.name}[{rows.start},{columns.start}]", (rows, columns))
@@ -49,6 +51,21 @@ class BlockedPreconditioner:
             for key, tensor in preconditioner.state.items()
             for index, block in enumerate(blocks)
         }
+
+
+def check_blocks(config: OptimizerConfig, matrices: Sequence[Shard]) -> None:
+    count = sum(math.prod(math.ceil(size / _side(config, matrix)) for size in matrix.shape) for matrix in matrices)
+    if count > MAX_BLOCKS:
+        raise UserError(
+            f"optimizer.block_size={config.block_size} cuts the model's matrices into {count:,} blocks, "
+            f"beyond the limit of {MAX_BLOCKS:,}; raise it"
+        )
+
+
+def _side(config: OptimizerConfig, matrix: Shard) -> int:
+    """The most rows or columns of a block."""
+    # Muon keeps no square statistics, and orthogonal blocks would not make an orthogonal matrix.
+    return max(matrix.shape) if config.name == "muon" else config.block_size
 
 
 def _cuts(size: int, limit: int) -> list[slice]:

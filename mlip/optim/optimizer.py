@@ -6,7 +6,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from mlip.config.schema import OptimizerConfig
-from mlip.optim.blocking import BlockedPreconditioner
+from mlip.optim.blocking import BlockedPreconditioner, check_blocks
 from mlip.optim.preconditioners import EPSILON
 from mlip.optim.roles import decay_rate, is_preconditioned, learning_rate
 from mlip.parallel.distributor import Distributor
@@ -26,6 +26,7 @@ class Optimizer:
                 matrices.append(shard)
             elif shard.stop > shard.start:
                 self.adam_groups[self.rates[shard]].append(shard)
+        check_blocks(config, matrices)  # of all ranks, so that all refuse together
         adam_shards = [shard for shards in self.adam_groups.values() for shard in shards]
         self.momenta = {shard: torch.zeros_like(shard.value) for shard in adam_shards}
         self.variances = {shard: torch.zeros_like(shard.value) for shard in adam_shards}

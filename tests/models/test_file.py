@@ -68,7 +68,7 @@ def rewritten(**changes):
         (rewritten(architecture="file"), "no architecture named 'file'"),
         (rewritten(units={"energy": "Hartree", "length": "Angstrom"}), "its units are .*Hartree"),
         (rewritten(arguments={}), "metadata is damaged"),
-        (rewritten(arguments=metadata(MODEL)["arguments"] | {"width": 10**6}), "do not fit"),
+        (rewritten(arguments=metadata(MODEL)["arguments"] | {"width": 10**4}), "do not fit"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):

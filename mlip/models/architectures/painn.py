@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from mlip.config.fields import number
 from mlip.config.schema import ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
 from mlip.nn.layers import Linear, Role, mlp, mlp_readout
@@ -57,7 +58,7 @@ class PaiNN(Backbone):
     class Constants:
         basis: BesselBasis = BesselBasis(12)
         envelope: Envelope = Envelope()
-        norm_offset: float = 1e-2  # keeps the forces smooth where a vector vanishes
+        norm_offset: float = number(1e-2, least=1e-12, most=100)  # keeps the forces smooth where a vector vanishes
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)

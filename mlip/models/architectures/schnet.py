@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from mlip.config.fields import number
 from mlip.config.schema import ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
 from mlip.nn.layers import Linear, Role, mlp, mlp_readout
@@ -36,7 +37,7 @@ class SchNet(Backbone):
     class Constants:
         basis: GaussianBasis = GaussianBasis(16)
         envelope: Envelope = Envelope()
-        message_gain: float = 4.0
+        message_gain: float = number(4.0, above=0, most=100)
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)

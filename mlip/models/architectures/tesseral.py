@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mlip.config.fields import number
-from mlip.config.schema import ModelConfig
+from mlip.config.schema import MAX_WIDTH, ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
 from mlip.nn.layers import Linear, Readout, Role, mlp
 from mlip.nn.neighborhood import Neighborhood
@@ -100,9 +100,9 @@ class Tesseral(Backbone):
     class Constants:
         basis: BesselBasis = BesselBasis(8)
         envelope: Envelope = Envelope()
-        radial_width: int = 32
-        radial_gain: float = 2.0
-        branch_scale: float = 0.5  # of the second of two things that are added
+        radial_width: int = number(32, least=1, most=MAX_WIDTH)
+        radial_gain: float = number(2.0, above=0, most=20)
+        branch_scale: float = number(0.5, above=0, most=5)  # of the second of two things that are added
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
