@@ -1,8 +1,9 @@
 """Stream sets of frames through a committee, keeping a few numbers for each frame and a sample for the plots."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,13 +14,16 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.plan import cut
 from mlip.evaluation.metrics import METRICS, error_sums, frame_sums, metrics_of
 from mlip.evaluation.xyz import as_xyz
-from mlip.interfaces.committee import Committee
+from mlip.interfaces.committee import SMALLER_MODEL, Committee
+from mlip.memory import on_frames
+from mlip.models.potential import Prediction
 from mlip.parallel.world import World
 from mlip.quantities import ENERGY, LABELS, Quantity
 
 PLOTTED = 20_000  # about this many values of a quantity are kept, over all sets
 
 Sets = Mapping[str, Frames]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class _Assessed:
     indices: list[int]
     sums: np.ndarray
     energy: np.ndarray
+    finite: np.ndarray
     spread: np.ndarray
     element_sums: np.ndarray
     samples: dict[str, np.ndarray]
@@ -43,6 +48,7 @@ class Scores:
     frames: Frames
     sums: np.ndarray  # [frames, metrics, 3], see `frame_sums`
     energy: np.ndarray  # [frames], predicted, eV
+    finite: np.ndarray  # [frames]: whether all that was predicted is finite
     spread: np.ndarray  # [frames, 2]: a committee's spread in energy, eV, and in force on its worst atom, eV/Å
     element_sums: np.ndarray  # [atomic numbers, metrics, 3]: the same, of the labels that are per atom
     samples: dict[str, np.ndarray]  # label: [values, 2], reference and prediction
@@ -56,10 +62,13 @@ class Scores:
         return np.sqrt(squared / np.maximum(count, 1))
 
 
-def batches(frames: Frames, world: World, max_atoms: int) -> Iterator[tuple[list[int], Batch]]:
-    """Indices and batch of the pieces that fall to this rank. The pieces do not depend on the rank count."""
+def map_pieces(work: Callable[[list[int], Batch], T], frames: Frames, world: World, max_atoms: int) -> Iterator[T]:
+    """`work` on the indices and batch of each of this rank's pieces, which do not depend on the rank count."""
+    fewer = f"lower data.max_atoms={max_atoms}"
     for indices in cut(range(len(frames)), frames.sizes, max_atoms)[world.rank :: world.size]:
-        yield indices, frames.batch(indices).to(world.device)
+        with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL):
+            result = work(indices, frames.batch(indices).to(world.device))
+        yield result
 
 
 def score_sets(
@@ -77,26 +86,25 @@ def score_sets(
         shapes = (count, len(METRICS), 3), (count,), (count, 2), (len(chemical_symbols), len(METRICS), 3)
         sums, energy, spread, element_sums = map(np.zeros, shapes)
         samples: dict[str, list[np.ndarray]] = {}
-        mine = (
-            _assess(committee, name, frames, indices, batch, PLOTTED / len(sets), write is not None)
-            for indices, batch in batches(frames, world, max_atoms)
-        )
+        finite = np.ones(count, bool)
+        assess = functools.partial(_assess, committee, name, frames, PLOTTED / len(sets), write is not None)
+        mine = map_pieces(assess, frames, world, max_atoms)
         while pieces := [piece for piece in world.gather(next(mine, None)) if piece]:
             for piece in pieces:
                 sums[piece.indices], energy[piece.indices] = piece.sums, piece.energy
-                spread[piece.indices] = piece.spread
+                spread[piece.indices], finite[piece.indices] = piece.spread, piece.finite
                 element_sums += piece.element_sums
                 for quantity, values in piece.samples.items():
                     samples.setdefault(quantity, []).append(values)
                 if write:
                     write(piece.text)
         joined = {quantity: np.concatenate(parts) for quantity, parts in samples.items()}
-        results.append(Scores(name, frames, sums, energy, spread, element_sums, joined))
+        results.append(Scores(name, frames, sums, energy, finite, spread, element_sums, joined))
     return results
 
 
 def _assess(
-    committee: Committee, name: str, frames: Frames, indices: list[int], batch: Batch, plotted: float, with_text: bool
+    committee: Committee, name: str, frames: Frames, plotted: float, with_text: bool, indices: list[int], batch: Batch
 ) -> _Assessed:
     prediction = {key: values.cpu().double() for key, values in committee(batch).items()}
     batch = batch.to("cpu")
@@ -122,7 +130,17 @@ def _assess(
 
     text = as_xyz(name, frames, indices, batch, prediction) if with_text else ""
     sums = frame_sums(prediction, batch).numpy()
-    return _Assessed(indices, sums, prediction["energy"].numpy(), spreads, element_sums.numpy(), samples, text)
+    energy, finite = prediction["energy"].numpy(), _is_finite(prediction, batch)
+    return _Assessed(indices, sums, energy, finite, spreads, element_sums.numpy(), samples, text)
+
+
+def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:
+    """[frames]: whether every predicted label is, with or without a reference to compare it to."""
+    faults = torch.zeros(len(batch.sizes))
+    for label in (label for label in LABELS if label.name in prediction):
+        of_rows = (~batch.rows(label, prediction[label.name]).isfinite()).sum(1)
+        faults += batch.sum_by_frame(of_rows) if label.per_atom else of_rows
+    return (faults == 0).numpy()
 
 
 def reference_energy(committee: Committee, frames: Frames) -> np.ndarray:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from mlip.data.statistics import forces_rms
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import milli
@@ -61,8 +59,9 @@ def judge_errors(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[
         findings.append(Finding(Level.CAUTION, "Only training frames were evaluated; expect larger errors elsewhere."))
     elif labelled == ["valid"]:
         findings.append(Finding(Level.NOTE, "These are validation frames, not a test set: they chose the model."))
-    if broken := sum(int((~np.isfinite(one.energy)).sum()) for one in scores):
-        findings.append(Finding(Level.FAIL, f"The predicted energy is not finite on {broken:,} frame(s)."))
+    if broken := sum(int((~one.finite).sum()) for one in scores):
+        first = next(one.frames.origin(int(one.finite.argmin())) for one in scores if not one.finite.all())
+        findings.append(Finding(Level.FAIL, f"The prediction is not finite on {broken:,} frame(s), such as {first}."))
     steps = [model.provenance.get("step") for model in models if not model.provenance.get("init_from")]
     if (least := min((step for step in steps if isinstance(step, int)), default=FEW_STEPS)) < FEW_STEPS:
         findings.append(Finding(Level.CAUTION, f"The model was trained for only {least} step(s); train for longer."))

@@ -8,8 +8,10 @@ from ase.calculators.calculator import Calculator, all_changes
 
 from mlip.data.batch import join_structures
 from mlip.guest import ordinary_torch
-from mlip.interfaces.committee import Committee
+from mlip.interfaces.committee import SMALLER_MODEL, Committee
+from mlip.interfaces.finite import check_finite
 from mlip.interfaces.skin import SkinList
+from mlip.memory import explained
 
 
 class MLIPCalculator(Calculator):
@@ -39,5 +41,9 @@ class MLIPCalculator(Calculator):
         assert self.atoms is not None
         self.results = {}  # a failure must not leave the last structure's results
         self.committee.check_elements(np.unique(self.atoms.numbers).tolist(), "the structure")
-        pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
-        (self.results,) = self.committee.results(join_structures([self.atoms], [pairs]))
+        count = len(self.atoms)
+        with explained(lambda: f"on a structure of {count:,} atoms; use a smaller one, {SMALLER_MODEL}"):
+            pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
+            (results,) = self.committee.results(join_structures([self.atoms], [pairs]))
+        check_finite(results, self.atoms, "the structure")
+        self.results = results

@@ -12,6 +12,9 @@ from mlip.models.potential import Prediction
 from mlip.parallel.world import choose_device
 from mlip.text import symbols
 
+# The mend for a model that is already trained, and runs out of memory.
+SMALLER_MODEL = "use a model with a smaller model.width or model.cutoff, or find more memory"
+
 
 def model_files(models: Any) -> list[ModelFile]:
     """Of one model or of several, each a path, a `Model` or a `ModelFile`."""

@@ -25,6 +25,8 @@ from ase.data import atomic_numbers
 
 from mlip.errors import TrainingError, UserError
 from mlip.interfaces.calculator import MLIPCalculator
+from mlip.interfaces.finite import CoincidentAtoms
+from mlip.memory import OutOfMemory
 
 FIX = "mlip"
 USAGE = "`pair_style mlip` and, below it, `pair_coeff * * MODEL ELEMENT ...`"
@@ -32,6 +34,7 @@ _STYLE = re.compile(r"^[ \t]*pair_style[ \t]+mlip[ \t]*(#.*)?$", re.MULTILINE)
 _COEFF = re.compile(r"^[ \t]*pair_coeff[ \t]((?:.*&[ \t]*\n)*.*)$", re.MULTILINE)
 _FORCE_FIX = re.compile(r"^[ \t]*(fix[ \t]+\S+[ \t]+\S+[ \t]+(?!property/atom)\S+)", re.MULTILINE)
 _CONTINUATION = re.compile(r"&[ \t]*\n")
+_NO_MEMORY = re.compile(r"Failed to (re)?allocate \d+ bytes|bad_alloc")
 # LAMMPS would run these without complaint, and with the model's part left out.
 _BLIND_COMMANDS = {
     r"run_style\s+respa": "use `run_style verlet`",
@@ -97,7 +100,9 @@ def _execute(lammps: Any, commands: str, script: Path) -> None:
         try:
             lammps.file(str(part))
         except Exception as error:
-            raise UserError(f"{script}: LAMMPS stopped: {str(error).strip()}") from error
+            if _NO_MEMORY.search(cause := str(error).strip()):
+                raise OutOfMemory(f"{script}: LAMMPS ran out of memory; use fewer atoms. {cause}") from error
+            raise UserError(f"{script}: LAMMPS stopped: {cause}") from error
 
 
 class _Coupling:
@@ -147,9 +152,10 @@ class _Coupling:
         low, high, xy, yz, xz, periodic, _ = lammps.extract_box()
         cell = np.diag(np.subtract(high, low)) + np.array([[0, 0, 0], [xy, 0, 0], [xz, yz, 0]])
         types = lammps.numpy.extract_atom("type")[: len(positions)]
-        self.calculator.calculate(Atoms(self.number_of_type[types], positions, cell=cell, pbc=periodic))
+        with contextlib.suppress(CoincidentAtoms):  # it leaves no results, and its indices are not LAMMPS's IDs
+            self.calculator.calculate(Atoms(self.number_of_type[types], positions, cell=cell, pbc=periodic))
         results = self.calculator.results
-        if not np.isfinite(results["forces"]).all():
+        if not (results and np.isfinite(results["forces"]).all()):
             raise TrainingError(f"the forces at step {step} are not finite; look for atoms that overlap")
 
         forces[:] = results["forces"]

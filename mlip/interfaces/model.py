@@ -16,7 +16,9 @@ from mlip.data.sampling.plan import cut
 from mlip.errors import UserError
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
-from mlip.interfaces.committee import Committee
+from mlip.interfaces.committee import SMALLER_MODEL, Committee
+from mlip.interfaces.finite import check_finite
+from mlip.memory import on_frames
 from mlip.models.file import ModelFile
 
 
@@ -82,7 +84,10 @@ class Model:
                 raise UserError(f"structure {index} is a {type(atoms).__name__}; give an ase.Atoms or a list of them")
             self._committee.check_elements(atoms.numbers.tolist(), f"structure {index}")
         sizes = np.array([max(len(atoms), 1) for atoms in listed])
-        results = []
+        results, fewer = [], "give fewer at a time"
         for piece in cut(range(len(listed)), sizes, DataConfig.max_atoms):
-            results += compute(build_batch([listed[index] for index in piece], self.cutoff).to(self.device))
+            with on_frames(piece, sizes, "structure {}".format, fewer, SMALLER_MODEL):
+                results += compute(build_batch([listed[n] for n in piece], self.cutoff, piece[0]).to(self.device))
+            for index in piece:
+                check_finite(results[index], listed[index], f"structure {index}")
         return results if is_many else results[0]

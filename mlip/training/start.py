@@ -1,17 +1,20 @@
 """The potential that a run starts from: a new one, or another run's, made ready for fine-tuning."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import torch
 
 from mlip.config.schema import Config
+from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
 from mlip.data.statistics import fit_reference_energies
 from mlip.errors import UserError
-from mlip.evaluation.scores import batches
+from mlip.evaluation.scores import map_pieces
 from mlip.guest import Seeded
+from mlip.memory import capacity, explained
 from mlip.models.backbone import ModelSpec
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential
@@ -21,6 +24,7 @@ from mlip.parallel.world import World
 from mlip.quantities import QUANTITIES
 
 REFIT_FRAMES = 2000
+WEIGHED_FROM = 10**7  # width² × layers. A smaller model is built sooner than it is weighed
 
 
 def new_model(config: Config, dataset: Dataset) -> ModelFile:
@@ -32,7 +36,7 @@ def new_model(config: Config, dataset: Dataset) -> ModelFile:
         mean_neighbors=statistics.mean_neighbors,
         energy_scale=statistics.forces_rms or 1.0,  # a typical force over 1 Å
     )
-    potential = Potential(spec, config.inference_precision, config.seed)
+    potential = _built(spec, config)
     if spec.width_ratio != 1 and Role.HIDDEN not in parameter_roles(potential.backbone).values():
         raise UserError(f"model.base_width: model={config.model.name} does not declare the roles that μP needs")
     potential.reference_energies.copy_(torch.from_numpy(statistics.reference_energies))
@@ -48,7 +52,7 @@ def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: Wo
     added = [element for element in statistics.elements if element not in known]
     outputs = tuple(dict.fromkeys([*source.spec.outputs, *_outputs(config, dataset)]))
     spec = dataclasses.replace(source.spec, elements=(*known, *added), outputs=outputs)
-    potential = Potential(spec, config.inference_precision, config.seed).eval().to(world.device)
+    potential = _built(spec, config, world.device).eval()
     roles, tensors = parameter_roles(potential), potential.state_dict()
     for name, old in source.tensors.items():
         if roles.get(name) is Role.TABLE:  # a new element starts near the average one
@@ -65,6 +69,21 @@ def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: Wo
     return ModelFile(spec, potential.cpu().state_dict(), {})
 
 
+def _built(spec: ModelSpec, config: Config, device: torch.device | str = "cpu") -> Potential:
+    with explained(lambda: f"building a model with {spec.size}; lower them, or use more memory"):
+        # Linux grants more than it has, and then kills the process with no message. Every rank holds two copies.
+        if spec.width**2 * spec.arguments.layers >= WEIGHED_FROM and 2 * _bytes(spec, config) > capacity():
+            raise MemoryError
+        return Potential(spec, config.inference_precision, config.seed).to(device)
+
+
+def _bytes(spec: ModelSpec, config: Config) -> int:
+    """Of the weights, without allocating them; zero for a plugin that cannot be built so."""
+    with contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
+        return sum(parameter.nbytes for parameter in Potential(spec, config.inference_precision).parameters())
+    return 0
+
+
 def _outputs(config: Config, dataset: Dataset) -> tuple[str, ...]:
     wanted = (name for name in dataset.train.labels if config.loss.weight(name))
     return tuple(name for name in wanted if QUANTITIES[name].from_descriptors)
@@ -79,9 +98,12 @@ def _shift_offsets(potential: Potential, frames: Frames, errors: np.ndarray, pin
 
 
 def _energy_errors(potential: Potential, frames: Frames, config: Config, world: World) -> np.ndarray:
+    def of_piece(indices: list[int], batch: Batch) -> tuple[list[int], torch.Tensor]:
+        return indices, (batch.values["energy"] - potential(batch)["energy"]).cpu()
+
     errors = torch.zeros(len(frames), dtype=torch.float64)
-    for indices, batch in batches(frames, world, config.data.max_atoms):
-        errors[indices] = (batch.values["energy"] - potential(batch)["energy"]).cpu()
+    for indices, found in map_pieces(of_piece, frames, world, config.data.max_atoms):
+        errors[indices] = found
     return world.sum(errors).numpy()
 
 
@@ -90,7 +112,7 @@ def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool
     if config.finetune == "full":
         return potential.requires_grad_(True)
     if config.finetune == "lora":
-        with Seeded(config.seed):
+        with Seeded(config.seed), explained(lambda: f"adding adapters; lower lora_rank={config.lora_rank}"):
             add_adapters(potential.backbone, config.lora_rank)
     elif hasattr(potential.backbone, "readout"):
         potential.backbone.readout.requires_grad_(True)

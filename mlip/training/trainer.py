@@ -4,6 +4,7 @@ import math
 import operator
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,8 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.plan import BatchPlan, deal
 from mlip.errors import TrainingError
 from mlip.evaluation.metrics import METRICS, frame_sums, metrics_of
-from mlip.evaluation.scores import batches
+from mlip.evaluation.scores import map_pieces
+from mlip.memory import explained, on_frames
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential, Prediction
 from mlip.nn.lora import merge_adapters
@@ -50,9 +52,10 @@ class Trainer:
         names = {parameter: name for name, parameter in potential.named_parameters()}
         self._buffer_names = [name for name, tensor in saved.items() if tensor not in names]
         self._aliases = {alias: names[tensor] for alias, tensor in saved.items() if names.get(tensor, alias) != alias}
-        self.strategy = _make_strategy(config, potential.train(), world)
-        self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
-        self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
+        with explained(self._state_too_large):
+            self.strategy = _make_strategy(config, potential.train(), world)
+            self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
+            self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
         self.data_seconds = 0.0
         self._loaded: tuple[list[list[int]], list[Batch]] = [], []
 
@@ -70,13 +73,15 @@ class Trainer:
         seconds, stop = status()
         # One reduction, and one wait for the device, settles all that the ranks must agree on.
         numbers = torch.cat([losses.sum(0, keepdim=True), losses.new_tensor([seconds * self.world.is_main, stop])])
-        loss, seconds, stops, squared_norm = self.strategy.reduce(numbers).tolist()
+        with explained(self._state_too_large):
+            loss, seconds, stops, squared_norm = self.strategy.reduce(numbers).tolist()
         if not math.isfinite(loss + squared_norm):
             culprits = [frame for frame, value in zip(mine, losses, strict=True) if not value.isfinite()]
             self._refuse(done + 1, indices, culprits)
         if (norm := math.sqrt(squared_norm)) > self.config.trainer.clip_norm:
             self.strategy.scale_gradients(self.config.trainer.clip_norm / norm)
-        self.optimizer.step(done + 1, factor)
+        with explained(self._state_too_large):
+            self.optimizer.step(done + 1, factor)
         self.average.update(done + 1)
         return StepResult(loss, seconds, stops > 0)
 
@@ -90,8 +95,9 @@ class Trainer:
             return by_frame.sum()
 
         pieces = self._pieces(indices)
-        for batch in self._load(pieces):
-            self.strategy.accumulate(batch, piece_loss)
+        for piece, batch in zip(pieces, self._load(pieces), strict=True):
+            with self._on_frames(piece, f"lower data.max_atoms={self.config.data.max_atoms}"):
+                self.strategy.accumulate(batch, piece_loss)
         return [frame for piece in pieces for frame in piece], torch.cat(losses)
 
     def _pieces(self, indices: np.ndarray) -> list[list[int]]:
@@ -103,12 +109,26 @@ class Trainer:
         """Onto the device. The last ones are kept."""
         if self._loaded[0] != pieces:
             device, start = self.world.device, time.perf_counter()
-            loaded = [self.frames.batch(piece) for piece in pieces]
-            if device.type != "cpu":
-                loaded = [batch.map(lambda x: x.pin_memory().to(device, non_blocking=True)) for batch in loaded]
+            indices = [frame for piece in pieces for frame in piece]
+            with self._on_frames(indices, f"lower data.batch_size={self.plan.batch_size}"):
+                loaded = [self.frames.batch(piece) for piece in pieces]
+                if device.type != "cpu":
+                    loaded = [batch.map(lambda x: x.pin_memory().to(device, non_blocking=True)) for batch in loaded]
             self._loaded = pieces, loaded
             self.data_seconds += time.perf_counter() - start
         return self._loaded[1]
+
+    def _on_frames(self, indices: list[int], fewer: str) -> AbstractContextManager[None]:
+        model = self.config.model
+        smaller = f"lower model.width={model.width} or model.cutoff={model.cutoff:g}, or find more memory"
+        return on_frames(indices, self.frames.sizes, self.frames.origin, fewer, smaller)
+
+    def _state_too_large(self) -> str:
+        sharding = "use more ranks" if self.config.parallel.is_fsdp else "share it among ranks with parallel=fsdp2"
+        return (
+            f"on the state of optimizer={self.config.optimizer.name} for a model with {self.potential.spec.size}; "
+            f"make the model smaller, or {sharding}"
+        )
 
     def _refuse(self, step: int, indices: np.ndarray, culprits: list[int]) -> None:
         culprits = sorted(frame for of_rank in self.world.gather(culprits) for frame in of_rank) or sorted(indices)
@@ -123,8 +143,11 @@ class Trainer:
     def model(self, provenance: dict[str, Any]) -> ModelFile:
         """The averaged weights, whole and as an ordinary model, on every rank."""
         shards = self.strategy.shards
-        weights = self.strategy.gather(shards, [self.average.values.get(shard, shard.value) for shard in shards])
-        tensors = {name: tensor.to(self.potential.dtype) for name, tensor in merge_adapters(weights).items()}
+        with explained(lambda: f"gathering a model with {self.potential.spec.size}; lower them, or use more memory"):
+            weights = self.strategy.gather(shards, [self.average.values.get(shard, shard.value) for shard in shards])
+            tensors = {name: tensor.to(self.potential.dtype) for name, tensor in merge_adapters(weights).items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):  # no command would open such a file
+            raise NonFiniteLoss("the weights are no longer finite. Lower optimizer.lr")
         tensors |= {alias: tensors[name] for alias, name in self._aliases.items()}
         buffers = {name: operator.attrgetter(name)(self.potential) for name in self._buffer_names}
         return ModelFile(self.potential.spec, tensors | buffers, provenance)
@@ -135,10 +158,14 @@ class Trainer:
         loss = BatchLoss(self.config.loss, frames)
         total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
         sums = total.new_zeros(len(METRICS), 3)
-        for _, batch in batches(frames, self.world, self.config.data.max_atoms):
+
+        def of_piece(_: list[int], batch: Batch) -> tuple[Tensor, Tensor]:
             prediction = replica(batch)
-            total += loss.by_frame(prediction, batch).sum()
-            sums += frame_sums(prediction, batch).sum(0)
+            return loss.by_frame(prediction, batch).sum(), frame_sums(prediction, batch).sum(0)
+
+        for piece_loss, piece_sums in map_pieces(of_piece, frames, self.world, self.config.data.max_atoms):
+            total += piece_loss
+            sums += piece_sums
         return {"loss": float(self.world.sum(total))} | metrics_of(self.world.sum(sums))
 
     def state(self) -> dict[str, Slice]:

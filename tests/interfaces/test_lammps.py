@@ -154,3 +154,13 @@ def test_without_lammps_the_message_says_how_to_install_it(run, monkeypatch, cap
     monkeypatch.setitem(sys.modules, "lammps", None)
     assert run(SCRIPT) == 2
     assert 'pip install "lammps[mpi]"' in capsys.readouterr().err
+
+
+@needs_lammps
+def test_a_model_that_runs_out_of_memory_ends_the_run(run, monkeypatch, capsys):
+    def forward(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("mlip.models.potential.Potential.forward", forward)
+    assert run(SCRIPT + "run 100000000\n") == 1
+    assert "ran out of memory on a structure of 8 atoms" in capsys.readouterr().err
