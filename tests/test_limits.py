@@ -30,9 +30,9 @@ print(json.dumps([main(command) for command in json.loads(sys.argv[1])]))
 """
 
 
-def capped(*words):
-    """Python, with 4 GB and 30 s."""
-    result = run(["bash", "-c", 'ulimit -v 4000000; exec timeout -s KILL 30 "$@"', "-", sys.executable, *words])
+def capped(*words, kilobytes=4_000_000):
+    """Python, with this memory and 30 s."""
+    result = run(["bash", "-c", f'ulimit -v {kilobytes}; exec timeout -s KILL 30 "$@"', "-", sys.executable, *words])
     assert "Traceback" not in result.stderr, result.stderr
     return result
 
@@ -51,7 +51,7 @@ def with_arguments(path, version, **changes):
 
 @pytest.mark.slow
 @needs_cap
-def test_absurd_settings_and_model_files_exit_2(small_data, tmp_path):
+def test_absurd_settings_and_model_files_are_refused(small_data, tmp_path):
     def training(*overrides):
         return ["train", *arguments(small_data, tmp_path / "run", *overrides)]
 
@@ -70,9 +70,12 @@ def test_absurd_settings_and_model_files_exit_2(small_data, tmp_path):
         *((evaluation(model), "arguments.layers=1000000000") for model in deep),
         (evaluation(with_arguments(tmp_path / "flat", 1, cutoff=0)), "arguments.cutoff=0"),
         (evaluation(with_arguments(tmp_path / "scale", 1, energy_scale=np.nan)), "energy_scale=nan"),
+        (training("model.width=16384"), "out of memory building a model with model.width=16384"),
     ]
     result = capped("-c", COMMANDS, json.dumps([command for command, _ in cases]))
-    assert result.stdout.splitlines()[-1:] == [str([2] * len(cases))], result.stderr
+    assert result.stdout.splitlines()[-1:] == [str([1 if "memory" in words else 2 for _, words in cases])], (
+        result.stderr
+    )
     for line, (_, words) in zip(errors(result), cases, strict=True):
         assert words in line
 
@@ -119,33 +122,26 @@ def test_a_frame_too_large_for_memory_is_named(command, huge_frame, tmp_path):
     assert "out of memory on train.xyz frame 0 (200,000 atoms)" in errors(result)[0]
 
 
-SURVIVOR = """
-import sys
-import mlip
-from ase.build import bulk
-from mlip.cli.main import main
-from mlip.data.neighbors import search_pairs
+FAILED_SEARCH = """
+import numpy as np
+from mlip.data.neighbors import import_vesin_alone, search_pairs
 
-small, huge = bulk("Cu"), bulk("Cu", cubic=True).repeat((50, 50, 20))
-model = mlip.load(sys.argv[1])
-for _ in range(2):
+import_vesin_alone()
+for side in 60, 60, 2:
     try:
-        search_pairs(huge.positions, huge.cell, huge.pbc, 19.0)
+        print(len(search_pairs(2.3 * np.indices([side] * 3).reshape(3, -1).T, np.eye(3), [False] * 3, 19.0)[0]))
     except MemoryError as error:
-        print("error:", error, file=sys.stderr)
-model.predict(small)
-sys.exit(main(["train", "model.width=16384", "run_dir=" + sys.argv[2]]))
+        print(error)
 """
 
 
 @pytest.mark.slow
 @needs_cap
-def test_a_program_goes_on_after_a_search_has_run_out_of_memory(tmp_path):
-    result = capped("-c", SURVIVOR, DEFAULT_MODEL, tmp_path)
-    assert result.returncode == 1, result.stderr
-    expected = [*["search for pairs within 19 Å"] * 2, "a model with model.width=16384"]
-    for line, words in zip(errors(result), expected, strict=True):
-        assert words in line
+def test_a_search_for_pairs_works_after_one_that_ran_out_of_memory():
+    """vesin's searcher crashes the process if it is used or freed after a failed allocation."""
+    result = capped("-c", FAILED_SEARCH, kilobytes=800_000)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("within 19 Å in a frame of 216,000 atoms") == 2 and result.stdout.endswith("\n28\n")
 
 
 def failing(monkeypatch, owner, name, when=lambda *_: True, error=None):

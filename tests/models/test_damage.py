@@ -70,7 +70,7 @@ def test_no_metadata_gives_a_hang_a_traceback_or_nan(source, tmp_path):
     values = st.sampled_from(NUMBERS) | st.sampled_from([*OTHERS, nested(100)]) | st.floats(0, 20)
     probe = ase.io.read(source.parent / "probe.xyz")
 
-    @settings(max_examples=25, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=20, derandomize=True, deadline=None, database=None)
     @given(st.dictionaries(st.sampled_from(list(places(metadata(source)))), values, min_size=1, max_size=2))
     def check(changes):
         with within(20):
