@@ -37,15 +37,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def explained(describe: Callable[[], str]) -> Iterator[None]:
+def explained(describe: Callable[[], str], is_fallback: bool = False) -> Iterator[None]:
     """Raise `OutOfMemory` for a failed allocation. `describe` goes on from "ran out of memory" with place and mend.
 
-    Of several that are nested, the outermost speaks, since it knows best what the user asked for.
+    Of several that are nested, the outermost speaks, since it knows best what the user asked for, unless it
+    `is_fallback`.
     """
     try:
         yield
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not is_out_of_memory(error) or (is_fallback and isinstance(error, OutOfMemory)):
             raise
         traceback.clear_frames(error.__traceback__)  # their tensors would stay allocated for as long as the error lives
         if _is_of_gpu(error):

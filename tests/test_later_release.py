@@ -28,7 +28,7 @@ NEW_DEFAULTS = [
     ("mlip/config/schema.py", "number(0.99, least=0", "number(0.1, least=0"),
     ("mlip/config/schema.py", "warmup: float = number(0.03", "warmup: float = number(0.5"),
     ("mlip/data/sampling/plan.py", "round(64 /", "round(16 /"),
-    ("mlip/models/terms.py", "energy_limit: float = 25.0", "energy_limit: float = 9.0"),
+    ("mlip/models/terms.py", "energy_limit: float = number(25.0", "energy_limit: float = number(9.0"),
     ("mlip/models/architectures/tesseral.py", "BesselBasis(8)", "BesselBasis(6)"),
 ]
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import mlip
 from mlip.atomic import mend_for_writing
 from mlip.errors import Stopped, exit_status, is_explained
+from mlip.memory import is_out_of_memory
 from mlip.signals import StopRequest, handled
 from mlip.training.log import show_messages
 
@@ -64,6 +65,8 @@ def _explanation(error: BaseException) -> str | None:
         return str(error) if isinstance(error, Stopped) else f"error: {error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"error: {error}. What was saved before is whole: {mend_for_writing(error)} and repeat the command"
+    if is_out_of_memory(error):
+        return f"error: ran out of memory ({error}); give the job more, or use smaller frames or a smaller model"
     return None
 
 

@@ -1,7 +1,6 @@
 """report.html: one file that needs no network. The layout is in report.html.jinja, where all text is escaped."""
 
 import contextlib
-import csv
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import jinja2
 import numpy as np
 
 import mlip
+from mlip.evaluation.history import read_history
 from mlip.evaluation.plots import COLORS, Chart
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import worst_frames
@@ -72,12 +72,11 @@ def _learning_curves(models: Sequence[ModelFile]) -> list[Chart]:
         return []
     run_folder = path.parents[2] if path.parent.parent.name == "checkpoints" else path.parent
     charts = []
-    with contextlib.suppress(OSError, csv.Error, KeyError, ValueError):  # absent, or not a run's
-        with (run_folder / "metrics.csv").open(errors="replace") as file:
-            rows = list(csv.DictReader(file))
+    with contextlib.suppress(OSError):  # absent
+        rows, _ = read_history(run_folder / "metrics.csv")
         for label in LABELS:
             key, axis = f"valid_{label.metric}_rmse", f"RMSE (m{label.metric_unit})"
-            if curve := [(float(row["step"]), 1000 * float(row[key])) for row in rows if row.get(key)]:
+            if curve := [(row["step"], 1000 * row[key]) for row in rows if key in row]:
                 charts.append(Chart(f"Validation {label.noun} error", "step", axis, {"": np.array(curve)}, "log"))
     return charts
 

@@ -21,6 +21,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from mlip.errors import EXPLAINED, Stopped, exit_status, is_explained
+from mlip.memory import is_out_of_memory
 from mlip.parallel.board import Board
 from mlip.parallel.launcher import Launch
 from mlip.signals import StopRequest, stop_request
@@ -130,7 +131,8 @@ class Watchdog:
             return Verdict(75, f"rank {rank} was asked to stop", rank)
         if is_explained(error):
             return Verdict(exit_status(error), f"rank {rank}: {error}", rank)
-        if isinstance(error, _Unanswered | dist.DistError) or re.search("gloo|NCCL", str(error)):
+        is_of_collective = isinstance(error, _Unanswered | dist.DistError) or re.search("gloo|NCCL", str(error))
+        if is_of_collective and not is_out_of_memory(error):
             roll = str(error) if isinstance(error, _Unanswered) else "waiting"
             setting = f"parallel.timeout is {self.timeout:g} s"
             if late := self._absent(roll):

@@ -11,6 +11,7 @@ from mlip.data.dataset import Dataset, load_dataset
 from mlip.data.readers.sources import Structures
 from mlip.errors import UserError
 from mlip.guest import tf32
+from mlip.memory import explained
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.launcher import Launch, detect_launch
 from mlip.parallel.watchdog import watched
@@ -43,7 +44,9 @@ def run_training(request: Request, structures: Structures | None, is_command: bo
             check_agreement(world, shared | {SOURCE_CHECKSUM: settings.source_checksum}, sets)
             run = Run(settings, request.preset, dataset, world)
             del settings  # or every rank would keep a whole model beside its shard
-            run.carry_out(start_log, is_command)
+            size = f"model.width={config.model.width} and model.layers={config.model.layers}"
+            with explained(lambda: f"with {size}; make the model smaller, or find more memory", is_fallback=True):
+                run.carry_out(start_log, is_command)
     return run.config
 
 

@@ -20,6 +20,7 @@ from mlip.training.trainer import NonFiniteLoss, Trainer
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 300  # between checkpoints, unless trainer.checkpoint_every is set
+VALIDATION_GRACE = 5  # seconds; a longer validation gives way to a request to stop, and the resumed run repeats it
 
 
 def is_over(progress: Progress, schedule: Schedule, patience: int | None) -> bool:
@@ -65,8 +66,9 @@ class Loop:
     def _steps(self, stop: StopRequest) -> None:
         """Every decision here is made from numbers that all ranks share, so they stay in step."""
         config, progress = self.trainer.config.trainer, self.progress
-        validate_every = config.validate_every or self.trainer.plan.steps_per_epoch
         origin, saved_seconds = time.monotonic() - progress.seconds, progress.seconds
+        if not self._validate_if_due(self.schedule.factor(max(progress.step - 1, 0), progress.seconds), stop):
+            raise self._stopped()  # in the validation that the last stop left undone
         while not is_over(progress, self.schedule, config.patience):
             factor = self.schedule.factor(progress.step, progress.seconds)
             result = self.trainer.step(progress.step, factor, lambda: (time.monotonic() - origin, stop.is_set()))
@@ -75,26 +77,40 @@ class Loop:
             if self.monitor:
                 self.monitor.after_step(progress.step, progress.seconds, self._spent(), result.loss)
 
-            if progress.step % validate_every == 0 or self._spent() >= 1:
-                self._validate(factor)
+            is_cut_short = not self._validate_if_due(factor, stop)
             if config.checkpoint_every:
                 due = progress.step % config.checkpoint_every == 0
             else:
                 due = progress.seconds - saved_seconds >= CHECKPOINT_SECONDS
             over = is_over(progress, self.schedule, config.patience)
-            if due or over or result.stop_requested:
+            must_stop = result.stop_requested or is_cut_short
+            if due or over or must_stop:
                 self._save()
                 saved_seconds = progress.seconds
-            if result.stop_requested and not over:
-                raise StoppedTogether(f"stopped at step {progress.step} with a checkpoint saved")
+            if must_stop:
+                raise self._stopped()
         if self._spent() < 1:
             log.info("Stopping early: no improvement in %d validations", progress.validations_since_best)
-        if not progress.best_step:  # a resume whose budget was cut to before the first validation
+        if not progress.best_step:  # no validation gave a finite loss
             self._keep(self._model())
 
-    def _validate(self, factor: float) -> None:
-        progress, model = self.progress, self._model()
-        metrics = self.trainer.validate(model, self.valid)
+    def _stopped(self) -> StoppedTogether:
+        return StoppedTogether(f"stopped at step {self.progress.step} with a checkpoint saved")
+
+    def _validate_if_due(self, factor: float, stop: StopRequest) -> bool:
+        """False if a request to stop cut it short."""
+        progress, deadline = self.progress, time.monotonic() + VALIDATION_GRACE
+        every = self.trainer.config.trainer.validate_every or self.trainer.plan.steps_per_epoch
+        if progress.step == progress.validated_step or (progress.step % every and self._spent() < 1):
+            return True
+        model = self._model()
+        metrics = self.trainer.validate(model, self.valid, lambda: time.monotonic() > deadline and stop.is_set())
+        if metrics is not None:
+            self._record(model, metrics, factor)
+        return metrics is not None
+
+    def _record(self, model: ModelFile, metrics: dict[str, float], factor: float) -> None:
+        progress = self.progress
         row = {
             "step": progress.step,
             "epoch": progress.step / self.trainer.plan.steps_per_epoch,

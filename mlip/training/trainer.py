@@ -152,12 +152,17 @@ class Trainer:
         buffers = {name: operator.attrgetter(name)(self.potential) for name in self._buffer_names}
         return ModelFile(self.potential.spec, tensors | buffers, provenance)
 
-    def validate(self, model: ModelFile, frames: Frames) -> dict[str, float]:
-        """On an unwrapped replica: the wrapped model would hang where ranks have unequal numbers of batches."""
+    def validate(
+        self, model: ModelFile, frames: Frames, give_up: Callable[[], bool] = lambda: False
+    ) -> dict[str, float] | None:
+        """None if any rank gave up.
+
+        On an unwrapped replica: the wrapped model would hang where ranks have unequal numbers of batches.
+        """
         replica = model.potential(self.config.inference_precision, self.world.device)
         loss = BatchLoss(self.config.loss, frames)
         total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
-        sums = total.new_zeros(len(METRICS), 3)
+        sums, gave_up = total.new_zeros(len(METRICS), 3), False
 
         def of_piece(_: list[int], batch: Batch) -> tuple[Tensor, Tensor]:
             prediction = replica(batch)
@@ -166,6 +171,10 @@ class Trainer:
         for piece_loss, piece_sums in map_pieces(of_piece, frames, self.world, self.config.data.max_atoms):
             total += piece_loss
             sums += piece_sums
+            if gave_up := give_up():
+                break
+        if self.world.sum(torch.tensor([int(gave_up)])):
+            return None
         return {"loss": float(self.world.sum(total))} | metrics_of(self.world.sum(sums))
 
     def state(self) -> dict[str, Slice]:

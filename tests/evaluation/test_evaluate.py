@@ -181,7 +181,8 @@ def test_more_sets_than_colours_are_plotted_as_one(here):
 
 def test_a_model_that_predicts_nan_fails_and_leaves_valid_json(here):
     model = read_model("a.safetensors")
-    tensors = {name: tensor * np.nan if "readout" in name else tensor for name, tensor in model.tensors.items()}
+    # Finite in the file, and infinite in float32.
+    tensors = {name: t.double() * 1e300 if "readout" in name else t for name, t in model.tensors.items()}
     ModelFile(model.spec, tensors, {}).save(Path("a.safetensors"))
     assert main(["evaluate", "a.safetensors", "--datadir", "data", "--checks"]) == 0
     assert metrics()["mixed"]["forces_rmse"] is None

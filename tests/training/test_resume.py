@@ -13,9 +13,12 @@ from filelock import FileLock
 import mlip
 from mlip.cli.main import main
 from mlip.config import overrides
+from mlip.data.readers import files
+from mlip.training import loop
 from mlip.training.trainer import Trainer
+from tests import faults
 from tests.ranks import ROOT
-from tests.samples import difference, mixed_frames, train, weights
+from tests.samples import arguments, difference, mixed_frames, train, weights
 
 BUDGET = ["trainer.max_steps=14", "trainer.checkpoint_every=3"]
 
@@ -77,6 +80,42 @@ def test_a_stopped_run_resumes_to_the_same_bytes(number, step, small_data, undis
     for name in ("model.safetensors", "checkpoints/step-14/rank-0.safetensors", "metrics.json"):
         assert (tmp_path / name).read_bytes() == (undisturbed / name).read_bytes()
     assert history(tmp_path) == history(undisturbed)
+
+
+@pytest.mark.parametrize("step", [4, 14])
+def test_a_long_validation_gives_way_to_a_signal_and_is_repeated(step, small_data, undisturbed, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "VALIDATION_GRACE", 0)
+        signal_at(patch, step)
+        assert train(small_data, tmp_path, *BUDGET) == 75
+    assert checkpoints(tmp_path)[-1] == step and str(step) not in [row[0] for row in history(tmp_path)]
+    assert train(small_data, tmp_path, *BUDGET) == 0
+    assert (tmp_path / "model.safetensors").read_bytes() == (undisturbed / "model.safetensors").read_bytes()
+    assert history(tmp_path) == history(undisturbed)
+
+
+def test_a_run_keeps_the_files_that_an_earlier_release_chose(small_data, tmp_path, monkeypatch, capsys):
+    data, run = shutil.copytree(small_data, tmp_path / "data"), tmp_path / "run"
+    (data / "train-again.xyz").symlink_to("train.xyz")
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "find_copies", lambda *_: {})
+        assert train(data, run, "trainer.max_steps=1") == 0
+    capsys.readouterr()
+    assert train(data, run, "trainer.max_steps=2") == 0
+    printed = capsys.readouterr()
+    assert "train 28," in printed.out and "keeps the files that it began with" in printed.err
+
+
+def test_pruning_spares_the_cache_of_a_stopped_run(small_data, tmp_path, capsys):
+    data, caches = shutil.copytree(small_data, tmp_path / "data"), f"data.cache_dir={tmp_path / 'caches'}"
+    words = ["train", *arguments(data, tmp_path / "run", *BUDGET, caches)]
+    assert faults.finished(words, logs=tmp_path, fault=faults.Fault("step", signal.SIGTERM)).status() == 75
+    shutil.rmtree(data)
+    assert main(["cache", "--prune", caches]) == 0
+    assert f"needed by a stopped run ({tmp_path / 'run'})" in capsys.readouterr().out
+    shutil.rmtree(tmp_path / "run")
+    assert main(["cache", "--prune", caches]) == 0
+    assert "1 cache and" in capsys.readouterr().out
 
 
 def test_a_finished_run_says_so_and_changes_nothing(small_data, finished, capsys):
