@@ -49,6 +49,8 @@ def _run(command: str, arguments: Sequence[str], stop: StopRequest) -> int:
         # A command that can have several ranks must first be able to tell the others.
         with stop.postponed() if command in ("train", "evaluate") else stop.at_once():
             module.main(arguments)
+        if command in ("inspect", "cache"):  # what they print is their result, so a failure to print is an error
+            sys.stdout.flush()
     except BrokenPipeError:  # as in `mlip inspect | head`
         return 1
     except (Exception, Stopped) as error:

@@ -25,7 +25,8 @@ class Board:
         self.timeout = timedelta(seconds=timeout + 60)  # the watchdog gives up sooner, and in plainer words
         self.prefix = f"mlip/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
         self._calls = queue.SimpleQueue[tuple[Callable[[dist.Store], Any], Future[Any]] | None]()
-        threading.Thread(target=self._serve, daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
 
     def ask(self, function: Callable[[dist.Store], T]) -> Future[T]:
         """Call `function` with the store. It must not wait for a key."""
@@ -34,7 +35,9 @@ class Board:
         return future
 
     def close(self) -> None:
+        """A thread that is still inside torch when Python shuts down would abort the process, so wait for it a little."""
         self._calls.put(None)
+        self._thread.join(1)
 
     def connect(self) -> dist.Store:
         """A new connection. Each serves one call at a time, so whoever waits for keys needs their own."""

@@ -13,6 +13,7 @@ from mlip.errors import UserError
 from mlip.guest import tf32
 from mlip.memory import explained
 from mlip.parallel.agreement import check_agreement
+from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.parallel.launcher import Launch, detect_launch
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import choose_device, join
@@ -34,7 +35,7 @@ def run_training(request: Request, structures: Structures | None, is_command: bo
         settings = checked_settings(request, launch)
         config = settings.config
         # Before there is a group: a first build of the cache may take longer than any collective may wait.
-        dataset = training_data(settings, structures)
+        dataset = training_data(settings, structures, has_peers=watchdog is not None)
         with (
             join(launch, config.trainer.device, timeout, config.parallel.is_fsdp, watchdog) as world,
             tf32(config.trainer.tf32) if world.device.type == "cuda" else contextlib.nullcontext(),
@@ -63,10 +64,12 @@ def checked_settings(request: Request, launch: Launch) -> Settings:
     return settings
 
 
-def training_data(settings: Settings, structures: Structures | None) -> Dataset:
+def training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> Dataset:
     config, known = settings.config, settings.source.spec.elements if settings.source else ()
     fingerprint = settings.record.inputs["data fingerprint"] if settings.record else None
-    dataset = load_dataset(config.data, config.model.cutoff, known, structures, config.parallel.timeout, fingerprint)
+    # The cache's builder may be a rank that has fallen silent, which the watchdog can name.
+    patience = config.parallel.timeout + (2 * LEAST_SILENCE if has_peers else 0)
+    dataset = load_dataset(config.data, config.model.cutoff, known, structures, patience, fingerprint)
     if not any(map(config.loss.weight, labels := dataset.train.labels)):
         raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
     return dataset

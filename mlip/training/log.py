@@ -60,8 +60,8 @@ def show_messages(always: bool = False) -> None:
 def log_file() -> Iterator[StartLog]:
     """Holds messages until the function that it yields is given a file to append them, and all later ones, to."""
     held, thread, files = logging.handlers.MemoryHandler(capacity=1), threading.get_ident(), contextlib.ExitStack()
-    # Another thread may have a run of its own. The watchdog's thread speaks for this one.
-    held.addFilter(lambda record: record.thread == thread or record.name == "mlip.parallel.watchdog")
+    # Another thread may have a run of its own. The heartbeat's thread speaks for this one.
+    held.addFilter(lambda record: record.thread == thread or record.name == "mlip.parallel.heartbeat")
 
     def start(path: Path) -> None:
         file = _LogFile(path, encoding="utf-8", errors="backslashreplace")

@@ -37,7 +37,7 @@ def test_prune_removes_the_stale_and_keeps_what_another_process_reads(tmp_path, 
     shutil.rmtree(tmp_path / "gone")
     shutil.rmtree(tmp_path / "open")
     write(tmp_path / "changed" / "a.xyz", FRAMES[::-1])
-    write(tmp_path / "grown" / "b.xyz", FRAMES)
+    write(tmp_path / "grown" / "b.xyz", FRAMES[:1])
     (caches["damaged"] / "forces.bin").write_bytes(bytes(2 * 4 * 24))
     monkeypatch.delenv("MLIP_CACHE_DIR")
 
@@ -78,7 +78,7 @@ def test_frames_in_memory_can_be_reserved_and_leave_nothing(tmp_path, cache):
 
 def test_a_cache_that_is_opened_after_the_listing_stays(tmp_path, cache):
     cached(tmp_path)
-    extra = write(tmp_path / "b.xyz", FRAMES)
+    extra = write(tmp_path / "b.xyz", FRAMES[:1])
     (entry,) = list_caches(cache)
     extra.unlink()
     reader = read(tmp_path)

@@ -38,7 +38,7 @@ def all_at_once(cases, data, home, ranks=2):
 def assert_names_the_rank(job, rank, silent):
     assert job.status(rank, TIMEOUT + 30) == 1, job.log(rank)
     (message,) = re.findall("(?m)^error: .*", job.log(rank))
-    assert re.search(f"first cause: (gave up waiting for )?rank {silent} .*parallel.timeout", message), job.log(rank)
+    assert re.search(f"first cause: (gave up waiting for )?rank {silent}\\b.*parallel.timeout", message), job.log(rank)
     assert "Traceback" not in job.log(rank)
 
 
@@ -48,7 +48,9 @@ def test_a_frozen_rank_is_named_and_the_same_command_resumes(small_data, tmp_pat
         (Fault(phase, rank=rank), f"parallel={strategy}", f"parallel.timeout={TIMEOUT}")
         for rank in (0, 1)
         for phase in ("first moment", "opening the port", "reading data", "forming the group", "step", "checkpoint")
-        for strategy in (("ddp", "fsdp1", "fsdp2") if list(PHASES).index(phase) > 2 else ("ddp",))
+        for strategy in (
+            ("ddp", "fsdp1", "fsdp2") if phase in ("forming the group", "step", "checkpoint") else ("ddp",)
+        )
     ]
     with all_at_once(cases, small_data, tmp_path) as jobs:
         for fault, _, job in jobs:
@@ -73,6 +75,17 @@ def test_of_three_ranks_the_one_that_is_frozen_or_stuck_is_named(small_data, tmp
             assert fault.signal or job.status(fault.rank, 20) == 1
 
 
+def delay_rank_1(rank):
+    time.sleep(3 * rank)
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_while_it_builds_the_cache_is_named(small_data, tmp_path):
+    words = command(small_data, tmp_path, "parallel.timeout=8", f"data.cache_dir={tmp_path / 'cache'}")
+    with launched(words, words, logs=tmp_path, fault=Fault("building the cache"), prepare=delay_rank_1) as job:
+        assert_names_the_rank(job, 1, silent=0)
+
+
 def test_a_short_pause_harms_nothing(small_data, tmp_path):
     with all_at_once([(Fault("step"),)], small_data, tmp_path) as [(_, _, job)]:
         time.sleep(1.5)
@@ -83,7 +96,8 @@ def test_a_short_pause_harms_nothing(small_data, tmp_path):
 @pytest.mark.slow
 def test_a_signal_to_any_rank_in_any_phase_stops_all(small_data, tmp_path):
     numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP
-    places = [(phase, rank) for phase in PHASES for rank in (0, 1) if (phase, rank) != ("report", 1)]
+    places = [(phase, rank) for phase in PHASES for rank in (0, 1) if phase != "building the cache"]
+    places.remove(("report", 1))  # which rank 0 writes alone
     cases = [
         (Fault(phase, numbers[number % 4], rank), f"parallel={('ddp', 'fsdp1', 'fsdp2')[number % 3]}")
         for number, (phase, rank) in enumerate(places)

@@ -4,7 +4,6 @@ import dataclasses
 import errno
 import hashlib
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -138,7 +137,7 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
     values = _all_values(labels, len(numbers))
     forces = values["forces"]
 
-    pairs, shifts, distances = _pairs(frame, cutoff)
+    pairs, shifts, distances = search_pairs(frame.positions, frame.cell, frame.pbc, cutoff)
     shortest, ratio, push = np.inf, np.inf, 0.0
     if len(pairs):
         closest = distances.argmin()
@@ -183,15 +182,6 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
         "info": np.frombuffer(json.dumps(info).encode(), np.uint8),
     }
     return row | values, arrays | values  # the store knows which of the two a quantity goes in
-
-
-def _pairs(frame: RawFrame, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    try:
-        return search_pairs(frame.positions, frame.cell, frame.pbc, cutoff)
-    except RuntimeError as error:  # vesin has one type for all its errors
-        if re.search("allocate memory|bad_alloc", str(error)):
-            raise MemoryError from error
-        raise
 
 
 def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:

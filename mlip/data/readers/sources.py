@@ -14,7 +14,7 @@ from mlip.data.readers.compression import COMPRESSIONS, READ_ERRORS
 from mlip.data.readers.formats import Format
 from mlip.data.readers.limits import uncompressed
 from mlip.data.readers.raw import RawFrame
-from mlip.errors import TrainingError, UserError
+from mlip.errors import UserError
 
 Structures = Iterable[Atoms] | Mapping[str, Iterable[Atoms]]  # frames in memory: one set, or several by name
 
@@ -51,12 +51,8 @@ class Source:
         try:
             with plain(self.path) as path:
                 yield from self.format.read(path or self.structures, *((start, stop) if self.format.boundaries else ()))
-        except UserError:
+        except (UserError, MemoryError):
             raise
-        except MemoryError:
-            raise TrainingError(
-                f"{self.name}: out of memory while it was read; give the job more memory, or split the file"
-            ) from None
         except (*READ_ERRORS, UnicodeError) as error:
             raise UserError(f"the file cannot be read ({error}); check that it is whole and readable") from error
         except Exception as error:  # a parser meets a damaged file with whatever its next line happens to raise
