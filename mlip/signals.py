@@ -1,5 +1,6 @@
 """Requests to stop: SIGTERM, SIGUSR1, Ctrl-C and a closed terminal."""
 
+import atexit
 import contextlib
 import contextvars
 import os
@@ -94,6 +95,8 @@ def handled(is_command: bool) -> Iterator[StopRequest]:
     with contextlib.ExitStack() as restore:
         restore.callback(_current.reset, _current.set(request))
         if is_command and numbers:
+            atexit.unregister(_ignore_all)
+            restore.callback(atexit.register, _ignore_all)  # last, so that it runs first
             request._wakeup, writing = ends = os.pipe()
             for end in ends:
                 os.set_blocking(end, False)
@@ -103,3 +106,9 @@ def handled(is_command: bool) -> Iterator[StopRequest]:
         for number in numbers:
             restore.callback(signal.signal, number, signal.signal(number, request._handle))
         yield request
+
+
+def _ignore_all() -> None:
+    """Python takes a second to shut down, in which a repeated signal would replace the command's exit status."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,9 +1,13 @@
 import os
+import signal
 
 import pytest
 
 # The models here are tiny: more threads only add overhead, and would change the order of sums.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Under nohup, the processes that the tests start would ignore SIGHUP too. They do not inherit a handler.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,8 +31,9 @@ print(json.dumps([main(command) for command in json.loads(sys.argv[1])]))
 
 
 def capped(*words, kilobytes=4_000_000):
-    """Python, with this memory and 30 s."""
-    result = run(["bash", "-c", f'ulimit -v {kilobytes}; exec timeout -s KILL 30 "$@"', "-", sys.executable, *words])
+    """Python, with this memory and 30 s of a core, which unlike wall time does not depend on the other tests."""
+    limited = f'ulimit -v {kilobytes} -t 30; exec "$@"'
+    result = run(["bash", "-c", limited, "-", sys.executable, *words], timeout=150)
     assert "Traceback" not in result.stderr, result.stderr
     return result
 

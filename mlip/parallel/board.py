@@ -35,7 +35,7 @@ class Board:
         return future
 
     def close(self) -> None:
-        """A thread that is still inside torch when Python shuts down would abort the process, so wait for it a little."""
+        """Waits a little, since a thread that is inside torch while Python shuts down can abort the process."""
         self._calls.put(None)
         self._thread.join(1)
 

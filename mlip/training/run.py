@@ -61,14 +61,8 @@ class Run:
                 self._loop(checkpoint, is_command).run()
                 best = world.on_main(self._best_model)
                 log.info("Errors of the best model, from step %d:", best.provenance["step"])
-                evaluate(
-                    self._calculator(best),
-                    self.tests,
-                    folder.path,
-                    world,
-                    config.data.max_atoms,
-                    confirm=folder.confirm,
-                )
+                calculator = self._calculator(best)
+                evaluate(calculator, self.tests, folder.path, world, config.data.max_atoms, confirm=folder.confirm)
             except Stopped as stop:
                 reason = str(stop).partition(";")[0]
                 raise type(stop)(f"{reason}; repeat the command with run_dir={folder.path} to resume") from None

@@ -189,15 +189,9 @@ def test_a_builder_gives_up_on_a_frozen_worker_but_not_on_a_busy_one(endless, ca
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_job_as_workers_start_is_quiet_and_leaves_no_draft(endless, cache, number):
-    stoppable = after(f"""
-import signal
-from mlip.training.signals import Stopped
-def stop(*_):
-    raise Stopped("stopped")
-signal.signal({number:d}, stop)""")
-    with job(*stoppable, "inspect", "--datadir", endless) as builder:
+    with job(*MLIP, "inspect", "--datadir", endless) as builder:
         wait_for(lambda: any("numpy" in read(f"/proc/{pid}/maps") for pid in workers(builder)), 60)
         os.killpg(builder.pid, number)
         result = finished(builder)
-    assert (result.returncode, result.stderr) == (75, "stopped\n")
+    assert (result.returncode, result.stderr) == (75, "stopped by a signal; the same command carries on\n")
     assert not list(cache.glob("*.building-*"))

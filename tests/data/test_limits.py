@@ -102,7 +102,7 @@ def test_training_refuses_ten_megabytes_of_gzip(tmp_path):
     for name in ("a.xyz.gz", "b.xyz.gz"):  # two, so that they are compared as well
         (tmp_path / name).write_bytes(bomb(b"\n", size=10_000_000))
     train = [sys.executable, "train.py", "--datadir", tmp_path, f"run_dir={tmp_path / 'run'}", "trainer.device=cpu"]
-    done = run(["bash", "-c", 'ulimit -v 4194304; exec "$@"', "-", *train], timeout=30)
+    done = run(["bash", "-c", 'ulimit -v 4194304 -t 30; exec "$@"', "-", *train], timeout=150)
     assert done.returncode == 2
     assert "a.xyz.gz frame 0" in done.stderr
     assert "beyond the limit" in done.stderr

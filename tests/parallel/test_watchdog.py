@@ -44,13 +44,12 @@ def assert_names_the_rank(job, rank, silent):
 
 @pytest.mark.slow
 def test_a_frozen_rank_is_named_and_the_same_command_resumes(small_data, tmp_path):
+    before_the_group = "first moment", "opening the port", "reading data"  # where the strategy makes no difference
     cases = [
         (Fault(phase, rank=rank), f"parallel={strategy}", f"parallel.timeout={TIMEOUT}")
         for rank in (0, 1)
-        for phase in ("first moment", "opening the port", "reading data", "forming the group", "step", "checkpoint")
-        for strategy in (
-            ("ddp", "fsdp1", "fsdp2") if phase in ("forming the group", "step", "checkpoint") else ("ddp",)
-        )
+        for phase in (*before_the_group, "forming the group", "step", "checkpoint")
+        for strategy in (("ddp",) if phase in before_the_group else ("ddp", "fsdp1", "fsdp2"))
     ]
     with all_at_once(cases, small_data, tmp_path) as jobs:
         for fault, _, job in jobs:

@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -77,7 +78,7 @@ def test_a_closed_terminal_saves_and_stops_unless_under_nohup(before, status, sm
     folder, (screen, terminal) = tmp_path / "run", pty.openpty()
     words = [sys.executable, ROOT / "train.py", *arguments(small_data, folder, "trainer.max_steps=40")]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    command = ["env", "--default-signal=HUP", "setsid", "--ctty", *before, *words]
+    command = ["setsid", "--ctty", *before, *words]
     with subprocess.Popen(command, cwd=tmp_path, **streams) as process:
         os.close(terminal)
         try:
@@ -87,6 +88,18 @@ def test_a_closed_terminal_saves_and_stops_unless_under_nohup(before, status, sm
         finally:
             process.kill()
     assert list(folder.glob("checkpoints/step-*"))
+
+
+@pytest.mark.slow
+def test_a_repeated_signal_does_not_replace_the_status_while_python_shuts_down(small_data, tmp_path):
+    words = arguments(small_data, tmp_path / "run", "trainer.max_steps=9999")
+    with started(1, "train.py", *words, logs=tmp_path) as (process,):
+        wait_for((tmp_path / "run/model.safetensors").exists)
+        process.terminate()
+        wait_for(lambda: "repeat the command" in (tmp_path / "0").read_text())
+        time.sleep(0.1)
+        process.terminate()
+        assert process.wait(30) == 75
 
 
 FAILS_ON_RANK_1 = """
