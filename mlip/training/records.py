@@ -15,6 +15,7 @@ import mlip
 from mlip.config.schema import BUDGET, Config, dotted
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
+from mlip.errors import UserError
 from mlip.models.file import MODEL_NAME, read_model
 from mlip.quantities import LABELS
 
@@ -73,6 +74,16 @@ class Record:
     def whole_settings(self) -> dict[str, Any]:
         """The run did not train on labels that were declared after it began."""
         return {f"loss.{label.name}": 0.0 for label in LABELS} | self.settings
+
+    def check_resume(self, new: "Record", dataset: Dataset, folder: Path) -> list[str]:
+        """Refuse `new` if it is another run. Returns the changes that are allowed, but bear on the result."""
+        refused, remarked = self.changes(new, {*dataset.train.labels, *dataset.valid.labels})
+        if refused:
+            raise UserError(
+                f"{folder} holds a different run:\n  " + "\n  ".join(refused) + "\n"
+                "Undo that to resume it, or choose a new run_dir (init_from starts from its model)"
+            )
+        return remarked
 
     def changes(self, new: "Record", labels: Collection[str]) -> tuple[list[str], list[str]]:
         """Those that make `new` another run, and those that only change how it goes on. The data has these `labels`."""

@@ -13,7 +13,7 @@ from mlip.atomic import write_atomically
 from mlip.data.cache.reservations import reserve
 from mlip.data.dataset import Dataset, summary_lines
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
-from mlip.errors import Stopped, UserError
+from mlip.errors import Stopped
 from mlip.evaluation.evaluate import evaluate
 from mlip.evaluation.scores import score_sets
 from mlip.evaluation.tables import error_tables
@@ -84,15 +84,7 @@ class Run:
         return self.folder.model.exists() and is_over(checkpoint.progress, self.schedule, self.config.trainer.patience)
 
     def _compare(self, checkpoint: Checkpoint) -> list[str]:
-        """Refuse to resume another run. Returns the changes that are allowed, but bear on the result."""
-        labels = {*self.dataset.train.labels, *self.valid.labels}
-        refused, remarked = checkpoint.record.changes(self.record, labels)
-        if refused:
-            raise UserError(
-                f"{self.folder.path} holds a different run:\n  " + "\n  ".join(refused) + "\n"
-                "Undo that to resume it, or choose a new run_dir (init_from starts from its model)"
-            )
-        return remarked
+        return checkpoint.record.check_resume(self.record, self.dataset, self.folder.path)
 
     def _claim_folder(self, held: contextlib.ExitStack, start_log: StartLog) -> Checkpoint | None:
         folder = self.folder

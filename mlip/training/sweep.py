@@ -17,6 +17,7 @@ from mlip.quantities import LABELS
 from mlip.signals import stop_request
 from mlip.text import Table
 from mlip.training.job import checked_settings, run_training, training_data
+from mlip.training.records import Record
 from mlip.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -50,24 +51,28 @@ def run_sweep(jobs: Sequence[Request]) -> None:
 
 
 def _check(jobs: Sequence[Request], names: Sequence[str]) -> None:
-    folders, read = list[Path](), set()
+    folders = list[Path]()
     for number, job in enumerate(jobs):
         source = job.values.get("init_from")
-        is_chained = source and any(Path(source).expanduser().resolve().is_relative_to(path) for path in folders)
-        if is_chained:  # an earlier job has yet to write that model
-            job = job.with_values({"init_from": None, "finetune": "full"})
         try:
             with _quiet():  # the job will give the same warnings
-                settings = checked_settings(job, Launch())
-                config = settings.config
-                key = (config.data, config.model.cutoff, config.loss, config.init_from)
-                if not is_chained and key not in read:
-                    read.add(key)
-                    training_data(settings, None)
+                if source and any(Path(source).expanduser().resolve().is_relative_to(path) for path in folders):
+                    # An earlier job has yet to write that model, so only what does not depend on it can be checked.
+                    checked_settings(job.with_values({"init_from": None, "finetune": "full"}), Launch())
+                else:
+                    _check_with_data(job)
         except UserError as error:
             raise UserError(f"job {number + 1} ({names[number]}): {error}. No job was started") from error
-        if config.run_dir:
-            folders.append(Path(config.run_dir).expanduser().resolve())
+        if run_dir := job.values.get("run_dir"):
+            folders.append(Path(run_dir).expanduser().resolve())
+
+
+def _check_with_data(job: Request) -> None:
+    settings = checked_settings(job, Launch())
+    dataset = training_data(settings, None)
+    if settings.record:
+        new = Record.of_run(settings.config, job.preset, dataset, settings.source_checksum)
+        settings.record.check_resume(new, dataset, Path(job.values["run_dir"]))
 
 
 @contextlib.contextmanager

@@ -38,6 +38,13 @@ def test_a_mistake_in_the_last_job_is_found_before_the_first_starts(override, sm
     assert not (tmp_path / "sweep").exists()
 
 
+def test_a_folder_that_holds_another_run_is_found_before_the_first_job_starts(small_data, tmp_path, capsys):
+    assert train(small_data, tmp_path / "1", "seed=5", "trainer.max_steps=1") == 0
+    assert train(small_data, tmp_path, "-m", "seed=0,1") == 2
+    assert "seed: was 5, now 1" in capsys.readouterr().err
+    assert not (tmp_path / "0").exists()
+
+
 def hide_gpus(rank):
     import torch
 
