@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from ase import Atoms
 
 from mlip.data.cache import build as caching
 from mlip.data.cache import draft, integrity, workers
@@ -46,6 +47,13 @@ def test_the_cache_is_rebuilt_only_when_a_file_or_a_setting_changes(tmp_path, bu
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert read(tmp_path).batch([0]).values["energy"].item() == pytest.approx(FRAMES[0].get_potential_energy() - 10)
     assert len(builds) == 3
+
+
+def test_a_frame_knows_its_most_crowded_atom(tmp_path):
+    chain = Atoms("H3", [(0, 0, 0), (0, 0, 3), (0, 0, 6)])
+    own_images = Atoms("H", cell=[3, 3, 3], pbc=True)
+    frames = read(write(tmp_path / "a.xyz", [chain, own_images, Atoms("H")]))
+    assert frames.most_neighbors.tolist() == [2, 6, 0]
 
 
 def test_nothing_is_written_beside_the_data(tmp_path, monkeypatch):

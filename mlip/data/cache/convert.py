@@ -164,6 +164,7 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
         "cell": frame.cell,
         "pbc": frame.pbc,
         "weight": labels.weight,
+        "most_neighbors": np.bincount(pairs.ravel()).max(initial=0),  # a pair counts at both of its ends
         "force_squares": np.vdot(forces, forces),
         "force_max": np.abs(forces).max(),
         "shortest": shortest,

@@ -88,6 +88,11 @@ class Frames:
     def pairs(self) -> np.ndarray:
         return self.column("pairs")
 
+    @cached_property
+    def most_neighbors(self) -> np.ndarray:
+        """[frames]: how many neighbours each frame's most crowded atom has; 0 for a frame with no pair."""
+        return self.column("most_neighbors")
+
     def has(self, quantity: str) -> np.ndarray:
         return self.column(f"has_{quantity}")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mlip.config.schema import DataConfig
 from mlip.data.cache.integrity import chunks
-from mlip.data.cache.store import VERSION
+from mlip.data.cache.store import ROW, VERSION
 from mlip.data.readers.sources import Source
 from mlip.quantities import FORMS, QUANTITIES
 
@@ -35,7 +35,8 @@ def files_of(sources: list[Source]) -> list[tuple[str, str]]:
 
 def family_of(sources: list[Source], config: DataConfig, cutoff: float) -> Path:
     """The path that the family's caches, drafts and lock start with."""
-    key = [files_of(sources), float(cutoff), [getattr(config, name) for name in _SETTINGS], repr(QUANTITIES)]
+    layout = [repr(QUANTITIES), ROW.names]
+    key = [files_of(sources), float(cutoff), [getattr(config, name) for name in _SETTINGS], layout]
     return cache_root(config) / f"v{VERSION}-{_digest(key)}"
 
 

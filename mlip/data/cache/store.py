@@ -50,6 +50,7 @@ ROW = np.dtype(
         *[(name, "<f8", one.shape) for name, one in QUANTITIES.items() if not one.per_atom],
         ("weight", "<f8"),
         # Summaries, so that statistics and audits never walk the flat arrays.
+        ("most_neighbors", "<i8"),  # of any one atom
         ("force_squares", "<f8"),
         ("force_max", "<f8"),
         ("shortest", "<f8"),  # Å; inf with no pair
