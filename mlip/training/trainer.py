@@ -15,7 +15,8 @@ from torch import Tensor
 from mlip.config.schema import Config
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
-from mlip.data.sampling.plan import BatchPlan, deal
+from mlip.data.sampling.pieces import Cutter
+from mlip.data.sampling.plan import BatchPlan
 from mlip.errors import TrainingError
 from mlip.evaluation.metrics import METRICS, frame_sums, metrics_of
 from mlip.evaluation.scores import map_pieces
@@ -56,6 +57,7 @@ class Trainer:
             self.strategy = _make_strategy(config, potential.train(), world)
             self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
             self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
+        self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, world.device.type)
         self.data_seconds = 0.0
         self._loaded: tuple[list[list[int]], list[Batch]] = [], []
 
@@ -102,8 +104,7 @@ class Trainer:
 
     def _pieces(self, indices: np.ndarray) -> list[list[int]]:
         """This rank's, of a global batch."""
-        frames, world = self.frames, self.world
-        return deal(indices, frames.sizes, frames.pairs, world.size, self.config.data.max_atoms)[world.rank]
+        return self.cutter.deal(indices, self.world.size)[self.world.rank]
 
     def _load(self, pieces: list[list[int]]) -> list[Batch]:
         """Onto the device. The last ones are kept."""

@@ -33,23 +33,6 @@ class BatchPlan:
         return self._order[position * self.batch_size : (position + 1) * self.batch_size]
 
 
-def deal(batch: Indices, sizes: Indices, pairs: Indices, ranks: int, max_atoms: int) -> list[list[list[int]]]:
-    """Frames by rank and piece, balanced by cost.
-
-    All ranks get the same number of pieces, some of them empty, because FSDP communicates in every pass.
-    """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    costs = 8 * sizes[batch] + pairs[batch]  # an atom costs about as much as 8 pairs
-    for position in np.argsort(-costs, kind="stable"):
-        rank = loads.index(min(loads))
-        shares[rank].append(int(batch[position]))
-        loads[rank] += int(costs[position])
-    pieces = [cut(share, sizes, max_atoms) for share in shares]
-    most = max(map(len, pieces))
-    return [of_rank + [[]] * (most - len(of_rank)) for of_rank in pieces]
-
-
 def cut(frames: Sequence[int], sizes: Indices, max_atoms: int) -> list[list[int]]:
     """Runs of frames with at most `max_atoms` atoms. A larger frame goes alone."""
     pieces: list[list[int]] = []

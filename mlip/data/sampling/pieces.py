@@ -1,0 +1,60 @@
+"""Which frames go through the model together, and on which rank. None of it changes a result beyond rounding.
+
+In a piece every atom gets as many slots as the most crowded one, so frames of unlike density are best kept apart.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.int64]
+Piece = list[int]
+
+SLOTS_PER_ATOM = 64  # a piece of `max_atoms` atoms may have this many; with more, it gets fewer atoms
+ATOM_COST = 16  # the work on an atom, in slots
+# A piece may waste a share of its slots, and beyond that as many as a further pass would cost. On a CPU that was
+# measured. The figure for a GPU, where a small pass takes as long as a large one, is an estimate.
+WASTED_SHARE = 0.05
+PASS_COST_ON_CPU, PASS_COST_ON_GPU = 700, 50_000
+
+
+@dataclass(frozen=True)
+class Cutter:
+    sizes: Counts  # [frames], atoms
+    most_neighbors: Counts  # [frames], of the most crowded atom
+    max_atoms: int
+    device_type: str = "cpu"
+
+    def cut(self, frames: Iterable[int]) -> list[Piece]:
+        """Runs of these frames, in their order. A frame that is beyond the limits goes alone."""
+        pass_cost = PASS_COST_ON_CPU if self.device_type == "cpu" else PASS_COST_ON_GPU
+        pieces: list[Piece] = []
+        atoms = most = needed = 0
+        for frame in frames:
+            size, neighbors = int(self.sizes[frame]), int(self.most_neighbors[frame])
+            atoms, most, needed = atoms + size, max(most, neighbors), needed + size * neighbors
+            is_too_large = atoms * max(most, SLOTS_PER_ATOM) > self.max_atoms * SLOTS_PER_ATOM
+            is_wasteful = atoms * most - needed > WASTED_SHARE * needed + pass_cost
+            if not pieces or is_too_large or is_wasteful:
+                pieces.append([])
+                atoms, most, needed = size, neighbors, size * neighbors
+            pieces[-1].append(int(frame))
+        return pieces
+
+    def deal(self, batch: Counts, ranks: int) -> list[list[Piece]]:
+        """A global batch by rank and piece, balanced by cost.
+
+        All ranks get the same number of pieces, some of them empty, because FSDP communicates in every pass.
+        """
+        shares: list[list[int]] = [[] for _ in range(ranks)]
+        loads = [0] * ranks
+        costs = self.sizes[batch] * (ATOM_COST + self.most_neighbors[batch])
+        for position in np.argsort(-costs, kind="stable"):
+            rank = loads.index(min(loads))
+            shares[rank].append(int(batch[position]))
+            loads[rank] += int(costs[position])
+        pieces = [self.cut(sorted(share, key=self.most_neighbors.__getitem__, reverse=True)) for share in shares]
+        most = max(map(len, pieces))
+        return [of_rank + [[]] * (most - len(of_rank)) for of_rank in pieces]
