@@ -1,9 +1,11 @@
 """Tables and counts for the terminal and the report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ase.data import chemical_symbols
+
+LISTED_ELEMENTS = 12  # more than these are not written out one by one
 
 
 @dataclass(frozen=True)
@@ -30,5 +32,19 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def first_few(names: Sequence[str], shown: int) -> str:
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return printable(", ".join(name[:100] for name in names[:shown])) + rest
+
+
 def symbols(elements: Iterable[int]) -> str:
-    return ", ".join(chemical_symbols[element] for element in elements)
+    """Of many elements, neighbours in the periodic table are joined: `H to Bi, Ac to Pu`."""
+    elements = list(elements)
+    if len(elements) <= LISTED_ELEMENTS:
+        return ", ".join(chemical_symbols[element] for element in elements)
+    runs: list[list[str]] = []
+    for element in sorted(elements):
+        if element - 1 not in elements:
+            runs.append([])
+        runs[-1].append(chemical_symbols[element])
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 3 else ", ".join(run) for run in runs)

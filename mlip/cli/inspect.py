@@ -12,14 +12,15 @@ from ase.data import chemical_symbols
 from mlip.config.fields import checked
 from mlip.config.overrides import compose_data, shipped
 from mlip.config.schema import DataConfig, ModelConfig, build_section
-from mlip.data.audit import find_outliers, shared_frames
+from mlip.data.audit import shared_frames
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, check_trainable, summary_lines, survey_dataset
 from mlip.data.neighbors import import_vesin_alone
 from mlip.data.statistics import forces_rms
+from mlip.data.summary import frames_by_element
 from mlip.errors import UserError
 from mlip.quantities import LABELS
-from mlip.text import Table, counted
+from mlip.text import LISTED_ELEMENTS, Table, counted
 
 SHOWN = 20  # rows of a list in the text; the JSON has them all
 
@@ -44,7 +45,7 @@ def run(config: DataConfig, cutoff: float, as_json: bool) -> None:
         for warning in report["warnings"]:
             print(f"Warning: {warning}", file=sys.stderr)
     else:
-        print("\n".join(_text(report, dataset)))
+        print("\n".join(_text(report)))
 
 
 def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
@@ -54,8 +55,8 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         check_trainable(dataset)
     except UserError as error:  # such data can still be evaluated, or used to fine-tune
         warnings.append(f"Training from scratch would stop: {error}")
-    sets = dataset.named() | {"isolated atoms": dataset.isolated, "unlabelled": dataset.unlabelled}
-    sets = {name: frames for name, frames in sets.items() if len(frames)}
+    others = {"isolated atoms": dataset.isolated, "unlabelled": dataset.unlabelled, "left out": dataset.left_out}
+    sets = {name: frames for name, frames in (dataset.named() | others).items() if len(frames)}
     members = {name: set(np.unique(frames.column("source")).tolist()) for name, frames in sets.items()}
     files = [
         {
@@ -76,12 +77,14 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         "keys": dataset.keys,
         "cutoff": cutoff,
         "reference_energies": dict(zip(symbols, statistics.reference_energies.tolist(), strict=True)),
+        "training_frames_by_element": dict(zip(symbols, frames_by_element(dataset.train).values(), strict=True)),
         "energy_residual_rms": statistics.energy_residual_rms,
-        "outliers": [{"frame": origin, "reason": reason} for origin, reason in find_outliers(dataset.frames)],
+        "outliers": [{"frame": origin, "reason": reason} for origin, reason in dataset.outliers.listed()],
         "shared_frames": [
             {"sets": pair, "count": len(frames), "first": [frames.origin(i) for i in range(min(len(frames), SHOWN))]}
             for pair, frames in shared_frames(dataset).items()
         ],
+        "summary": summary_lines(dataset),
         "warnings": warnings,
         "cache": str(store.folder),
     }
@@ -110,7 +113,7 @@ def _describe(frames: Frames) -> dict[str, Any]:
     }
 
 
-def _text(report: dict[str, Any], dataset: Dataset) -> list[str]:
+def _text(report: dict[str, Any]) -> list[str]:
     total = report["total"]
     files = []
     for file in report["files"]:
@@ -122,7 +125,8 @@ def _text(report: dict[str, Any], dataset: Dataset) -> list[str]:
         sizes = "-".join(map(str, dict.fromkeys(row["atoms_per_frame"].values())))
         neighbors = "{mean:.1f} ({min:.0f}-{max:.0f})".format(**row["neighbors_per_atom"])
         forces = "-" if row["forces_rms"] is None else f"{row['forces_rms']:.3f}"
-        sets.append([name, *counts, sizes, neighbors, forces, " ".join(row["elements"])])
+        elements = " ".join(row["elements"]) if len(row["elements"]) <= LISTED_ELEMENTS else str(len(row["elements"]))
+        sets.append([name, *counts, sizes, neighbors, forces, elements])
     shared = [
         [" and ".join(row["sets"]), f"{row['count']:,}", ", ".join(row["first"][:3])] for row in report["shared_frames"]
     ]
@@ -131,7 +135,7 @@ def _text(report: dict[str, Any], dataset: Dataset) -> list[str]:
         *_section("Files read", files),
         *_section("Passed over", [list(entry) for entry in report["passed_over"].items()]),
         *_section(f"Sets, with neighbours within {report['cutoff']:g} Å", sets),
-        *summary_lines(dataset)[1:],
+        *report["summary"][1:],
     ]
     if total["shortest_distance"] is not None:
         lines.append(f"Shortest distance: {total['shortest_distance']:.3f} Å, in {total['shortest_distance_in']}")

@@ -38,7 +38,7 @@ def number(
 ) -> Any:
     """A finite number with `least <= value <= most` and `above < value < below`, as far as those are given.
 
-    In a field that is a tuple, that holds for each item.
+    In a field that is a tuple or a dict, that holds for each item.
     """
     bounds = {"of at least": least, "above": above, "below": below, "at most": most}
     given = {words: bound for words, bound in bounds.items() if bound not in (None, math.inf)}
@@ -93,7 +93,8 @@ def _within(limits: Mapping[str, Any], value: Any) -> Any:
     if "choices" in limits:
         return {choice.lower(): choice for choice in limits["choices"]}[value.lower()]
     if "range" in limits:
-        for item in value if isinstance(value, tuple | list) else [value]:
+        items = list(value.values()) if isinstance(value, dict) else value
+        for item in items if isinstance(items, tuple | list) else [items]:
             is_finite = -math.inf < item < math.inf
             if not (is_finite and all(_COMPARISONS[words](item, bound) for words, bound in limits["range"].items())):
                 raise ValueError(value)
@@ -107,5 +108,7 @@ def _allowed(kind: Any, limits: Mapping[str, Any]) -> str:
         return f"the keys {', '.join(field_names(kind))}"
     if typing.get_origin(kind) in (tuple, list):
         return f"a list, with each item {_allowed(typing.get_args(kind)[0], limits)}"
+    if typing.get_origin(kind) is dict:
+        return f"{{NAME:VALUE,...}}, with each value {_allowed(typing.get_args(kind)[1], limits)}"
     bounds = " and ".join(f"{words} {bound}" for words, bound in limits.get("range", {}).items())
     return f"{_WORDS.get(kind, kind)} {bounds}".strip()

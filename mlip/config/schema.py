@@ -48,7 +48,11 @@ class DataConfig(_Keys):
     test_fraction: float = number(0.1, least=0, below=1)
     split_seed: int = number(0, least=0)
     group_by: str | None = None
+    train_size: int | None = number(None, least=1, below=2**63)
     skip_invalid: bool = False
+    drop_outliers: str = one_of("false", "false", "true", "all")  # "true" spares the test frames
+    mask_fixed_atoms: bool = False
+    config_type_weights: dict[str, float] | None = number(None, least=0)
     cache_dir: str | None = None
 
     def key(self, form: str) -> str | None:

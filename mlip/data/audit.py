@@ -11,8 +11,8 @@ from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.recognition import PassedOver, own_predictions
 from mlip.data.readers.sources import Source
+from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits
-from mlip.data.statistics import energy_residuals, fit_reference_energies
 from mlip.text import counted, printable
 
 SAMPLE = 10_000  # frames that a test of a trend looks at
@@ -78,11 +78,28 @@ def audit_reading(frames: Frames, keys: dict[str, list[str]]) -> Iterator[str]:
                 break
 
 
+def audit_outliers(kept: Outliers, are_tests: bool) -> Iterator[str]:
+    """`are_tests` if none of those that were kept is trained or validated on."""
+    if count := len(kept.frames):
+        shown = "; ".join(f"{origin}: {reason}" for origin, reason in kept.listed(3))
+        place, value = ("test frames", "all") if are_tests else ("data", "true")
+        yield (
+            f"{counted(count, 'outlier')} kept in the {place} ({shown}); "
+            f"mlip inspect lists them, and data.drop_outliers={value} leaves them out"
+        )
+
+
+def audit_fixed_atoms(frames: Frames) -> Iterator[str]:
+    if not frames.masks_fixed and len(zeroed := frames.select(frames.column("zeroed") & (frames.weights > 0))):
+        yield (
+            f"The fixed atoms of {counted(len(zeroed), 'frame')}, such as {zeroed.origin(0)}, have forces of exactly "
+            "zero, which some tools write in place of the true ones; set data.mask_fixed_atoms=true, or those zeros "
+            "are taken as labels"
+        )
+
+
 def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
-    """Outliers; and units and signs, for each of the larger files and for the small ones together."""
-    if outliers := find_outliers(frames):
-        shown = "; ".join(f"{origin}: {reason}" for origin, reason in outliers[:3])
-        yield f"{counted(len(outliers), 'outlier')} kept in the data ({shown}); mlip inspect lists them"
+    """Units and signs, for each of the larger files and for the small ones together."""
     in_doubt = np.array([not source.format.is_dft_output for source in sources])
     frames = frames.select(in_doubt[frames.column("source")])
     origin = frames.column("source")
@@ -103,6 +120,8 @@ def audit_splits(splits: Splits, config: DataConfig) -> Iterator[str]:
         yield f"Left out {counted(count, 'frame')} with no label, the first being {splits.unlabelled.origin(0)}"
     if config.group_by and config.valid_fraction and not len(splits.valid):
         yield f"data.group_by={config.group_by} leaves too few groups to hold one out for validation"
+    if len(splits.valid) and not splits.valid.weights.any():
+        yield "Every validation frame has config_weight=0, so nothing can choose the best model; give some a weight"
     for (first, second), shared in shared_frames(splits).items():
         yield (
             f"{first} and {second} share {counted(len(shared), 'frame')}, such as {shared.origin(0)}; "
@@ -127,36 +146,6 @@ def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:
             if (again := known[np.searchsorted(known, hashes) % len(known)] == hashes).any():
                 shared[first, second] = frames.select(again)
     return shared
-
-
-def find_outliers(frames: Frames) -> list[tuple[str, str]]:
-    """The origin of each frame that lies far from the others, and in what way; at most 1,000 of each kind."""
-    frames = frames.select(~frames.column("lone"))
-    found: dict[int, list[str]] = {}
-
-    def flag(values: np.ndarray, limit: float, text: str, shown: np.ndarray | None = None) -> None:
-        beyond = np.flatnonzero(values > limit)
-        for index in beyond[np.argsort(-values[beyond], kind="stable")[:1000]].tolist():
-            found.setdefault(index, []).append(text.format((values if shown is None else shown)[index]))
-
-    if frames.has("energy").sum() >= 5:
-        # One wild energy drags a least-squares fit with it, so the fit is repeated without the worst frames.
-        kept = frames.has("energy")
-        for _ in range(3):
-            references = fit_reference_energies(frames.select(kept), frames.elements)
-            residuals = energy_residuals(frames, frames.elements, references)
-            gaps = np.abs(residuals - np.median(residuals[frames.has("energy")])) * frames.has("energy")
-            limit = max(0.5, 20 * float(np.median(gaps[frames.has("energy")])))
-            kept = frames.has("energy") & (gaps <= limit)
-        flag(gaps, limit, "energy {:.3g} eV/atom from the fit")
-    for values, has, least, text in (
-        (frames.column("force_max"), frames.has("forces"), 20.0, "a force of {:.3g} eV/Å"),
-        (np.abs(frames.column("stress")).max(axis=1, initial=0), frames.has("stress"), 0.5, "a stress of {:.3g} eV/Å³"),
-    ):
-        if has.any():
-            flag(values, max(least, 15 * float(np.median(values[has]))), text)
-    flag(-frames.column("shortest_ratio"), -0.4, "two atoms {:.2f} Å apart", frames.column("shortest"))
-    return [(frames.origin(index), ", ".join(reasons)) for index, reasons in found.items()]
 
 
 def _first_few(findings: list[str]) -> str:
@@ -194,7 +183,7 @@ def _check_forces(frames: Frames) -> Iterator[str]:
     if not len(moving):
         return
     mend = "check data.energy_unit and data.length_unit"
-    typical = np.median(np.sqrt(moving.column("force_squares") / (3 * moving.sizes)))
+    typical = np.median(np.sqrt(moving.column("force_squares") / (3 * moving.labelled("forces"))))
     if typical > 10:
         yield f"the typical force is {typical:.3g} eV/Å, which looks like another unit such as kcal/mol; {mend}"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlip.data.neighbors import neighbor_pairs, periodic_volume
 from mlip.errors import UserError
-from mlip.quantities import INPUTS, QUANTITIES, Quantity
+from mlip.quantities import FORCES, INPUTS, QUANTITIES, Quantity
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Batch:
     cell: Tensor  # [frames, 3, 3], lattice vectors as rows, Å
     pbc: Tensor  # [frames, 3]
     volume: Tensor  # [frames], Å³; zero for a frame that has no stress
-    weight: Tensor  # [frames], `config_weight`
+    weight: Tensor  # [frames], `config_weight` times that of the config_type
     edge_index: Tensor  # [2, pairs], the half neighbour list of `neighbor_pairs`
     shifts: Tensor  # [pairs, 3]
     values: Mapping[str, Tensor]  # by quantity: [frames or atoms, *shape]; zero where a frame lacks it
@@ -33,6 +33,7 @@ class Batch:
     # [atoms], or None for all. The others are there only as neighbours, like the ghost atoms of a domain: they add no
     # energy, and their forces are those of the owned atoms' energy, for their owners to add up.
     owned: Tensor | None = None
+    masked: Tensor | None = None  # [atoms], or None for none: those whose force is no label
 
     @classmethod
     def from_arrays(cls, **fields: Any) -> "Batch":
@@ -60,7 +61,13 @@ class Batch:
     def labelled(self, quantity: Quantity) -> Tensor:
         """Which of the quantity's rows, atoms or frames, hold a value."""
         has = self.has[quantity.name]
-        return has[self.frame_of_atom] if quantity.per_atom else has
+        rows = has[self.frame_of_atom] if quantity.per_atom else has
+        return rows & ~self.masked if quantity is FORCES and self.masked is not None else rows
+
+    def scored(self, quantity: Quantity) -> Tensor:
+        """Which of those rows count in an error figure: not those of a frame of weight zero."""
+        counts = self.weight > 0
+        return self.labelled(quantity) & (counts[self.frame_of_atom] if quantity.per_atom else counts)
 
     def rows(self, quantity: Quantity, values: Tensor) -> Tensor:
         """Values of a quantity as [atoms or frames, components], in the unit of its metric."""

@@ -6,21 +6,39 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from ase.data import chemical_symbols
+import numpy as np
 
 from mlip.config.schema import DataConfig
-from mlip.data.audit import audit_cutoff, audit_files, audit_labels, audit_predictions, audit_reading, audit_splits
+from mlip.data.audit import (
+    audit_cutoff,
+    audit_files,
+    audit_fixed_atoms,
+    audit_labels,
+    audit_outliers,
+    audit_predictions,
+    audit_reading,
+    audit_splits,
+)
 from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.identity import cache_root
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.recognition import PassedOver
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
+from mlip.data.sampling.cleaning import clean
+from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
+from mlip.data.summary import (
+    references_in_brief,
+    scarce_elements,
+    shared_formulas,
+    unvalidated_types,
+    weightless_frames,
+)
 from mlip.errors import UserError
 from mlip.quantities import FORMS, LABELS
-from mlip.text import symbols
+from mlip.text import LISTED_ELEMENTS, counted, symbols
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +51,8 @@ class Dataset(Splits):
     passed_over: dict[str, str]  # file: reason
     keys: dict[str, list[str]]  # for each label and unit, the keys or units used, commonest first
     warnings: list[str]
+    outliers: Outliers  # whether they were left out or not
+    config: DataConfig
 
     @property
     def fingerprint(self) -> str:
@@ -71,8 +91,8 @@ def survey_dataset(
 ) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
     sources, passed_over = _sources(config, structures, earlier_scan)
-    frames = _read_frames(sources, config, cutoff, patience)
-    splits = split_frames(frames, sources, config)
+    cleaning = clean(_read_frames(sources, config, cutoff, patience), config)
+    frames, splits = cleaning.frames, split_frames(cleaning, sources, config)
     if len(splits.unlabelled) == len(frames):
         raise UserError(
             f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {_keys_present(frames)}; "
@@ -83,13 +103,16 @@ def survey_dataset(
     energies = zip(lone.composition().indices.tolist(), lone.column("energy").tolist(), strict=True)
     statistics = compute_statistics(splits.train, dict(sorted(energies, reverse=True)))
     keys = keys_used(frames)
+    kept = cleaning.outliers.without(np.concatenate([splits.left_out.rows, splits.unlabelled.rows]))
+    are_tests = not np.isin(kept.frames.rows, np.concatenate([splits.train.rows, splits.valid.rows])).any()
     warnings = [
         *audit_files(passed_over),
+        *audit_outliers(kept, are_tests),
         *_audit_frames(frames, sources, config, cutoff),
         *audit_splits(splits, config),
     ]
     reasons = {name: why.reason for name, why in passed_over.items()}
-    return Dataset(frames, statistics, sources, reasons, keys, warnings, **vars(splits))
+    return Dataset(frames, statistics, sources, reasons, keys, warnings, cleaning.outliers, config, **vars(splits))
 
 
 def survey_again(
@@ -116,10 +139,18 @@ def survey_again(
 def load_sets(
     config: DataConfig, cutoff: float, structures: Structures | None = None, patience: float = PATIENCE
 ) -> dict[str, Frames]:
-    """Every data file, or list of structures, as a set of its own, with or without labels."""
+    """Every data file, or list of structures, as a set of its own, with or without labels. All are test sets."""
     sources, passed_over = _sources(config, structures)
-    frames = _read_frames(sources, config, cutoff, patience)
-    for warning in [*audit_files(passed_over), *_audit_frames(frames, sources, config, cutoff)]:
+    cleaning = clean(_read_frames(sources, config, cutoff, patience), config)
+    frames = cleaning.kept(cleaning.frames, is_test=True)
+    for note in [*cleaning.notes, *weightless_frames([frames])]:
+        logger.info(note)
+    if dropped := cleaning.dropped_outliers(cleaning.frames, is_test=True):
+        logger.warning("data.drop_outliers=all leaves out %s, which mlip inspect lists", counted(dropped, "frame"))
+    if not len(frames):
+        raise UserError("data.config_type_weights or data.drop_outliers leaves out every frame; change that setting")
+    outliers = audit_outliers(cleaning.outliers.without(np.flatnonzero(cleaning.not_tested)), are_tests=True)
+    for warning in [*audit_files(passed_over), *outliers, *_audit_frames(cleaning.frames, sources, config, cutoff)]:
         logger.warning(warning)
     sets = zip(set_names(sources), by_source(frames, list(range(len(sources)))), strict=True)
     return {name: part for name, part in sets if len(part)}
@@ -127,17 +158,26 @@ def load_sets(
 
 def check_trainable(dataset: Dataset, known_elements: Iterable[int] = ()) -> None:
     if not (dataset.train.weights > 0).any():
+        if len(dataset.left_out):
+            raise UserError(f"there is nothing to train on: {'; '.join(dataset.notes)}. Leave fewer frames out")
         raise UserError(
             "there is nothing to train on: every frame is in a file named val* or test*, is a lone atom, "
             "or has no label or no weight. Add a training file, or give --datadir a single file to have it split"
+        )
+    if (size := dataset.config.train_size) and size > len(dataset.train):
+        raise UserError(
+            f"data.train_size={size}, but there are only {len(dataset.train):,} frames to train on; lower it"
         )
     known = sorted({*dataset.train.elements, *known_elements})
     for frames in (dataset.valid, *dataset.tests.values()):
         if unknown := sorted(set(frames.elements) - set(known)):
             first = int(frames.composition()[:, unknown].sum(axis=1).nonzero()[0][0])
+            mend = "Train on such frames too, or remove them"
+            if set(unknown) & set(dataset.left_out.elements):
+                mend = f"Such frames were left out ({'; '.join(dataset.notes)}), so leave fewer out"
             raise UserError(
                 f"{symbols(unknown)} occurs in validation or test frames, first in {frames.origin(first)}, but in no "
-                f"training frame; the elements known are {symbols(known)}. Train on such frames too, or remove them"
+                f"training frame; the elements known are {symbols(known)}. {mend}"
             )
 
 
@@ -159,10 +199,6 @@ def summary_lines(dataset: Dataset) -> list[str]:
         origins = [f"{key} (a virial)" if form.is_virial else key for form in label.forms for key in keys[form.name]]
         count = train.has(label.name).sum()
         labels.append(f"{label.name} on {count:,} from {' and '.join(origins)}" if origins else f"no {label.name}")
-    references = [
-        f"{chemical_symbols[element]} {energy:.4f}" + (" (isolated atom)" if element in statistics.pinned else "")
-        for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True)
-    ]
     lines = [
         f"Frames: {sets}; on average {statistics.mean_atoms:.1f} atoms with {statistics.mean_neighbors:.1f} neighbours",
         f"Training labels: {', '.join(labels)}; read as {', '.join(keys['energy_unit'] + keys['length_unit'])}",
@@ -171,8 +207,25 @@ def summary_lines(dataset: Dataset) -> list[str]:
         lines.append("The free energy is used, since the forces are its gradient; data.energy_key picks another key")
     if statistics.energy_residual_rms is not None:
         residual = 1000 * statistics.energy_residual_rms
-        lines.append(f"Reference energies, eV: {', '.join(references)}; residual {residual:.1f} meV/atom")
-    return lines
+        lines.append(f"Reference energies, eV: {references_in_brief(statistics)}; residual {residual:.1f} meV/atom")
+    if len(statistics.elements) > LISTED_ELEMENTS:
+        lines.append(f"{len(statistics.elements)} elements in training: {symbols(statistics.elements)}")
+    return [
+        *lines,
+        *dataset.notes,
+        *weightless_frames(dataset.named().values()),
+        *scarce_elements(train),
+        *shared_formulas(train, dataset.valid, _how_to_hold_out_formulas(dataset)),
+        *unvalidated_types(train, dataset.valid),
+    ]
+
+
+def _how_to_hold_out_formulas(dataset: Dataset) -> str:
+    if any(source.role == "valid" for source in dataset.sources) and len(dataset.sources) > 1:
+        return "to measure those, put other formulas in the validation files"
+    if dataset.config.group_by == "formula":
+        return "the split followed the frames' own key named formula"
+    return "data.group_by=formula holds out whole formulas"
 
 
 def _sources(
@@ -186,6 +239,7 @@ def _sources(
 def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> Iterator[str]:
     yield from audit_predictions(sources, config)
     yield from audit_reading(frames, keys_used(frames))
+    yield from audit_fixed_atoms(frames)
     yield from audit_labels(frames, sources)
     yield from audit_cutoff(frames, cutoff)
 

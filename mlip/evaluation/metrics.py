@@ -15,14 +15,14 @@ METRICS = list(dict.fromkeys(name for label in LABELS for name in (label.name, l
 
 
 def error_sums(label: Quantity, prediction: Prediction, batch: Batch, metric: str | None = None) -> Tensor:
-    """[atoms or frames, 3]: count, sum of |e| and sum of e²; zeros where there is no label or no prediction."""
+    """[atoms or frames, 3]: count, sum of |e| and sum of e²; zeros where there is no label, weight or prediction."""
     reference = batch.values[label.name]
     if label.name not in prediction:
         return reference.new_zeros(len(reference), 3)
     errors = prediction[label.name] - reference
     errors = errors.reshape(len(errors), label.size) if metric == label.name else batch.rows(label, errors)
     sums = torch.stack([torch.ones_like(errors), errors.abs(), errors.square()], -1).sum(1)
-    return torch.where(batch.labelled(label)[:, None], sums, 0)
+    return torch.where(batch.scored(label)[:, None], sums, 0)
 
 
 def frame_sums(prediction: Prediction, batch: Batch) -> Tensor:

@@ -33,6 +33,8 @@ def own_frames(model: ModelFile, config: DataConfig, cutoff: float) -> dict[str,
             f"{config.path} no longer gives the run's own frames for {', '.join(changed)}: the files or the data.* "
             "keys have changed. To evaluate what is there now, give it with --datadir"
         )
+    for note in splits.notes:
+        log.info("%s", note)
     fallback = "valid" if len(splits.valid) else "train"
     if not splits.tests:
         kind = "validation" if fallback == "valid" else "training"

@@ -57,7 +57,7 @@ class Scores:
         return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0))
 
     def frame_rmse(self, label: Quantity) -> np.ndarray:
-        """[frames]; zero where there is no label."""
+        """[frames]; zero where there is no label, or no weight."""
         count, _, squared = self.sums[:, METRICS.index(label.metric)].T
         return np.sqrt(squared / np.maximum(count, 1))
 
@@ -124,7 +124,7 @@ def _assess(
         # Without the atoms' reference energies, or frames of different compositions would lie keV apart in a plot.
         offset = offsets if label is ENERGY else 0
         compared = [batch.rows(label, values[label.name] - offset) for values in (batch.values, prediction)]
-        points = torch.stack(compared, -1)[batch.labelled(label)].reshape(-1, 2).numpy()
+        points = torch.stack(compared, -1)[batch.scored(label)].reshape(-1, 2).numpy()
         expected = len(points) * len(frames) / len(indices)
         samples[label.name] = points[random.random(len(points)) * expected < plotted]
 

@@ -37,8 +37,7 @@ class BatchLoss:
         self.loss: Loss = LOSSES[config.name](config)
         self.weights = {}
         for label in LABELS:
-            has = frames.has(label.name)
-            count = int(frames.sizes @ has if label.per_atom else has.sum())
+            count = int(frames.labelled(label.name).sum())
             # A term without labels stays, so that every parameter gets a gradient. The stress has none of its own.
             if count or not label.needs_volume:
                 self.weights[label] = config.weight(label.name) / max(1, count)

@@ -21,8 +21,18 @@ from mlip.quantities import LABELS
 
 SOURCE_CHECKSUM = "init_from (checksum)"
 
+# The keys that choose, mask and weigh frames, with the values that hold for a run whose record lacks them.
+_SELECTION = {
+    "data.train_size": None,
+    "data.drop_outliers": "false",
+    "data.mask_fixed_atoms": False,
+    "data.config_type_weights": None,
+}
 # Keys, or whole sections, that a resume may not change. With another loss, the best loss so far would mean nothing.
-_FIXED = ("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_")
+_FIXED = (
+    *("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_"),
+    *_SELECTION,
+)
 # Those that it may change, with another result. The rest do not bear on it, or only through the data's fingerprint.
 _REMARKED = (
     *("optimizer.", *BUDGET, "trainer.warmup", "trainer.ema_decay", "trainer.clip_norm", "trainer.patience"),
@@ -72,8 +82,8 @@ class Record:
         return cls(settings, "unknown", inputs)
 
     def whole_settings(self) -> dict[str, Any]:
-        """The run did not train on labels that were declared after it began."""
-        return {f"loss.{label.name}": 0.0 for label in LABELS} | self.settings
+        """The run did not train on labels that were declared after it began, nor use keys that came later."""
+        return {f"loss.{label.name}": 0.0 for label in LABELS} | _SELECTION | self.settings
 
     def check_resume(self, new: "Record", dataset: Dataset, folder: Path) -> list[str]:
         """Refuse `new` if it is another run. Returns the changes that are allowed, but bear on the result."""

@@ -102,7 +102,7 @@ def test_groups_stay_together(tmp_path, group_by):
         for frames in (dataset.train, dataset.valid, dataset.tests["test"])
     ]
     assert list(map(len, groups)) == ([8, 1, 1] if group_by == "file" else [3, 1, 1])
-    assert "md0.xyz frame 0 has no such key; choose among file, run" in refusal(tmp_path, group_by="walk")
+    assert "md0.xyz frame 0 has no such key; choose among file, formula, run" in refusal(tmp_path, group_by="walk")
 
 
 def test_one_group_is_never_held_out(tmp_path):

@@ -17,6 +17,7 @@ from ase.data import chemical_symbols, covalent_radii
 from mlip.config.schema import DataConfig
 from mlip.data.cache.store import IN_CONTENT_HASH, StoreWriter
 from mlip.data.neighbors import periodic_volume, search_pairs
+from mlip.data.readers.fixed import fixed_directions
 from mlip.data.readers.labels import LENGTH_UNITS, Labels, is_label_key, read_labels, unit_names
 from mlip.data.readers.raw import RawFrame, UnfinishedStep
 from mlip.data.readers.sources import Source
@@ -156,17 +157,18 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
     rounded = np.concatenate([positions, frame.cell * frame.pbc[:, None]]).round(4) + 0.0
     has = {name: name in labels.values for name in QUANTITIES}
     scalars = np.array([values["energy"], labels.weight, *(has[name] for name in IN_CONTENT_HASH), *frame.pbc])
+    fixed = fixed_directions(frame) & has["forces"]
     row = {
+        **_force_summary(forces, fixed),
         **{f"has_{name}": has[name] for name in QUANTITIES},
         **{f"{name}_hash": _hash(np.asarray(values[name])) for name in QUANTITIES if name not in IN_CONTENT_HASH},
         "geometry_hash": _hash(numbers, rounded),
         "content_hash": _hash(numbers, positions, frame.cell, forces, values["stress"], scalars),
+        "type_hash": _hash(np.array(f"type {info['config_type']}")) if "config_type" in info else 0,
         "cell": frame.cell,
         "pbc": frame.pbc,
         "weight": labels.weight,
         "most_neighbors": np.bincount(pairs.ravel()).max(initial=0),  # a pair counts at both of its ends
-        "force_squares": np.vdot(forces, forces),
-        "force_max": np.abs(forces).max(),
         "shortest": shortest,
         "shortest_ratio": ratio,
         "push": push,
@@ -177,12 +179,31 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
     arrays = {
         "numbers": numbers,
         "positions": positions,
+        "fixed": fixed.any(axis=1),
         "pairs": pairs,
         "shifts": shifts,
         "composition": np.array([elements, counts[elements]]).T,
         "info": np.frombuffer(json.dumps(info).encode(), np.uint8),
     }
     return row | values, arrays | values  # the store knows which of the two a quantity goes in
+
+
+def _force_summary(forces: np.ndarray, fixed: np.ndarray) -> dict[str, Any]:
+    """From `forces` and the `fixed` directions, both [atoms, 3]."""
+    squares, largest = np.vdot(forces, forces), np.abs(forces).max()
+    row = {"force_squares": squares, "force_max": largest, "free_force_squares": squares, "free_force_max": largest}
+    if not fixed.any():
+        return row | {"fixed_atoms": 0, "fixed_hash": 0, "zeroed": False}
+    is_fixed = fixed.any(axis=1)
+    free, is_zero = forces[~is_fixed], ~(forces * fixed)[is_fixed].any(axis=1)
+    return row | {
+        "fixed_atoms": is_fixed.sum(),
+        "fixed_hash": _hash(np.flatnonzero(is_fixed)),
+        # Symmetry makes true zeros too: on a few atoms, or on all of a perfect crystal.
+        "zeroed": largest > 0 and is_zero.mean() > 0.5,
+        "free_force_squares": np.vdot(free, free),
+        "free_force_max": np.abs(free).max(initial=0),
+    }
 
 
 def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from ase.data import chemical_symbols
 from scipy.sparse import csr_array
 
 from mlip.data.cache.store import ARRAYS, Store
-from mlip.quantities import LABELS, QUANTITIES
+from mlip.quantities import FORCES, LABELS, QUANTITIES
 
 if TYPE_CHECKING:
     from mlip.data.batch import Batch
@@ -21,10 +21,20 @@ Indices = Sequence[int] | np.ndarray
 
 
 class Frames:
-    """A view that holds only row numbers: frames are read from the memory-mapped cache when asked for."""
+    """A view that holds only row numbers: frames are read from the memory-mapped cache when asked for.
 
-    def __init__(self, store: Store, rows: np.ndarray | None = None) -> None:
-        self.store = store
+    `replaced` has columns, for all rows of the store, that stand in for the table's. With `masks_fixed`, the forces on
+    fixed atoms are no labels. A selection inherits both, and sampling/cleaning.py sets them.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        rows: np.ndarray | None = None,
+        replaced: Mapping[str, np.ndarray] | None = None,
+        masks_fixed: bool = False,
+    ) -> None:
+        self.store, self.replaced, self.masks_fixed = store, replaced or {}, masks_fixed
         self.rows = np.arange(len(store.table)) if rows is None else rows
 
     def __len__(self) -> int:
@@ -45,18 +55,20 @@ class Frames:
         }
         values = {name: gather(name, table) if name in ARRAYS else table[name].copy() for name in QUANTITIES}
         has = {name: table[f"has_{name}"].copy() for name in QUANTITIES}
-        return Batch.from_arrays(**geometry, values=values, has=has)
+        masked = gather("fixed", table) if self.masks_fixed else None
+        return Batch.from_arrays(**geometry, values=values, has=has, masked=masked)
 
     def read_ahead(self, indices: Indices) -> None:
         """Say that `batch(indices)` comes soon, so that a set larger than memory does not wait for the disk."""
         table = self._table(indices)
         for name, (span, _) in ARRAYS.items():
-            if span in ("atom", "pair"):
+            if span in ("atom", "pair") and (name != "fixed" or self.masks_fixed):
                 self.store.read_ahead(name, table)
 
     def select(self, indices: Indices) -> "Frames":
         """The frames at these indices, or under this boolean mask."""
-        return Frames(self.store, self.rows[np.asarray(indices, None if len(indices) else np.int64)])
+        rows = self.rows[np.asarray(indices, None if len(indices) else np.int64)]
+        return Frames(self.store, rows, self.replaced, self.masks_fixed)
 
     def atoms(self, index: int) -> Atoms:
         """The structure with its scalar info keys, and no labels."""
@@ -71,6 +83,11 @@ class Frames:
         value = self.info(index).get("config_type")
         return None if value is None else str(value)
 
+    def config_types(self) -> tuple[list[str | None], np.ndarray]:
+        """The distinct ones, and [frames]: each frame's place among them."""
+        _, firsts, places = np.unique(self.column("type_hash"), return_index=True, return_inverse=True)
+        return [self.config_type(index) for index in firsts], places
+
     def origin(self, index: int) -> str:
         """Such as `train.xyz frame 17`, counting from 0 as ASE does."""
         row = self.store.table[self.rows[index]]
@@ -78,7 +95,7 @@ class Frames:
 
     def column(self, name: str) -> np.ndarray:
         """One field of `store.ROW` for every frame."""
-        return self.store.table[name][self.rows]
+        return (self.replaced[name] if name in self.replaced else self.store.table[name])[self.rows]
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -95,6 +112,13 @@ class Frames:
 
     def has(self, quantity: str) -> np.ndarray:
         return self.column(f"has_{quantity}")
+
+    def labelled(self, quantity: str) -> np.ndarray:
+        """[frames]: how many rows hold a value, as `Batch.labelled` marks them. A row is an atom, or the frame."""
+        rows = self.sizes if QUANTITIES[quantity].per_atom else 1
+        if self.masks_fixed and quantity == FORCES.name:
+            rows = rows - self.column("fixed_atoms")
+        return self.has(quantity) * rows
 
     @cached_property
     def labels(self) -> list[str]:
@@ -127,4 +151,8 @@ class Frames:
         return csr_array((amounts.astype(float), numbers.copy(), np.concatenate([[0], ends])), shape=shape)
 
     def _table(self, indices: Indices) -> np.ndarray:
-        return self.store.rows(self.rows[np.asarray(indices, np.int64)])
+        rows = self.rows[np.asarray(indices, np.int64)]
+        table = self.store.rows(rows)
+        for name, column in self.replaced.items():
+            table[name] = column[rows]
+        return table

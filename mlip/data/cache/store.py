@@ -28,6 +28,7 @@ ARRAYS = {
     "numbers": ("atom", np.dtype("u1")),
     "positions": ("atom", np.dtype(("<f8", 3))),
     **{name: ("atom", np.dtype(("<f8", one.shape))) for name, one in QUANTITIES.items() if one.per_atom},
+    "fixed": ("atom", np.dtype("?")),  # held in any direction, in a frame that has forces
     "pairs": ("pair", np.dtype(("<i4", 2))),
     "shifts": ("pair", np.dtype(("<i2", 3))),
     "composition": ("element", np.dtype(("<i4", 2))),  # atomic number, count
@@ -44,6 +45,8 @@ ROW = np.dtype(
         ("frame", "<i8"),  # its place in the source, from 0
         ("geometry_hash", "<u8"),
         ("content_hash", "<u8"),
+        ("fixed_hash", "<u8"),  # of which atoms are fixed
+        ("type_hash", "<u8"),  # of the config_type; 0 with none
         *[(f"{name}_hash", "<u8") for name in QUANTITIES if name not in IN_CONTENT_HASH],
         ("cell", "<f8", (3, 3)),
         ("volume", "<f8"),
@@ -53,12 +56,16 @@ ROW = np.dtype(
         ("most_neighbors", "<i8"),  # of any one atom
         ("force_squares", "<f8"),
         ("force_max", "<f8"),
+        ("fixed_atoms", "<i8"),
+        ("free_force_squares", "<f8"),  # without the fixed atoms
+        ("free_force_max", "<f8"),
         ("shortest", "<f8"),  # Å; inf with no pair
         ("shortest_ratio", "<f8"),  # over the sum of that pair's covalent radii
         ("push", "<f8"),  # the force that drives that pair apart
         ("work", "<f8"),  # the energy change that the forces imply since the frame before; NaN if that is far
         ("pbc", "?", 3),
         *[(f"has_{name}", "?") for name in QUANTITIES],
+        ("zeroed", "?"),  # the forces on the fixed atoms seem to have been replaced by zeros
         ("lone", "?"),  # an isolated atom
     ],
     align=True,

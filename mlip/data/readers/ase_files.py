@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from mlip.data.readers.fixed import move_mask
 from mlip.data.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansion
 from mlip.data.readers.raw import RawFrame
 from mlip.errors import UserError
@@ -26,6 +27,8 @@ def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
     for key, value in info.items():  # a database keeps values of each atom among those of the frame
         if isinstance(value, list | np.ndarray) and len(value) == len(atoms) and "forc" in key.lower():
             arrays[key] = np.asarray(value)
+    if atoms.constraints:
+        arrays["move_mask"] = move_mask(atoms)
     results = getattr(atoms.calc, "results", {})
     for key, per_atom in _PER_ATOM.items():
         store = arrays if per_atom else info

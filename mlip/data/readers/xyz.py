@@ -16,6 +16,7 @@ from ase.data import atomic_numbers, chemical_symbols
 
 from mlip.data.neighbors import MAX_ATOMS
 from mlip.data.readers.compression import compression, open_bytes
+from mlip.data.readers.fixed import FLAG_COLUMNS
 from mlip.data.readers.limits import BLANK_PER_FRAME, MAX_BLANK, MAX_FRAME, MAX_LINE, MAX_VALUES, longest_atom_line
 from mlip.data.readers.raw import RawFrame
 from mlip.data.readers.xyz_comment import parse_comment, parse_number
@@ -125,6 +126,9 @@ def _read_frame(file: IO[str], atoms: int) -> RawFrame:
 
     columns = list(zip(*_read_rows(file, atoms, width), strict=True))
     arrays = {name: _parse_reals(name, columns[span]) for name, (kind, span) in layout.items() if kind == "R"}
+    for name, (kind, span) in layout.items():
+        if kind == "L" and name in FLAG_COLUMNS:  # T, True, .TRUE. or 1
+            arrays[name] = np.array([[word.lstrip(".")[:1] in "Tt1" for word in column] for column in columns[span]]).T
     positions = arrays.pop("pos")
     symbols = columns[layout["species"][1].start]
     try:

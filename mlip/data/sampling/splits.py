@@ -1,7 +1,7 @@
 """Dividing frames into training, validation and test sets."""
 
-import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,12 @@ import numpy as np
 from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.sources import Source, set_names
-from mlip.errors import UserError
+from mlip.data.sampling.cleaning import Cleaning
+from mlip.data.sampling.groups import group_identities
+from mlip.data.sampling.hashing import digest, scramble
+from mlip.data.sampling.subsets import subset
 from mlip.quantities import LABELS
+from mlip.text import counted
 
 MAX_HELD_OUT = 5_000  # frames in a seeded validation or test set; more would cost time and add no precision
 
@@ -22,6 +26,8 @@ class Splits:
     tests: dict[str, Frames]
     isolated: Frames  # lone atoms, which set reference energies
     unlabelled: Frames
+    left_out: Frames  # by data.drop_outliers, data.config_type_weights or data.train_size
+    notes: list[str]  # how many frames each of those keys, and data.mask_fixed_atoms, touched
     split: dict[str, Any]  # for split.json: which frames of which file are in which set
 
     def named(self) -> dict[str, Frames]:
@@ -29,8 +35,9 @@ class Splits:
         return {"train": self.train, "valid": self.valid} | tests
 
 
-def split_frames(frames: Frames, sources: list[Source], config: DataConfig) -> Splits:
-    roles = [source.role for source in sources]
+def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) -> Splits:
+    """Frames are left out after the draw, so that runs with and without them are judged on the same frames."""
+    frames, roles = cleaning.frames, [source.role for source in sources]
     if len(sources) == 1 and roles != ["train"]:  # the only file is the data, whatever its name
         roles = [None]
     origin = frames.column("source")
@@ -44,13 +51,25 @@ def split_frames(frames: Frames, sources: list[Source], config: DataConfig) -> S
     names = set_names([sources[index] for index in test_sources])
     tests = dict(zip(names, by_source(frames.select(usable), test_sources), strict=True))
 
-    total = len(train)
+    draw = _Draw(train, config, cleaning.not_trained)
     if not any(roles):
-        train, tests["test"] = _hold_out(train, round(config.test_fraction * total), config)
+        train, tests["test"] = draw.hold_out(train, config.test_fraction)
     if "valid" not in roles:
-        train, valid = _hold_out(train, round(config.valid_fraction * total), config)
-    tests = {name: test for name, test in tests.items() if len(test)}
-    isolated, unlabelled = frames.select(lone), frames.select(~labelled)
+        train, valid = draw.hold_out(train, config.valid_fraction)
+
+    notes = list(cleaning.notes)
+    if config.drop_outliers != "false":
+        notes.append(_outliers_note(cleaning, train, valid, tests, config))
+    train, valid, isolated = cleaning.kept(train), cleaning.kept(valid), cleaning.kept(frames.select(lone))
+    tests = {name: kept for name, test in tests.items() if len(kept := cleaning.kept(test, is_test=True))}
+    if config.train_size:
+        whole, train = len(train), subset(train, config.train_size, config.split_seed)
+        notes.append(f"data.train_size={config.train_size} keeps {len(train):,} of {counted(whole, 'training frame')}")
+    is_left_out = labelled.copy()
+    for part in (train, valid, isolated, *tests.values()):
+        is_left_out[part.rows] = False
+
+    others = {"unlabelled": frames.select(~labelled), "left_out": frames.select(is_left_out)}
     record = {
         "seed": config.split_seed,
         "group_by": config.group_by,
@@ -58,16 +77,25 @@ def split_frames(frames: Frames, sources: list[Source], config: DataConfig) -> S
         "valid": _ranges(valid),
         "tests": {name: _ranges(test) for name, test in tests.items()},
         "isolated_atoms": _ranges(isolated),
-        "unlabelled": _ranges(unlabelled),
+        **{name: _ranges(part) for name, part in others.items()},
     }
-    return Splits(train=train, valid=valid, tests=tests, isolated=isolated, unlabelled=unlabelled, split=record)
+    return Splits(train=train, valid=valid, tests=tests, isolated=isolated, **others, notes=notes, split=record)
+
+
+def _outliers_note(
+    cleaning: Cleaning, train: Frames, valid: Frames, tests: dict[str, Frames], config: DataConfig
+) -> str:
+    of_train, of_valid = cleaning.dropped_outliers(train), cleaning.dropped_outliers(valid)
+    of_tests = sum(cleaning.dropped_outliers(test, is_test=True) for test in tests.values())
+    counts = f"{of_train:,} training, {of_valid:,} validation and {of_tests:,} test frames"
+    return f"data.drop_outliers={config.drop_outliers} leaves out {counts}"
 
 
 def by_source(frames: Frames, sources: list[int]) -> list[Frames]:
     """The frames of each of these sources; `frames` is in the cache's order."""
     origin = frames.column("source")
     starts, stops = np.searchsorted(origin, sources), np.searchsorted(origin, sources, side="right")
-    return [Frames(frames.store, frames.rows[start:stop]) for start, stop in zip(starts, stops, strict=True)]
+    return [frames.select(np.arange(start, stop)) for start, stop in zip(starts, stops, strict=True)]
 
 
 def _ranges(frames: Frames) -> dict[str, str]:
@@ -82,49 +110,34 @@ def _ranges(frames: Frames) -> dict[str, str]:
     return record
 
 
-def _hold_out(frames: Frames, wanted: int, config: DataConfig) -> tuple[Frames, Frames]:
-    """The rest, and about `wanted` frames in whole groups, drawn by a hash of the seed and each group's identity."""
-    wanted = min(wanted, MAX_HELD_OUT, len(frames) - 1)
-    if wanted <= 0:
-        return frames, frames.select([])
-    identities, group, sizes = np.unique(_group_identities(frames, config), return_inverse=True, return_counts=True)
-    order = np.argsort(_scramble(identities ^ np.uint64(_digest(config.split_seed))), kind="stable")
-    small = order[sizes[order] <= 2 * wanted]
-    order = small if len(small) else order[[sizes[order].argmin()]]
-    held = np.isin(group, order[: np.searchsorted(np.cumsum(sizes[order]), wanted) + 1])
+@dataclass(frozen=True)
+class _Draw:
+    """Draws whole groups from a pool of frames, by a hash of the seed and each group's identity."""
 
-    # The model can only learn elements that training sees, so a rare element's first group stays in training.
-    composition = frames.composition()
-    for element in set(frames.elements) - set(frames.select(~held).elements):
-        carriers = composition[:, [element]].toarray().ravel() > 0
-        if held[carriers].all():
-            held &= group != group[carriers.argmax()]
-    return frames.select(~held), frames.select(held)
+    pool: Frames  # in the cache's order
+    config: DataConfig
+    not_trained: np.ndarray  # see `Cleaning`
 
+    @cached_property
+    def identities(self) -> np.ndarray:
+        return group_identities(self.pool, self.config.group_by)
 
-def _group_identities(frames: Frames, config: DataConfig) -> np.ndarray:
-    if config.group_by is None:  # copies of one structure stay together
-        return frames.column("geometry_hash")
-    if config.group_by == "file":
-        return np.array([_digest(name) for name in frames.store.names], np.uint64)[frames.column("source")]
-    identities = np.empty(len(frames), np.uint64)
-    for index in range(len(frames)):
-        info = frames.info(index)
-        if config.group_by not in info:
-            raise UserError(
-                f"data.group_by={config.group_by}: {frames.origin(index)} has no such key; "
-                f"choose among {', '.join(['file', *info])}"
-            )
-        identities[index] = _digest(info[config.group_by])
-    return identities
+    def hold_out(self, frames: Frames, fraction: float) -> tuple[Frames, Frames]:
+        """The rest of `frames`, and about this `fraction` of the pool."""
+        wanted = min(round(fraction * len(self.pool)), MAX_HELD_OUT, len(frames) - 1)
+        if wanted <= 0:
+            return frames, frames.select([])
+        of_frames = self.identities[np.searchsorted(self.pool.rows, frames.rows)]
+        identities, group, sizes = np.unique(of_frames, return_inverse=True, return_counts=True)
+        order = np.argsort(scramble(identities ^ np.uint64(digest(self.config.split_seed))), kind="stable")
+        small = order[sizes[order] <= 2 * wanted]
+        order = small if len(small) else order[[sizes[order].argmin()]]
+        held = np.isin(group, order[: np.searchsorted(np.cumsum(sizes[order]), wanted) + 1])
 
-
-def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8], "little")
-
-
-def _scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser. Unlike a NumPy generator's stream, it cannot change with a library's version."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+        # The model can only learn elements that training sees, so a rare element's first group stays in training.
+        composition, trainable = frames.composition(), ~self.not_trained[frames.rows]
+        for element in set(frames.elements) - set(frames.select(trainable & ~held).elements):
+            carriers = trainable & (composition[:, [element]].toarray().ravel() > 0)
+            if carriers.any() and held[carriers].all():
+                held &= group != group[carriers.argmax()]
+        return frames.select(~held), frames.select(held)

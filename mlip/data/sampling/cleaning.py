@@ -1,0 +1,89 @@
+"""The keys that mend dirty data with no change to its files, or to its cache: masks, weights and what is left out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlip.config.schema import DataConfig
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.outliers import Outliers, find_outliers
+from mlip.errors import UserError
+from mlip.text import counted, first_few
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    frames: Frames  # all that were read, with their masks and weights
+    outliers: Outliers
+    # [frames]: which are left out if they fall in a training or validation set, and which if in a test set.
+    not_trained: np.ndarray
+    not_tested: np.ndarray
+    notes: list[str]  # what the masks and weights touched
+
+    def kept(self, part: Frames, is_test: bool = False) -> Frames:
+        return part.select(~(self.not_tested if is_test else self.not_trained)[part.rows])
+
+    def dropped_outliers(self, part: Frames, is_test: bool = False) -> int:
+        dropped = part.rows[(self.not_tested if is_test else self.not_trained)[part.rows]]
+        return int(np.isin(dropped, self.outliers.frames.rows).sum())
+
+
+def clean(frames: Frames, config: DataConfig) -> Cleaning:
+    """`frames` is a whole cache."""
+    notes, unwanted = [], np.zeros(len(frames), bool)
+    if config.mask_fixed_atoms:
+        frames, fixed = _with_fixed_atoms_masked(frames), frames.column("fixed_atoms")
+        atoms, touched = counted(int(fixed.sum()), "fixed atom"), counted(int((fixed > 0).sum()), "frame")
+        notes.append(f"data.mask_fixed_atoms=true masks the forces on {atoms} in {touched}")
+    if config.config_type_weights:
+        factors, note = _type_factors(frames, config.config_type_weights)
+        frames, unwanted = _with_weights(frames, factors), factors == 0
+        notes.append(note)
+    outliers = find_outliers(frames.select(~unwanted))
+    or_outlier = unwanted.copy()
+    or_outlier[outliers.frames.rows] = True
+    not_trained = unwanted if config.drop_outliers == "false" else or_outlier
+    not_tested = or_outlier if config.drop_outliers == "all" else unwanted
+    return Cleaning(frames, outliers, not_trained, not_tested, notes)
+
+
+def _with_fixed_atoms_masked(frames: Frames) -> Frames:
+    fixed = frames.column("fixed_atoms")
+    columns = {
+        "has_forces": frames.has("forces") & (fixed < frames.sizes),
+        "force_squares": frames.column("free_force_squares"),
+        "force_max": frames.column("free_force_max"),
+        "content_hash": _rehashed(frames, fixed > 0, frames.column("fixed_hash")),
+    }
+    return Frames(frames.store, frames.rows, {**frames.replaced, **columns}, masks_fixed=True)
+
+
+def _type_factors(frames: Frames, weights: Mapping[str, float]) -> tuple[np.ndarray, str]:
+    """Each frame's factor, and a note of how many have which."""
+    names, types = frames.config_types()
+    if unknown := [name for name in weights if name not in names]:
+        present = first_few(sorted(name for name in names if name is not None), 20)
+        mend = f"choose among {present}" if present else "no frame has that key, so leave the setting out"
+        raise UserError(f"data.config_type_weights: no frame has config_type={unknown[0]}; {mend}")
+    counts, entries = dict(zip(names, np.bincount(types).tolist(), strict=True)), []
+    for name, weight in weights.items():
+        touched = f"{counted(counts[name], 'frame')} of {name}"
+        entries.append(f"weighs {touched} by {weight:g}" if weight else f"leaves {touched} out of all sets")
+    factors = np.array([1.0 if name is None else weights.get(name, 1.0) for name in names])[types]
+    return factors, f"data.config_type_weights {', '.join(entries)}"
+
+
+def _with_weights(frames: Frames, factors: np.ndarray) -> Frames:
+    columns = {
+        "weight": frames.weights * factors,
+        "content_hash": _rehashed(frames, factors != 1, factors.view(np.uint64)),
+    }
+    return Frames(frames.store, frames.rows, {**frames.replaced, **columns}, frames.masks_fixed)
+
+
+def _rehashed(frames: Frames, touched: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """A frame with a mask or another weight is other data: to a resume, and to the other ranks."""
+    hashes = frames.column("content_hash")
+    return np.where(touched, scramble(hashes ^ scramble(change)), hashes)

@@ -1,0 +1,42 @@
+"""Which frames belong together, so that a split keeps them on one side."""
+
+import numpy as np
+
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.hashing import digest, scramble
+from mlip.errors import UserError
+
+
+def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:
+    """[frames]: a number that the frames of one group share."""
+    if group_by is None:  # copies of one structure stay together
+        return frames.column("geometry_hash")
+    if group_by == "file":
+        return np.array([digest(name) for name in frames.store.names], np.uint64)[frames.column("source")]
+    # An info key of that name comes first, since runs that were split by it must find their frames again.
+    if group_by == "formula" and not all("formula" in frames.info(index) for index in range(len(frames))):
+        return formula_identities(frames)
+    identities = np.empty(len(frames), np.uint64)
+    for index in range(len(frames)):
+        info = frames.info(index)
+        if group_by not in info:
+            raise UserError(
+                f"data.group_by={group_by}: {frames.origin(index)} has no such key; "
+                f"choose among {', '.join(dict.fromkeys(['file', 'formula', *info]))}"
+            )
+        identities[index] = digest(info[group_by])
+    return identities
+
+
+def formula_identities(frames: Frames) -> np.ndarray:
+    """[frames]: a number for each reduced formula, so that a cell and its supercells have the same."""
+    composition = frames.composition()
+    starts, counts = composition.indptr[:-1], composition.data.astype(np.uint64)
+    reduced = counts // np.gcd.reduceat(counts, starts).repeat(np.diff(composition.indptr))
+    return np.add.reduceat(scramble(composition.indices.astype(np.uint64) << np.uint64(32) | reduced), starts)
+
+
+def system_identities(frames: Frames) -> np.ndarray:
+    """[frames]: a number for each set of elements, such as Cu–Au."""
+    composition = frames.composition()
+    return np.add.reduceat(scramble(composition.indices.astype(np.uint64)), composition.indptr[:-1])

@@ -1,0 +1,22 @@
+"""Nested subsets of the training frames, for learning curves."""
+
+import numpy as np
+
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.hashing import digest, scramble
+
+
+def subset(frames: Frames, size: int, seed: int) -> Frames:
+    """The first `size` of one seeded order, so that a larger subset holds every smaller one.
+
+    Frames of weight zero teach nothing, so they take no place in it.
+    """
+    frames = frames.select(frames.weights > 0)
+    draws = scramble(frames.column("geometry_hash") ^ np.uint64(digest(("subset", seed))))
+    order = np.lexsort((frames.column("content_hash"), draws))
+    # The first frame of each element leads, or a small subset could not be validated on the same frames as a large one.
+    composition = frames.select(order).composition()
+    first_items = np.unique(composition.indices, return_index=True)[1]
+    leads = np.zeros(len(order), bool)
+    leads[np.searchsorted(composition.indptr, first_items, side="right") - 1] = True
+    return frames.select(np.sort(np.concatenate([order[leads], order[~leads]])[:size]))
