@@ -39,7 +39,9 @@ def training_module(settings: dict[str, Any], elements: list[str]) -> dict[str, 
         groups = make("nequip.model.MuonParamGroups", muon=rate, adam=rate)
         optimizer = make("nequip.train.MuonWithAuxAdam", param_groups=groups)
     fields = {"energy": make("nequip.data.PerAtomModifier", field="total_energy"), "forces": "forces"}
-    terms = [{"name": name, "field": field, "coeff": 1.0, "metric": error} for name, field in fields.items()]
+    weights = {"energy": 1.0, "forces": settings.pop("forces_weight", 1.0)}
+    terms = [{"name": name, "field": field, "coeff": weights[name], "metric": error} for name, field in fields.items()]
+    repulsion = make("nequip.nn.pair_potential.ZBL", units="metal", chemical_species=elements)
     plateau = make("torch.optim.lr_scheduler.ReduceLROnPlateau", factor=0.6, patience=5, threshold=0.2, min_lr=1e-6)
     return make(
         "nequip.train.EMALightningModule",
@@ -56,7 +58,7 @@ def training_module(settings: dict[str, Any], elements: list[str]) -> dict[str, 
             avg_num_neighbors="${training_data_stats:num_neighbors_mean}",
             per_type_energy_scales="${training_data_stats:per_type_forces_rms}",
             per_type_energy_shifts="${training_data_stats:per_atom_energy_mean}",
-            pair_potential=make("nequip.nn.pair_potential.ZBL", units="metal", chemical_species=elements),
+            pair_potential=repulsion if settings.pop("zbl", True) else None,
             **settings,
         ),
     )

@@ -87,19 +87,24 @@ class Batch:
         return frames
 
 
-def build_batch(structures: Sequence[Atoms], cutoff: float, first: int = 0) -> Batch:
-    """Of one structure or more, with no labels. A message counts them from `first`."""
+def build_batch(structures: Sequence[Atoms], cutoff: float) -> Batch:
+    """Of one structure or more, with no labels."""
+    return join_structures(structures, find_neighbors(structures, cutoff))
+
+
+def find_neighbors(structures: Sequence[Atoms], cutoff: float, first: int = 0) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each structure's `edge_index` and `shifts`. A message counts the structures from `first`."""
     lists = []
     for index, atoms in enumerate(structures, first):
         try:
             lists.append(neighbor_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff))
         except UserError as error:
             raise UserError(f"structure {index}: {error}") from error
-    return join_structures(structures, lists)
+    return lists
 
 
 def join_structures(structures: Sequence[Atoms], neighbor_lists: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-    """The same, from each structure's `edge_index` and `shifts`."""
+    """`build_batch` from neighbour lists that are at hand."""
     sizes = np.array([len(atoms) for atoms in structures], np.int64)
     starts = np.cumsum(sizes) - sizes
     geometry = {

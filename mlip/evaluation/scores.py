@@ -11,7 +11,7 @@ from ase.data import chemical_symbols
 
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
-from mlip.data.sampling.plan import cut
+from mlip.data.sampling.pieces import Cutter
 from mlip.evaluation.metrics import METRICS, error_sums, frame_sums, metrics_of
 from mlip.evaluation.xyz import as_xyz
 from mlip.interfaces.committee import SMALLER_MODEL, Committee
@@ -65,7 +65,8 @@ class Scores:
 def map_pieces(work: Callable[[list[int], Batch], T], frames: Frames, world: World, max_atoms: int) -> Iterator[T]:
     """`work` on the indices and batch of each of this rank's pieces, which do not depend on the rank count."""
     fewer = f"lower data.max_atoms={max_atoms}"
-    for indices in cut(range(len(frames)), frames.sizes, max_atoms)[world.rank :: world.size]:
+    cutter = Cutter(frames.sizes, frames.most_neighbors, max_atoms, world.device.type)
+    for indices in cutter.cut(range(len(frames)))[world.rank :: world.size]:
         with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL):
             result = work(indices, frames.batch(indices).to(world.device))
         yield result

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from mlip.config.schema import DataConfig
-from mlip.data.batch import Batch, build_batch
-from mlip.data.sampling.plan import cut
+from mlip.data.batch import Batch, find_neighbors, join_structures
+from mlip.data.sampling.pieces import Cutter
 from mlip.errors import UserError
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
@@ -84,10 +85,21 @@ class Model:
                 raise UserError(f"structure {index} is a {type(atoms).__name__}; give an ase.Atoms or a list of them")
             self._committee.check_elements(atoms.numbers.tolist(), f"structure {index}")
         sizes = np.array([max(len(atoms), 1) for atoms in listed])
-        results, fewer = [], "give fewer at a time"
-        for piece in cut(range(len(listed)), sizes, DataConfig.max_atoms):
-            with on_frames(piece, sizes, "structure {}".format, fewer, SMALLER_MODEL):
-                results += compute(build_batch([listed[n] for n in piece], self.cutoff, piece[0]).to(self.device))
-            for index in piece:
+        most_neighbors, results = np.zeros_like(sizes), []
+        cutter = Cutter(sizes, most_neighbors, DataConfig.max_atoms, self._committee.device.type)
+        # Cut by atoms alone, and again once the neighbours of those few structures are known.
+        for run in cutter.cut(range(len(listed))):
+            with _on_structures(run, sizes):
+                lists = dict(zip(run, find_neighbors([listed[n] for n in run], self.cutoff, run[0]), strict=True))
+            most_neighbors[run] = [np.bincount(pairs.ravel()).max(initial=0) for pairs, _ in lists.values()]
+            for piece in cutter.cut(run):
+                with _on_structures(piece, sizes):
+                    batch = join_structures([listed[n] for n in piece], [lists[n] for n in piece])
+                    results += compute(batch.to(self.device))
+            for index in run:
                 check_finite(results[index], listed[index], f"structure {index}")
         return results if is_many else results[0]
+
+
+def _on_structures(indices: list[int], sizes: np.ndarray) -> AbstractContextManager[None]:
+    return on_frames(indices, sizes, "structure {}".format, "give fewer at a time", SMALLER_MODEL)

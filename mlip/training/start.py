@@ -10,7 +10,7 @@ from mlip.config.schema import Config
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
-from mlip.data.statistics import fit_reference_energies
+from mlip.data.references import fit_reference_energies
 from mlip.errors import UserError
 from mlip.evaluation.scores import map_pieces
 from mlip.guest import Seeded
@@ -42,7 +42,8 @@ def new_model(config: Config, dataset: Dataset) -> ModelFile:
     potential.reference_energies.copy_(torch.from_numpy(statistics.reference_energies))
     if statistics.pinned:
         unbound = dataset.train.composition()[:, list(spec.elements)] @ statistics.reference_energies
-        _shift_offsets(potential, dataset.train, dataset.train.column("energy") - unbound, statistics.pinned)
+        binding = dataset.train.column("energy") - unbound
+        _shift_offsets(potential, dataset.train, binding, statistics.pinned, robust=True)
     return ModelFile(spec, potential.state_dict(), {})
 
 
@@ -89,10 +90,12 @@ def _outputs(config: Config, dataset: Dataset) -> tuple[str, ...]:
     return tuple(name for name in wanted if QUANTITIES[name].from_descriptors)
 
 
-def _shift_offsets(potential: Potential, frames: Frames, errors: np.ndarray, pinned: tuple[int, ...]) -> None:
+def _shift_offsets(
+    potential: Potential, frames: Frames, errors: np.ndarray, pinned: tuple[int, ...], robust: bool = False
+) -> None:
     """Fit away the frames' energy `errors`, leaving the energies of the `pinned` elements' lone atoms as they are."""
     elements = potential.spec.elements
-    for index, change in enumerate(fit_reference_energies(frames, elements, errors)):
+    for index, change in enumerate(fit_reference_energies(frames, elements, errors, robust=robust)):
         offsets = potential.binding_energies if elements[index] in pinned else potential.reference_energies
         offsets[index] += change
 

@@ -5,7 +5,7 @@ from ase.build import bulk
 
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_dataset, summary_lines
-from mlip.data.statistics import fit_reference_energies
+from mlip.data.references import fit_reference_energies
 from tests.data.samples import (
     CUTOFF,
     assert_same,

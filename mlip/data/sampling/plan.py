@@ -5,7 +5,6 @@ step, and it means the same on any number of ranks.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,16 +30,3 @@ class BatchPlan:
         if epoch != self._epoch:
             self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.frames)
         return self._order[position * self.batch_size : (position + 1) * self.batch_size]
-
-
-def cut(frames: Sequence[int], sizes: Indices, max_atoms: int) -> list[list[int]]:
-    """Runs of frames with at most `max_atoms` atoms. A larger frame goes alone."""
-    pieces: list[list[int]] = []
-    room = 0
-    for frame in frames:
-        if sizes[frame] > room:
-            pieces.append([])
-            room = max_atoms
-        pieces[-1].append(frame)
-        room -= sizes[frame]
-    return pieces

@@ -1,0 +1,72 @@
+"""One energy for each element, fitted to frames, so that the network has only the rest to learn."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import sparse
+
+from mlip.data.cache.frames import Frames
+
+ROUNDS = 12  # of reweighting
+LEAST_SPREAD = 3.0  # eV; elements' energies are expected to differ by at least this
+
+
+def fit_reference_energies(
+    frames: Frames,
+    elements: tuple[int, ...],
+    energies: np.ndarray | None = None,
+    pinned: Mapping[int, float] | None = None,
+    robust: bool = False,
+) -> np.ndarray:
+    """Least squares on the energy per atom: float64 [elements], eV. Where the data leave a choice, the smallest values.
+
+    `energies` [frames] replaces the labels: the labels minus a model's predictions give the change to that model's
+    reference energies. Frames with no energy label or no weight take no part. `pinned` fixes values by atomic number.
+    With `robust`, strained frames, wrong ones and rare elements do not distort the result.
+    """
+    pinned = pinned or {}
+    known = frames.has("energy") & (frames.weights > 0)
+    energies = (frames.column("energy") if energies is None else np.asarray(energies, np.float64))[known]
+    frames = frames.select(known)
+    counts = frames.composition()[:, list(elements)]
+    fitted = np.array([pinned.get(element, 0.0) for element in elements], np.float64)
+    free = np.flatnonzero([element not in pinned for element in elements])
+    if len(energies) and len(free):
+        shares = counts[:, free].multiply(1.0 / frames.sizes[:, None]).tocsr()
+        inverse = np.linalg.pinv((shares.T @ shares).toarray(), rcond=1e-11, hermitian=True)
+        for _ in range(3):  # normal equations lose digits, which matters near -10⁶ eV; refinement wins them back
+            fitted[free] += inverse @ (shares.T @ ((energies - counts @ fitted) / frames.sizes))
+        if robust:
+            residuals = (energies - counts @ fitted) / frames.sizes
+            change = shares @ _correction(shares, _strain(frames), residuals, fitted[free])
+            fitted[free] += inverse @ (shares.T @ (change - change.mean()))  # the mean energy stays fitted
+    return fitted
+
+
+def _strain(frames: Frames) -> np.ndarray:
+    """[frames, 2]: what raises a frame's energy whatever its elements. P·V an atom in eV, and the RMS force in eV/Å."""
+    work = -frames.column("stress")[:, :3].mean(1) * frames.column("volume") / frames.sizes
+    atoms = frames.labelled("forces")
+    force = np.sqrt(frames.column("force_squares") / np.maximum(atoms, 1))
+    typical = np.median(force[atoms > 0]) if atoms.any() else 0
+    return np.stack([np.where(frames.has("stress"), work, 0), np.where(atoms > 0, force, typical)], 1)
+
+
+def _correction(shares: sparse.csr_array, strain: np.ndarray, residuals: np.ndarray, plain: np.ndarray) -> np.ndarray:
+    """The change to the `plain` least-squares energies, which left these `residuals` [frames].
+
+    Least squares books the compression of helium's frames to helium. Here the strain gets coefficients of its own,
+    which are then dropped. Large residuals count by their size and not their square (Huber's loss). An element that
+    the frames hardly determine stays near the others, as far as those are near each other.
+    """
+    design = sparse.hstack([shares, strain], format="csr")
+    expected = np.concatenate([plain.mean() - plain, np.zeros(strain.shape[1])])
+    prior = np.concatenate([np.full(len(plain), max(plain.std(), LEAST_SPREAD) ** -2), np.ones(strain.shape[1])])
+    solution = np.zeros(design.shape[1])
+    for _ in range(ROUNDS):
+        errors = np.abs(residuals - design @ solution)
+        noise = max(np.median(errors), 1e-9)
+        weighted = design.multiply((noise / np.maximum(errors, noise))[:, None]).T.tocsr()
+        normal = (weighted @ design).toarray() + np.diag(noise**2 * prior)
+        solution = np.linalg.lstsq(normal, weighted @ residuals + noise**2 * prior * expected, rcond=1e-11)[0]
+    return solution[: len(plain)]
