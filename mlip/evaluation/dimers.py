@@ -1,23 +1,47 @@
-"""The energy of two atoms alone, and the holes in it that dynamics could fall into."""
+"""The holes in the energy of two atoms alone, which dynamics could fall into."""
 
 import itertools
 import time
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from ase import Atoms
 from ase.data import chemical_symbols, covalent_radii
 
-from mlip.data.batch import build_batch
+from mlip.evaluation.dimer_scan import ROUGH_STRIDE, Pair, scan
 from mlip.evaluation.plots import Chart
-from mlip.evaluation.verdict import Finding, Level
+from mlip.evaluation.verdict import Finding, Level, cut_short
 from mlip.interfaces.committee import Committee
+from mlip.text import counted
 
 CORE = 0.6  # of the sum of two covalent radii: no bond is shorter, so there the atoms must repel
 WIGGLE = 0.1  # eV: a shallower dip is no trap
 OUT_OF_REACH = 5.0  # eV above the parted atoms: nor is a dip this far up the wall
 DEEPEST = 15.0  # eV: the strongest real bond, in CO, has 11
+SCANNED_IN_FULL = 120  # pairs, which are all of 15 elements. More are scanned roughly, and then the worst in full.
+NAMED = 5  # pairs with holes
 CURVES_IN_CHART, CHARTS = 6, 3
+
+
+@dataclass(frozen=True)
+class Dimer:
+    pair: Pair
+    curve: np.ndarray  # [points, 2], Å and eV
+    hole: int | None  # the index of its floor
+
+    @classmethod
+    def judged(cls, pair: Pair, curve: np.ndarray) -> "Dimer":
+        return cls(pair, curve, find_hole(curve[:, 0] / covalent_radii[list(pair)].sum(), curve[:, 1]))
+
+    @property
+    def name(self) -> str:
+        return "–".join(chemical_symbols[element] for element in self.pair)
+
+    def rank(self) -> tuple[bool, float]:
+        """The worst sorts first: the lowest hole, and after all holes the deepest well."""
+        floor = self.curve[:, 1].min() if self.hole is None else self.curve[self.hole, 1]
+        return self.hole is None, -np.inf if np.isnan(floor) else floor
 
 
 def find_hole(ratios: np.ndarray, energies: np.ndarray) -> int | None:
@@ -34,32 +58,52 @@ def check_dimers(committee: Committee, present: Collection[int], seconds: float)
     """Pairs of the elements `present` in the data go first, in case the time runs out."""
     pairs = list(itertools.combinations_with_replacement(committee.elements, 2))
     pairs.sort(key=lambda pair: sum(element not in present for element in pair))
-    deadline, curves, holes = time.monotonic() + seconds, {}, {}
-    for pair in pairs:
-        name, bond = "–".join(chemical_symbols[element] for element in pair), covalent_radii[list(pair)].sum()
-        distances = np.geomspace(min(0.2 * bond, committee.cutoff / 2), committee.cutoff, 120)
-        dimers = [Atoms(pair, [(0, 0, 0), (0, 0, distance)]) for distance in distances]
-        energies = committee(build_batch(dimers, committee.cutoff).to(committee.device))["energy"].cpu().numpy()
-        curves[name] = np.column_stack([distances, energies - energies[-1]])
-        if (floor := find_hole(distances / bond, curves[name][:, 1])) is not None:
-            holes[name] = f"{name} at {distances[floor]:.2f} Å"
-        if time.monotonic() > deadline:
-            break
+    deadline, dimers = time.monotonic() + seconds, dict[Pair, Dimer]()
 
-    charts, names = [], sorted(curves, key=lambda name: name not in holes)[: CURVES_IN_CHART * CHARTS]
-    for start in range(0, len(names), CURVES_IN_CHART):
-        shown = names[start : start + CURVES_IN_CHART]
-        series = {f"{name} (hole)" if name in holes else name: curves[name] for name in shown}
-        lowest = max(-30.0, min(np.nan_to_num(curve[:, 1]).min() for curve in series.values()))
-        charts.append(Chart("Dimer curves", "distance (Å)", "energy (eV)", series, y_limits=(lowest - 1, 10)))
-    count = f"{len(curves)} element pair(s)"
-    if len(curves) < len(pairs):
-        count += f" of {len(pairs)}, all that time allowed"
-    if holes:
-        listed = ", ".join(list(holes.values())[:10])
-        text = f"Dimer curves have holes that atoms could fall into, in {len(holes)} of {count}: {listed}."
-        return Finding(Level.FAIL, text + " Train on frames with closer contacts."), charts
-    text = f"No holes in the dimer curves of {count}."
-    if not committee.members[0].binding_energies.any():
-        text += " With no lone atoms in training, their depths mean little."
-    return Finding(Level.PASS, text), charts
+    def scan_in_time(wanted: Sequence[Pair], stride: int) -> int:
+        """How many of them were left out."""
+        left = len(wanted)
+        for curves in scan(committee, wanted, stride):
+            dimers.update({pair: Dimer.judged(pair, curve) for pair, curve in curves.items()})
+            left -= len(curves)
+            if time.monotonic() > deadline:
+                break
+        return left
+
+    is_rough = len(pairs) > SCANNED_IN_FULL
+    how_far = ""
+    if scan_in_time(pairs, ROUGH_STRIDE if is_rough else 1):
+        how_far = f"time ran out after {len(dimers):,} of {len(pairs):,} pairs"
+    elif is_rough and scan_in_time(sorted(pairs, key=lambda pair: dimers[pair].rank())[:SCANNED_IN_FULL], 1):
+        how_far = "time ran out in the closer scan of the worst pairs"
+    ranked = sorted(dimers.values(), key=Dimer.rank)
+    finding = _finding(ranked, has_lone_atoms=bool(committee.members[0].binding_energies.any()))
+    return cut_short(finding, how_far) if how_far else finding, _charts(ranked)
+
+
+def _finding(ranked: Sequence[Dimer], has_lone_atoms: bool) -> Finding:
+    count = counted(len(ranked), "element pair")
+    holes = [(dimer, dimer.curve[dimer.hole, 0]) for dimer in ranked if dimer.hole is not None]
+    if not holes:
+        caveat = "" if has_lone_atoms else " With no lone atoms in training, their depths mean little."
+        return Finding(Level.PASS, f"No holes in the dimer curves of {count}.{caveat}")
+    listed = ", ".join(f"{dimer.name} at {distance:.2f} Å" for dimer, distance in holes[:NAMED])
+    if len(holes) > NAMED:
+        # Where pairs are too many to name, their elements say which frames to add.
+        often = Counter(element for dimer, _ in holes for element in set(dimer.pair)).most_common(3)
+        elements = ", ".join(f"{chemical_symbols[element]} ({pairs:,})" for element, pairs in often)
+        listed += f", and {len(holes) - NAMED:,} more. The elements with the most are {elements}"
+    text = f"Dimer curves have holes that atoms could fall into, in {len(holes):,} of {count}: {listed}."
+    return Finding(Level.FAIL, f"{text} Train on frames with closer contacts.")
+
+
+def _charts(ranked: Sequence[Dimer]) -> list[Chart]:
+    charts, worst = [], ranked[: CURVES_IN_CHART * CHARTS]
+    for start in range(0, len(worst), CURVES_IN_CHART):
+        shown, title = worst[start : start + CURVES_IN_CHART], "Dimer curves"
+        if len(ranked) > CURVES_IN_CHART:
+            title += f" {start + 1}–{start + len(shown)} of {len(ranked):,}, worst first"
+        series = {dimer.name if dimer.hole is None else f"{dimer.name} (hole)": dimer.curve for dimer in shown}
+        lowest = max(-60.0, min(np.nan_to_num(curve[:, 1]).min() for curve in series.values()))
+        charts.append(Chart(title, "distance (Å)", "energy (eV)", series, y_limits=(lowest - 1, 10)))
+    return charts

@@ -11,13 +11,13 @@ from ase.data import covalent_radii
 from mlip.data.neighbors import search_pairs
 from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
-from mlip.evaluation.verdict import Finding, Level, grade
+from mlip.evaluation.verdict import Finding, Level, cut_short, grade
 
 COLLAPSED, BONDED, BROKEN = 0.5, 1.25, 1.6  # distances over the sum of two covalent radii
 DRIFT_LIMITS = (1.0, 10.0)  # meV/atom/ps
 VACUUM = 4.5  # Å with no atom
 WATCH_EVERY = 10  # steps
-ENOUGH_STEPS = 200
+ENOUGH_STEPS = 200  # in fewer, the energy's fluctuation would be taken for a drift
 
 
 def check_conservation(atoms: Atoms, steps: int, seconds: float, kelvin: float = 300) -> tuple[Finding, list[Chart]]:
@@ -29,9 +29,13 @@ def check_conservation(atoms: Atoms, steps: int, seconds: float, kelvin: float =
     charts = [Chart("Total energy in NVE dynamics", "time (ps)", "change (meV/atom)", {"": trace})]
     if mishap:
         return Finding(mishap.level, f"NVE dynamics from {kelvin:g} K {mishap.text}."), charts
-    drift = np.polyfit(trace[:, 0], trace[:, 1], 1)[0]
-    text = f"The energy drifts by {drift:.2g} meV/atom/ps in {trace[-1, 0]:.3g} ps of NVE dynamics from {kelvin:g} K."
-    return Finding(grade(abs(drift), DRIFT_LIMITS), text), charts
+    if len(trace) <= min(steps, ENOUGH_STEPS):
+        finding = Finding(Level.INCOMPLETE, f"NVE dynamics from {kelvin:g} K was too short to show a drift.")
+    else:
+        drift, span = np.polyfit(trace[:, 0], trace[:, 1], 1)[0], f"{trace[-1, 0]:.3g} ps"
+        text = f"The energy drifts by {drift:.2g} meV/atom/ps in {span} of NVE dynamics from {kelvin:g} K."
+        finding = Finding(grade(abs(drift), DRIFT_LIMITS), text)
+    return _unless_cut_short(finding, trace, steps), charts
 
 
 def check_heating(atoms: Atoms, steps: int, seconds: float, kelvin: float = 600) -> tuple[Finding, list[Chart]]:
@@ -43,7 +47,13 @@ def check_heating(atoms: Atoms, steps: int, seconds: float, kelvin: float = 600)
     charts = [Chart(f"Dynamics at {kelvin:g} K", "time (ps)", "temperature (K)", {"": trace})]
     if mishap:
         return Finding(mishap.level, f"Dynamics at {kelvin:g} K {mishap.text}."), charts
-    return Finding(Level.PASS, f"No collapse and no broken bond in {trace[-1, 0]:.3g} ps at {kelvin:g} K."), charts
+    finding = Finding(Level.PASS, f"No collapse and no broken bond in {trace[-1, 0]:.3g} ps at {kelvin:g} K.")
+    return _unless_cut_short(finding, trace, steps), charts
+
+
+def _unless_cut_short(finding: Finding, trace: np.ndarray, steps: int) -> Finding:
+    taken = len(trace) - 1
+    return finding if taken == steps else cut_short(finding, f"time ran out after {taken:,} of {steps:,} steps")
 
 
 def has_vacuum(atoms: Atoms) -> np.ndarray:
@@ -95,7 +105,7 @@ def timestep(atoms: Atoms) -> float:
 def _run(
     dynamics: Any, kelvin: float, steps: int, seconds: float, observe: Callable[[], float]
 ) -> tuple[np.ndarray, Finding | None]:
-    """Time in ps and `observe()` at every step, [steps, 2]; and what ended the run early, if that is of note."""
+    """Time in ps and `observe()` at the start and after every step, [points, 2]; and any mishap that ended it."""
     atoms, deadline = dynamics.atoms, time.monotonic() + seconds
     widths = np.sqrt(atoms.get_masses() * units.kB * kelvin)[:, None]
     atoms.set_momenta(widths * np.random.default_rng(0).standard_normal((len(atoms), 3)))
@@ -111,7 +121,5 @@ def _run(
         if mishap:
             return np.array(trace), Finding(mishap.level, f"{mishap.text} after {trace[-1][0]:.3g} ps")
         if time.monotonic() > deadline:
-            if step < ENOUGH_STEPS:
-                mishap = Finding(Level.CAUTION, f"took only {step} step(s) in the time allowed, too few to judge")
             break
-    return np.array(trace), mishap
+    return np.array(trace), None

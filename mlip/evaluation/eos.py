@@ -8,7 +8,7 @@ from ase import Atoms, units
 
 from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
-from mlip.evaluation.verdict import Finding, Level
+from mlip.evaluation.verdict import Finding, Level, cut_short
 
 SCALES = np.linspace(0.94, 1.06, 9)  # of the relaxed volume
 VOLUME_LIMIT = 0.25  # a relaxation that changes the volume by more has left the data behind
@@ -66,9 +66,10 @@ def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
     change, state = atoms.get_volume() / start - 1, fit_state(curve)
     if not abs(change) < VOLUME_LIMIT:
         return Finding(Level.FAIL, f"Relaxing the cell changed its volume by {change:+.0%}, and was stopped."), charts
-    if state is None:
-        return Finding(Level.FAIL if relaxed else Level.CAUTION, "The equation of state has no single minimum."), charts
-    lengths = " × ".join(f"{length:.3f}" for length in atoms.cell.lengths())
-    volume = f"{state.volume:.2f} Å³/atom (cell {lengths} Å)"
-    text = f"Equation of state: {volume}, bulk modulus {state.bulk_modulus:.0f} GPa."
-    return Finding(Level.PASS, text if relaxed else f"{text} The relaxation was cut short."), charts
+    if state is None:  # which is no fault around a cell that is not yet relaxed
+        finding = Finding(Level.FAIL if relaxed else Level.INCOMPLETE, "The equation of state has no single minimum.")
+    else:
+        lengths = " × ".join(f"{length:.3f}" for length in atoms.cell.lengths())
+        volume = f"{state.volume:.2f} Å³/atom (cell {lengths} Å)"
+        finding = Finding(Level.PASS, f"Equation of state: {volume}, bulk modulus {state.bulk_modulus:.0f} GPa.")
+    return finding if relaxed else cut_short(finding, "the relaxation ran out of time or of steps"), charts

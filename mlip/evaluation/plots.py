@@ -5,12 +5,38 @@ Titles and legends are left to the page, so no text from a data file ever reache
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b6b6b", "#332288")  # colour-blind safe
+
+
+@dataclass(frozen=True)
+class ColorScale:
+    """From pale yellow to red, by the logarithm of an error."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "ColorScale":
+        usable = [value for value in values if 0 < value < np.inf] or [1.0]
+        low, high = np.quantile(usable, [0.03, 0.97])  # so that one wild value does not leave all others pale
+        return cls(low, max(high, 2 * low))  # nor do errors that are all alike look different
+
+    def share(self, value: float) -> float:
+        """From 0 to 1. NaN is the worst."""
+        within = max(value, self.low) if value < self.high else self.high
+        return float(np.log(within / self.low) / np.log(self.high / self.low))
+
+    @staticmethod
+    def color(share: float) -> str:
+        from matplotlib import colormaps, colors  # slow to import
+
+        return colors.to_hex(colormaps["YlOrRd"](0.62 * share))  # black text stays legible on all of these
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,18 @@ import jinja2
 import numpy as np
 
 import mlip
+from mlip.evaluation.elements import FEW_ELEMENTS, in_brief
 from mlip.evaluation.history import read_history
-from mlip.evaluation.plots import COLORS, Chart
+from mlip.evaluation.periodic import PeriodicTable
+from mlip.evaluation.plots import COLORS, Chart, ColorScale
 from mlip.evaluation.scores import Scores
-from mlip.evaluation.tables import worst_frames
+from mlip.evaluation.tables import element_table, type_table, worst_frames
 from mlip.evaluation.verdict import Finding
 from mlip.models.file import MODEL_NAME, ModelFile
 from mlip.quantities import ENERGY, LABELS
-from mlip.text import Table, symbols
+from mlip.text import Table
+
+MOST_TYPES = 1000  # in a folded table: some files give each frame a config_type of its own
 
 _LOADER = jinja2.FileSystemLoader(Path(__file__).parent)
 _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
@@ -27,6 +31,7 @@ def render_report(
     verdict: Finding,
     findings: Sequence[Finding],
     tables: Sequence[Table],
+    periodic: Sequence[PeriodicTable],
     checks: Sequence[Chart],
     scores: Sequence[Scores],
     models: Sequence[ModelFile],
@@ -35,6 +40,8 @@ def render_report(
         verdict=verdict,
         findings=findings,
         tables=tables,
+        periodic=[(table, ColorScale.of([cell.mae for cell in table.cells])) for table in periodic],
+        in_full=_in_full(scores, bool(periodic)),
         comparisons=_comparisons(scores),
         checks=checks,
         curves=_learning_curves(models),
@@ -45,6 +52,15 @@ def render_report(
         version=mlip.__version__,
     )
     return page.encode(errors="replace")
+
+
+def _in_full(scores: Sequence[Scores], is_periodic: bool) -> list[Table]:
+    """The long tables of which the page shows a digest. They are folded."""
+    tables = [element_table(scores)] if is_periodic else []
+    by_type = type_table(scores, MOST_TYPES, kept=MOST_TYPES // 2)
+    if len(by_type.rows) > len(type_table(scores).rows):
+        tables.append(by_type)
+    return [table for table in tables if table.rows]
 
 
 def _comparisons(scores: Sequence[Scores]) -> list[list[Chart]]:
@@ -83,5 +99,8 @@ def _learning_curves(models: Sequence[ModelFile]) -> list[Chart]:
 
 def _describe(model: ModelFile) -> dict[str, Any]:
     arguments = dataclasses.asdict(model.spec.arguments)
-    about = {"architecture": arguments.pop("name"), "elements": symbols(model.spec.elements), "arguments": arguments}
+    elements = in_brief(model.spec.elements)
+    if len(model.spec.elements) > FEW_ELEMENTS:
+        elements = f"{len(model.spec.elements)} elements ({elements})"
+    about = {"architecture": arguments.pop("name"), "elements": elements, "arguments": arguments}
     return about | dict(model.provenance) | about  # first in the table, and not to be replaced

@@ -3,17 +3,20 @@
 import csv
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from ase.data import chemical_symbols
 
+from mlip.evaluation.elements import FEW_ELEMENTS, short_formula
 from mlip.evaluation.metrics import METRICS, metrics_of
 from mlip.evaluation.scores import Scores
-from mlip.quantities import LABELS
+from mlip.quantities import FORCES, LABELS
 from mlip.text import Table, printable
 
 LISTED = 10  # frames in a list of the worst
-MAX_TYPES = 30  # values of config_type shown for a set
+MOST_TYPES = 30  # values of config_type that are all shown for a set
+WIDEST = 41  # characters in a cell
 
 
 def milli(value: float) -> str:
@@ -21,31 +24,60 @@ def milli(value: float) -> str:
     return format(1000 * value, ".2f" if size < 10 else ".1f" if size < 1000 else ".0f" if size < 1e6 else ".2g")
 
 
-def error_tables(scores: Sequence[Scores]) -> list[Table]:
-    """By set; and by config_type and by element, where a set has more than one."""
-    by_set = [([one.name, f"{len(one.frames):,}"], one.metrics()) for one in scores]
-    by_type, by_element = [], []
+def set_table(scores: Sequence[Scores]) -> Table:
+    rows = [([one.name, f"{len(one.frames):,}"], one.metrics()) for one in scores]
+    return _error_table("Errors by set", ["set", "frames"], rows)
+
+
+def type_table(scores: Sequence[Scores], most: int = MOST_TYPES, kept: int = LISTED) -> Table:
+    """Of the sets with several types. Of more than `most`, the `kept` commonest and the `kept` worst are shown."""
+    rows, title = [], "Errors by config_type"
     for one in scores:
         types: dict[str, list[int]] = {}
         for index in np.flatnonzero(one.sums[:, :, 0].any(1)).tolist():
             types.setdefault(one.frames.config_type(index) or "(none)", []).append(index)
         groups = sorted(types.items(), key=lambda group: (-len(group[1]), group[0]))
-        if rest := [index for _, members in groups[MAX_TYPES:] for index in members]:
-            groups[MAX_TYPES:] = [(f"({len(groups) - MAX_TYPES:,} others)", rest)]
+        if len(groups) > most:
+            rarer = _worst_first(one, groups[kept:])
+            rest = [index for _, members in rarer[kept:] for index in members]
+            groups = [*groups[:kept], *rarer[:kept], (f"({len(rarer) - kept:,} others)", rest)]
+            title = f"Errors by config_type: the {kept} commonest, then the {kept} worst of the rest"
         for name, members in groups if len(groups) > 1 else []:
-            by_type.append(([one.name, name, f"{len(members):,}"], metrics_of(one.sums[members].sum(0))))
+            rows.append(([one.name, name, f"{len(members):,}"], metrics_of(one.sums[members].sum(0))))
+    return _error_table(title, ["set", "config_type", "frames"], rows)
+
+
+def _worst_first(scores: Scores, groups: list[tuple[str, list[int]]]) -> list[tuple[str, list[int]]]:
+    """By the RMSE of the forces, or else of the first label that the set has. NaN is the worst."""
+    measured = scores.metrics()
+    key = next(key for label in (FORCES, *LABELS) if (key := f"{label.metric}_rmse") in measured)
+    errors = np.array([metrics_of(scores.sums[members].sum(0)).get(key, 0.0) for _, members in groups])
+    return [groups[index] for index in np.argsort(-np.nan_to_num(errors, nan=np.inf), kind="stable")]
+
+
+def element_table(scores: Sequence[Scores]) -> Table:
+    """Of the sets with several elements."""
+    rows = []
+    for one in scores:
         elements = np.flatnonzero(one.element_sums[:, :, 0].any(1))
         for element in elements if len(elements) > 1 else []:
             counts = one.element_sums[element, :, 0]
             atoms = max(counts[METRICS.index(label.metric)] / label.size for label in LABELS)
             metrics = metrics_of(one.element_sums[element])
-            by_element.append(([one.name, chemical_symbols[element], f"{atoms:,.0f}"], metrics))
-    tables = [
-        _error_table("Errors by set", ["set", "frames"], by_set),
-        _error_table("Errors by config_type", ["set", "config_type", "frames"], by_type),
-        _error_table("Errors by element", ["set", "element", "atoms"], by_element),
-    ]
-    return [table for table in tables if table.rows]
+            rows.append(([one.name, chemical_symbols[element], f"{atoms:,.0f}"], metrics))
+    return _error_table("Errors by element", ["set", "element", "atoms"], rows)
+
+
+def error_tables(scores: Sequence[Scores]) -> list[Table]:
+    """By set; and by config_type, where a set has more than one."""
+    return [table for table in (set_table(scores), type_table(scores)) if table.rows]
+
+
+def narrowed(table: Table) -> Table:
+    """For the terminal, where one long name would wrap every row. Names tend to differ at their ends."""
+    half = WIDEST // 2
+    rows = [[cell if len(cell) <= WIDEST else f"{cell[:half]}…{cell[-half:]}" for cell in row] for row in table.rows]
+    return replace(table, rows=rows)
 
 
 def _error_table(title: str, heads: list[str], rows: list[tuple[list[str], dict[str, float]]]) -> Table:
@@ -61,13 +93,21 @@ def _error_table(title: str, heads: list[str], rows: list[tuple[list[str], dict[
 
 def worst_frames(scores: Sequence[Scores]) -> list[Table]:
     tables = []
+    has_many_elements = len({element for one in scores for element in one.frames.elements}) > FEW_ELEMENTS
     for label in LABELS:
         ranked = _ranked(scores, [one.frame_rmse(label) for one in scores], LISTED)
-        rows = [[one.frames.origin(i), one.frames.config_type(i) or "", milli(error)] for one, i, error, _ in ranked]
+        if not (worst := [(one.frames, index, error) for one, index, error, _ in ranked if error]):
+            continue
+        texts = {
+            "frame": [frames.origin(index) for frames, index, _ in worst],
+            "formula": [short_formula(frames.atoms(index)) for frames, index, _ in worst] if has_many_elements else [],
+            "config_type": [frames.config_type(index) or "" for frames, index, _ in worst],
+        }
+        texts = {head: column for head, column in texts.items() if any(column)}
         measure = "RMSE" if label.per_atom or label.shape else "error"
-        columns = [("frame", ""), ("config_type", ""), (measure, f"m{label.metric_unit}")]
-        if rows := [row for row, (_, _, error, _) in zip(rows, ranked, strict=True) if error]:
-            tables.append(Table(f"Largest {label.noun} errors", columns, rows, 2))
+        columns = [*((head, "") for head in texts), (measure, f"m{label.metric_unit}")]
+        rows = [[*cells, milli(error)] for *cells, (_, _, error) in zip(*texts.values(), worst, strict=True)]
+        tables.append(Table(f"Largest {label.noun} errors", columns, rows, len(texts)))
     return tables
 
 

@@ -19,8 +19,9 @@ FEW_STEPS = 100
 class Level(enum.IntEnum):
     NOTE = 0
     PASS = 1
-    CAUTION = 2
-    FAIL = 3
+    INCOMPLETE = 2  # a check found nothing wrong, but did not finish
+    CAUTION = 3
+    FAIL = 4
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,20 @@ def grade(value: float, limits: tuple[float, float] | None) -> Level:
     return Level.PASS if value <= limits[0] else Level.CAUTION if value <= limits[1] else Level.FAIL
 
 
+def cut_short(finding: Finding, how_far: str) -> Finding:
+    """Of a check that did not finish. A fault that it had found by then stands, but it cannot pass."""
+    return Finding(max(finding.level, Level.INCOMPLETE), f"{finding.text} The check is incomplete: {how_far}.")
+
+
 def headline(findings: Sequence[Finding], checked: bool) -> Finding:
     level = max(finding.level for finding in findings)
-    if level > Level.PASS:
-        return Finding(level, "Do not trust this model" if level == Level.FAIL else "Use this model with caution")
+    if level == Level.FAIL:
+        return Finding(level, "Do not trust this model")
+    if any(finding.level == Level.INCOMPLETE for finding in findings):
+        opening = "Use this model with caution" if level == Level.CAUTION else "Accurate on these frames"
+        return Finding(level, f"{opening}; the physical checks are incomplete")
+    if level == Level.CAUTION:
+        return Finding(level, "Use this model with caution")
     if checked:
         return Finding(level, "Accurate on these frames, and it passed the physical checks")
     return Finding(level, "Accurate on these frames; not yet checked in dynamics")

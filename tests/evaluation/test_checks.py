@@ -1,7 +1,11 @@
 """Each check passes a sound potential from ASE, and catches one with the fault that it looks for."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 from ase import Atoms, units
 from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
@@ -9,6 +13,8 @@ from ase.calculators.morse import MorsePotential
 from ase.eos import EquationOfState
 
 from mlip import MLIPCalculator
+from mlip.evaluation import dimers, dynamics
+from mlip.evaluation.dimer_scan import ROUGH_STRIDE, scan
 from mlip.evaluation.dimers import check_dimers, find_hole
 from mlip.evaluation.dynamics import Watch, check_conservation, check_heating, has_vacuum
 from mlip.evaluation.eos import check_state, fit_state, volume_curve
@@ -43,7 +49,60 @@ def test_a_model_with_a_hole_is_flagged_by_its_pair(tmp_path):
     committee.members[0].binding_energies[1] = -9.0  # two oxygen atoms fall by 18 eV, one by 9
     finding, (chart,) = check_dimers(committee, {1, 8}, 10)
     assert finding.level == Level.FAIL
-    assert list(chart.series) == ["O–O (hole)", "H–H", "H–O"]
+    assert list(chart.series) == ["O–O (hole)", "H–O", "H–H"]
+
+
+@pytest.fixture
+def eight_elements(tmp_path, monkeypatch):
+    """With 36 pairs, which count as many, and holes in the 15 that have Al or Cu."""
+    monkeypatch.setattr(dimers, "SCANNED_IN_FULL", 4)
+    calculator = MLIPCalculator(tiny_model(tmp_path / "model.safetensors", elements=(1, 6, 8, 13, 14, 26, 29, 79)))
+    calculator.committee.members[0].binding_energies[[3, 6]] = torch.tensor([-17.0, -25.0]).double()
+    return calculator
+
+
+def test_batched_and_rough_scans_agree_with_single_dimers(eight_elements):
+    pairs = [(1, 1), (1, 79), (6, 8), (8, 26), (14, 29), (26, 79)]  # a whole batch and a part of one
+    full, rough = (
+        {pair: curve for batch in scan(eight_elements.committee, pairs, stride) for pair, curve in batch.items()}
+        for stride in (1, ROUGH_STRIDE)
+    )
+    for pair in pairs:
+        distances, energies = full[pair][[0, 50, 90, -1]].T
+        alone = np.array([eight_elements.get_potential_energy(Atoms(pair, [(0, 0, 0), (d, 0, 0)])) for d in distances])
+        np.testing.assert_allclose(energies, alone - alone[-1], rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(rough[pair][:90], full[pair][:90], rtol=0.02, atol=0.3)
+
+
+def test_of_many_holes_the_worst_are_named_and_the_rest_counted(eight_elements):
+    finding, charts = check_dimers(eight_elements.committee, {1}, 60)
+    assert finding.level == Level.FAIL
+    assert "in 15 of 36 element pairs: Cu–Cu at" in finding.text
+    assert "and 10 more. The elements with the most are Cu (8), Al (8)" in finding.text
+    assert "incomplete" not in finding.text
+    assert list(charts[0].series)[:3] == ["Cu–Cu (hole)", "Al–Cu (hole)", "Al–Al (hole)"]
+    assert charts[-1].title == "Dimer curves 13–18 of 36, worst first"
+
+
+def test_dimers_that_run_out_of_time_do_not_pass_and_keep_their_holes(eight_elements):
+    finding, _ = check_dimers(eight_elements.committee, {29}, 0)
+    assert (finding.level, "incomplete: time ran out after 27 of 36" in finding.text) == (Level.FAIL, True)
+    eight_elements.committee.members[0].binding_energies[:] = 0
+    assert check_dimers(eight_elements.committee, {29}, 0)[0].level == Level.INCOMPLETE
+
+
+@pytest.mark.parametrize("check", [check_conservation, check_heating])
+def test_dynamics_that_runs_out_of_time_late_does_not_pass(check, monkeypatch):
+    monkeypatch.setattr(dynamics, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # a second a step
+    finding, _ = check(nitrogen(MorsePotential(r0=1.2, rho0=3, epsilon=5)), 1000, 209)
+    assert (finding.level, "after 210 of 1,000 steps" in finding.text) == (Level.INCOMPLETE, True)
+
+
+def test_a_relaxation_that_runs_out_of_time_does_not_pass():
+    atoms = bulk("Cu", a=3.61)
+    atoms.calc = EMT()
+    finding, _ = check_state(atoms, 0)
+    assert (finding.level, "bulk modulus" in finding.text) == (Level.INCOMPLETE, True)
 
 
 def test_forces_that_are_no_gradient_show_as_drift():

@@ -10,10 +10,14 @@ from ase.build import molecule
 from ase.calculators.emt import EMT
 from ase.io import read, write
 
+import mlip
 from mlip import MLIPCalculator
 from mlip.cli.main import main
+from mlip.config.schema import DataConfig
+from mlip.data.dataset import load_sets
 from mlip.evaluation import checks, scores
 from mlip.models.file import ModelFile, read_model
+from mlip.parallel.world import World
 from tests.interfaces.tiny import alloy, tiny_model
 from tests.ranks import torchrun
 
@@ -242,11 +246,36 @@ def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
     assert not list(Path().glob("evaluation/*"))
 
 
-def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, monkeypatch):
+def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, monkeypatch, capsys):
     monkeypatch.setattr(checks, "SECONDS", 0.0)
     assert main(["evaluate", str(five_steps), "--checks"]) == 0
     text = Page().text
     assert all(title in text for title in ("Dimer curves", "Total energy in NVE", "at 600 K", "Equation of state"))
-    assert "1 element pair(s) of 3" in text
-    assert text.count("took only 1 step(s)") == 2
+    assert text.count("incomplete: time ran out after 1 of") == 2
+    assert capsys.readouterr().out.count("\n  incomplete ") == 3
+    unfinished = dict.fromkeys(("equation_of_state", "nve", "heating"), "incomplete")
+    assert metrics() == {"test_alloy": metrics(five_steps)["test_alloy"] | {"checks": {"dimers": "pass"} | unfinished}}
     assert "Dynamics began at test_alloy.xyz frame" in text
+
+
+def test_an_accurate_model_whose_checks_ran_out_of_time_has_not_passed(here, monkeypatch):
+    monkeypatch.setattr(checks, "SECONDS", 0.0)
+    atoms, calculator = molecule("H2O"), MLIPCalculator(tiny_model(Path("water.safetensors"), elements=(1, 8)))
+    atoms.arrays["REF_forces"] = calculator.get_forces(atoms)
+    evaluation = mlip.evaluate("water.safetensors", [atoms], checks=True)
+    assert evaluation.verdict == "Accurate on these frames; the physical checks are incomplete"
+    assert evaluation.level == "caution"
+    assert evaluation.checks == {"dimers": "pass", "nve": "incomplete", "heating": "incomplete"}
+
+
+def test_the_checks_start_from_a_frame_that_could_be_stable(here):
+    frames = [alloy(seed) for seed in range(4)]
+    for energy, atoms in enumerate(frames):
+        atoms.info |= {"REF_energy": float(energy), "REF_stress": np.zeros(6)}
+    frames[0].info["REF_stress"] = np.full(6, -0.5)  # 80 GPa
+    frames[1].info["config_weight"] = 0.0
+    write("starts.xyz", frames)
+    calculator = MLIPCalculator("a.safetensors")
+    sets = load_sets(DataConfig("starts.xyz"), calculator.committee.cutoff)
+    starts = checks.starting_frames(calculator, scores.score_sets(calculator.committee, sets, World(), 1000))
+    assert [origin[-1] for origin, _ in starts] == ["2", "3", "0", "1"]

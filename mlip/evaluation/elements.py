@@ -1,0 +1,85 @@
+"""Naming many elements in few words, and finding those with too little data."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from mlip.evaluation.metrics import METRICS
+from mlip.evaluation.scores import Scores
+from mlip.models.file import ModelFile
+from mlip.quantities import FORCES
+from mlip.text import symbols
+
+FEW_ELEMENTS = 10  # so many are listed one by one; more get ranges and a periodic table
+MOST_NAMED = 24  # symbols or ranges in one sentence
+IN_FORMULA = 6  # elements
+FEW_ATOMS = 10  # evaluated: the error of fewer is mostly chance
+FEW_FRAMES = 10  # in training
+
+
+def in_brief(elements: Iterable[int]) -> str:
+    """Such as `H, C, O`; of many, `H–Bi, Ac–Pu`, by atomic number."""
+    ordered = sorted(elements)
+    if len(ordered) <= FEW_ELEMENTS:
+        return symbols(ordered)
+    parts: list[list[int]] = []
+    for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1):
+        parts += [run.tolist()] if len(run) > 3 else [[element] for element in run.tolist()]
+    text = ", ".join(symbols(part) if len(part) == 1 else _range(part) for part in parts[:MOST_NAMED])
+    rest = sum(map(len, parts[MOST_NAMED:]))
+    return f"{text} and {rest} more" if rest else text
+
+
+def short_formula(atoms: Atoms) -> str:
+    elements = len(set(atoms.numbers))
+    return atoms.get_chemical_formula() if elements <= IN_FORMULA else f"{elements} elements"
+
+
+def _range(run: Sequence[int]) -> str:
+    return f"{chemical_symbols[run[0]]}–{chemical_symbols[run[-1]]}"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much data stands behind each of a model's elements. All are atomic numbers."""
+
+    known: list[int]
+    rarely_trained: list[int]
+    barely_evaluated: list[int]
+    not_evaluated: list[int]
+
+    @classmethod
+    def of(cls, known: Collection[int], models: Sequence[ModelFile], scores: Sequence[Scores]) -> "Coverage":
+        atoms = np.sum([one.element_sums for one in scores], 0)[:, METRICS.index(FORCES.metric), 0] / FORCES.size
+        return cls(
+            known=sorted(known),
+            rarely_trained=[element for element in known if any(_is_rare(element, model) for model in models)],
+            barely_evaluated=[element for element in known if 0 < atoms[element] < FEW_ATOMS],
+            # With no force labels at all, it is no news about any one element.
+            not_evaluated=[element for element in known if not atoms[element]] if atoms.any() else [],
+        )
+
+    @property
+    def has_many_elements(self) -> bool:
+        """Whether the evaluated frames do: a large model on one alloy is better shown by a short list."""
+        return len(self.known) - len(self.not_evaluated) > FEW_ELEMENTS
+
+    def sentences(self) -> list[str]:
+        groups = {
+            f"Elements in fewer than {FEW_FRAMES} training frames": self.rarely_trained,
+            f"Elements with fewer than {FEW_ATOMS} atoms here, too few to judge": self.barely_evaluated,
+            "Elements of the model with no reference forces here": self.not_evaluated,
+        }
+        return [f"{words}: {in_brief(elements)}." for words, elements in groups.items() if elements]
+
+
+def _is_rare(element: int, model: ModelFile) -> bool:
+    """Not every model records its frames by element, and a fine-tuned one has learned from more than it records."""
+    counts = model.provenance.get("frames_by_element")
+    if not isinstance(counts, dict) or model.provenance.get("init_from"):
+        return False
+    count = counts.get(chemical_symbols[element])
+    return isinstance(count, int) and count < FEW_FRAMES
