@@ -70,13 +70,17 @@ def evaluate(
     checks: bool = False,
     device: str | None = None,
     dtype: str | None = None,
+    check_seconds: float | None = None,
 ) -> evaluation.Evaluation:
     """The errors by set and the verdict, as `mlip evaluate` finds them. Files are written only to an `output` folder.
 
     model: a `Model` or a path; several are a committee. frames: as for `train`, with any names; by default the test
     frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.
+    check_seconds: the time for all `checks` together; 120 by default.
     """
     show_messages()
+    if check_seconds is not None and not (checks and check_seconds > 0):
+        raise UserError("--check-seconds needs a time above 0, and --checks")
     request, structures = _with_frames(compose_data(overrides), frames)
     device, dtype = device or getattr(model, "device", "auto"), dtype or getattr(model, "dtype", "float32")
     launch, folder = detect_launch(os.environ), None if output is None else Path(output).expanduser()
@@ -90,7 +94,9 @@ def evaluate(
             if folder:
                 world.on_main(lambda: prepare_output(folder, config.path))
             calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype))
-            return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, checks)
+            return evaluation.evaluate(
+                calculator, sets, folder, world, config.max_atoms, checks, check_seconds=check_seconds
+            )
 
 
 def _sets(models: Sequence[ModelFile], request: Request, structures: Structures | None) -> tuple[DataConfig, Sets]:

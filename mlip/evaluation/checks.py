@@ -66,7 +66,10 @@ def run_checks(calculator: MLIPCalculator, scores: Sequence[Scores], seconds: fl
     else:
         remark = Finding(Level.CAUTION, "No frame has neighbouring atoms, so no dynamics was run.")
     findings = {name: finding for name, (finding, _) in results.items()}
-    return Checks(findings, [remark], [chart for _, charts in results.values() for chart in charts])
+    remarks = [remark]
+    if any(finding.level == Level.INCOMPLETE for finding in findings.values()):
+        remarks.append(Finding(Level.NOTE, f"The checks had {4 * share:g} s; --check-seconds gives them more."))
+    return Checks(findings, remarks, [chart for _, charts in results.values() for chart in charts])
 
 
 def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Iterator[Start]:

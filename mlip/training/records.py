@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from ase.data import chemical_symbols
 
 import mlip
 from mlip.config.schema import BUDGET, Config, dotted
@@ -114,6 +115,8 @@ class Record:
 
 def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
     """For the model file. Nothing about the layout, the folder or the time: the same training gives the same file."""
+    train = dataset.train.select(dataset.train.weights > 0)
+    with_element = (train.composition() > 0).sum(axis=0)
     return {
         "mlip": mlip.__version__,
         "torch": str(torch.__version__),
@@ -125,5 +128,6 @@ def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
         "data": dataclasses.asdict(config.data) | {"cache_dir": None},
         "keys": dataset.keys,
         "frames": {name: len(frames) for name, frames in dataset.named().items()},
+        "frames_by_element": {chemical_symbols[number]: int(with_element[number]) for number in dataset.train.elements},
         "fingerprints": {name: frames.fingerprint for name, frames in dataset.named().items()},
     }

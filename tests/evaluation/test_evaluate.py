@@ -196,6 +196,7 @@ def test_a_model_that_predicts_nan_fails_and_leaves_valid_json(here):
 def test_training_ends_with_a_report_that_flags_five_steps(five_steps):
     text = Page(five_steps / "report.html").text
     assert all(words in text for words in ("Do not trust this model", "only 5 step", "Learning curves", "Provenance"))
+    assert "fewer than 10 training frames: Cu, Au." in text  # one of the ten is for validation
 
 
 @pytest.mark.parametrize("part", [".", "model.safetensors", "checkpoints/step-5"])
@@ -235,6 +236,7 @@ def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
         "data": "does not exist",
         "a.safetensors": "does not record its data",
         "data.max_atoms=5": "no MODEL",
+        "a.safetensors --checks --check-seconds nan": "a time above 0",
         "a.safetensors --datadir data seed=1": "takes data.KEY=VALUE",
         "a.safetensors --datadir methane.xyz": "the set methane has C, which the model does not know",
         "a.safetensors --datadir data --output a.safetensors": "cannot write in",
@@ -246,9 +248,8 @@ def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
     assert not list(Path().glob("evaluation/*"))
 
 
-def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, monkeypatch, capsys):
-    monkeypatch.setattr(checks, "SECONDS", 0.0)
-    assert main(["evaluate", str(five_steps), "--checks"]) == 0
+def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, capsys):
+    assert main(["evaluate", str(five_steps), "--checks", "--check-seconds", "1e-9"]) == 0
     text = Page().text
     assert all(title in text for title in ("Dimer curves", "Total energy in NVE", "at 600 K", "Equation of state"))
     assert text.count("incomplete: time ran out after 1 of") == 2
