@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ase.data import chemical_symbols
 
-LISTED_ELEMENTS = 12  # more than these are not written out one by one
+FEW_ELEMENTS = 10  # so many are listed one by one; more get ranges and a periodic table
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ def first_few(names: Sequence[str], shown: int) -> str:
 
 
 def symbols(elements: Iterable[int]) -> str:
-    """Of many elements, neighbours in the periodic table are joined: `H to Bi, Ac to Pu`."""
+    """Of many elements, neighbours in the periodic table are joined: `H–Bi, Ac–Pu`."""
     elements = list(elements)
-    if len(elements) <= LISTED_ELEMENTS:
+    if len(elements) <= FEW_ELEMENTS:
         return ", ".join(chemical_symbols[element] for element in elements)
     runs: list[list[str]] = []
     for element in sorted(elements):
         if element - 1 not in elements:
             runs.append([])
         runs[-1].append(chemical_symbols[element])
-    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 3 else ", ".join(run) for run in runs)
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 3 else ", ".join(run) for run in runs)

@@ -25,8 +25,11 @@ from mlip.data.sampling.plan import default_batch_size
 MLIP_BUDGETS = (1 / 90, 1 / 45, 1 / 22.5, 1 / 11.25)  # of the peers' time
 
 
-def write_split(datadir: Path, folder: Path) -> int:
-    """mlip's split with its first test set, as files that every trainer reads. Returns mlip's batch size."""
+def write_split(datadir: Path, folder: Path) -> tuple[int, int]:
+    """mlip's split with its first test set, as files that every trainer reads.
+
+    Returns mlip's batch size and the number of elements.
+    """
     dataset = load_dataset(DataConfig(path=str(datadir)), CUTOFF)
     folder.mkdir(parents=True, exist_ok=True)
     test = next(iter(dataset.tests.values()), dataset.valid)
@@ -44,7 +47,7 @@ def write_split(datadir: Path, folder: Path) -> int:
             structures.append(atoms)
         if not (folder / f"{name}.xyz").exists():
             ase.io.write(folder / f"{name}.xyz", structures)
-    return default_batch_size(dataset.train.sizes)
+    return default_batch_size(dataset.train.sizes), len(dataset.train.elements)
 
 
 def call(peer: str, words: list[str], folder: Path, options: argparse.Namespace) -> None:
@@ -90,7 +93,7 @@ def main() -> None:
     results = {}
     for datadir in map(Path.resolve, options.datadir):
         folder = options.output.resolve() / "results" / datadir.name
-        settings = peer_settings(write_split(datadir, folder / "data"))
+        settings = peer_settings(*write_split(datadir, folder / "data"))
         for name in options.only:
             if (folder / name / "result.json").exists():
                 continue

@@ -20,7 +20,7 @@ from mlip.data.statistics import forces_rms
 from mlip.data.summary import frames_by_element
 from mlip.errors import UserError
 from mlip.quantities import LABELS
-from mlip.text import LISTED_ELEMENTS, Table, counted
+from mlip.text import FEW_ELEMENTS, Table, counted
 
 SHOWN = 20  # rows of a list in the text; the JSON has them all
 
@@ -125,7 +125,7 @@ def _text(report: dict[str, Any]) -> list[str]:
         sizes = "-".join(map(str, dict.fromkeys(row["atoms_per_frame"].values())))
         neighbors = "{mean:.1f} ({min:.0f}-{max:.0f})".format(**row["neighbors_per_atom"])
         forces = "-" if row["forces_rms"] is None else f"{row['forces_rms']:.3f}"
-        elements = " ".join(row["elements"]) if len(row["elements"]) <= LISTED_ELEMENTS else str(len(row["elements"]))
+        elements = " ".join(row["elements"]) if len(row["elements"]) <= FEW_ELEMENTS else str(len(row["elements"]))
         sets.append([name, *counts, sizes, neighbors, forces, elements])
     shared = [
         [" and ".join(row["sets"]), f"{row['count']:,}", ", ".join(row["first"][:3])] for row in report["shared_frames"]

@@ -38,7 +38,7 @@ from mlip.data.summary import (
 )
 from mlip.errors import UserError
 from mlip.quantities import FORMS, LABELS
-from mlip.text import LISTED_ELEMENTS, counted, symbols
+from mlip.text import FEW_ELEMENTS, counted, symbols
 
 logger = logging.getLogger(__name__)
 
@@ -208,7 +208,7 @@ def summary_lines(dataset: Dataset) -> list[str]:
     if statistics.energy_residual_rms is not None:
         residual = 1000 * statistics.energy_residual_rms
         lines.append(f"Reference energies, eV: {references_in_brief(statistics)}; residual {residual:.1f} meV/atom")
-    if len(statistics.elements) > LISTED_ELEMENTS:
+    if len(statistics.elements) > FEW_ELEMENTS:
         lines.append(f"{len(statistics.elements)} elements in training: {symbols(statistics.elements)}")
     return [
         *lines,

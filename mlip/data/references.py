@@ -38,7 +38,8 @@ def fit_reference_energies(
             fitted[free] += inverse @ (shares.T @ ((energies - counts @ fitted) / frames.sizes))
         if robust:
             residuals = (energies - counts @ fitted) / frames.sizes
-            change = shares @ _correction(shares, _strain(frames), residuals, fitted[free])
+            doubt = np.median(np.abs(residuals)) * np.sqrt(inverse.diagonal().clip(min=0))
+            change = shares @ _correction(shares, _strain(frames), residuals, fitted[free], doubt)
             fitted[free] += inverse @ (shares.T @ (change - change.mean()))  # the mean energy stays fitted
     return fitted
 
@@ -52,16 +53,20 @@ def _strain(frames: Frames) -> np.ndarray:
     return np.stack([np.where(frames.has("stress"), work, 0), np.where(atoms > 0, force, typical)], 1)
 
 
-def _correction(shares: sparse.csr_array, strain: np.ndarray, residuals: np.ndarray, plain: np.ndarray) -> np.ndarray:
-    """The change to the `plain` least-squares energies, which left these `residuals` [frames].
+def _correction(
+    shares: sparse.csr_array, strain: np.ndarray, residuals: np.ndarray, plain: np.ndarray, doubt: np.ndarray
+) -> np.ndarray:
+    """The change to the `plain` least-squares energies, which left `residuals` [frames] and are good to `doubt`.
 
     Least squares books the compression of helium's frames to helium. Here the strain gets coefficients of its own,
     which are then dropped. Large residuals count by their size and not their square (Huber's loss). An element that
     the frames hardly determine stays near the others, as far as those are near each other.
     """
     design = sparse.hstack([shares, strain], format="csr")
-    expected = np.concatenate([plain.mean() - plain, np.zeros(strain.shape[1])])
-    prior = np.concatenate([np.full(len(plain), max(plain.std(), LEAST_SPREAD) ** -2), np.ones(strain.shape[1])])
+    to_typical = np.median(plain) - plain
+    spread = np.sqrt(np.mean((to_typical**2 - (3 * doubt) ** 2).clip(min=0)))  # beyond what noise explains
+    expected = np.concatenate([to_typical, np.zeros(strain.shape[1])])
+    prior = np.concatenate([np.full(len(plain), max(spread, LEAST_SPREAD) ** -2), np.ones(strain.shape[1])])
     solution = np.zeros(design.shape[1])
     for _ in range(ROUNDS):
         errors = np.abs(residuals - design @ solution)

@@ -8,7 +8,7 @@ from ase.data import chemical_symbols
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.groups import formula_identities, system_identities
 from mlip.data.statistics import Statistics
-from mlip.text import LISTED_ELEMENTS, counted, first_few
+from mlip.text import FEW_ELEMENTS, counted, first_few
 
 FEW_FRAMES = 20  # an element in fewer training frames is poorly learned
 # A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.
@@ -20,7 +20,7 @@ def references_in_brief(statistics: Statistics) -> str:
         f"{chemical_symbols[element]} {energy:.4f}" + (" (isolated atom)" if element in statistics.pinned else "")
         for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True)
     ]
-    if len(entries) <= LISTED_ELEMENTS:
+    if len(entries) <= FEW_ELEMENTS:
         return ", ".join(entries)
     lowest, highest = entries[statistics.reference_energies.argmin()], entries[statistics.reference_energies.argmax()]
     pinned = f", {len(statistics.pinned)} of them from isolated atoms" if statistics.pinned else ""

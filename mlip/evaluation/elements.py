@@ -1,45 +1,26 @@
-"""Naming many elements in few words, and finding those with too little data."""
+"""Which of a model's elements have too little data, and formulas that stay short."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols
 
+from mlip.data.summary import FEW_FRAMES
 from mlip.evaluation.metrics import METRICS
 from mlip.evaluation.scores import Scores
 from mlip.models.file import ModelFile
 from mlip.quantities import FORCES
-from mlip.text import symbols
+from mlip.text import FEW_ELEMENTS, symbols
 
-FEW_ELEMENTS = 10  # so many are listed one by one; more get ranges and a periodic table
-MOST_NAMED = 24  # symbols or ranges in one sentence
 IN_FORMULA = 6  # elements
 FEW_ATOMS = 10  # evaluated: the error of fewer is mostly chance
-FEW_FRAMES = 10  # in training
-
-
-def in_brief(elements: Iterable[int]) -> str:
-    """Such as `H, C, O`; of many, `H–Bi, Ac–Pu`, by atomic number."""
-    ordered = sorted(elements)
-    if len(ordered) <= FEW_ELEMENTS:
-        return symbols(ordered)
-    parts: list[list[int]] = []
-    for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1):
-        parts += [run.tolist()] if len(run) > 3 else [[element] for element in run.tolist()]
-    text = ", ".join(symbols(part) if len(part) == 1 else _range(part) for part in parts[:MOST_NAMED])
-    rest = sum(map(len, parts[MOST_NAMED:]))
-    return f"{text} and {rest} more" if rest else text
 
 
 def short_formula(atoms: Atoms) -> str:
     elements = len(set(atoms.numbers))
     return atoms.get_chemical_formula() if elements <= IN_FORMULA else f"{elements} elements"
-
-
-def _range(run: Sequence[int]) -> str:
-    return f"{chemical_symbols[run[0]]}–{chemical_symbols[run[-1]]}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +54,7 @@ class Coverage:
             f"Elements with fewer than {FEW_ATOMS} atoms here, too few to judge": self.barely_evaluated,
             "Elements of the model with no reference forces here": self.not_evaluated,
         }
-        return [f"{words}: {in_brief(elements)}." for words, elements in groups.items() if elements]
+        return [f"{words}: {symbols(elements)}." for words, elements in groups.items() if elements]
 
 
 def _is_rare(element: int, model: ModelFile) -> bool:

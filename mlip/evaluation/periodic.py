@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from ase.data import chemical_symbols
 
-from mlip.evaluation.elements import FEW_ATOMS, FEW_FRAMES, Coverage
+from mlip.data.summary import FEW_FRAMES
+from mlip.evaluation.elements import FEW_ATOMS, Coverage
 from mlip.evaluation.metrics import METRICS
 from mlip.evaluation.scores import Scores
+from mlip.periodic_table import F_ELECTRONS, GROUPS, place_of
 from mlip.quantities import LABELS, Quantity
 from mlip.text import printable
 
-GROUPS = 18
-_PERIOD_ENDS = (2, 10, 18, 36, 54, 86, 118)  # the noble gases
 MOST_SETS = 3  # more share one table
 _SIGNS = {
     "!": f"in fewer than {FEW_FRAMES} training frames",
@@ -25,11 +25,8 @@ _SIGNS = {
 
 def place(element: int) -> tuple[int, int]:
     """Row and column, from 1. La to Yb and Ac to No have rows 8 and 9, below the table."""
-    period, end = next((period, end) for period, end in enumerate(_PERIOD_ENDS, 1) if element <= end)
-    from_left, from_right = element - (0, *_PERIOD_ENDS)[period - 1], GROUPS - (end - element)
-    if from_left <= 2 and element != end:
-        return period, from_left
-    return (period, from_right) if from_right >= 3 else (period + 2, from_left)
+    period, group, f_count = place_of(element)
+    return (period, group) if f_count in (None, F_ELECTRONS) else (period + 2, 3 + (f_count or 0))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import jinja2
 import numpy as np
 
 import mlip
-from mlip.evaluation.elements import FEW_ELEMENTS, in_brief
 from mlip.evaluation.history import read_history
 from mlip.evaluation.periodic import PeriodicTable
 from mlip.evaluation.plots import COLORS, Chart, ColorScale
@@ -19,7 +18,7 @@ from mlip.evaluation.tables import element_table, type_table, worst_frames
 from mlip.evaluation.verdict import Finding
 from mlip.models.file import MODEL_NAME, ModelFile
 from mlip.quantities import ENERGY, LABELS
-from mlip.text import Table
+from mlip.text import FEW_ELEMENTS, Table, symbols
 
 MOST_TYPES = 1000  # in a folded table: some files give each frame a config_type of its own
 
@@ -99,7 +98,7 @@ def _learning_curves(models: Sequence[ModelFile]) -> list[Chart]:
 
 def _describe(model: ModelFile) -> dict[str, Any]:
     arguments = dataclasses.asdict(model.spec.arguments)
-    elements = in_brief(model.spec.elements)
+    elements = symbols(sorted(model.spec.elements))
     if len(model.spec.elements) > FEW_ELEMENTS:
         elements = f"{len(model.spec.elements)} elements ({elements})"
     about = {"architecture": arguments.pop("name"), "elements": elements, "arguments": arguments}

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 from ase.data import chemical_symbols
 
-from mlip.evaluation.elements import FEW_ELEMENTS, short_formula
+from mlip.evaluation.elements import short_formula
 from mlip.evaluation.metrics import METRICS, metrics_of
 from mlip.evaluation.scores import Scores
 from mlip.quantities import FORCES, LABELS
-from mlip.text import Table, printable
+from mlip.text import FEW_ELEMENTS, Table, printable
 
 LISTED = 10  # frames in a list of the worst
 MOST_TYPES = 30  # values of config_type that are all shown for a set

@@ -80,7 +80,7 @@ def judge_errors(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[
 
 
 def _forces(label: Quantity, scores: Scores) -> tuple[float, Finding]:
-    rms, error = forces_rms(scores.frames) or 0.0, scores.metrics()["forces_rmse"]
+    rms, error = forces_rms(scores.frames.select(scores.frames.weights > 0)) or 0.0, scores.metrics()["forces_rmse"]
     ratio = error / max(rms, QUIET_FORCES)
     scale = f"{ratio:.1%} of the reference forces' RMS" if rms > QUIET_FORCES else "where the forces are near zero"
     return ratio, Finding(grade(ratio, FORCE_LIMITS), f"Force RMSE on {scores.name} is {milli(error)} meV/Å, {scale}.")
@@ -88,7 +88,7 @@ def _forces(label: Quantity, scores: Scores) -> tuple[float, Finding]:
 
 def _energy(label: Quantity, scores: Scores) -> tuple[float, Finding]:
     frames, (error, finding) = scores.frames, _by_limits(label, scores)
-    errors = ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has("energy")]
+    errors = ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has("energy") & (frames.weights > 0)]
     is_constant = len(errors) > 1 and errors.std() < error / 3 and grade(errors.std(), label.limits) < Level.FAIL
     if finding.level > Level.PASS and is_constant:  # which does not change dynamics
         cause = f"Most of it is a constant {milli(errors.mean())} meV/atom: other DFT settings, or too few steps?"

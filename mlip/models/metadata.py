@@ -11,7 +11,8 @@ from mlip.config.fields import REQUIRED, build, checked, field_names, number
 from mlip.config.schema import ModelConfig
 from mlip.errors import UserError
 from mlip.models.backbone import ModelSpec
-from mlip.models.terms import LAST_ELEMENT, TERMS, Network
+from mlip.models.terms import TERMS, Network
+from mlip.periodic_table import LAST_ELEMENT
 from mlip.quantities import QUANTITIES
 from mlip.registry import ARCHITECTURES
 

@@ -17,12 +17,12 @@ from mlip.errors import UserError
 from mlip.models.geometry import Geometry, constant
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope
+from mlip.periodic_table import LAST_ELEMENT
 
 if TYPE_CHECKING:
     from mlip.models.potential import Potential
 
 Outputs = dict[str, Tensor]  # [atoms, ...] by name
-LAST_ELEMENT = 118
 MAX_EXPONENTIALS = 100  # in the screening function
 
 

@@ -38,6 +38,23 @@ class BesselBasis:
 
 
 @dataclass(frozen=True)
+class ContactBasis:
+    """[..., 1] to [..., count], from a length over the sum of two covalent radii: alike for all pairs of elements.
+
+    The functions are cosines of a Gaussian, so they are finest around a bond's length and flat far beyond it.
+    """
+
+    count: int = number(REQUIRED, least=1, most=MAX_FUNCTIONS)
+    rate: float = number(0.7, above=0, most=100)
+    full_orders: float = number(2.0, above=0, most=MAX_FUNCTIONS)  # as in `BesselBasis`
+
+    def __call__(self, ratios: Tensor) -> Tensor:
+        orders = torch.arange(1, self.count + 1, dtype=ratios.dtype, device=ratios.device)
+        sizes = (self.full_orders / orders).clamp(max=1)
+        return torch.cos(torch.exp(-self.rate * ratios.square()) * (orders * math.pi)) * sizes
+
+
+@dataclass(frozen=True)
 class GaussianBasis:
     """[..., 1] to [..., count]: Gaussians spread evenly up to the cutoff."""
 

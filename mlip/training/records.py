@@ -16,6 +16,7 @@ import mlip
 from mlip.config.schema import BUDGET, Config, dotted
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
+from mlip.data.summary import frames_by_element
 from mlip.errors import UserError
 from mlip.models.file import MODEL_NAME, read_model
 from mlip.quantities import LABELS
@@ -115,8 +116,7 @@ class Record:
 
 def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
     """For the model file. Nothing about the layout, the folder or the time: the same training gives the same file."""
-    train = dataset.train.select(dataset.train.weights > 0)
-    with_element = (train.composition() > 0).sum(axis=0)
+    by_element = frames_by_element(dataset.train)
     return {
         "mlip": mlip.__version__,
         "torch": str(torch.__version__),
@@ -128,6 +128,6 @@ def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
         "data": dataclasses.asdict(config.data) | {"cache_dir": None},
         "keys": dataset.keys,
         "frames": {name: len(frames) for name, frames in dataset.named().items()},
-        "frames_by_element": {chemical_symbols[number]: int(with_element[number]) for number in dataset.train.elements},
+        "frames_by_element": {chemical_symbols[number]: count for number, count in by_element.items()},
         "fingerprints": {name: frames.fingerprint for name, frames in dataset.named().items()},
     }

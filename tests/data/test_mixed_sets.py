@@ -67,7 +67,7 @@ def test_the_whole_periodic_table_fits_on_a_screen_and_scarce_elements_are_named
     write(tmp_path / "train.xyz", [*common, chain([1, 92]), chain([1, 94]), chain([2, 94])])
     run(DataConfig(path=str(tmp_path), valid_fraction=0), CUTOFF, as_json=False)
     text = capsys.readouterr().out
-    assert "85 elements in training: H to Bi, U, Pu" in text
+    assert "85 elements in training: H–Bi, U, Pu" in text
     assert "Too little training data for 2 elements, in under 20 frames: U (1), Pu (2)" in text
     assert len(set(text.replace(",", " ").split()) & set(chemical_symbols)) < 10
 

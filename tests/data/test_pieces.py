@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.padding import peak_megabytes
 from mlip.data.sampling.pieces import ATOM_COST, Cutter
 
 
@@ -23,7 +24,9 @@ def test_dealing_keeps_every_frame_balances_cost_and_respects_max_atoms(ranks):
     assert len({len(share) for share in shares}) == 1
     assert all(len(piece) == 1 for piece in pieces if cutter.sizes[piece].sum() > 100 or slots(cutter, piece) > 6400)
     costs = cutter.sizes * (ATOM_COST + cutter.most_neighbors)
-    assert max(costs[sum(share, [])].sum() for share in shares) <= max(costs.max(), 1.05 * costs.sum() / ranks)
+    assert max(sum(costs[piece].sum() for piece in share) for share in shares) <= max(
+        costs.max(), 1.05 * costs.sum() / ranks
+    )
 
 
 def test_a_dense_cell_does_not_pad_the_molecules_beside_it():
@@ -42,3 +45,8 @@ def test_padding_is_bounded_and_a_gpu_gets_fewer_pieces():
 
 def test_frames_of_one_system_stay_together():
     assert Cutter(np.full(10, 64), np.array([28, 30] * 5), 1000).cut(range(10)) == [list(range(10))]
+
+
+@pytest.mark.slow
+def test_a_dense_cell_adds_little_to_the_memory_of_a_run(tmp_path):
+    assert peak_megabytes(True, tmp_path / "mixed") < 1.2 * peak_megabytes(False, tmp_path / "alone")

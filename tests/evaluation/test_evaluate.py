@@ -196,7 +196,7 @@ def test_a_model_that_predicts_nan_fails_and_leaves_valid_json(here):
 def test_training_ends_with_a_report_that_flags_five_steps(five_steps):
     text = Page(five_steps / "report.html").text
     assert all(words in text for words in ("Do not trust this model", "only 5 step", "Learning curves", "Provenance"))
-    assert "fewer than 10 training frames: Cu, Au." in text  # one of the ten is for validation
+    assert "fewer than 20 training frames: Cu, Au." in text
 
 
 @pytest.mark.parametrize("part", [".", "model.safetensors", "checkpoints/step-5"])

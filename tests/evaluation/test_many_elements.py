@@ -11,10 +11,10 @@ from ase.io import write
 
 import mlip
 from mlip.cli.main import main
-from mlip.evaluation.elements import in_brief
 from mlip.evaluation.periodic import Cell, place
 from mlip.evaluation.plots import ColorScale
 from mlip.models.file import ModelFile, read_model
+from mlip.text import symbols
 from tests.evaluation.test_evaluate import HOSTILE, Page
 from tests.interfaces.tiny import tiny_model
 
@@ -42,9 +42,8 @@ def test_every_element_has_its_own_place():
 
 
 def test_many_elements_are_named_in_few_words():
-    assert in_brief([8, 1, 6, 7, 9]) == "H, C, N, O, F"
-    assert in_brief(ELEMENTS) == "H–Bi, Ac–Pu"
-    assert in_brief(range(1, 90, 2)).endswith("Rh, Ag and 21 more")
+    assert symbols([1, 6, 7, 8, 9]) == "H, C, N, O, F"
+    assert symbols(ELEMENTS) == "H–Bi, Ac–Pu"
 
 
 def test_any_error_fits_its_cell_and_has_a_colour():
@@ -57,7 +56,7 @@ def test_any_error_fits_its_cell_and_has_a_colour():
 
 def test_errors_form_a_periodic_table_and_scarce_elements_are_named(model, capsys):
     file = read_model(model)
-    ModelFile(file.spec, file.tensors, {"frames_by_element": {"He": 9, "Li": 10, "Be": "many"}}).save(model)
+    ModelFile(file.spec, file.tensors, {"frames_by_element": {"He": 19, "Li": 20, "Be": "many"}}).save(model)
     write("<i>.xyz", [lone_atoms(element, 9 if element == 26 else 10) for element in ELEMENTS[:83]])
     assert main(["evaluate", str(model), "--datadir", "<i>.xyz"]) == 0
     lines = capsys.readouterr().out.splitlines()

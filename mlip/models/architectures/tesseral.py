@@ -4,6 +4,8 @@ Edges are many and atoms few, so an edge carries few numbers a channel. A neighb
 the edge, weighted by a function of its length, and expanded in harmonics at the receiving atom; with edges in
 slots, both steps are batched matrix products. The many-body products are then taken on atoms, as in MACE
 (arXiv:2206.07697).
+
+Version 1 knew nothing of the periodic table, and lacks the parts that are marked as of version 2.
 """
 
 from dataclasses import dataclass
@@ -15,9 +17,10 @@ from torch.nn import functional as F
 from mlip.config.fields import number
 from mlip.config.schema import MAX_WIDTH, ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
+from mlip.nn.elements import ElementBasis, ElementEmbedding
 from mlip.nn.layers import Linear, Readout, Role, mlp
 from mlip.nn.neighborhood import Neighborhood
-from mlip.nn.radial import BesselBasis, Envelope
+from mlip.nn.radial import BesselBasis, ContactBasis, Envelope
 from mlip.nn.spherical import DegreeLinear, Sphere
 
 
@@ -72,10 +75,13 @@ class Block(nn.Module):
         self.update = mlp((max_l + 3) * width, width, width if last else (max_l + 2) * width, gain=0.2)
         self.output = None if last else DegreeLinear(width, width, max_l)
 
-    def forward(self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
-        """harmonics: [atoms, slots, components]; radial: [atoms, slots, radial width], zero at the cutoff."""
+    def forward(
+        self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood, damping: Tensor | None
+    ) -> Tensor:
+        """harmonics: [atoms, slots, components]; radial: [atoms, slots, radial width]; damping: [atoms, 1]."""
         sphere = self.sphere
         messages = self.mix(self.messages(features, harmonics, radial, neighborhood))
+        messages = messages if damping is None else messages * damping
         features = sphere.embed(features[None], 0) if self.first else features
         features = torch.add(features, messages, alpha=self.message_scale)
 
@@ -91,7 +97,28 @@ class Block(nn.Module):
         return torch.add(features, self.output(gated) + sphere.embed(update[:1], 0), alpha=self.branch_scale)
 
 
+class PairEnergy(nn.Module):
+    """Of version 2: an energy for each edge and each atom that passes through no block.
+
+    It rises exponentially as two atoms close in, so the blocks need not learn the steep part of a compressed frame.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.constants = constants = spec.constants
+        self.weights = ElementEmbedding(constants.elements, spec.elements, constants.radial_width, Role.FIXED, 0.2)
+        # Whatever the reference energies got wrong would otherwise have to be carried through the features.
+        self.offsets = nn.Embedding.from_pretrained(torch.zeros(len(spec.elements), 1), freeze=False)
+
+    def forward(self, species: Tensor, ratios: Tensor, radial: Tensor) -> Tensor:
+        steep = (radial * torch.exp(self.constants.pair_steepness * (1 - ratios))).sum(1)
+        return self.constants.pair_scale * (steep * self.weights(species)).sum(-1) + self.offsets(species)[:, 0]
+
+
 class Tesseral(Backbone):
+    version = 2
+    radii: Tensor  # [elements], Å
+
     @dataclass(frozen=True)
     class Arguments(ModelConfig):
         max_l: int = number(2, least=1, below=4)  # of the features
@@ -103,24 +130,51 @@ class Tesseral(Backbone):
         radial_width: int = number(32, least=1, most=MAX_WIDTH)
         radial_gain: float = number(2.0, above=0, most=20)
         branch_scale: float = number(0.5, above=0, most=5)  # of the second of two things that are added
+        # Of version 2:
+        elements: ElementBasis = ElementBasis()
+        contacts: ContactBasis = ContactBasis(8)
+        density_scale: float = number(4.0, least=0, most=1000)
+        pair_steepness: float = number(3.0, least=0, most=20)
+        pair_scale: float = number(0.05, least=0, most=10)
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        layers, radial_width = spec.arguments.layers, spec.constants.radial_width
+        constants, layers, width = spec.constants, spec.arguments.layers, spec.width
         self.sphere = Sphere(spec.arguments.max_l)
-        self.radial = mlp(spec.constants.basis.count, radial_width, radial_width, Role.FIXED, Role.FIXED)
-        self.embedding = nn.Embedding(len(spec.elements), spec.width)
+        functions = constants.basis.count + (constants.contacts.count if spec.version >= 2 else 0)
+        self.radial = mlp(functions, constants.radial_width, constants.radial_width, Role.FIXED, Role.FIXED)
+        if spec.version >= 2:
+            self.embedding: nn.Module = ElementEmbedding(constants.elements, spec.elements, width, Role.INPUT, 2.0)
+            self.pairs = PairEnergy(spec)
+            self.density = Linear(constants.radial_width, 1, Role.FIXED)
+            radii = [constants.elements.radii[element] for element in spec.elements]
+            self.register_buffer("radii", torch.tensor(radii, dtype=torch.float64), persistent=False)
+        else:
+            self.embedding = nn.Embedding(len(spec.elements), width)
         self.blocks = nn.ModuleList(Block(spec, n == 0, n == layers - 1) for n in range(layers))
-        self.readout = Readout(spec.width, spec.width_ratio)
+        self.readout = Readout(width, spec.width_ratio)
 
     def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
         constants = self.spec.constants
         lengths = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True)
         fractions = lengths / self.spec.cutoff
         harmonics = self.sphere.harmonics(neighborhood.edge_vectors / lengths)
-        radial = F.silu(self.radial(constants.basis(fractions)))
-        radial = radial * (constants.radial_gain * constants.envelope(fractions.square()))
+        basis = constants.basis(fractions)
+        if self.spec.version >= 2:
+            radii = self.radii[species, None]
+            ratios = lengths / (radii[:, None] + neighborhood.of_neighbors(radii))
+            basis = torch.cat([basis, constants.contacts(ratios)], -1)
+        radial = F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
         features = self.embedding(species).to(lengths.dtype)
+        damping = self._damping(radial) if self.spec.version >= 2 else None
         for block in self.blocks:
-            features = block(features, harmonics, radial, neighborhood)
-        return {"energies": self.readout(features), "descriptors": features}
+            features = block(features, harmonics, radial, neighborhood, damping)
+        energies = self.readout(features)
+        if self.spec.version >= 2:
+            energies = energies + self.pairs(species, ratios, radial)
+        return {"energies": energies, "descriptors": features}
+
+    def _damping(self, radial: Tensor) -> Tensor:
+        """[atoms, 1]: the messages to a crowded atom are scaled down by a learned density, as in MACE-MP-0b2."""
+        density = self.density(radial).square().sum(1) / max(self.spec.mean_neighbors, 1)
+        return (1 + self.spec.constants.density_scale * density).rsqrt()
