@@ -6,6 +6,7 @@
 Prints, with and without μP, how far each layer's size moves between the widths.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -54,12 +55,17 @@ def sizes(arguments: Sequence[str], world: World, seeds: int) -> dict[str, float
     return totals
 
 
+# The same with μP and without. It gets more seeds, since a narrow model varies most and every ratio depends on it.
+_narrowest = functools.cache(sizes)
+
+
 def relative_sizes(
     arguments: Sequence[str], world: World, mup: bool, widths: Sequence[int] = WIDTHS, seeds: int = 5
 ) -> dict[str, list[float]]:
     """For each layer, its size at each width over that at the first."""
     base = f"model.base_width={widths[0] if mup else 'null'}"
-    found = [sizes([*arguments, base, f"model.width={width}"], world, seeds) for width in widths]
+    first = _narrowest((*arguments, f"model.width={widths[0]}"), world, 5 * seeds)
+    found = [first, *(sizes([*arguments, base, f"model.width={width}"], world, seeds) for width in widths[1:])]
     return {name: [at_width[name] / found[0][name] for at_width in found] for name in found[0]}
 
 

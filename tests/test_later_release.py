@@ -131,5 +131,5 @@ def test_an_old_run_resumes_under_new_defaults_and_a_new_loss_weight(tmp_path):
     assert_ends_as_it_did(fixture, old)
 
     assert "magmoms" in python("-m", "mlip", *command("defaults", tmp_path, tmp_path / "new"))
-    assert weights(tmp_path / "new")["backbone.embedding.weight"].shape == (4, 40)
+    assert weights(tmp_path / "new")["backbone.embedding.free.weight"].shape == (4, 40)
     assert "readouts.magmoms.2.weight" in weights(tmp_path / "new")

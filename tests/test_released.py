@@ -8,11 +8,12 @@ import pytest
 from safetensors.torch import load_file
 
 from mlip.cli.main import main
-from tests.fixtures.runs import command, predictions
+from tests.fixtures.runs import SOURCES, command, predictions
 from tests.ranks import ROOT
 from tests.samples import TINY, difference, weights
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/format-*/runs/*/results.json"))
+NEWEST = "format-2-tesseral-2"  # new models began otherwise before it, but fine-tunes did not
 each_run = pytest.mark.parametrize("fixture", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
 
 
@@ -56,7 +57,7 @@ def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
 
 
 @pytest.mark.slow
-@each_run
+@pytest.mark.parametrize("fixture", [path for path in RUNS if path.parents[1].name == NEWEST or path.name in SOURCES])
 def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path):
     """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""
     assert main(command(fixture.name, fixture.parent, tmp_path)) == 0

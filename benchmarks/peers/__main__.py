@@ -2,7 +2,8 @@
 
 python -m benchmarks.peers --datadir DIR [--datadir DIR ...] [--device cuda]
 
-A run whose result is already in the output folder is not repeated.
+A run whose result is already in the output folder is not repeated. One that --only leaves out is taken from
+benchmarks/peers/recorded, if it is there.
 """
 
 import argparse
@@ -16,13 +17,14 @@ import ase.io
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from benchmarks.peers.environments import DEFAULT_FOLDER, python_of, variables
-from benchmarks.peers.plot import compare, plot
+from benchmarks.peers.plot import Curves, compare, plot
 from benchmarks.peers.settings import CUTOFF, peer_settings
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import default_batch_size
 
 MLIP_BUDGETS = (1 / 90, 1 / 45, 1 / 22.5, 1 / 11.25)  # of the peers' time
+RECORDED = Path(__file__).with_name("recorded")
 
 
 def write_split(datadir: Path, folder: Path) -> tuple[int, int]:
@@ -78,6 +80,15 @@ def run_peer(peer: str, settings: dict[str, Any], data: Path, folder: Path, opti
     call(peer, [f"benchmarks.peers.train_{peer}", json.dumps(job)], folder, options)
 
 
+def read_curves(folder: Path, names: list[str]) -> Curves:
+    curves = {}
+    for name in names:
+        for path in (RECORDED / f"{folder.name}-{name}.json", folder / name / "result.json"):
+            if path.exists():
+                curves[name] = json.loads(path.read_text())
+    return curves
+
+
 def main() -> None:
     names = ["mlip", *peer_settings(1)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -102,8 +113,7 @@ def main() -> None:
                 run_mlip(folder / "data", folder / name, options)
             else:
                 run_peer(name.partition("-")[0], settings[name], folder / "data", folder / name, options)
-        paths = {name: folder / name / "result.json" for name in names}
-        results[datadir.name] = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+        results[datadir.name] = read_curves(folder, names)
         print(datadir.name, *compare(results[datadir.name]), sep="\n  ")
     plot(results, options.output / "peers.png")
 

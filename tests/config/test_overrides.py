@@ -124,6 +124,16 @@ def test_a_preset_gives_another_architecture_the_keys_that_it_has():
     assert (config.model.name, config.model.width, config.model.layers, config.optimizer.lr) == ("painn", 96, 3, 0.005)
 
 
+def test_the_large_preset_validates_within_an_epoch_on_few_new_formulas():
+    config = read_config(["experiment=large"])
+    assert config.trainer.validate_every * config.data.batch_size < 10**6
+    assert (config.data.group_by, config.trainer.checkpoint_every) == (
+        "formula",
+        None,
+    )  # by the clock
+    assert config.data.valid_fraction < 0.01
+
+
 def test_a_checked_config_is_frozen():
     config = read_config([])
     for section, key in (

@@ -24,9 +24,8 @@ def test_dealing_keeps_every_frame_balances_cost_and_respects_max_atoms(ranks):
     assert len({len(share) for share in shares}) == 1
     assert all(len(piece) == 1 for piece in pieces if cutter.sizes[piece].sum() > 100 or slots(cutter, piece) > 6400)
     costs = cutter.sizes * (ATOM_COST + cutter.most_neighbors)
-    assert max(sum(costs[piece].sum() for piece in share) for share in shares) <= max(
-        costs.max(), 1.05 * costs.sum() / ranks
-    )
+    loads = [sum(costs[piece].sum() for piece in share) for share in shares]
+    assert max(loads) <= max(costs.max(), 1.05 * costs.sum() / ranks)
 
 
 def test_a_dense_cell_does_not_pad_the_molecules_beside_it():

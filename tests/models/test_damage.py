@@ -22,6 +22,7 @@ from tests.models.test_file import FIXTURES, metadata
 
 NAMES = ("tesseral", "painn", "schnet")
 FILES = [FIXTURES / f"format-{number}/{name}.safetensors" for number in (1, 2) for name in NAMES]
+FILES += [FIXTURES / "format-2-tesseral-2/tesseral.safetensors"]
 ABSENT = "(no such key)"
 NUMBERS = [0, -1, 1, 2, 5, 10, 19.9, 64, 100, 1000, 10**6, 10**9, 1e12, 10**400, 1e300, 0.002, 0.01, 1e-12, 1e-300]
 OTHERS = [math.nan, math.inf, -math.inf, ABSENT, None, True, "", "energy", "3", [], [1], ["forces"], {}, {"a": 1}]

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from ase.data import atomic_numbers
 
@@ -12,6 +13,11 @@ def test_places_in_the_periodic_table():
     known = {"H": (1, 1, None), "He": (1, 18, None), "Al": (3, 13, None), "Y": (5, 3, None), "Ba": (6, 2, None)}
     known |= {"La": (6, 3, 0), "Gd": (6, 3, 7), "Lu": (6, 3, 14), "Hf": (6, 4, None), "U": (7, 3, 3)}
     assert {symbol: place_of(atomic_numbers[symbol]) for symbol in known} == known
+
+
+def test_the_basis_of_every_element_is_what_released_models_were_trained_with():
+    basis = ElementBasis()(EVERY_ELEMENT).flatten()
+    assert float(basis @ torch.arange(len(basis)).double().sin()) == pytest.approx(2.4796460864060688, abs=1e-10)
 
 
 def test_each_element_is_distinct_and_nearest_to_its_neighbours():

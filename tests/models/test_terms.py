@@ -63,7 +63,7 @@ def numbers_in(values):
     for key, value in values.items() if isinstance(values, dict) else enumerate(values):
         if key == "radii":
             yield from ((value, number) for number in (1, 6, 8, 29))
-        elif isinstance(value, dict | list):
+        elif isinstance(value, dict | list) and key != "f_counts":  # they have no f shell; see test_elements.py
             yield from numbers_in(value)
         elif isinstance(value, float):
             yield values, key
@@ -72,7 +72,7 @@ def numbers_in(values):
 @pytest.mark.parametrize("name", ["soap", "adamw", "muon"], ids=["tesseral", "painn", "schnet"])
 def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(name, tmp_path):
     path, probes = tmp_path / "model.safetensors", ase.io.read(FIXTURES / "format-1/runs/probes.xyz", ":")
-    mlip.load(FIXTURES / "format-1/runs" / name / "final.safetensors").save(path)
+    mlip.load(FIXTURES / "format-2-tesseral-2/runs" / name / "final.safetensors").save(path)
     header, tensors = metadata(path), {key: tensor.clone() for key, tensor in load_file(path).items()}
 
     def energies():
