@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from mlip.errors import Stopped
+from mlip.errors import Stopped, is_explained
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
@@ -58,6 +58,10 @@ class StopRequest:
             self._raise_if_due()
             yield
             self._raise_if_due()  # raised inside a finalizer, say, it was swallowed
+        except Exception as error:
+            if not is_explained(error):
+                self._raise_if_due()  # raised inside torch's C code, it comes out as some other error
+            raise
         finally:
             self.is_at_once = outer
         self._raise_if_due()

@@ -30,7 +30,7 @@ def strike(processes, number, rng, logs):
 
 def soak(home, blows, *overrides):
     """Every other blow is a kill. Returns how many of each kind there were."""
-    steps = max(60, 10 * blows)
+    steps = 60 + 3 * blows  # a blow lets the run gain between two and three
     settings = [
         "parallel=fsdp2",
         f"trainer.max_steps={steps}",
