@@ -14,8 +14,8 @@ Piece = list[int]
 
 SLOTS_PER_ATOM = 64  # a piece of `max_atoms` atoms may have this many; with more, it gets fewer atoms
 ATOM_COST = 16  # the work on an atom, in slots
-# A piece may waste a share of its slots, and beyond that as many as a further pass would cost. On a CPU that was
-# measured. The figure for a GPU, where a small pass takes as long as a large one, is an estimate.
+# A piece may waste a share of its slots, and beyond that as many as a further pass would cost. Both pass costs are
+# estimates. On a GPU a small pass is expected to take as long as a large one.
 WASTED_SHARE = 0.05
 PASS_COST_ON_CPU, PASS_COST_ON_GPU = 700, 50_000
 
