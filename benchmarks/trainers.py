@@ -29,7 +29,7 @@ def make_trainer(config: Config, world: World) -> Trainer:
     dataset = load_dataset(config.data, config.model.cutoff)
     plan = BatchPlan(len(dataset.train), config.data.batch_size or default_batch_size(dataset.train.sizes), config.seed)
     potential = trainable_potential(new_model(config, dataset), config).to(world.device)
-    compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch))
+    compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch), world)
     trainer = Trainer(config, potential, dataset.train, plan, world)
     (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
     return trainer

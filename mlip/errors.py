@@ -26,3 +26,8 @@ def is_explained(error: BaseException) -> bool:
 
 def exit_status(error: BaseException) -> int:
     return next((status for kind, status in EXPLAINED.items() if isinstance(error, kind)), 1)
+
+
+def first_line(error: BaseException) -> str:
+    """Of one of torch's, which can run to pages."""
+    return str(error).strip().partition("\n")[0]

@@ -1,7 +1,7 @@
-"""Frames joined into tensors. The only module of the data layer that imports torch."""
+"""Frames joined into tensors. In the data layer, only this module and padding.py import torch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ase import Atoms
 from torch import Tensor
 
 from mlip.data.neighbors import neighbor_pairs, periodic_volume
+from mlip.data.slots import slot_tables
 from mlip.errors import UserError
 from mlip.quantities import FORCES, INPUTS, QUANTITIES, Quantity
 
@@ -34,6 +35,10 @@ class Batch:
     # energy, and their forces are those of the owned atoms' energy, for their owners to add up.
     owned: Tensor | None = None
     masked: Tensor | None = None  # [atoms], or None for none: those whose force is no label
+    # From `laid_out`. Indices are interleaved: Inductor vectorises along a contiguous axis, which must be the channels.
+    slots: Tensor | None = None  # [atoms, slots, 4]: neighbour, its slot, pair, sign (1 along, -1 against, 0 unused)
+    pairs: Tensor | None = None  # [pairs, 3]: first atom, second atom, and the first one's slot
+    is_padding: Tensor | None = None  # [pairs], in a batch that is padded for a compiled model
 
     @classmethod
     def from_arrays(cls, **fields: Any) -> "Batch":
@@ -51,12 +56,38 @@ class Batch:
 
         return Batch(**{name: mapped(field) for name, field in vars(self).items()})
 
+    def tensors(self) -> dict[str, Tensor]:
+        """By names such as `positions` and `values.energy`."""
+        named = {}
+        for name, field in vars(self).items():
+            if isinstance(field, Mapping):
+                named |= {f"{name}.{key}": tensor for key, tensor in field.items()}
+            elif field is not None:
+                named[name] = field
+        return named
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Batch":
+        """The reverse of `tensors`. Other names are ignored."""
+        in_order = (tensors[name] for name in self.tensors())
+        return self.map(lambda _: next(in_order))
+
+    def laid_out(self, least_slots: int = 1) -> "Batch":
+        """With `slots` and `pairs`. A batch that lacks them is on the CPU."""
+        if self.slots is not None:
+            return self
+        slots, pairs = map(torch.from_numpy, slot_tables(self.edge_index.numpy(), len(self.numbers), least_slots))
+        return replace(self, slots=slots, pairs=pairs)
+
     def to(self, device: torch.device | str) -> "Batch":
-        return self if self.numbers.device == torch.device(device) else self.map(lambda tensor: tensor.to(device))
+        if self.numbers.device.type == torch.device(device).type:
+            return self
+        if self.numbers.is_cpu:
+            return self.laid_out().map(lambda tensor: send(tensor, device))
+        return self.map(lambda tensor: tensor.to(device))
 
     def sum_by_frame(self, values: Tensor) -> Tensor:
         """[atoms, ...] to [frames, ...]."""
-        return values.new_zeros(len(self.sizes), *values.shape[1:]).index_add(0, self.frame_of_atom, values)
+        return values.new_zeros(self.sizes.shape[0], *values.shape[1:]).index_add(0, self.frame_of_atom, values)
 
     def labelled(self, quantity: Quantity) -> Tensor:
         """Which of the quantity's rows, atoms or frames, hold a value."""
@@ -71,20 +102,25 @@ class Batch:
 
     def rows(self, quantity: Quantity, values: Tensor) -> Tensor:
         """Values of a quantity as [atoms or frames, components], in the unit of its metric."""
-        rows = values.reshape(len(values), quantity.size)
+        rows = values.reshape(values.shape[0], quantity.size)
         return rows / self.sizes[:, None] if quantity.extensive else rows
 
     def split(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
         """Floats and float64 arrays for each frame. `NAME_std` is laid out as NAME is, and an unknown name by atom."""
         frames: list[dict[str, Any]] = [{} for _ in range(len(self.sizes))]
-        cuts, volumes = self.sizes.cumsum(0).tolist()[:-1], self.volume.tolist()
+        cuts, volumes = self.sizes.cumsum(0).tolist(), self.volume.tolist()
         for name, tensor in tensors.items():
             quantity, values = QUANTITIES.get(name.removesuffix("_std")), tensor.cpu().double().numpy()
             parts = values if quantity and not quantity.per_atom else np.split(values, cuts)
-            for frame, part, volume in zip(frames, parts, volumes, strict=True):
+            for frame, part, volume in zip(frames, parts, volumes, strict=False):  # what follows is padding
                 if volume or not (quantity and quantity.needs_volume):
                     frame[name] = part if part.ndim else part.item()
         return frames
+
+
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """From the host to a device. From memory that is not pinned, the copy would wait for all the device's work."""
+    return tensor if torch.device(device).type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def build_batch(structures: Sequence[Atoms], cutoff: float) -> Batch:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mlip.data.batch import Batch
+from mlip.data.padding import padded
 from mlip.errors import UserError
 from mlip.models.file import ModelFile, read_model
 from mlip.models.potential import Prediction
@@ -53,4 +54,5 @@ class Committee:
 
     def results(self, batch: Batch) -> list[dict[str, Any]]:
         """For each frame, as ASE's calculators give them."""
-        return [found | {"free_energy": found["energy"]} for found in batch.split(self(batch.to(self.device)))]
+        given = padded(batch, self.elements[0]) if any(member.compiled for member in self.members) else batch
+        return [found | {"free_energy": found["energy"]} for found in batch.split(self(given.to(self.device)))]

@@ -14,6 +14,7 @@ from ase.data import chemical_symbols
 from mlip.config.schema import DataConfig
 from mlip.data.batch import Batch, find_neighbors, join_structures
 from mlip.data.sampling.pieces import Cutter
+from mlip.data.slots import most_neighbors
 from mlip.errors import UserError
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
@@ -85,16 +86,16 @@ class Model:
                 raise UserError(f"structure {index} is a {type(atoms).__name__}; give an ase.Atoms or a list of them")
             self._committee.check_elements(atoms.numbers.tolist(), f"structure {index}")
         sizes = np.array([max(len(atoms), 1) for atoms in listed])
-        most_neighbors, results = np.zeros_like(sizes), []
-        cutter = Cutter(sizes, most_neighbors, DataConfig.max_atoms, self._committee.device.type)
+        device_type, results = self._committee.device.type, []
         # Cut by atoms alone, and again once the neighbours of those few structures are known.
-        for run in cutter.cut(range(len(listed))):
+        for run in Cutter(sizes, np.zeros_like(sizes), DataConfig.max_atoms, device_type).cut(range(len(listed))):
             with _on_structures(run, sizes):
-                lists = dict(zip(run, find_neighbors([listed[n] for n in run], self.cutoff, run[0]), strict=True))
-            most_neighbors[run] = [np.bincount(pairs.ravel()).max(initial=0) for pairs, _ in lists.values()]
-            for piece in cutter.cut(run):
-                with _on_structures(piece, sizes):
-                    batch = join_structures([listed[n] for n in piece], [lists[n] for n in piece])
+                lists = find_neighbors([listed[n] for n in run], self.cutoff, run[0])
+            crowding = np.array([most_neighbors(pairs) for pairs, _ in lists])
+            for piece in Cutter(sizes[run], crowding, DataConfig.max_atoms, device_type).cut(range(len(run))):
+                indices = [run[n] for n in piece]
+                with _on_structures(indices, sizes):
+                    batch = join_structures([listed[n] for n in indices], [lists[n] for n in piece])
                     results += compute(batch.to(self.device))
             for index in run:
                 check_finite(results[index], listed[index], f"structure {index}")

@@ -1,121 +1,88 @@
-"""Energies and their gradient as one compiled graph, for all batch shapes.
-
-torch.compile cannot differentiate twice. So the forward and force passes are first traced into a plain graph,
-whose ordinary backward pass is then the double backward. NequIP does the same (arXiv:2504.16068).
-"""
+"""A potential, from positions to forces and stress, as compiled graphs that hold for all sizes of a batch."""
 
 import copy
-import dataclasses
-import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from mlip.models.potential import Potential
-from mlip.models.terms import Network, Outputs
-from mlip.nn.neighborhood import Neighborhood
-from mlip.nn.paired import PairedNeighborhood, pair_tables
+from mlip.data.batch import Batch
+from mlip.data.padding import padded
+from mlip.models.potential import Potential, Prediction
+from mlip.models.stages import Stages
+from mlip.models.tracing import Backend, Named, trace
+from mlip.nn.paired import PairedNeighborhood
+from mlip.quantities import QUANTITIES
 
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
+# Of the example. These numbers occur nowhere in a model, or tracing would confuse them.
+SIZES = FRAMES, ATOMS, SLOTS, PAIRS = 59, 61, 23, 673
 
 
-class CompiledNetwork:
-    """Stands in for `Network.eager`, but for the descriptors. Make it before the potential is wrapped."""
+class CompiledPotential:
+    """Make it before the potential is wrapped. `units` are as in `Potential.try_compiling`."""
 
-    def __init__(self, potential: Potential, backend: str | Callable[..., Any] = "inductor") -> None:
-        tensors = dict(potential.named_parameters()) | dict(potential.named_buffers())
-        self.fetch = operator.attrgetter(*tensors)  # at each call: FSDP swaps the parameters
-        eager = copy.deepcopy(potential)
-        species, neighborhood = _example(potential)
-        traced = _trace(eager, tensors, (species, neighborhood.edge_vectors, *pair_tables(neighborhood)))
-        options: Any = {"assert_indirect_indexing": False} if backend == "inductor" else None  # the indices are ours
-        self.graph: Callable[..., Any] = torch.compile(traced, backend=backend, fullgraph=True, options=options)
+    def __init__(self, potential: Potential, units: Sequence[nn.Module] = (), backend: Backend = "inductor") -> None:
+        self.backend, self.example = backend, _example(potential)
+        self._precision, batch = potential.precision, self.example
+        eager = copy.deepcopy(potential).train()
+        eager.reference_energies.zero_()  # they would hide a fault in the energies
+        prediction = eager(batch)
+        self.example_prediction = {name: values.detach() for name, values in prediction.items()}
+        expected = _results(prediction, eager)
+        eager.neighborhood_kind = PairedNeighborhood
+        own = dict(eager.named_parameters()) | dict(eager.named_buffers())
 
-        # Inductor can get a graph wrong without a word: torch 2.13 has been seen to read a sum before adding to it.
-        found = _results(self._run(potential, species, neighborhood), potential, neighborhood)
-        expected = _results(_with_gradient(eager, species, neighborhood), eager, neighborhood)
+        def predict(tensors: Named) -> Prediction:
+            return torch.func.functional_call(eager, {name: tensors[name] for name in own}, batch.with_tensors(tensors))
+
+        self._stages = Stages(trace(predict, batch.tensors(), SIZES, own), potential, units, backend)
+        self._stages.install(eager)
+        self.check(_results(self(eager, batch), eager), expected)
+        self._stages.install(potential)
+
+    def __call__(self, potential: Potential, batch: Batch) -> Prediction:
+        return self._stages(potential, batch.tensors())
+
+    def check(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+        """Inductor can get a graph wrong in silence: torch 2.13 has been seen to read a sum before adding to it."""
         floor = 0.01 * expected[0].norm()  # for a gradient that is all rounding
-        tf32 = species.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        tolerance = TOLERANCES["bf16" if tf32 else potential.precision]
+        tf32 = expected[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tolerance = TOLERANCES["bf16" if tf32 else self._precision]
         for ours, theirs in zip(found, expected, strict=True):
             if not (ours - theirs).norm() <= tolerance * (theirs.norm() + floor):
                 raise RuntimeError("the compiled graph does not give the model's energies and gradients")
 
-    def __call__(self, potential: Potential, species: Tensor, neighborhood: Neighborhood) -> Outputs:
-        outputs, vectors = self._run(potential, species, neighborhood), neighborhood.edge_vectors
-        # Zero in value, and with the graph's gradient: the energies can then be differentiated like any term's.
-        change = ((vectors - vectors.detach()) * outputs.pop("gradient")).sum((1, 2))
-        return outputs | {"energies": outputs["energies"] + change}
 
-    def _run(self, potential: Potential, species: Tensor, neighborhood: Neighborhood) -> Outputs:
-        vectors, (slots, pairs) = neighborhood.edge_vectors, pair_tables(neighborhood)
-        if min(len(pairs), *vectors.shape[:2]) < 2:  # the graph holds for sizes from 2
-            return _with_gradient(potential, species, neighborhood)
-        inputs = species, vectors.detach(), slots, pairs
-        for tensor in inputs:
-            for axis in range(max(1, tensor.ndim - 1)):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        return dict(self.graph(*inputs, *self.fetch(potential)))
-
-
-def _with_gradient(potential: Potential, species: Tensor, neighborhood: Neighborhood) -> Outputs:
-    """The network's outputs, and the `gradient` of the energies' sum by edge vector [atoms, slots, 3]."""
-    (network,) = (term for term in potential.spec.terms if isinstance(term, Network))
-    with torch.enable_grad():
-        vectors = neighborhood.edge_vectors.detach().requires_grad_()
-        outputs = network.eager(potential, species, dataclasses.replace(neighborhood, edge_vectors=vectors))
-        (gradient,) = torch.autograd.grad(outputs["energies"].sum(), vectors, create_graph=True)
-    del outputs["descriptors"]
-    return outputs | {"gradient": gradient}
+def _example(potential: Potential) -> Batch:
+    """Padded and on the potential's device, with random values of every quantity. It is no real geometry."""
+    rng, spec = np.random.default_rng(0), potential.spec
+    pairs = [(atom, (atom + step) % ATOMS) for atom in range(ATOMS) for step in range(1, 12)] + [(0, 30), (1, 31)]
+    directions = rng.normal(size=(PAIRS, 3))
+    lengths = rng.uniform(0.45, 1.05, (PAIRS, 1))
+    lengths[::100] = 0.12  # for the repulsion
+    rows = {name: ATOMS if quantity.per_atom else FRAMES for name, quantity in QUANTITIES.items()}
+    batch = Batch.from_arrays(
+        numbers=np.resize(np.array(spec.elements, np.int64), ATOMS),
+        positions=rng.normal(0, 0.01 * spec.cutoff, (ATOMS, 3)),
+        sizes=np.bincount(np.arange(ATOMS) % FRAMES),
+        cell=np.tile(np.eye(3) * spec.cutoff / 100, (FRAMES, 1, 1)),
+        pbc=np.ones((FRAMES, 3), bool),
+        volume=np.full(FRAMES, 10.0),
+        weight=rng.random(FRAMES),
+        edge_index=np.array(pairs).T,
+        shifts=np.rint(100 * lengths * directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.int64),
+        values={name: rng.normal(size=(count, *QUANTITIES[name].shape)) for name, count in rows.items()},
+        has={name: rng.random(FRAMES) < 0.8 for name in QUANTITIES},
+    )
+    batch.frame_of_atom.fill_(1)  # or the pairs would join frames
+    return padded(batch, spec.elements[0]).to(potential.reference_energies.device)
 
 
-def _example(potential: Potential) -> tuple[Tensor, Neighborhood]:
-    """61 atoms, 23 slots and 673 pairs: sizes that occur nowhere in a model, or tracing would confuse them."""
-    atoms, device, cutoff = 61, potential.reference_energies.device, potential.spec.cutoff
-    pairs = [(atom, (atom + step) % atoms) for atom in range(atoms) for step in range(1, 12)] + [(0, 30), (1, 31)]
-    generator = torch.Generator().manual_seed(0)
-    directions = nn.functional.normalize(torch.randn(len(pairs), 3, generator=generator, dtype=torch.float32))
-    vectors = directions * cutoff * (0.45 + 0.6 * torch.rand(len(pairs), 1, generator=generator, dtype=torch.float32))
-    edge_index = torch.tensor(pairs, device=device).T
-    species = torch.arange(atoms, device=device) % len(potential.spec.elements)
-    return species, Neighborhood.from_pairs(edge_index, vectors.to(device, potential.dtype), atoms, cutoff)
-
-
-def _results(outputs: Outputs, potential: Potential, neighborhood: Neighborhood) -> list[Tensor]:
-    """Pair forces, the other outputs, and the gradient of a loss on them all for each trainable parameter."""
-    gradient = outputs.pop("gradient")
-    forces = gradient - neighborhood.flip(gradient)  # a pair's two edges may divide the gradient in any way
-    loss = forces.norm() + sum(values.mean() for values in outputs.values())
+def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:
+    """The outputs, and the gradient of a loss on them all for each trainable parameter."""
+    loss = prediction["forces"].norm() + sum(values.mean() for values in prediction.values())
     trainable = [parameter for parameter in potential.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(loss, trainable) if trainable else ()
-    return [tensor.detach().double() for tensor in (forces, *outputs.values(), *gradients)]
-
-
-def _trace(potential: Potential, tensors: dict[str, Tensor], example: tuple[Tensor, ...]) -> torch.fx.GraphModule:
-    """`potential` is a copy made for this, and its forward is replaced."""
-
-    def forward(species: Tensor, vectors: Tensor, slots: Tensor, pairs: Tensor) -> Outputs:
-        neighborhood = PairedNeighborhood(vectors, slots[..., 0].flatten(), slots[..., 1].flatten(), slots, pairs)
-        return _with_gradient(potential, species, neighborhood)
-
-    def function(*inputs: Tensor) -> Outputs:
-        return torch.func.functional_call(potential, dict(zip(tensors, inputs[4:], strict=True)), inputs[:4])
-
-    vars(potential)["forward"] = forward
-    mode = FakeTensorMode(shape_env=ShapeEnv())
-    inputs = [mode.from_tensor(tensor) for tensor in example]
-    inputs += [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors.values()]
-    traced = make_fx(function, tracing_mode="symbolic")(*inputs)
-    # Autograd detaches the outputs that it saves. Left in, these nodes cut the second derivative, silently.
-    for node in list(traced.graph.nodes):
-        if node.target is torch.ops.aten.detach.default:
-            node.replace_all_uses_with(node.args[0])
-            traced.graph.erase_node(node)
-    traced.graph.eliminate_dead_code()
-    traced.recompile()
-    return traced
+    return [tensor.detach().double() for tensor in (*(prediction[name] for name in sorted(prediction)), *gradients)]

@@ -21,22 +21,33 @@ class Geometry:
     and cells, for a term that reaches beyond the cutoff.
     """
 
-    def __init__(self, batch: Batch, species: Tensor, cutoff: float, dtype: torch.dtype) -> None:
-        self.batch, self.species, self.dtype = batch, species, dtype
+    def __init__(
+        self, batch: Batch, species: Tensor, cutoff: float, dtype: torch.dtype, kind: type[Neighborhood] = Neighborhood
+    ) -> None:
+        # A batch is laid out beforehand for a GPU or a compiled graph. There no size may depend on a computed value.
+        self._has_fixed_sizes = batch.slots is not None
+        self.batch = batch = batch.laid_out()
+        self.species, self.dtype = species, dtype
         first, second = batch.edge_index
         cells = batch.cell.index_select(0, batch.frame_of_atom[first])
         offsets = (batch.shifts[:, None].to(cells.dtype) @ cells)[:, 0]
         # In float64, so that positions far from the origin lose nothing.
         self._vectors = batch.positions.index_select(0, second) - batch.positions.index_select(0, first) + offsets
-        self._edges = Neighborhood.from_pairs(batch.edge_index, self._vectors.to(dtype), len(species), cutoff)
+        if batch.is_padding is not None:
+            self._vectors = self._vectors.masked_fill(batch.is_padding[:, None], cutoff)
+        assert batch.slots is not None and batch.pairs is not None
+        self._edges = kind.from_pairs(self._vectors.to(dtype), batch.slots, batch.pairs, cutoff)
         self.neighborhood = dataclasses.replace(self._edges, edge_vectors=_variable(self._edges.edge_vectors))
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def pairs(self, within: Tensor) -> tuple[Tensor, Tensor]:
-        """`edge_index` [2, found] and vectors [found, 3] of the pairs that are shorter than `within` [pairs]."""
-        (found,) = (torch.linalg.vector_norm(self._vectors, dim=1) < within).nonzero(as_tuple=True)
-        edge_index, vectors = self.batch.edge_index[:, found], _variable(self._vectors[found])
-        if len(found):
+        """`edge_index` [2, found] and vectors [found, 3] of all pairs shorter than `within` [pairs], or of more."""
+        edge_index, vectors = self.batch.edge_index, self._vectors
+        if not self._has_fixed_sizes:
+            (found,) = (torch.linalg.vector_norm(vectors, dim=1) < within).nonzero(as_tuple=True)
+            edge_index, vectors = edge_index[:, found], vectors[found]
+        vectors = _variable(vectors)
+        if vectors.shape[0]:
             self._pairs.append((edge_index, vectors))
         return edge_index, vectors
 
@@ -47,7 +58,7 @@ class Geometry:
 
     def to_atoms(self, edge_index: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """[atoms, ...]: the sum of what each pair gives to its first atom and to its second."""
-        total = first.new_zeros(len(self.species), *first.shape[1:])
+        total = first.new_zeros(self.species.shape[0], *first.shape[1:])
         return total.index_add(0, edge_index.reshape(-1), torch.cat([first, second])).to(self.dtype)
 
     def differentiate(self, energy: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:

@@ -3,13 +3,15 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mlip.data.batch import Batch
+from mlip.errors import first_line
 from mlip.guest import Seeded
 from mlip.models.backbone import Backbone, ModelSpec
 from mlip.models.geometry import Geometry
@@ -17,6 +19,9 @@ from mlip.models.terms import Outputs
 from mlip.nn.layers import mlp_readout
 from mlip.nn.neighborhood import Neighborhood
 from mlip.registry import ARCHITECTURES
+
+if TYPE_CHECKING:
+    from mlip.models.compiled import CompiledPotential
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +47,8 @@ class Potential(nn.Module):
             self.backbone: Backbone = architecture(spec)
             self.readouts = nn.ModuleDict({name: mlp_readout(spec.width, spec.width_ratio) for name in spec.outputs})
         self.to(self.dtype)  # before the buffers that stay in float64
-        self.compiled: Callable[[Potential, Tensor, Neighborhood], Outputs] | None = None
+        self.compiled: CompiledPotential | None = None  # it takes the batches that are padded for it
+        self.neighborhood_kind = Neighborhood
 
         species = torch.full((len(chemical_symbols),), len(spec.elements))
         species[list(spec.elements)] = torch.arange(len(spec.elements))
@@ -50,14 +56,15 @@ class Potential(nn.Module):
         self.register_buffer("reference_energies", torch.zeros(len(spec.elements), dtype=torch.float64))
         self.register_buffer("binding_energies", torch.zeros(len(spec.elements), dtype=torch.float64))
 
-    def try_compiling(self) -> None:
+    def try_compiling(self, units: Sequence[nn.Module] = ()) -> None:
+        """`units` are the modules that FSDP is going to gather one at a time."""
         start = time.monotonic()
         try:
-            from mlip.models.compiled import CompiledNetwork  # slow to import, and it uses torch's private hooks
+            from mlip.models.compiled import CompiledPotential  # slow to import, and it uses torch's private hooks
 
-            self.compiled = CompiledNetwork(self)
+            self.compiled = CompiledPotential(self, units)
         except Exception as error:  # no compiler, or any of the many ways in which compilation fails: eager still works
-            log.warning("not compiling, because it failed: %s", str(error).strip().partition("\n")[0])
+            log.warning("not compiling, because it failed: %s", first_line(error))
         else:
             log.info("Compiled in %.0f s", time.monotonic() - start)
 
@@ -66,6 +73,8 @@ class Potential(nn.Module):
 
         FSDP v1 is exact only because the backward pass for the forces happens in here.
         """
+        if self.compiled and batch.is_padding is not None:
+            return self.compiled(self, batch)
         keep_graph = self.training or batch.positions.requires_grad
         with torch.enable_grad():
             geometry, outputs = self._terms(batch)
@@ -81,7 +90,8 @@ class Potential(nn.Module):
         return self._terms(batch)[1]["descriptors"]
 
     def _terms(self, batch: Batch) -> tuple[Geometry, Outputs]:
-        geometry = Geometry(batch, self.species_of_number[batch.numbers], self.spec.cutoff, self.dtype)
+        species = self.species_of_number[batch.numbers]
+        geometry = Geometry(batch, species, self.spec.cutoff, self.dtype, self.neighborhood_kind)
         outputs: Outputs = {}
         for term in self.spec.terms:
             for name, values in term(self, geometry, outputs).items():

@@ -15,7 +15,6 @@ from torch import Tensor
 from mlip.config.fields import number
 from mlip.errors import UserError
 from mlip.models.geometry import Geometry, constant
-from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope
 from mlip.periodic_table import LAST_ELEMENT
 
@@ -50,15 +49,9 @@ class Network(Term):
     switch_envelope: Envelope = Envelope()
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        # The compiled graph holds one derivative: that of all atoms' energy.
-        if model.compiled and geometry.batch.owned is None and not geometry.batch.positions.requires_grad:
-            return model.compiled(model, geometry.species, geometry.neighborhood)
-        return self.eager(model, geometry.species, geometry.neighborhood)
-
-    def eager(self, model: "Potential", species: Tensor, neighborhood: Neighborhood) -> Outputs:
-        spec, vectors = model.spec, neighborhood.edge_vectors
+        spec, species, vectors = model.spec, geometry.species, geometry.neighborhood.edge_vectors
         with torch.autocast(vectors.device.type, torch.bfloat16, model.precision == "bf16", cache_enabled=False):
-            outputs = model.backbone(species, neighborhood)
+            outputs = model.backbone(species, geometry.neighborhood)
             if not isinstance(outputs, dict) or outputs["energies"].shape != species.shape:  # it would broadcast
                 raise UserError(f"model={spec.arguments.name} must return a dict whose energies have the shape [atoms]")
             outputs |= {name: readout(outputs["descriptors"]) for name, readout in model.readouts.items()}
@@ -111,7 +104,7 @@ class Repulsion(Term):
             return (self.reach * radius_of_atom[edge_index].sum(0)).clamp(max=model.spec.cutoff)
 
         edge_index, vectors = geometry.pairs(within=end(geometry.batch.edge_index))
-        if not len(vectors):
+        if not vectors.shape[0]:
             return {}
         distances, charges = torch.linalg.vector_norm(vectors, dim=1), numbers[edge_index].double()
         reduced = distances * charges.pow(self.charge_exponent).sum(0) / self.screening_length

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 @dataclass(frozen=True)
@@ -16,18 +17,12 @@ class Neighborhood:
     reverse: Tensor  # [atoms * slots], the slot in which that neighbour holds the same edge
 
     @classmethod
-    def from_pairs(cls, edge_index: Tensor, vectors: Tensor, atoms: int, cutoff: float) -> "Neighborhood":
-        """From a half neighbour list: `edge_index` [2, pairs] and `vectors` [pairs, 3]."""
-        centers = edge_index.reshape(-1)
-        counts = torch.bincount(centers, minlength=atoms)
-        slots = int(counts.max()) if len(centers) else 1
-        ordered, order = centers.sort(stable=True)
-        gaps = torch.arange(atoms, device=centers.device) * slots - (counts.cumsum(0) - counts)
-        places = torch.arange(len(centers), device=centers.device) + gaps[ordered]
-        places = torch.empty_like(places).index_copy_(0, order, places)
-        padded = vectors.new_full((atoms * slots, 3), cutoff).index_copy_(0, places, torch.cat([vectors, -vectors]))
-        reverse = torch.arange(atoms * slots, device=centers.device).index_copy_(0, places, places.roll(len(vectors)))
-        return cls(padded.view(atoms, slots, 3), reverse // slots, reverse)
+    def from_pairs(cls, vectors: Tensor, slots: Tensor, pairs: Tensor, cutoff: float) -> "Neighborhood":
+        """From `vectors` [pairs, 3] and the two tables of a batch that is laid out."""
+        neighbors, their_slots, pair, signs = slots.flatten(0, 1).unbind(1)
+        along = F.pad(vectors, (0, 0, 0, 1)).index_select(0, pair)  # with a spare row, in case there is no pair
+        edge_vectors = (along * signs[:, None]).masked_fill(signs[:, None] == 0, cutoff).unflatten(0, slots.shape[:2])
+        return cls(edge_vectors, neighbors.contiguous(), neighbors * slots.shape[1] + their_slots)
 
     def graph(self) -> Any:
         """A torch-geometric `Data`: `edge_index` from each neighbour to its atom, and `edge_vectors` [edges, 3]."""

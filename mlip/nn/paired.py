@@ -17,23 +17,14 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_
 from mlip.nn.neighborhood import Neighborhood
 
 
-def pair_tables(neighborhood: Neighborhood) -> tuple[Tensor, Tensor]:
-    """The `slots` and `pairs` of a `PairedNeighborhood`."""
-    neighbors, reverse = neighborhood.neighbors, neighborhood.reverse
-    atoms, slots = neighborhood.edge_vectors.shape[:2]
-    signs = (reverse - torch.arange(len(reverse), device=reverse.device)).sign()
-    (places,) = (signs > 0).nonzero(as_tuple=True)
-    pair = torch.zeros_like(reverse)
-    pair[places] = pair[reverse[places]] = torch.arange(len(places), device=reverse.device)
-    by_slot = torch.stack([column.view(atoms, slots) for column in (neighbors, reverse % slots, pair, signs)], -1)
-    return by_slot, torch.stack([places // slots, neighbors[places], places % slots], -1)
-
-
 @dataclass(frozen=True)
 class PairedNeighborhood(Neighborhood):
-    # Indices are interleaved because Inductor vectorises along a contiguous axis, and that must be the channels.
-    slots: Tensor  # [atoms, slots, 4]: neighbour, its slot, pair, and sign (1 along the pair, -1 against, 0 unused)
-    pairs: Tensor  # [pairs, 3]: first atom, second atom, and the first one's slot
+    slots: Tensor  # these two as in `Batch`
+    pairs: Tensor
+
+    @classmethod
+    def from_pairs(cls, vectors: Tensor, slots: Tensor, pairs: Tensor, cutoff: float) -> "PairedNeighborhood":
+        return cls(**vars(Neighborhood.from_pairs(vectors, slots, pairs, cutoff)), slots=slots, pairs=pairs)
 
     def of_neighbors(self, values: Tensor) -> Tensor:
         return self.flip(values[:, None].expand(*self.slots.shape[:2], *values.shape[1:]))

@@ -1,4 +1,4 @@
-"""Cut matrices into blocks, and stack the blocks of one shape for one preconditioner."""
+"""Cut matrices into blocks, and stack the blocks of one shape for the preconditioner."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlip.config.schema import OptimizerConfig
 from mlip.errors import UserError
-from mlip.optim.preconditioners import PRECONDITIONERS
+from mlip.optim.preconditioners import PRECONDITIONERS, Preconditioner
 from mlip.parallel.shards import Shard, Slice
 
 MAX_BLOCKS = 100_000  # each is handled by itself in every step and checkpoint
@@ -31,26 +31,35 @@ class BlockedPreconditioner:
                 for columns in _cuts(matrix.shape[1], limit):
                     block = _Block(index, f"{matrix.name}[{rows.start},{columns.start}]", (rows, columns))
                     by_shape[rows.stop - rows.start, columns.stop - columns.start].append(block)
-        self.stacks = [
-            (blocks, PRECONDITIONERS[config.name](config, like.new_empty(len(blocks), *shape)))
-            for shape, blocks in by_shape.items()
-        ]
+        self.stacks = list(by_shape.values())
+        shapes = [(len(blocks), *shape) for shape, blocks in by_shape.items()]
+        self.method = PRECONDITIONERS.get(config.name, Preconditioner)(config, shapes, like)
 
     def updates(self, gradients: Sequence[Tensor], step: int) -> list[Tensor]:
-        updates = [torch.empty_like(gradient) for gradient in gradients]
-        for blocks, preconditioner in self.stacks:
-            stack = torch.stack([gradients[block.matrix][block.region] for block in blocks])
-            for block, update in zip(blocks, preconditioner.update(stack, step), strict=True):
-                updates[block.matrix][block.region] = update
-        return updates
+        if not gradients:
+            return []
+        stacks = [_stacked([gradients[block.matrix][block.region] for block in blocks]) for blocks in self.stacks]
+        updates: dict[int, Tensor] = {}
+        for blocks, stack in zip(self.stacks, self.method.update(stacks, step), strict=True):
+            for block, update in zip(blocks, stack, strict=True):
+                whole = gradients[block.matrix]
+                if update.shape == whole.shape:
+                    updates[block.matrix] = update
+                else:
+                    updates.setdefault(block.matrix, torch.empty_like(whole))[block.region] = update
+        return [updates[index] for index in range(len(gradients))]
 
     def state(self) -> dict[str, Slice]:
         return {
             f"{block.name}/{key}": Slice(tensor[index])
-            for blocks, preconditioner in self.stacks
-            for key, tensor in preconditioner.state.items()
+            for key, tensors in self.method.state.items()
+            for blocks, tensor in zip(self.stacks, tensors, strict=True)
             for index, block in enumerate(blocks)
         }
+
+
+def _stacked(blocks: list[Tensor]) -> Tensor:
+    return torch.stack(blocks) if len(blocks) > 1 else blocks[0].contiguous()[None]
 
 
 def check_blocks(config: OptimizerConfig, matrices: Sequence[Shard]) -> None:

@@ -1,8 +1,11 @@
 """The flow of an optimizer step: matrices go through the distributor and a preconditioner, the rest through AdamW."""
 
+import logging
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from mlip.config.schema import OptimizerConfig
@@ -13,19 +16,18 @@ from mlip.parallel.distributor import Distributor
 from mlip.parallel.shards import Shard, Slice
 from mlip.parallel.strategy import Strategy
 
+log = logging.getLogger(__name__)
+
+Updates = dict[Shard, Tensor]  # at unit learning rate, laid out as the shard is
+
 
 class Optimizer:
     def __init__(self, config: OptimizerConfig, strategy: Strategy, width_ratio: float = 1.0) -> None:
         self.config = config
         self.rates = {shard: learning_rate(shard.role, config, width_ratio) for shard in strategy.trainable}
         self.decays = {shard: decay_rate(shard.role, config) for shard in strategy.trainable}
-        matrices = []
-        self.adam_groups: dict[float, list[Shard]] = defaultdict(list)
-        for shard in strategy.trainable:
-            if is_preconditioned(shard.role, config):
-                matrices.append(shard)
-            elif shard.stop > shard.start:
-                self.adam_groups[self.rates[shard]].append(shard)
+        matrices = [shard for shard in strategy.trainable if is_preconditioned(shard.role, config)]
+        self.adam_groups = _grouped((s for s in strategy.trainable if not is_preconditioned(s.role, config)), self.rates)
         check_blocks(config, matrices)  # of all ranks, so that all refuse together
         adam_shards = [shard for shards in self.adam_groups.values() for shard in shards]
         self.momenta = {shard: torch.zeros_like(shard.value) for shard in adam_shards}
@@ -35,17 +37,33 @@ class Optimizer:
         self.preconditioner = BlockedPreconditioner(config, owned, like=strategy.trainable[0].value)
 
     @torch.no_grad()
-    def step(self, step: int, factor: float = 1.0) -> None:
-        """Take step number `step` (from 1), with every rate multiplied by the schedule's `factor`."""
-        for shard, decay in self.decays.items():
+    def precondition(self, step: int) -> Updates:
+        """The matrices' share of step number `step` (from 1). It changes their state, and no weight."""
+        if not self.distributor:
+            return {}
+        return self.distributor.local_updates(self.preconditioner.updates(self.distributor.gradients(), step))
+
+    @property
+    def failures(self) -> Tensor:
+        """[1], on the device: how many decompositions failed since the last `report`."""
+        return self.preconditioner.method.failures
+
+    def report(self, failures: float) -> None:
+        if failures:
+            log.warning("%d decompositions failed; keeping the previous preconditioner for those blocks", failures)
+            self.failures.zero_()
+
+    @torch.no_grad()
+    def step(self, step: int, factor: float = 1.0, updates: Updates | None = None) -> None:
+        """With every rate multiplied by the schedule's `factor`. `updates` are those of `precondition`, if at hand."""
+        updates = self.precondition(step) if updates is None else updates
+        for decay, shards in _grouped(self.decays, self.decays).items():
             if decay:
-                shard.value.mul_(1 - factor * decay)
+                torch._foreach_mul_([shard.value for shard in shards], 1 - factor * decay)
         for rate, shards in self.adam_groups.items():
             self._adam(shards, rate * factor, step)
-        if self.distributor:
-            updates = self.preconditioner.updates(self.distributor.gradients(), step)
-            for shard, update in self.distributor.local_updates(updates).items():
-                shard.value.sub_(update, alpha=self.rates[shard] * factor)
+        for rate, shards in _grouped(updates, self.rates).items():
+            torch._foreach_add_([s.value for s in shards], [updates[s] for s in shards], alpha=-rate * factor)
 
     def _adam(self, shards: list[Shard], rate: float, step: int) -> None:
         values = [shard.value for shard in shards]
@@ -73,3 +91,12 @@ class Optimizer:
         for key, tensors in (("momentum", self.momenta), ("variance", self.variances)):
             state |= {f"{shard.name}/{key}": Slice(tensor, shard.start) for shard, tensor in tensors.items()}
         return state
+
+
+def _grouped(shards: Iterable[Shard], values: Mapping[Shard, float]) -> dict[float, list[Shard]]:
+    """Those of which this rank holds a part, by their value. A GPU updates such a list in one kernel."""
+    groups = defaultdict(list)
+    for shard in shards:
+        if shard.stop > shard.start:
+            groups[values[shard]].append(shard)
+    return dict(groups)

@@ -1,44 +1,55 @@
-"""The mathematics of SOAP, Shampoo and Muon, on a stack of equally shaped matrices: [blocks, rows, columns].
+"""The mathematics of SOAP, Shampoo and Muon, on stacks of equally shaped matrices: [blocks, rows, columns].
 
-Nothing here knows where a parameter lives. Each returns an update of about the size of Adam's.
+Nothing here knows where a parameter lives, and SOAP and Muon never make the host wait for a GPU. Each returns an update
+of about the size of Adam's. A `_foreach` function does its work for all stacks in one kernel.
 """
 
-import logging
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mlip.config.schema import OptimizerConfig
 
-log = logging.getLogger(__name__)
-
 EPSILON = 1e-8
 # Added to a statistic's eigenvalues, relative to their sum. Without it, rounding picks the directions
 # that no gradient has visited, and the run would depend on the order of a sum.
 DAMPING = 1e-6
+AXES = {"left": 1, "right": 2}
+
+Stacks = Sequence[Tensor]
+Shapes = Sequence[tuple[int, ...]]
 
 
 class Preconditioner:
-    """`state` maps names to tensors whose first axis is the block; they are only ever changed in place."""
+    """`state` has a tensor for each stack under each name. They are only ever changed in place."""
 
-    def __init__(self, config: OptimizerConfig, like: Tensor) -> None:
+    def __init__(self, config: OptimizerConfig, shapes: Shapes, like: Tensor) -> None:
         self.config = config
-        self.state = {"momentum": torch.zeros_like(like)}
+        self.state = {"momentum": [like.new_zeros(shape) for shape in shapes]}
+        self.failures = like.new_zeros(1, dtype=torch.float64)
 
-    def update(self, gradient: Tensor, step: int) -> Tensor:
+    def update(self, gradients: list[Tensor], step: int) -> Stacks:
         """What to subtract from the weights at unit learning rate. Steps count from 1."""
         raise NotImplementedError
+
+    def _momenta(self, gradients: list[Tensor]) -> list[Tensor]:
+        torch._foreach_lerp_(self.state["momentum"], gradients, 1 - self.config.beta1)
+        return self.state["momentum"]
 
 
 class Muon(Preconditioner):
     """Nesterov momentum, orthogonalised by Newton-Schulz (Jordan et al. 2024), scaled as in arXiv:2502.16982."""
 
-    def update(self, gradient: Tensor, step: int) -> Tensor:
-        momentum = self.state["momentum"].lerp_(gradient, 1 - self.config.beta1)
-        rows, columns = gradient.shape[1:]
-        x = gradient.lerp(momentum, self.config.beta1)
+    def update(self, gradients: list[Tensor], step: int) -> Stacks:
+        ahead = torch._foreach_lerp(gradients, self._momenta(gradients), self.config.beta1)
+        return [self._orthogonalised(stack) for stack in ahead]
+
+    def _orthogonalised(self, x: Tensor) -> Tensor:
+        rows, columns = x.shape[1:]
         x = x.mT if rows > columns else x
         x = x / _norms(x).clamp(min=EPSILON)
         for _ in range(5):
@@ -47,50 +58,76 @@ class Muon(Preconditioner):
         return (x.mT if rows > columns else x) * (0.2 * math.sqrt(max(rows, columns)))
 
 
+@dataclass(frozen=True)
+class _Sides:
+    """All left and right sides of one size, which are decomposed together."""
+
+    statistics: Tensor  # [sides, size, size]
+    factors: Tensor  # the same
+    places: dict[tuple[str, int], slice]  # by side and stack
+
+    def damped(self) -> Tensor:
+        """The statistics with unit trace, plus the damping."""
+        trace = self.statistics.diagonal(dim1=1, dim2=2).sum(1).clamp(min=torch.finfo(self.statistics.dtype).tiny)
+        damped = self.statistics / trace[:, None, None]
+        damped.diagonal(dim1=1, dim2=2).add_(DAMPING)
+        return damped
+
+
 class _Kronecker(Preconditioner):
     """Running means of G Gᵀ and Gᵀ G, and a factor derived from each every few steps."""
 
-    def __init__(self, config: OptimizerConfig, like: Tensor) -> None:
-        super().__init__(config, like)
-        self.state["variance"] = torch.zeros_like(like)
-        for side, size in zip(("left", "right"), like.shape[1:], strict=True):
-            self.state[f"{side}_statistic"] = like.new_zeros(len(like), size, size)
-            self.state[side] = torch.eye(size, dtype=like.dtype, device=like.device).repeat(len(like), 1, 1)
+    def __init__(self, config: OptimizerConfig, shapes: Shapes, like: Tensor) -> None:
+        super().__init__(config, shapes, like)
+        self.state["variance"] = [like.new_zeros(shape) for shape in shapes]
+        places: dict[int, dict[tuple[str, int], slice]] = defaultdict(dict)
+        counts: dict[int, int] = defaultdict(int)
+        for stack, shape in enumerate(shapes):
+            for side, size in zip(AXES, shape[1:], strict=True):
+                places[size][side, stack] = slice(counts[size], counts[size] + shape[0])
+                counts[size] += shape[0]
+        self.sides = {}
+        for size, count in counts.items():
+            identities = torch.eye(size, dtype=like.dtype, device=like.device).repeat(count, 1, 1)
+            self.sides[size] = _Sides(torch.zeros_like(identities), identities, places[size])
+        for side, axis in AXES.items():
+            found = [(self.sides[shape[axis]], places[shape[axis]][side, stack]) for stack, shape in enumerate(shapes)]
+            self.state[f"{side}_statistic"] = [sides.statistics[place] for sides, place in found]
+            self.state[side] = [sides.factors[place] for sides, place in found]
 
-    def _observe(self, gradient: Tensor) -> None:
-        beta = self.config.beta2
-        self.state["left_statistic"].baddbmm_(gradient, gradient.mT, beta=beta, alpha=1 - beta)
-        self.state["right_statistic"].baddbmm_(gradient.mT, gradient, beta=beta, alpha=1 - beta)
+    def _observe(self, gradients: Stacks) -> None:
+        beta, state = self.config.beta2, self.state
+        for gradient, left, right in zip(gradients, state["left_statistic"], state["right_statistic"], strict=True):
+            left.baddbmm_(gradient, gradient.mT, beta=beta, alpha=1 - beta)
+            right.baddbmm_(gradient.mT, gradient, beta=beta, alpha=1 - beta)
 
     def _is_due(self, step: int) -> bool:
         return step % self.config.precondition_every == 0 or step < self.config.precondition_every
 
-    def _adam(self, gradient: Tensor, momentum: Tensor, step: int) -> Tensor:
-        variance = self.state["variance"].lerp_(gradient.square(), 1 - self.config.beta2)
+    def _between_factors(self, stacks: Stacks, transposed: bool = False) -> list[Tensor]:
+        triples = zip(self.state["left"], stacks, self.state["right"], strict=True)
+        return [left @ x @ right.mT if transposed else left.mT @ x @ right for left, x, right in triples]
+
+    def _adam(self, gradients: list[Tensor], momenta: list[Tensor], step: int) -> Stacks:
+        torch._foreach_lerp_(self.state["variance"], torch._foreach_mul(gradients, gradients), 1 - self.config.beta2)
         correction = math.sqrt(1 - self.config.beta2**step)
-        scale = correction / (1 - self.config.beta1**step)
-        return variance.sqrt().add_(EPSILON * correction).reciprocal_().mul_(momentum).mul_(scale)
+        updates = torch._foreach_sqrt(self.state["variance"])
+        torch._foreach_add_(updates, EPSILON * correction)
+        torch._foreach_reciprocal_(updates)
+        torch._foreach_mul_(updates, momenta)
+        torch._foreach_mul_(updates, correction / (1 - self.config.beta1**step))
+        return updates
 
-    def _damped(self, side: str) -> Tensor:
-        """The statistic with unit trace, plus the damping."""
-        statistic = self.state[f"{side}_statistic"]
-        trace = statistic.diagonal(dim1=1, dim2=2).sum(1).clamp(min=torch.finfo(statistic.dtype).tiny)
-        damped = statistic / trace[:, None, None]
-        damped.diagonal(dim1=1, dim2=2).add_(DAMPING)
-        return damped
-
-    def _replace(self, side: str, decompose: Callable[[], Tensor]) -> Tensor:
-        """Take the new factor of each block whose decomposition worked. Returns which did: [blocks, 1, 1]."""
-        old = self.state[side]
+    def _replace(self, sides: _Sides, decompose: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
+        """Take the new factor of each side whose decomposition worked. Returns which did not: [sides, 1, 1]."""
         try:
-            new = decompose()
+            new = decompose(matrices)
         except torch.linalg.LinAlgError:
-            new = torch.full_like(old, math.nan)
-        worked = new.sum((1, 2), keepdim=True).isfinite()
-        if not worked.all():
-            log.warning("a decomposition of size %d failed; keeping the previous preconditioner", old.shape[1])
-        old.copy_(new.where(worked, old))
-        return worked
+            new = torch.full_like(matrices, math.nan)
+        failed = (new * 0).sum((1, 2), keepdim=True).isnan()
+        self.failures += failed.sum()
+        torch.where(failed, sides.factors, new, out=sides.factors)
+        return failed
 
 
 class Soap(_Kronecker):
@@ -100,45 +137,61 @@ class Soap(_Kronecker):
     of the first gradient's statistics, most of which are arbitrary.
     """
 
-    def update(self, gradient: Tensor, step: int) -> Tensor:
-        left, right = self.state["left"], self.state["right"]
-        momentum = self.state["momentum"].lerp_(gradient, 1 - self.config.beta1)
-        update = left @ self._adam(left.mT @ gradient @ right, left.mT @ momentum @ right, step) @ right.mT
-        self._observe(gradient)
+    def update(self, gradients: list[Tensor], step: int) -> Stacks:
+        rotated = self._between_factors(gradients), self._between_factors(self._momenta(gradients))
+        updates = self._between_factors(self._adam(*rotated, step), transposed=True)
+        self._observe(gradients)
         if self._is_due(step):
-            self._rotate("left")
-            self._rotate("right")
-        return update
+            orders = {key: order for sides in self.sides.values() for key, order in self._rotate(sides).items()}
+            variances = [
+                variance.gather(1, orders["left", n].mT.expand_as(variance)).gather(2, orders["right", n].expand_as(variance))
+                for n, variance in enumerate(self.state["variance"])
+            ]
+            torch._foreach_copy_(self.state["variance"], variances)
+        return updates
 
-    def _rotate(self, side: str) -> None:
-        basis = self.state[side]
-        product = self._damped(side) @ basis
-        order = (basis * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True)
-        worked = self._replace(side, lambda: torch.linalg.qr(product.gather(2, order.expand_as(product))).Q)
-        variance = self.state["variance"]
-        axis, order = (1, order.mT) if side == "left" else (2, order)
-        variance.copy_(variance.gather(axis, order.expand_as(variance)).where(worked, variance))
+    def _rotate(self, sides: _Sides) -> dict[tuple[str, int], Tensor]:
+        """Returns the new order of the basis vectors [blocks, 1, size], by side and stack."""
+        product = sides.damped() @ sides.factors
+        order = (sides.factors * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True)
+        failed = self._replace(sides, orthonormal_columns, product.gather(2, order.expand_as(product)))
+        order = torch.arange(order.shape[2], device=order.device).where(failed, order)
+        return {key: order[place] for key, place in sides.places.items()}
+
+
+def orthonormal_columns(matrices: Tensor) -> Tensor:
+    """The Q of a QR decomposition, but for the sign of a column.
+
+    CUDA would decompose one matrix after another, so a GPU takes two rounds of Cholesky QR (Fukaya et al. 2014). In
+    float64 that is exact to rounding up to a condition number of 10⁷, and DAMPING keeps it near 10⁶ at most.
+    """
+    if matrices.is_cpu:
+        return torch.linalg.qr(matrices).Q
+    columns = matrices.double()
+    for _ in range(2):
+        factor, status = torch.linalg.cholesky_ex(columns.mT @ columns, upper=True)
+        columns = torch.linalg.solve_triangular(factor, columns, upper=True, left=False)
+    return columns.to(matrices.dtype).masked_fill(status[:, None, None] != 0, math.nan)
 
 
 class Shampoo(_Kronecker):
     """L^(-1/4) M R^(-1/4) (Gupta et al., arXiv:1802.09568), with each block's size grafted from Adam."""
 
-    def update(self, gradient: Tensor, step: int) -> Tensor:
-        momentum = self.state["momentum"].lerp_(gradient, 1 - self.config.beta1)
-        self._observe(gradient)
-        if self._is_due(step):
-            self._invert("left")
-            self._invert("right")
-        direction = self.state["left"] @ momentum @ self.state["right"]
-        tiny = torch.finfo(gradient.dtype).tiny
-        return direction / _norms(direction).clamp(min=tiny) * _norms(self._adam(gradient, momentum, step))
+    def update(self, gradients: list[Tensor], step: int) -> Stacks:
+        momenta = self._momenta(gradients)
+        self._observe(gradients)
+        for sides in self.sides.values() if self._is_due(step) else ():
+            self._replace(sides, _inverse_fourth_root, sides.damped())
+        tiny = torch.finfo(gradients[0].dtype).tiny
+        return [
+            direction / _norms(direction).clamp(min=tiny) * _norms(adam)
+            for direction, adam in zip(self._between_factors(momenta), self._adam(gradients, momenta, step), strict=True)
+        ]
 
-    def _invert(self, side: str) -> None:
-        def inverse_fourth_root() -> Tensor:
-            values, vectors = torch.linalg.eigh(self._damped(side))
-            return vectors * values.clamp(min=DAMPING).pow(-0.25)[:, None] @ vectors.mT
 
-        self._replace(side, inverse_fourth_root)
+def _inverse_fourth_root(matrices: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrices)
+    return vectors * values.clamp(min=DAMPING).pow(-0.25)[:, None] @ vectors.mT
 
 
 def _norms(matrices: Tensor) -> Tensor:

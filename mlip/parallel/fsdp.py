@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from mlip.config.schema import ParallelConfig
 from mlip.data.batch import Batch
@@ -27,17 +28,17 @@ class _Fsdp(Strategy):
         super().__init__(potential, world, config.shard_count(world.size, world.ranks_on_node))
 
     def _mesh(self, replicated: bool) -> DeviceMesh:
+        """Of groups that are made here: those of `init_device_mesh` would have torch's own timeout."""
+        world, kind = self.world, self.world.device.type
         if not replicated:
-            return init_device_mesh(self.world.device.type, (self.world.size,))
-        shape = (self.world.size // self.shard_count, self.shard_count)
-        return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+            return DeviceMesh.from_group(dist.new_group(timeout=world.timeout), kind)
+        ranks = torch.arange(world.size).view(-1, self.shard_count)
+        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), world.timeout)[0] for rows in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
 
-    def _forward(self, batch: Batch) -> Prediction:
-        return self.module(batch)
-
-    def accumulate(self, batch: Batch, loss: Callable[[Prediction, Batch], Tensor]) -> None:
+    def accumulate(self, loss: Tensor) -> None:
         # FSDP averages over ranks. It reduces after every piece, so that gradients stay sharded.
-        (loss(self._forward(batch), batch) * self.world.size).backward()
+        (loss * self.world.size).backward()
 
     def reduce(self, numbers: Tensor) -> Tensor:
         # FSDP has summed the gradients during the backward pass.
@@ -103,7 +104,7 @@ class Fsdp2(_Fsdp):
                 unit.register_forward_pre_hook(self._note_storages)
         return potential, dict(potential.named_parameters())
 
-    def _forward(self, batch: Batch) -> Prediction:
+    def predict(self, batch: Batch) -> Prediction:
         if not self.frees_units:
             with self._held(recurse=True):
                 return self.module(batch)

@@ -1,7 +1,7 @@
 """How the ranks share a model. The base class is one process alone, and DDP on several."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,10 @@ class Strategy:
             for name, shape in shapes.items()
         ]
         self.trainable = [shard for shard in self.shards if shard.parameter.requires_grad]
-        self.copy_group = dist.new_subgroups(shard_count)[0] if 1 < shard_count < world.size else None
+        self._kept: list[Tensor] = []
+        self.copy_group = None
+        if 1 < shard_count < world.size:
+            self.copy_group = dist.new_subgroups(shard_count, timeout=world.timeout)[0]
 
     def _wrap(self, potential: Potential) -> tuple[nn.Module, dict[str, nn.Parameter]]:
         """The module to call, and its parameters by the names that they had before."""
@@ -48,9 +51,22 @@ class Strategy:
         index = rank % self.shard_count
         return self.bounds[name][index], self.bounds[name][index + 1]
 
-    def accumulate(self, batch: Batch, loss: Callable[[Prediction, Batch], Tensor]) -> None:
-        """Add the gradient of `loss`, a term of the sum over all ranks' batches. All ranks call it equally often."""
-        loss(self.module(batch), batch).backward(inputs=[shard.parameter for shard in self.trainable])
+    def predict(self, batch: Batch) -> Prediction:
+        return self.module(batch)
+
+    def accumulate(self, loss: Tensor) -> None:
+        """Add the gradient of `loss`, a term of the sum over all ranks' pieces. All ranks call it equally often."""
+        parameters = [shard.parameter for shard in self.trainable]
+        if self._kept:  # in one kernel, where `backward` takes one for each parameter
+            torch._foreach_add_(self._kept, [part.contiguous() for part in torch.autograd.grad(loss, parameters)])
+        else:
+            loss.backward(inputs=parameters)
+
+    def keep_gradients(self) -> None:
+        """In the same memory from now on, as a CUDA graph needs them. Not under FSDP."""
+        self._kept = [torch.zeros_like(shard.parameter) for shard in self.trainable]
+        for shard, gradient in zip(self.trainable, self._kept, strict=True):
+            shard.parameter.grad = gradient
 
     def reduce(self, numbers: Tensor) -> Tensor:
         """Finish the gradients' sum over ranks, after the last `accumulate` of a step.
@@ -70,10 +86,14 @@ class Strategy:
         norms = torch.stack(torch._foreach_norm([shard.gradient for shard in self.trainable])).double()
         return norms.square().sum(0, keepdim=True)
 
-    def scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_([shard.gradient for shard in self.trainable], factor)
+    def clip_gradients(self, squared_norm: Tensor, limit: float) -> None:
+        gradients = [shard.gradient for shard in self.trainable]
+        torch._foreach_mul_(gradients, (limit / squared_norm.sqrt()).clamp(max=1).to(gradients[0].dtype))
 
     def zero_gradients(self) -> None:
+        if self._kept:
+            torch._foreach_zero_(self._kept)
+            return
         for shard in self.trainable:
             shard.parameter.grad = None
 

@@ -28,6 +28,7 @@ class World:
     size: int = 1
     ranks_on_node: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    timeout: timedelta | None = None  # of a collective. A further group does not inherit it
 
     @property
     def is_main(self) -> bool:
@@ -118,17 +119,18 @@ def _in_group(launch: Launch, chosen: torch.device, timeout: float, watchdog: Wa
     ranks_on_first_node = _check_places(watchdog, chosen) if watchdog else 1
     store = watchdog.ask(lambda _: watchdog.board.connect()) if watchdog else dist.HashStore()
     is_cuda = chosen.type == "cuda"
+    # At its timeout NCCL aborts the process, so the watchdog must have had time to name a silent rank.
+    patience = timedelta(seconds=timeout + (20 if is_cuda else 0))
     dist.init_process_group(
         "nccl" if is_cuda else "gloo",
         store=dist.PrefixStore("group", store),
         rank=launch.rank,
         world_size=launch.size,
-        # At its timeout NCCL aborts the process, so the watchdog must have had time to name a silent rank.
-        timeout=timedelta(seconds=timeout + (20 if is_cuda else 0)),
+        timeout=patience,
         device_id=chosen if is_cuda else None,
     )
     try:
-        yield World(launch.rank, launch.size, ranks_on_first_node, chosen)
+        yield World(launch.rank, launch.size, ranks_on_first_node, chosen, patience)
     except BaseException as error:
         if not watchdog or isinstance(error, StoppedTogether):  # else the others may be inside a collective
             _part(watchdog)

@@ -38,7 +38,7 @@ def run_training(request: Request, structures: Structures | None, is_command: bo
         dataset = training_data(settings, structures, has_peers=watchdog is not None)
         with (
             join(launch, config.trainer.device, timeout, config.parallel.is_fsdp, watchdog) as world,
-            tf32(config.trainer.tf32) if world.device.type == "cuda" else contextlib.nullcontext(),
+            tf32(False) if world.device.type == "cuda" else contextlib.nullcontext(),  # whatever the caller has set
         ):
             shared = {key: value for key, value in dotted(config).items() if key not in _OF_THE_RANK}
             sets = dataset.named() | {"isolated atoms": dataset.isolated}

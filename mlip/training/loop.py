@@ -60,7 +60,7 @@ class Loop:
                     self.monitor.close()
         if steps := progress.step - first_step:
             seconds = progress.seconds - first_seconds
-            waiting = 100 * self.trainer.data_seconds / seconds
+            waiting = 100 * self.trainer.passes.data_seconds / seconds
             log.info("Took %d steps in %.1f s; waiting for data %.1f%%", steps, seconds, waiting)
 
     def _steps(self, stop: StopRequest) -> None:

@@ -1,5 +1,6 @@
 """The loss: sums over the frames at hand, divided by counts over the whole global batch."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,8 @@ from mlip.data.cache.frames import Frames
 from mlip.models.potential import Prediction
 from mlip.quantities import LABELS, QUANTITIES
 from mlip.registry import LOSSES
+
+PieceLoss = Callable[[Prediction, Batch, Tensor], Tensor]  # as `BatchLoss.by_frame`
 
 
 class Loss:
@@ -31,21 +34,23 @@ class Loss:
 
 
 class BatchLoss:
-    """The loss of the global batch `frames`, which is the sum of `by_frame` over all pieces on all ranks."""
+    """The loss of a global batch of `frames`, which is the sum of `by_frame` over all pieces on all ranks."""
 
     def __init__(self, config: LossConfig, frames: Frames) -> None:
+        self.config = config
         self.loss: Loss = LOSSES[config.name](config)
-        self.weights = {}
-        for label in LABELS:
-            count = int(frames.labelled(label.name).sum())
-            # A term without labels stays, so that every parameter gets a gradient. The stress has none of its own.
-            if count or not label.needs_volume:
-                self.weights[label] = config.weight(label.name) / max(1, count)
+        # A term without labels stays, so that every parameter gets a gradient. The stress has none of its own.
+        self.labels = [label for label in LABELS if label.name in frames.labels or not label.needs_volume]
 
-    def by_frame(self, prediction: Prediction, batch: Batch) -> Tensor:
-        """[frames]. Which terms there are depends on the global batch alone, so all ranks run the same graph."""
+    def weights(self, batch: Frames) -> Tensor:
+        """[labels]: the weight of one row in the loss of that global batch."""
+        weights = [self.config.weight(q.name) / max(1, int(batch.labelled(q.name).sum())) for q in self.labels]
+        return torch.tensor(weights, dtype=torch.float64)
+
+    def by_frame(self, prediction: Prediction, batch: Batch, weights: Tensor) -> Tensor:
+        """[frames]. It has the same terms for every batch, so all ranks run the same graph."""
         loss = torch.zeros_like(batch.weight)
-        for label, weight in self.weights.items():
+        for label, weight in zip(self.labels, weights, strict=True):
             if label.name in prediction:
                 reference, labelled = batch.values[label.name], batch.labelled(label)
                 # Masked before and after, so that a penalty that is NaN for a missing label reaches no gradient.

@@ -115,7 +115,7 @@ class Run:
         has_new_elements = self._has_new_elements(model, checkpoint)
         self.source = None  # or every rank would keep a whole model beside its shard
         potential = trainable_potential(model, config, has_new_elements).to(world.device)
-        compile_if_wanted(potential, config, self.schedule)
+        compile_if_wanted(potential, config, self.schedule, world)
         trainer = Trainer(config, potential, dataset.train, self.plan, world)
         if is_command and world.device.type == "cpu":
             (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()

@@ -2,9 +2,7 @@
 
 import math
 import operator
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +11,15 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import Config
-from mlip.data.batch import Batch
+from mlip.data.batch import Batch, send
 from mlip.data.cache.frames import Frames
-from mlip.data.sampling.pieces import Cutter
 from mlip.data.sampling.plan import BatchPlan
 from mlip.errors import TrainingError
 from mlip.evaluation.metrics import METRICS, frame_sums, metrics_of
 from mlip.evaluation.scores import map_pieces
-from mlip.memory import explained, on_frames
+from mlip.memory import explained
 from mlip.models.file import ModelFile
-from mlip.models.potential import Potential, Prediction
+from mlip.models.potential import Potential
 from mlip.nn.lora import merge_adapters
 from mlip.optim.ema import MovingAverage
 from mlip.optim.optimizer import Optimizer
@@ -30,6 +27,7 @@ from mlip.parallel.shards import Slice
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
 from mlip.training.loss import BatchLoss
+from mlip.training.passes import Passes
 
 
 class NonFiniteLoss(TrainingError):
@@ -57,72 +55,36 @@ class Trainer:
             self.strategy = _make_strategy(config, potential.train(), world)
             self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
             self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
-        self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, world.device.type)
-        self.data_seconds = 0.0
-        self._loaded: tuple[list[list[int]], list[Batch]] = [], []
+        self.passes = Passes(config, potential, self.strategy, frames, plan)
 
     def step(
         self, done: int, factor: float, status: Callable[[], tuple[float, bool]] = lambda: (0, False)
     ) -> StepResult:
-        """The step after `done` steps. `status` gives this rank's clock, and whether it was asked to stop."""
+        """The step after `done` steps. `status` gives this rank's clock, and whether it was asked to stop.
+
+        The host waits for its device once, as late as it can: just before the weights change.
+        """
         self.strategy.zero_gradients()
-        indices, upcoming = self.plan.batch(done), self._pieces(self.plan.batch(done + 1))
-        start = time.perf_counter()
-        self.frames.read_ahead([frame for piece in upcoming for frame in piece])
-        self.data_seconds += time.perf_counter() - start
-        mine, losses = self.backward(indices)
-        self._load(upcoming)  # while a GPU is still busy with this step
+        indices, upcoming = self.plan.batch(done), self.passes.pieces(self.plan.batch(done + 1))
+        self.passes.read_ahead(upcoming)
+        mine, losses = self.passes.run(indices)
         seconds, stop = status()
-        # One reduction, and one wait for the device, settles all that the ranks must agree on.
-        numbers = torch.cat([losses.sum(0, keepdim=True), losses.new_tensor([seconds * self.world.is_main, stop])])
+        of_host = send(torch.tensor([seconds * self.world.is_main, stop], dtype=losses.dtype), self.world.device)
         with explained(self._state_too_large):
-            loss, seconds, stops, squared_norm = self.strategy.reduce(numbers).tolist()
-        if not math.isfinite(loss + squared_norm):
-            culprits = [frame for frame, value in zip(mine, losses, strict=True) if not value.isfinite()]
-            self._refuse(done + 1, indices, culprits)
-        if (norm := math.sqrt(squared_norm)) > self.config.trainer.clip_norm:
-            self.strategy.scale_gradients(self.config.trainer.clip_norm / norm)
-        with explained(self._state_too_large):
-            self.optimizer.step(done + 1, factor)
+            # One reduction settles all that the ranks must agree on.
+            numbers = self.strategy.reduce(torch.cat([losses.sum(0, keepdim=True), of_host]))
+            self.strategy.clip_gradients(numbers[-1], self.config.trainer.clip_norm)
+            # A gradient that is not finite spoils the optimizer's state here, but then the run ends without saving it.
+            updates = self.optimizer.precondition(done + 1)
+            self.passes.load(upcoming)  # while a GPU works through all of the above
+            loss, seconds, stops, squared_norm, failures = torch.cat([numbers, self.optimizer.failures]).tolist()
+            if not math.isfinite(loss + squared_norm):
+                culprits = [frame for frame, value in zip(mine, losses.tolist(), strict=True) if not math.isfinite(value)]
+                self._refuse(done + 1, indices, culprits)
+            self.optimizer.report(failures)
+            self.optimizer.step(done + 1, factor, updates)
         self.average.update(done + 1)
         return StepResult(loss, seconds, stops > 0)
-
-    def backward(self, indices: np.ndarray) -> tuple[list[int], Tensor]:
-        """Differentiate the global batch's loss, up to `Strategy.reduce`. Returns this rank's frames and losses."""
-        loss, losses = BatchLoss(self.config.loss, self.frames.select(indices)), []
-
-        def piece_loss(prediction: Prediction, batch: Batch) -> Tensor:
-            by_frame = loss.by_frame(prediction, batch)
-            losses.append(by_frame.detach())
-            return by_frame.sum()
-
-        pieces = self._pieces(indices)
-        for piece, batch in zip(pieces, self._load(pieces), strict=True):
-            with self._on_frames(piece, f"lower data.max_atoms={self.config.data.max_atoms}"):
-                self.strategy.accumulate(batch, piece_loss)
-        return [frame for piece in pieces for frame in piece], torch.cat(losses)
-
-    def _pieces(self, indices: np.ndarray) -> list[list[int]]:
-        """This rank's, of a global batch."""
-        return self.cutter.deal(indices, self.world.size)[self.world.rank]
-
-    def _load(self, pieces: list[list[int]]) -> list[Batch]:
-        """Onto the device. The last ones are kept."""
-        if self._loaded[0] != pieces:
-            device, start = self.world.device, time.perf_counter()
-            indices = [frame for piece in pieces for frame in piece]
-            with self._on_frames(indices, f"lower data.batch_size={self.plan.batch_size}"):
-                loaded = [self.frames.batch(piece) for piece in pieces]
-                if device.type != "cpu":
-                    loaded = [batch.map(lambda x: x.pin_memory().to(device, non_blocking=True)) for batch in loaded]
-            self._loaded = pieces, loaded
-            self.data_seconds += time.perf_counter() - start
-        return self._loaded[1]
-
-    def _on_frames(self, indices: list[int], fewer: str) -> AbstractContextManager[None]:
-        model = self.config.model
-        smaller = f"lower model.width={model.width} or model.cutoff={model.cutoff:g}, or find more memory"
-        return on_frames(indices, self.frames.sizes, self.frames.origin, fewer, smaller)
 
     def _state_too_large(self) -> str:
         sharding = "use more ranks" if self.config.parallel.is_fsdp else "share it among ranks with parallel=fsdp2"
@@ -162,12 +124,13 @@ class Trainer:
         """
         replica = model.potential(self.config.inference_precision, self.world.device)
         loss = BatchLoss(self.config.loss, frames)
+        weights = send(loss.weights(frames), self.world.device)
         total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
         sums, gave_up = total.new_zeros(len(METRICS), 3), False
 
         def of_piece(_: list[int], batch: Batch) -> tuple[Tensor, Tensor]:
             prediction = replica(batch)
-            return loss.by_frame(prediction, batch).sum(), frame_sums(prediction, batch).sum(0)
+            return loss.by_frame(prediction, batch, weights).sum(), frame_sums(prediction, batch).sum(0)
 
         for piece_loss, piece_sums in map_pieces(of_piece, frames, self.world, self.config.data.max_atoms):
             total += piece_loss

@@ -20,7 +20,7 @@ from mlip.config.schema import (
 )
 from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import BatchPlan
-from mlip.models.compiled import CompiledNetwork
+from mlip.models.compiled import CompiledPotential
 from mlip.parallel.launcher import detect_launch
 from mlip.parallel.storage import load_slices, save_slices
 from mlip.parallel.world import join
@@ -122,7 +122,7 @@ def outcome(case, data, world, folder):
     trainer = make_trainer(case, data, world)
     strategy = trainer.strategy
     start = strategy.gather(strategy.shards, [shard.value for shard in strategy.shards])
-    trainer.backward(trainer.plan.batch(0))
+    trainer.passes.run(trainer.plan.batch(0))
     strategy.reduce(torch.zeros(0, device=world.device))
     gradients = strategy.gather(strategy.trainable, [shard.gradient for shard in strategy.trainable])
     for step in range(STEPS):
@@ -146,7 +146,7 @@ def outcome(case, data, world, folder):
 def step_from_saved(case, data, world, state):
     trainer = make_trainer(case, data, world)
     load_slices(state, trainer.state())
-    trainer.backward(trainer.plan.batch(0))
+    trainer.passes.run(trainer.plan.batch(0))
     for step in range(STEPS, STEPS + 3):
         give_gradients(trainer, step)
         trainer.optimizer.step(step + 1)

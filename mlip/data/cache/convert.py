@@ -21,6 +21,7 @@ from mlip.data.readers.fixed import fixed_directions
 from mlip.data.readers.labels import LENGTH_UNITS, Labels, is_label_key, read_labels, unit_names
 from mlip.data.readers.raw import RawFrame, UnfinishedStep
 from mlip.data.readers.sources import Source
+from mlip.data.slots import most_neighbors
 from mlip.errors import UserError
 from mlip.quantities import QUANTITIES
 
@@ -168,7 +169,7 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
         "cell": frame.cell,
         "pbc": frame.pbc,
         "weight": labels.weight,
-        "most_neighbors": np.bincount(pairs.ravel()).max(initial=0),  # a pair counts at both of its ends
+        "most_neighbors": most_neighbors(pairs),
         "shortest": shortest,
         "shortest_ratio": ratio,
         "push": push,

@@ -48,13 +48,19 @@ class Cutter:
 
         All ranks get the same number of pieces, some of them empty, because FSDP communicates in every pass.
         """
+        pieces = [self.cut(share) for share in self.share_out(batch, ranks)]
+        most = max(map(len, pieces))
+        return [of_rank + [[]] * (most - len(of_rank)) for of_rank in pieces]
+
+    def share_out(self, batch: Counts, ranks: int) -> list[list[int]]:
+        """Each rank's frames, the most crowded first."""
         shares: list[list[int]] = [[] for _ in range(ranks)]
-        loads = [0] * ranks
-        costs = self.sizes[batch] * (ATOM_COST + self.most_neighbors[batch])
+        loads, costs = [0] * ranks, self.costs(batch)
         for position in np.argsort(-costs, kind="stable"):
             rank = loads.index(min(loads))
             shares[rank].append(int(batch[position]))
             loads[rank] += int(costs[position])
-        pieces = [self.cut(sorted(share, key=self.most_neighbors.__getitem__, reverse=True)) for share in shares]
-        most = max(map(len, pieces))
-        return [of_rank + [[]] * (most - len(of_rank)) for of_rank in pieces]
+        return [sorted(share, key=self.most_neighbors.__getitem__, reverse=True) for share in shares]
+
+    def costs(self, frames: Counts) -> Counts:
+        return self.sizes[frames] * (ATOM_COST + self.most_neighbors[frames])

@@ -1,0 +1,106 @@
+"""The forward and backward passes of a step: a rank's frames are cut into pieces, sent to its device and run."""
+
+import itertools
+import logging
+import time
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip.config.schema import Config
+from mlip.data.batch import Batch, send
+from mlip.data.cache.frames import Frames
+from mlip.data.padding import padded
+from mlip.data.sampling import shapes
+from mlip.data.sampling.pieces import Cutter, Piece
+from mlip.data.sampling.plan import BatchPlan
+from mlip.guest import tf32
+from mlip.memory import on_frames
+from mlip.models.potential import Potential
+from mlip.parallel.strategy import Strategy
+from mlip.training.compiling import loss_for
+from mlip.training.loss import BatchLoss
+from mlip.training.replay import Replays
+
+log = logging.getLogger(__name__)
+
+
+class Passes:
+    def __init__(
+        self, config: Config, potential: Potential, strategy: Strategy, frames: Frames, plan: BatchPlan
+    ) -> None:
+        self.config, self.potential, self.strategy, self.frames, self.plan = config, potential, strategy, frames, plan
+        self.world, self.loss = strategy.world, BatchLoss(config.loss, frames)
+        with tf32(config.trainer.tf32):  # torch would compile again under another setting
+            self.piece_loss = loss_for(potential, self.loss, frames.masks_fixed)
+        self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, self.world.device.type)
+        self.replays: Replays | None = None
+        self.data_seconds = 0.0
+        self._loaded: tuple[list[Piece], list[Batch]] = [], []
+        if potential.compiled and self.world.device.type == "cuda":
+            if config.parallel.is_fsdp:
+                log.info("No CUDA graphs under FSDP, which moves the weights in every pass")
+            else:
+                self.use_graphs()
+
+    def use_graphs(self) -> None:
+        """From now on, pad the pieces to a few shapes, and replay their passes."""
+        batches = map(self.plan.batch, itertools.count())
+        self.cutter, self.replays = shapes.fitted(self.cutter, batches, self.world.size), Replays()
+        self.strategy.keep_gradients()
+
+    def run(self, indices: np.ndarray) -> tuple[list[int], Tensor]:
+        """Differentiate the global batch's loss, up to `Strategy.reduce`. Returns this rank's frames and losses."""
+        weights = send(self.loss.weights(self.frames.select(indices)), self.world.device)
+        pieces, losses = self.pieces(indices), []
+        fewer = f"lower data.max_atoms={self.config.data.max_atoms}"
+        for piece, batch in zip(pieces, self.load(pieces), strict=True):
+            with self._on_frames(piece, fewer), tf32(self.config.trainer.tf32):
+                losses.append(self._run(piece, batch, weights)[: len(piece)])
+        return [frame for piece in pieces for frame in piece], torch.cat(losses)
+
+    def _run(self, piece: Piece, batch: Batch, weights: Tensor) -> Tensor:
+        if not self.replays or not (shape := self._shape(piece)):
+            return self._pass(batch, weights)
+
+        def of_tensors(tensors: dict[str, Tensor]) -> Tensor:
+            return self._pass(batch.with_tensors(tensors), tensors["loss weights"])
+
+        return self.replays.run(shape, of_tensors, batch.tensors() | {"loss weights": weights})
+
+    def _pass(self, batch: Batch, weights: Tensor) -> Tensor:
+        losses = self.piece_loss(self.strategy.predict(batch), batch, weights)
+        self.strategy.accumulate(losses.sum())
+        return losses.detach()
+
+    def pieces(self, indices: np.ndarray) -> list[Piece]:
+        """This rank's, of a global batch."""
+        return self.cutter.deal(indices, self.world.size)[self.world.rank]
+
+    def read_ahead(self, pieces: list[Piece]) -> None:
+        start = time.perf_counter()
+        self.frames.read_ahead([frame for piece in pieces for frame in piece])
+        self.data_seconds += time.perf_counter() - start
+
+    def load(self, pieces: list[Piece]) -> list[Batch]:
+        """Onto the device, without waiting for it. The last ones are kept."""
+        if self._loaded[0] != pieces:
+            start, indices = time.perf_counter(), [frame for piece in pieces for frame in piece]
+            with self._on_frames(indices, f"lower data.batch_size={self.plan.batch_size}"):
+                self._loaded = pieces, [self._batch(piece).to(self.world.device) for piece in pieces]
+            self.data_seconds += time.perf_counter() - start
+        return self._loaded[1]
+
+    def _batch(self, piece: Piece) -> Batch:
+        batch, shape = self.frames.batch(piece), self._shape(piece)
+        return padded(batch, self.potential.spec.elements[0], shape) if self.potential.compiled or shape else batch
+
+    def _shape(self, piece: Piece) -> shapes.Shape | None:
+        return self.cutter.shape_of(piece) if isinstance(self.cutter, shapes.ShapeCutter) else None
+
+    def _on_frames(self, indices: list[int], fewer: str) -> AbstractContextManager[None]:
+        model = self.config.model
+        smaller = f"lower model.width={model.width} or model.cutoff={model.cutoff:g}, or find more memory"
+        return on_frames(indices, self.frames.sizes, self.frames.origin, fewer, smaller)
