@@ -1,6 +1,9 @@
 """Where an element stands in the periodic table. Models depend on this, so it must never change."""
 
+from collections.abc import Sized
 from typing import NamedTuple
+
+from mlip.errors import UserError
 
 LAST_ELEMENT, GROUPS, PERIODS, F_ELECTRONS = 118, 18, 7, 14
 _NOBLE_GASES = (2, 10, 18, 36, 54, 86, 118)
@@ -20,3 +23,8 @@ def place_of(element: int) -> Place:
     if period >= 6 and from_right <= 3:
         return Place(period, 3, from_left - 3)
     return Place(period, from_right, None)
+
+
+def check_radii(radii: Sized, name: str) -> None:
+    if len(radii) <= LAST_ELEMENT:
+        raise UserError(f"{name} must have a radius for each atomic number from 0 to {LAST_ELEMENT}")

@@ -119,6 +119,7 @@ class TrainerConfig:
     ema_decay: float = number(0.99, least=0, below=1)
     clip_norm: float = number(50.0, above=0)
     patience: int | None = number(None, least=1, most=ENDLESS)
+    best_margin: float = number(0.01, least=0, most=1)
     validate_every: int | None = number(None, least=1, most=ENDLESS)
     checkpoint_every: int | None = number(None, least=1, most=ENDLESS)
     keep_checkpoints: int = number(3, least=1, most=ENDLESS)

@@ -1,4 +1,4 @@
-"""Frames joined into tensors. In the data layer, only this module and padding.py import torch."""
+"""Frames joined into tensors. Reading data needs no torch, so the rest of this layer imports it late."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,8 +36,9 @@ class Batch:
     owned: Tensor | None = None
     masked: Tensor | None = None  # [atoms], or None for none: those whose force is no label
     # From `laid_out`. Indices are interleaved: Inductor vectorises along a contiguous axis, which must be the channels.
-    slots: Tensor | None = None  # [atoms, slots, 4]: neighbour, its slot, pair, sign (1 along, -1 against, 0 unused)
-    pairs: Tensor | None = None  # [pairs, 3]: first atom, second atom, and the first one's slot
+    slots: Tensor | None = None  # [rows, slots, 4]: other end's row and slot, pair, sign (1 along, -1 against, 0)
+    pairs: Tensor | None = None  # [pairs, 3]: first row, second row, and the slot in the first
+    atom_of_row: Tensor | None = None  # [rows], or None where each atom has one row
     is_padding: Tensor | None = None  # [pairs], in a batch that is padded for a compiled model
 
     @classmethod
@@ -71,11 +72,11 @@ class Batch:
         in_order = (tensors[name] for name in self.tensors())
         return self.map(lambda _: next(in_order))
 
-    def laid_out(self, least_slots: int = 1) -> "Batch":
+    def laid_out(self) -> "Batch":
         """With `slots` and `pairs`. A batch that lacks them is on the CPU."""
         if self.slots is not None:
             return self
-        slots, pairs = map(torch.from_numpy, slot_tables(self.edge_index.numpy(), len(self.numbers), least_slots))
+        slots, pairs = map(torch.from_numpy, slot_tables(self.edge_index.numpy(), len(self.numbers)))
         return replace(self, slots=slots, pairs=pairs)
 
     def to(self, device: torch.device | str) -> "Batch":

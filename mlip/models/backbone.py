@@ -58,6 +58,7 @@ class Backbone(nn.Module):
 
     version: ClassVar[int] = 1  # that new models get. Older files come with theirs in `spec.version`
     Arguments: ClassVar[type] = ModelConfig  # what the user may set
+    takes_rows: ClassVar[bool] = False  # see `Neighborhood`. Without it, training on a GPU gets no CUDA graphs
     blocks: nn.ModuleList  # optional: the repeated layers, which are the units of sharding
     readout: nn.Module  # optional: what `finetune=readout` trains
 

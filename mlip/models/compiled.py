@@ -8,23 +8,32 @@ import torch
 from torch import Tensor, nn
 
 from mlip.data.batch import Batch
-from mlip.data.padding import padded
+from mlip.data.padding import Shape, padded
 from mlip.models.potential import Potential, Prediction
 from mlip.models.stages import Stages
 from mlip.models.tracing import Backend, Named, trace
 from mlip.nn.paired import PairedNeighborhood
+from mlip.nn.spherical import DegreeLinear
 from mlip.quantities import QUANTITIES
 
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
 # Of the example. These numbers occur nowhere in a model, or tracing would confuse them.
-SIZES = FRAMES, ATOMS, SLOTS, PAIRS = 59, 61, 23, 673
+FRAMES, ATOMS, SLOTS, PAIRS = 59, 61, 23, 673
+IN_ROWS = Shape(FRAMES, ATOMS, 127, 22)
+SIZES = FRAMES, ATOMS, SLOTS, PAIRS, IN_ROWS.rows, IN_ROWS.slots, IN_ROWS.rows * IN_ROWS.slots // 2
 
 
 class CompiledPotential:
-    """Make it before the potential is wrapped. `units` are as in `Potential.try_compiling`."""
+    """Make it before the potential is wrapped. `units` and `in_rows` are as in `Potential.try_compiling`."""
 
-    def __init__(self, potential: Potential, units: Sequence[nn.Module] = (), backend: Backend = "inductor") -> None:
-        self.backend, self.example = backend, _example(potential)
+    def __init__(
+        self,
+        potential: Potential,
+        units: Sequence[nn.Module] = (),
+        in_rows: bool = False,
+        backend: Backend = "inductor",
+    ) -> None:
+        self.in_rows, self.backend, self.example = in_rows, backend, _example(potential, in_rows)
         self._precision, batch = potential.precision, self.example
         eager = copy.deepcopy(potential).train()
         eager.reference_energies.zero_()  # they would hide a fault in the energies
@@ -32,6 +41,9 @@ class CompiledPotential:
         self.example_prediction = {name: values.detach() for name, values in prediction.items()}
         expected = _results(prediction, eager)
         eager.neighborhood_kind = PairedNeighborhood
+        for module in eager.modules():
+            if isinstance(module, DegreeLinear):
+                module.use_one_product()
         own = dict(eager.named_parameters()) | dict(eager.named_buffers())
 
         def predict(tensors: Named) -> Prediction:
@@ -55,7 +67,7 @@ class CompiledPotential:
                 raise RuntimeError("the compiled graph does not give the model's energies and gradients")
 
 
-def _example(potential: Potential) -> Batch:
+def _example(potential: Potential, in_rows: bool) -> Batch:
     """Padded and on the potential's device, with random values of every quantity. It is no real geometry."""
     rng, spec = np.random.default_rng(0), potential.spec
     pairs = [(atom, (atom + step) % ATOMS) for atom in range(ATOMS) for step in range(1, 12)] + [(0, 30), (1, 31)]
@@ -77,7 +89,7 @@ def _example(potential: Potential) -> Batch:
         has={name: rng.random(FRAMES) < 0.8 for name in QUANTITIES},
     )
     batch.frame_of_atom.fill_(1)  # or the pairs would join frames
-    return padded(batch, spec.elements[0]).to(potential.reference_energies.device)
+    return padded(batch, spec.elements[0], IN_ROWS if in_rows else None).to(potential.reference_energies.device)
 
 
 def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:

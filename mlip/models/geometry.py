@@ -35,8 +35,7 @@ class Geometry:
         self._vectors = batch.positions.index_select(0, second) - batch.positions.index_select(0, first) + offsets
         if batch.is_padding is not None:
             self._vectors = self._vectors.masked_fill(batch.is_padding[:, None], cutoff)
-        assert batch.slots is not None and batch.pairs is not None
-        self._edges = kind.from_pairs(self._vectors.to(dtype), batch.slots, batch.pairs, cutoff)
+        self._edges = kind.of(batch, self._vectors.to(dtype), cutoff)
         self.neighborhood = dataclasses.replace(self._edges, edge_vectors=_variable(self._edges.edge_vectors))
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
@@ -68,8 +67,8 @@ class Geometry:
         gradients = iter(torch.autograd.grad(energy, variables, create_graph=create_graph, materialize_grads=True))
 
         by_edge = next(gradients)
-        forces = (by_edge - self._edges.flip(by_edge)).sum(1)
-        virials = self._edges.edge_vectors.mT @ by_edge
+        forces = self._edges.to_atoms((by_edge - self._edges.flip(by_edge)).sum(1))
+        virials = self._edges.to_atoms(self._edges.edge_vectors.mT @ by_edge)
         for (edge_index, vectors), by_pair in zip(self._pairs, gradients, strict=False):
             half_virial = vectors[:, :, None] * by_pair[:, None] / 2
             forces = forces + self.to_atoms(edge_index, by_pair, -by_pair)

@@ -56,13 +56,13 @@ class Potential(nn.Module):
         self.register_buffer("reference_energies", torch.zeros(len(spec.elements), dtype=torch.float64))
         self.register_buffer("binding_energies", torch.zeros(len(spec.elements), dtype=torch.float64))
 
-    def try_compiling(self, units: Sequence[nn.Module] = ()) -> None:
-        """`units` are the modules that FSDP is going to gather one at a time."""
+    def try_compiling(self, units: Sequence[nn.Module] = (), in_rows: bool = False) -> None:
+        """`units` are the modules that FSDP is going to gather one by one. Batches `in_rows` come with a `Shape`."""
         start = time.monotonic()
         try:
             from mlip.models.compiled import CompiledPotential  # slow to import, and it uses torch's private hooks
 
-            self.compiled = CompiledPotential(self, units)
+            self.compiled = CompiledPotential(self, units, in_rows)
         except Exception as error:  # no compiler, or any of the many ways in which compilation fails: eager still works
             log.warning("not compiling, because it failed: %s", first_line(error))
         else:

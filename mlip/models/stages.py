@@ -20,8 +20,7 @@ class Stages:
         self._results = results_of(traced)
         self._own = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         names = {module: name for name, module in model.named_modules()}
-        # Children come before their parents, and keep their own weights.
-        unit_of = {key: names[unit] for unit in reversed(units) for key, _ in unit.named_parameters(names[unit])}
+        unit_of = {key: names[unit] for unit in units for key, _ in unit.named_parameters(names[unit])}
         self._stages: list[tuple[str, Compiled]] = []
         known: set[fx.Node] = set()
         for unit, nodes in _cut(traced.graph, self._own, unit_of):

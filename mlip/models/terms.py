@@ -16,7 +16,7 @@ from mlip.config.fields import number
 from mlip.errors import UserError
 from mlip.models.geometry import Geometry, constant
 from mlip.nn.radial import Envelope
-from mlip.periodic_table import LAST_ELEMENT
+from mlip.periodic_table import check_radii
 
 if TYPE_CHECKING:
     from mlip.models.potential import Potential
@@ -49,14 +49,15 @@ class Network(Term):
     switch_envelope: Envelope = Envelope()
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        spec, species, vectors = model.spec, geometry.species, geometry.neighborhood.edge_vectors
+        spec, species, neighborhood = model.spec, geometry.species, geometry.neighborhood
+        vectors = neighborhood.edge_vectors
         with torch.autocast(vectors.device.type, torch.bfloat16, model.precision == "bf16", cache_enabled=False):
-            outputs = model.backbone(species, geometry.neighborhood)
+            outputs = model.backbone(species, neighborhood)
             if not isinstance(outputs, dict) or outputs["energies"].shape != species.shape:  # it would broadcast
                 raise UserError(f"model={spec.arguments.name} must return a dict whose energies have the shape [atoms]")
             outputs |= {name: readout(outputs["descriptors"]) for name, readout in model.readouts.items()}
 
-        coordination = self.switch_envelope(vectors.square().sum(-1) / spec.cutoff**2).sum(1)
+        coordination = neighborhood.to_atoms(self.switch_envelope(vectors.square().sum(-1) / spec.cutoff**2).sum(1))
         binding = model.binding_energies[species].to(model.dtype)
         bonded = torch.tanh(self.switch_steepness * coordination).where(binding != 0, 1)
         share_of_limit = torch.tanh(outputs["energies"].to(model.dtype) * (spec.energy_scale / self.energy_limit))
@@ -92,8 +93,7 @@ class Repulsion(Term):
     def __post_init__(self) -> None:
         if not 1 <= len(self.weights) == len(self.rates) <= MAX_EXPONENTIALS:
             raise UserError(f"repulsion.weights and repulsion.rates must have one length, from 1 to {MAX_EXPONENTIALS}")
-        if len(self.radii) <= LAST_ELEMENT:
-            raise UserError(f"repulsion.radii must have a radius for each atomic number from 0 to {LAST_ELEMENT}")
+        check_radii(self.radii, "repulsion.radii")
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
         numbers = geometry.batch.numbers

@@ -16,6 +16,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 Named = dict[str, Tensor]
 Backend = str | Callable[..., Any]
 
+# The indices are ours, and need no check. The other two fuse more operations into each kernel.
+INDUCTOR = {"assert_indirect_indexing": False, "force_pointwise_cat": True, "aggressive_fusion": True}
+
 
 def trace(function: Callable[[Named], Named], example: Named, sizes: Collection[int], fixed: Named) -> fx.GraphModule:
     """Of `function(example | fixed)`. An input has its name in `meta["name"]`.
@@ -72,7 +75,7 @@ class Compiled:
             if node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in outputs))
-        options: Any = {"assert_indirect_indexing": False} if backend == "inductor" else None  # the indices are ours
+        options: Any = INDUCTOR if backend == "inductor" else None
         self._function = torch.compile(fx.GraphModule(traced, graph), backend=backend, fullgraph=True, options=options)
         self._varying = [
             [axis for axis, size in enumerate(node.meta["val"].shape) if not is_concrete_int(size)]

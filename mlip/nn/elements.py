@@ -8,10 +8,9 @@ from ase.data import covalent_radii
 from torch import Tensor, nn
 
 from mlip.config.fields import number
-from mlip.errors import UserError
 from mlip.nn.layers import Linear, Role
 from mlip.nn.radial import GaussianBasis
-from mlip.periodic_table import F_ELECTRONS, GROUPS, LAST_ELEMENT, PERIODS, place_of
+from mlip.periodic_table import F_ELECTRONS, GROUPS, PERIODS, check_radii, place_of
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,7 @@ class ElementBasis:
     free_share: float = number(0.1, least=0, most=10)  # the size of the part that an element learns on its own
 
     def __post_init__(self) -> None:
-        if len(self.radii) <= LAST_ELEMENT:
-            raise UserError(f"elements.radii must have a radius for each atomic number from 0 to {LAST_ELEMENT}")
+        check_radii(self.radii, "elements.radii")
 
     def __call__(self, elements: Sequence[int]) -> Tensor:
         """[elements, functions], of order one."""

@@ -7,22 +7,44 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mlip.data.batch import Batch
+
 
 @dataclass(frozen=True)
 class Neighborhood:
-    """Every atom has as many slots as the most crowded one. Unused slots lie beyond the cutoff."""
+    """An atom has one row of slots, as long as the most crowded atom needs. Unused slots lie beyond the cutoff.
 
-    edge_vectors: Tensor  # [atoms, slots, 3], Å, from the atom to its neighbour
-    neighbors: Tensor  # [atoms * slots], the neighbour's index
-    reverse: Tensor  # [atoms * slots], the slot in which that neighbour holds the same edge
+    An architecture that `takes_rows` may get several shorter rows for an atom. It goes through `to_rows` and `to_atoms`.
+    """
+
+    edge_vectors: Tensor  # [rows, slots, 3], Å, from the atom to its neighbour
+    neighbors: Tensor  # [rows * slots], the row in which the neighbour holds the same edge
+    reverse: Tensor  # [rows * slots], the same as a place among all slots
+    slots: Tensor  # these three as in `Batch`
+    pairs: Tensor
+    atom_of_row: Tensor | None
+    atoms: int
 
     @classmethod
-    def from_pairs(cls, vectors: Tensor, slots: Tensor, pairs: Tensor, cutoff: float) -> "Neighborhood":
-        """From `vectors` [pairs, 3] and the two tables of a batch that is laid out."""
-        neighbors, their_slots, pair, signs = slots.flatten(0, 1).unbind(1)
+    def of(cls, batch: Batch, vectors: Tensor, cutoff: float) -> "Neighborhood":
+        """From a batch that is laid out, and its `vectors` [pairs, 3]."""
+        assert batch.slots is not None and batch.pairs is not None
+        shape = batch.slots.shape[:2]
+        neighbors, their_slots, pair, signs = batch.slots.flatten(0, 1).unbind(1)
         along = F.pad(vectors, (0, 0, 0, 1)).index_select(0, pair)  # with a spare row, in case there is no pair
-        edge_vectors = (along * signs[:, None]).masked_fill(signs[:, None] == 0, cutoff).unflatten(0, slots.shape[:2])
-        return cls(edge_vectors, neighbors.contiguous(), neighbors * slots.shape[1] + their_slots)
+        edge_vectors = (along * signs[:, None]).masked_fill(signs[:, None] == 0, cutoff).unflatten(0, shape)
+        tables = batch.slots, batch.pairs, batch.atom_of_row, batch.numbers.shape[0]
+        return cls(edge_vectors, neighbors.contiguous(), neighbors * shape[1] + their_slots, *tables)
+
+    def to_rows(self, values: Tensor) -> Tensor:
+        """[atoms, ...] to [rows, ...]."""
+        return values if self.atom_of_row is None else values.index_select(0, self.atom_of_row)
+
+    def to_atoms(self, values: Tensor) -> Tensor:
+        """[rows, ...] to [atoms, ...]: the sum of each atom's."""
+        if self.atom_of_row is None:
+            return values
+        return values.new_zeros(self.atoms, *values.shape[1:]).index_add(0, self.atom_of_row, values)
 
     def graph(self) -> Any:
         """A torch-geometric `Data`: `edge_index` from each neighbour to its atom, and `edge_vectors` [edges, 3]."""
@@ -33,15 +55,15 @@ class Neighborhood:
         return Data(edge_index=edge_index, edge_vectors=self.edge_vectors.flatten(0, 1), num_nodes=atoms)
 
     def of_neighbors(self, values: Tensor) -> Tensor:
-        """[atoms, ...] to [atoms, slots, ...]: each neighbour's value."""
-        return values.index_select(0, self.neighbors).unflatten(0, self.edge_vectors.shape[:2])
+        """[atoms, ...] to [rows, slots, ...]: each neighbour's value."""
+        return self.to_rows(values).index_select(0, self.neighbors).unflatten(0, self.edge_vectors.shape[:2])
 
     def flip(self, values: Tensor) -> Tensor:
-        """[atoms, slots, ...]: hand each edge's value to the atom at its other end."""
+        """[rows, slots, ...]: hand each edge's value to the atom at its other end."""
         return _Flip.apply(values, self.reverse)
 
     def per_pair(self, values: Tensor) -> Tensor:
-        """[atoms, slots, channels] to the layout of a convolution's filters. Here that is the same; see paired.py."""
+        """[rows, slots, channels] to the layout of a convolution's filters. Here that is the same; see paired.py."""
         return values
 
     def convolve(self, filters: Tensor, values: Tensor) -> Tensor:
@@ -49,11 +71,11 @@ class Neighborhood:
 
         `filters` are as `per_pair` lays them out, the same from both ends of a pair, and zero beyond the cutoff.
         """
-        return (filters[:, :, None] * self.of_neighbors(values)).sum(1)
+        return self.to_atoms((filters[:, :, None] * self.of_neighbors(values)).sum(1))
 
     def convolve_along(self, directions: Tensor, filters: Tensor, values: Tensor) -> Tensor:
         """The same for `values` [atoms, channels], each times its edge's direction: [atoms, 3, channels]."""
-        return directions.mT @ (filters * self.of_neighbors(values))
+        return self.to_atoms(directions.mT @ (filters * self.of_neighbors(values)))
 
 
 class _Flip(torch.autograd.Function):

@@ -6,7 +6,6 @@ into one loop, at any order of derivative. Uncompiled they would be slower than 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,17 +16,9 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_
 from mlip.nn.neighborhood import Neighborhood
 
 
-@dataclass(frozen=True)
 class PairedNeighborhood(Neighborhood):
-    slots: Tensor  # these two as in `Batch`
-    pairs: Tensor
-
-    @classmethod
-    def from_pairs(cls, vectors: Tensor, slots: Tensor, pairs: Tensor, cutoff: float) -> "PairedNeighborhood":
-        return cls(**vars(Neighborhood.from_pairs(vectors, slots, pairs, cutoff)), slots=slots, pairs=pairs)
-
     def of_neighbors(self, values: Tensor) -> Tensor:
-        return self.flip(values[:, None].expand(*self.slots.shape[:2], *values.shape[1:]))
+        return self.flip(self.to_rows(values)[:, None].expand(*self.slots.shape[:2], *values.shape[1:]))
 
     def flip(self, values: Tensor) -> Tensor:
         return _move(_FLIP, values, self.slots, self.pairs)
@@ -36,11 +27,11 @@ class PairedNeighborhood(Neighborhood):
         return _move(_TO_PAIRS, values, self.slots, self.pairs)
 
     def convolve(self, filters: Tensor, values: Tensor) -> Tensor:
-        return _derivative(_RECEIVERS, [values, filters[:, None]], self.slots, self.pairs)
+        return self.to_atoms(_derivative(_RECEIVERS, [self.to_rows(values), filters[:, None]], self.slots, self.pairs))
 
     def convolve_along(self, directions: Tensor, filters: Tensor, values: Tensor) -> Tensor:
-        factors = [values[:, None], filters[:, None], directions[..., None]]
-        return _derivative(_RECEIVERS, factors, self.slots, self.pairs)
+        factors = [self.to_rows(values)[:, None], filters[:, None], directions[..., None]]
+        return self.to_atoms(_derivative(_RECEIVERS, factors, self.slots, self.pairs))
 
 
 def _operator(function: Callable[..., Tensor]) -> Any:

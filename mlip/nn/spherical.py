@@ -89,8 +89,17 @@ class DegreeLinear(nn.Module):
     def __init__(self, inputs: int, outputs: int, max_l: int) -> None:
         super().__init__()
         self.degrees = nn.ModuleList(Linear(inputs, outputs) for _ in range(max_l + 1))
+        self.membership: Tensor | None = None  # [components, degrees, 1, 1]
+
+    def use_one_product(self) -> None:
+        """With a matrix for each component. Compiled, that saves a quarter of the default model's kernels."""
+        if not any(hasattr(linear, "adapter") for linear in self.degrees):  # LoRA acts in the layers' own forward
+            is_member = torch.from_numpy(_constants(len(self.degrees) - 1)["by_degree"] > 0)
+            self.membership = is_member.T[..., None, None].to(next(self.parameters()))
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.membership is not None:
+            return features @ (self.membership * torch.stack([*self.parameters()])).sum(1).mT
         components, atoms = features.shape[:2]
         rows = features.flatten(0, 1).split([(2 * degree + 1) * atoms for degree in range(len(self.degrees))])
         mixed = torch.cat([linear(part) for linear, part in zip(self.degrees, rows, strict=True)])

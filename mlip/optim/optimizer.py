@@ -27,7 +27,9 @@ class Optimizer:
         self.rates = {shard: learning_rate(shard.role, config, width_ratio) for shard in strategy.trainable}
         self.decays = {shard: decay_rate(shard.role, config) for shard in strategy.trainable}
         matrices = [shard for shard in strategy.trainable if is_preconditioned(shard.role, config)]
-        self.adam_groups = _grouped((s for s in strategy.trainable if not is_preconditioned(s.role, config)), self.rates)
+        self.adam_groups = _grouped(
+            (s for s in strategy.trainable if not is_preconditioned(s.role, config)), self.rates
+        )
         check_blocks(config, matrices)  # of all ranks, so that all refuse together
         adam_shards = [shard for shards in self.adam_groups.values() for shard in shards]
         self.momenta = {shard: torch.zeros_like(shard.value) for shard in adam_shards}

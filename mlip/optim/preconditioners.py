@@ -144,7 +144,9 @@ class Soap(_Kronecker):
         if self._is_due(step):
             orders = {key: order for sides in self.sides.values() for key, order in self._rotate(sides).items()}
             variances = [
-                variance.gather(1, orders["left", n].mT.expand_as(variance)).gather(2, orders["right", n].expand_as(variance))
+                variance.gather(1, orders["left", n].mT.expand_as(variance)).gather(
+                    2, orders["right", n].expand_as(variance)
+                )
                 for n, variance in enumerate(self.state["variance"])
             ]
             torch._foreach_copy_(self.state["variance"], variances)
@@ -185,7 +187,9 @@ class Shampoo(_Kronecker):
         tiny = torch.finfo(gradients[0].dtype).tiny
         return [
             direction / _norms(direction).clamp(min=tiny) * _norms(adam)
-            for direction, adam in zip(self._between_factors(momenta), self._adam(gradients, momenta, step), strict=True)
+            for direction, adam in zip(
+                self._between_factors(momenta), self._adam(gradients, momenta, step), strict=True
+            )
         ]
 
 

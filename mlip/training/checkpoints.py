@@ -36,9 +36,9 @@ class Progress:
     seconds: float = 0.0
     loss_sum: float = 0.0  # of the training steps since the last validation
     validated_step: int = 0
-    best_step: int = 0
-    best_loss: float | None = None
-    validations_since_best: int = 0
+    best_step: int = 0  # of the model that is kept, whose loss is within trainer.best_margin of the lowest
+    best_loss: float | None = None  # the lowest
+    validations_since_best: int = 0  # since the lowest
 
 
 @dataclass(frozen=True)

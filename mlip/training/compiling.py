@@ -24,15 +24,15 @@ def compile_if_wanted(potential: Potential, config: Config, schedule: Schedule, 
         return
     units: list[nn.Module] = []
     if config.parallel.is_fsdp:
-        if config.finetune != "full" or config.precision == "bf16":
-            log.warning("not compiling: under FSDP that needs finetune=full and no bf16")
+        if config.parallel.wrap == "size" or config.finetune != "full" or config.precision == "bf16":
+            log.warning("not compiling: under FSDP that needs parallel.wrap=block or root, finetune=full and no bf16")
             return
         from mlip.parallel.fsdp import sharding_units  # slow to import
 
         units = sharding_units(potential, config.parallel)
     log.info("Compiling, which takes minutes the first time; trainer.compile=false skips it")
     with tf32(config.trainer.tf32):
-        potential.try_compiling(units)
+        potential.try_compiling(units, in_rows=world.device.type == "cuda" and potential.backbone.takes_rows)
     # A compiled rank cuts its pieces, and calls FSDP's units, in another way than an uncompiled one.
     compiled = world.gather(potential.compiled is not None)
     if potential.compiled and not all(compiled):

@@ -120,8 +120,12 @@ class Loop:
         } | {f"valid_{name}": value for name, value in metrics.items()}
         progress.loss_sum, progress.validated_step = 0.0, progress.step
         progress.validations_since_best += 1
-        if is_best := metrics["loss"] < (float("inf") if progress.best_loss is None else progress.best_loss):
-            progress.best_loss, progress.best_step, progress.validations_since_best = metrics["loss"], progress.step, 0
+        lowest = float("inf") if progress.best_loss is None else progress.best_loss
+        if metrics["loss"] < lowest:
+            progress.best_loss, progress.validations_since_best = metrics["loss"], 0
+        # Once the loss is flat, its lowest point is chance, while energies still gain from the falling rate.
+        if is_best := metrics["loss"] < max(lowest, lowest * (1 + self.trainer.config.trainer.best_margin)):
+            progress.best_step = progress.step
             self._keep(model)
         if self.monitor:
             self.folder.confirm()

@@ -1,6 +1,5 @@
 """The forward and backward passes of a step: a rank's frames are cut into pieces, sent to its device and run."""
 
-import itertools
 import logging
 import time
 from contextlib import AbstractContextManager
@@ -13,9 +12,9 @@ from mlip.config.schema import Config
 from mlip.data.batch import Batch, send
 from mlip.data.cache.frames import Frames
 from mlip.data.padding import padded
-from mlip.data.sampling import shapes
 from mlip.data.sampling.pieces import Cutter, Piece
 from mlip.data.sampling.plan import BatchPlan
+from mlip.data.sampling.shapes import Shapes
 from mlip.guest import tf32
 from mlip.memory import on_frames
 from mlip.models.potential import Potential
@@ -36,19 +35,26 @@ class Passes:
         with tf32(config.trainer.tf32):  # torch would compile again under another setting
             self.piece_loss = loss_for(potential, self.loss, frames.masks_fixed)
         self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, self.world.device.type)
+        self.shapes: Shapes | None = None
         self.replays: Replays | None = None
         self.data_seconds = 0.0
         self._loaded: tuple[list[Piece], list[Batch]] = [], []
+        if potential.compiled and potential.compiled.in_rows:
+            self.use_shapes()
         if potential.compiled and self.world.device.type == "cuda":
             if config.parallel.is_fsdp:
                 log.info("No CUDA graphs under FSDP, which moves the weights in every pass")
+            elif not self.shapes:
+                log.info("No CUDA graphs for model=%s, which needs each atom's edges in one row", config.model.name)
             else:
                 self.use_graphs()
 
+    def use_shapes(self) -> None:
+        self.shapes = Shapes.of(self.frames, self.plan.batch_size, self.world.size)
+        self.cutter = self.shapes.cutter(self.frames, self.config.data.max_atoms)
+
     def use_graphs(self) -> None:
-        """From now on, pad the pieces to a few shapes, and replay their passes."""
-        batches = map(self.plan.batch, itertools.count())
-        self.cutter, self.replays = shapes.fitted(self.cutter, batches, self.world.size), Replays()
+        self.replays = Replays()
         self.strategy.keep_gradients()
 
     def run(self, indices: np.ndarray) -> tuple[list[int], Tensor]:
@@ -58,17 +64,16 @@ class Passes:
         fewer = f"lower data.max_atoms={self.config.data.max_atoms}"
         for piece, batch in zip(pieces, self.load(pieces), strict=True):
             with self._on_frames(piece, fewer), tf32(self.config.trainer.tf32):
-                losses.append(self._run(piece, batch, weights)[: len(piece)])
+                losses.append(self._run(batch, weights)[: len(piece)])
         return [frame for piece in pieces for frame in piece], torch.cat(losses)
 
-    def _run(self, piece: Piece, batch: Batch, weights: Tensor) -> Tensor:
-        if not self.replays or not (shape := self._shape(piece)):
-            return self._pass(batch, weights)
-
+    def _run(self, batch: Batch, weights: Tensor) -> Tensor:
         def of_tensors(tensors: dict[str, Tensor]) -> Tensor:
             return self._pass(batch.with_tensors(tensors), tensors["loss weights"])
 
-        return self.replays.run(shape, of_tensors, batch.tensors() | {"loss weights": weights})
+        if self.replays:
+            return self.replays.run(of_tensors, batch.tensors() | {"loss weights": weights})
+        return self._pass(batch, weights)
 
     def _pass(self, batch: Batch, weights: Tensor) -> Tensor:
         losses = self.piece_loss(self.strategy.predict(batch), batch, weights)
@@ -77,7 +82,10 @@ class Passes:
 
     def pieces(self, indices: np.ndarray) -> list[Piece]:
         """This rank's, of a global batch."""
-        return self.cutter.deal(indices, self.world.size)[self.world.rank]
+        if self.config.parallel.is_fsdp:
+            return self.cutter.deal(indices, self.world.size)[self.world.rank]
+        # A rank with no frame still needs one pass, for its gradients of zero.
+        return self.cutter.cut(self.cutter.share_out(indices, self.world.size)[self.world.rank]) or [[]]
 
     def read_ahead(self, pieces: list[Piece]) -> None:
         start = time.perf_counter()
@@ -94,11 +102,10 @@ class Passes:
         return self._loaded[1]
 
     def _batch(self, piece: Piece) -> Batch:
-        batch, shape = self.frames.batch(piece), self._shape(piece)
-        return padded(batch, self.potential.spec.elements[0], shape) if self.potential.compiled or shape else batch
-
-    def _shape(self, piece: Piece) -> shapes.Shape | None:
-        return self.cutter.shape_of(piece) if isinstance(self.cutter, shapes.ShapeCutter) else None
+        batch, element = self.frames.batch(piece), self.potential.spec.elements[0]
+        if self.shapes:
+            return padded(batch, element, self.shapes.holding(batch))
+        return padded(batch, element) if self.potential.compiled else batch
 
     def _on_frames(self, indices: list[int], fewer: str) -> AbstractContextManager[None]:
         model = self.config.model

@@ -38,7 +38,7 @@ _FIXED = (
 # Those that it may change, with another result. The rest do not bear on it, or only through the data's fingerprint.
 _REMARKED = (
     *("optimizer.", *BUDGET, "trainer.warmup", "trainer.ema_decay", "trainer.clip_norm", "trainer.patience"),
-    *("trainer.validate_every", "trainer.precision", "trainer.tf32", "parallel.mixed_precision"),
+    *("trainer.best_margin", "trainer.validate_every", "trainer.precision", "trainer.tf32", "parallel.mixed_precision"),
 )
 
 
@@ -85,7 +85,8 @@ class Record:
 
     def whole_settings(self) -> dict[str, Any]:
         """The run did not train on labels that were declared after it began, nor use keys that came later."""
-        return {f"loss.{label.name}": 0.0 for label in LABELS} | _SELECTION | self.settings
+        unweighted = {f"loss.{label.name}": 0.0 for label in LABELS}
+        return unweighted | _SELECTION | {"trainer.best_margin": 0.0} | self.settings
 
     def check_resume(self, new: "Record", dataset: Dataset, folder: Path) -> list[str]:
         """Refuse `new` if it is another run. Returns the changes that are allowed, but bear on the result."""

@@ -33,8 +33,9 @@ class Replays:
         self._pool = torch.cuda.graph_pool_handle()
         self._has_failed = False
 
-    def run(self, shape: Hashable, function: Pass, inputs: Named) -> Tensor:
-        """`function(inputs)`, which must do the same for the same `shape`."""
+    def run(self, function: Pass, inputs: Named) -> Tensor:
+        """`function(inputs)`, which must be the same function each time."""
+        shape = tuple(tensor.shape for tensor in inputs.values())
         if recording := self._recordings.get(shape):
             for dtype in {tensor.dtype for tensor in inputs.values()}:  # a list of one dtype is one kernel
                 names = [name for name, tensor in inputs.items() if tensor.dtype == dtype]

@@ -79,7 +79,9 @@ class Trainer:
             self.passes.load(upcoming)  # while a GPU works through all of the above
             loss, seconds, stops, squared_norm, failures = torch.cat([numbers, self.optimizer.failures]).tolist()
             if not math.isfinite(loss + squared_norm):
-                culprits = [frame for frame, value in zip(mine, losses.tolist(), strict=True) if not math.isfinite(value)]
+                culprits = [
+                    frame for frame, value in zip(mine, losses.tolist(), strict=True) if not math.isfinite(value)
+                ]
                 self._refuse(done + 1, indices, culprits)
             self.optimizer.report(failures)
             self.optimizer.step(done + 1, factor, updates)

@@ -13,7 +13,10 @@ def gradients(potential, structures, shape=None):
     potential.zero_grad()
     batch = build_batch(structures, CUTOFF)
     result = potential(padded(batch, 1, shape) if potential.compiled else batch)
-    result = {name: values[: len(batch.values.get(name, batch.numbers if name == "forces" else batch.sizes))] for name, values in result.items()}
+    result = {
+        name: values[: len(batch.values.get(name, batch.numbers if name == "forces" else batch.sizes))]
+        for name, values in result.items()
+    }
     (result["energy"].sum() + result["forces"].square().sum() + result["stress"].square().sum()).backward()
     return {"forces": result["forces"].detach()} | {name: tensor.grad for name, tensor in potential.named_parameters()}
 

@@ -47,7 +47,7 @@ def test_the_shipped_data_trains_from_any_folder(tmp_path, monkeypatch, capsys):
         "",
         "model=painn optimizer=muon",
         "model=schnet optimizer=shampoo",
-        pytest.param("optimizer=adamw trainer.precision=bf16", marks=pytest.mark.slow),
+        pytest.param("optimizer=adamw trainer.precision=bf16 trainer.max_steps=300", marks=pytest.mark.slow),
     ],
 )
 def test_energy_forces_and_stress_are_learned(choice, tmp_path):
@@ -55,7 +55,7 @@ def test_energy_forces_and_stress_are_learned(choice, tmp_path):
     assert train(ROOT / "data/copper_gold", tmp_path, *settings) == 0
     first, *_, last = rows(tmp_path)
     for column in ("valid_energy_rmse", "valid_forces_rmse", "valid_stress_rmse"):
-        assert float(last[column]) < (0.7 if "bf16" in choice else 0.6) * float(first[column])
+        assert float(last[column]) < 0.6 * float(first[column])
 
 
 def test_a_terminal_gets_a_bar_with_errors_and_time_left(small_data, tmp_path, monkeypatch):

@@ -55,12 +55,26 @@ class Cutter:
     def share_out(self, batch: Counts, ranks: int) -> list[list[int]]:
         """Each rank's frames, the most crowded first."""
         shares: list[list[int]] = [[] for _ in range(ranks)]
-        loads, costs = [0] * ranks, self.costs(batch)
+        loads = [0] * ranks
+        costs = self.sizes[batch] * (ATOM_COST + self.most_neighbors[batch])
         for position in np.argsort(-costs, kind="stable"):
             rank = loads.index(min(loads))
             shares[rank].append(int(batch[position]))
             loads[rank] += int(costs[position])
         return [sorted(share, key=self.most_neighbors.__getitem__, reverse=True) for share in shares]
 
-    def costs(self, frames: Counts) -> Counts:
-        return self.sizes[frames] * (ATOM_COST + self.most_neighbors[frames])
+
+class RowCutter(Cutter):
+    """For batches whose atoms take as many rows as they need. `most_neighbors` then holds an atom's mean slots."""
+
+    def cut(self, frames: Iterable[int]) -> list[Piece]:
+        pieces: list[Piece] = []
+        atoms = slots = 0
+        for frame in frames:
+            size, needed = int(self.sizes[frame]), int(self.sizes[frame] * self.most_neighbors[frame])
+            atoms, slots = atoms + size, slots + needed
+            if not pieces or atoms > self.max_atoms or slots > self.max_atoms * SLOTS_PER_ATOM:
+                pieces.append([])
+                atoms, slots = size, needed
+            pieces[-1].append(int(frame))
+        return pieces

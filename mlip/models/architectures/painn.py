@@ -48,6 +48,8 @@ class Block(nn.Module):
 
 
 class PaiNN(Backbone):
+    takes_rows = True
+
     @dataclass(frozen=True)
     class Arguments(ModelConfig):
         name: str = "painn"

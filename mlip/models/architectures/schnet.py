@@ -21,12 +21,14 @@ class Block(nn.Module):
         self.update = mlp(spec.width, spec.width, spec.width)
 
     def forward(self, scalars: Tensor, basis: Tensor, weights: Tensor, neighborhood: Neighborhood) -> Tensor:
-        """scalars: [atoms, width]; weights: [atoms, 1, slots]."""
+        """scalars: [atoms, width]; weights: [rows, 1, slots]."""
         messages = self.filter(basis) * neighborhood.of_neighbors(self.source(scalars))
-        return scalars + self.update((weights @ messages)[:, 0])
+        return scalars + self.update(neighborhood.to_atoms((weights @ messages)[:, 0]))
 
 
 class SchNet(Backbone):
+    takes_rows = True
+
     @dataclass(frozen=True)
     class Arguments(ModelConfig):
         name: str = "schnet"

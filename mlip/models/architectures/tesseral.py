@@ -36,7 +36,7 @@ class ElementMessages(nn.Module):
     def forward(self, scalars: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
         sender, receiver = self.source(scalars).chunk(2, -1)
         edges = self.radial(radial) * neighborhood.of_neighbors(sender)
-        return (harmonics.mT @ edges).transpose(0, 1) * (1 + self.branch_scale * receiver)
+        return neighborhood.to_atoms(harmonics.mT @ edges).transpose(0, 1) * (1 + self.branch_scale * receiver)
 
 
 class FeatureMessages(nn.Module):
@@ -51,8 +51,8 @@ class FeatureMessages(nn.Module):
         self.vector_radial = Linear(radial_width, width, Role.INPUT)
 
     def forward(self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
-        along_edges = neighborhood.flip(harmonics @ self.source(features).transpose(0, 1))
-        expanded = (harmonics.mT @ (self.radial(radial) * along_edges)).transpose(0, 1)
+        along_edges = neighborhood.flip(harmonics @ neighborhood.to_rows(self.source(features).transpose(0, 1)))
+        expanded = neighborhood.to_atoms(harmonics.mT @ (self.radial(radial) * along_edges)).transpose(0, 1)
         # Whole vectors travel too: their part across the edge is what tells a torsion angle.
         filters = self.vector_radial(neighborhood.per_pair(radial))
         vectors = neighborhood.convolve(filters, self.vector_source(features[1:4].transpose(0, 1))).transpose(0, 1)
@@ -78,7 +78,7 @@ class Block(nn.Module):
     def forward(
         self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood, damping: Tensor | None
     ) -> Tensor:
-        """harmonics: [atoms, slots, components]; radial: [atoms, slots, radial width]; damping: [atoms, 1]."""
+        """harmonics: [rows, slots, components]; radial: [rows, slots, radial width]; damping: [atoms, 1]."""
         sphere = self.sphere
         messages = self.mix(self.messages(features, harmonics, radial, neighborhood))
         messages = messages if damping is None else messages * damping
@@ -110,13 +110,14 @@ class PairEnergy(nn.Module):
         # Whatever the reference energies got wrong would otherwise have to be carried through the features.
         self.offsets = nn.Embedding.from_pretrained(torch.zeros(len(spec.elements), 1), freeze=False)
 
-    def forward(self, species: Tensor, ratios: Tensor, radial: Tensor) -> Tensor:
-        steep = (radial * torch.exp(self.constants.pair_steepness * (1 - ratios))).sum(1)
+    def forward(self, species: Tensor, ratios: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
+        steep = neighborhood.to_atoms((radial * torch.exp(self.constants.pair_steepness * (1 - ratios))).sum(1))
         return self.constants.pair_scale * (steep * self.weights(species)).sum(-1) + self.offsets(species)[:, 0]
 
 
 class Tesseral(Backbone):
     version = 2
+    takes_rows = True
     radii: Tensor  # [elements], Å
 
     @dataclass(frozen=True)
@@ -162,19 +163,19 @@ class Tesseral(Backbone):
         basis = constants.basis(fractions)
         if self.spec.version >= 2:
             radii = self.radii[species, None]
-            ratios = lengths / (radii[:, None] + neighborhood.of_neighbors(radii))
+            ratios = lengths / (neighborhood.to_rows(radii)[:, None] + neighborhood.of_neighbors(radii))
             basis = torch.cat([basis, constants.contacts(ratios)], -1)
         radial = F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
         features = self.embedding(species).to(lengths.dtype)
-        damping = self._damping(radial) if self.spec.version >= 2 else None
+        damping = self._damping(radial, neighborhood) if self.spec.version >= 2 else None
         for block in self.blocks:
             features = block(features, harmonics, radial, neighborhood, damping)
         energies = self.readout(features)
         if self.spec.version >= 2:
-            energies = energies + self.pairs(species, ratios, radial)
+            energies = energies + self.pairs(species, ratios, radial, neighborhood)
         return {"energies": energies, "descriptors": features}
 
-    def _damping(self, radial: Tensor) -> Tensor:
+    def _damping(self, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
         """[atoms, 1]: the messages to a crowded atom are scaled down by a learned density, as in MACE-MP-0b2."""
-        density = self.density(radial).square().sum(1) / max(self.spec.mean_neighbors, 1)
+        density = neighborhood.to_atoms(self.density(radial).square().sum(1)) / max(self.spec.mean_neighbors, 1)
         return (1 + self.spec.constants.density_scale * density).rsqrt()
