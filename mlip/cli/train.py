@@ -1,12 +1,14 @@
 """`mlip train`: Hydra composes one config or a sweep of them, all are checked, and then each is run."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import hydra
 import yaml
@@ -63,7 +65,7 @@ def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Reque
     ordered = [*map(for_hydra, overrides), *(word for word in words if word not in overrides)]
     argv, os.environ["HYDRA_FULL_ERROR"] = sys.argv, "1"  # without it, Hydra prints an error and exits
     try:
-        with tempfile.TemporaryDirectory() as scratch, explained_errors():
+        with tempfile.TemporaryDirectory() as scratch, explained_errors(), _help_as_text():
             sys.argv = ["mlip train", f"hydra.sweep.dir='{scratch}'", *ordered]
             collect()
     finally:
@@ -75,3 +77,22 @@ def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Reque
         if folder and len(set(folders)) < len(folders):
             jobs[number] = jobs[number].with_values({"run_dir": str(Path(folder) / str(number))})
     return jobs
+
+
+@contextlib.contextmanager
+def _help_as_text() -> Iterator[None]:
+    """Hydra 1.3 gives one flag an object as its help. From Python 3.14, argparse refuses any help that is not text.
+
+    Hydra builds its parser inside `hydra.main`, so the class is the only place to step in.
+    """
+
+    def add_argument(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
+        if options.get("help") is not None:
+            options["help"] = str(options["help"])
+        return super(argparse.ArgumentParser, parser).add_argument(*names, **options)
+
+    argparse.ArgumentParser.add_argument = add_argument  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del argparse.ArgumentParser.add_argument  # the inherited one shows again

@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import subprocess
 import sys
@@ -171,3 +172,20 @@ def test_a_runs_config_file_is_a_config_for_hydra(tmp_path):
     quiet = [f"hydra.run.dir={tmp_path}", "hydra/job_logging=none", "hydra/hydra_logging=none"]
     config = read_config(["--config-path", str(folder), "--config-name", "config", "seed=9", *quiet])
     assert (config.model.name, config.model.width, config.optimizer.beta2, config.seed) == ("painn", 3, 0.97, 9)
+
+
+def test_hydra_starts_where_argparse_checks_each_help_text_as_python_3_14_does(monkeypatch, capsys):
+    unchecked = argparse._ActionsContainer.add_argument
+
+    def checked(parser, *names, **options):
+        action = unchecked(parser, *names, **options)
+        if action.help:
+            argparse.HelpFormatter("mlip")._expand_help(action)
+        return action
+
+    monkeypatch.setattr(argparse._ActionsContainer, "add_argument", checked)
+    assert compose_jobs(["model.width=8"])[0].values == {"model.width": 8}
+    with pytest.raises(SystemExit):
+        compose_jobs(["--hydra-help"])
+    assert "Install or Uninstall shell completion" in capsys.readouterr().out
+    assert argparse.ArgumentParser.add_argument is checked
