@@ -1,4 +1,6 @@
 import contextlib
+import socket
+import struct
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +9,7 @@ import torch.distributed as dist
 
 from mlip.errors import TrainingError, UserError
 from mlip.parallel import world as world_module
-from mlip.parallel.launcher import Launch, detect_launch, first_host
+from mlip.parallel.launcher import Launch, detect_launch, slurm_hosts
 from mlip.parallel.world import choose_device, join
 from tests.ranks import free_port, started
 
@@ -23,6 +25,13 @@ SRUN = BATCH + (
 )
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=6 OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=3"
 TORCHRUN = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=1234"
+# What Slurm's cray_shasta plugin adds to SRUN: all that it set in 22.05, and then what later releases set.
+OLD_CRAY = SRUN + "PALS_APID=77.0 PALS_APINFO=/nowhere PALS_NODEID=2 PALS_RANKID=7 PALS_SPOOL_DIR=/nowhere "
+CRAY = OLD_CRAY + "PALS_LOCAL_RANKID=1 PMI_JOBID=77 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2 PMI_RANK=7 PMI_SIZE=8 "
+MPICH = "PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 "
+# PALS under PMIx, and with Cray's own PMI.
+PALS = "PALS_APID=5e1f PALS_RANKID=3 PALS_NODEID=1 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_DEPTH=1 "
+PALS_WITH_PMI = PALS + "PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2 "
 
 
 @pytest.mark.parametrize(
@@ -35,8 +44,14 @@ TORCHRUN = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head
         (SRUN + TORCHRUN, ("torchrun", 3, 4, 1, 2, "head")),
         (SRUN + OPEN_MPI, ("Open MPI", 5, 6, 2, 3, "nid001")),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", ("MPICH", 1, 2, 1, 2, "127.0.0.1")),
-        ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", ("MPICH", 3, 4, 1, 2, "first")),
-        ("PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4", ("PALS", 5, 8, 1, 4, "first")),
+        (MPICH, ("MPICH", 3, 4, 1, 2, "first")),
+        (PALS_WITH_PMI, ("PALS", 3, 4, 1, 2, "first")),
+        (OLD_CRAY, ("srun", 7, 8, 1, 2, "nid002")),
+        (CRAY, ("srun", 7, 8, 1, 2, "nid002")),
+        (SRUN + MPICH, ("MPICH", 3, 4, 1, 2, "nid001")),
+        (OLD_CRAY + MPICH, ("MPICH", 3, 4, 1, 2, "nid001")),
+        (CRAY + MPICH, ("MPICH", 3, 4, 1, 2, "nid001")),
+        (CRAY + OPEN_MPI, ("Open MPI", 5, 6, 2, 3, "nid001")),
     ],
 )
 def test_launchers(variables, expected, tmp_path):
@@ -45,12 +60,93 @@ def test_launchers(variables, expected, tmp_path):
     assert launch == Launch(*expected, launch.port)
 
 
+@pytest.fixture
+def pbs_job(tmp_path):
+    """A job of four nodes, and a function that gives its variables once PALS has placed ranks on some of them."""
+    (tmp_path / "nodes").write_text("a.site\nb.site\nc.site\nd.site\n")
+
+    def placed(hosts="", version=5):
+        nodes = sorted(set(hosts))
+        ranks = [(hosts[:rank].count(host), 0, nodes.index(host)) for rank, host in enumerate(hosts)]
+        start = 136 if version == 1 else 160  # the header's size
+        tables = (0, start, 0, 12, start, 0, 12, start, len(ranks), 68, start + 12 * len(ranks), len(nodes))
+        (tmp_path / "apinfo").write_bytes(
+            struct.pack("<i4xQ" + "QQi4x" * 4, version, 0, *tables).ljust(start, b"\0")
+            + b"".join(struct.pack("<3i", *rank) for rank in ranks)
+            + b"".join(struct.pack("<i64s", -1, f"{node}.site".encode()) for node in nodes)
+        )
+        return {"PBS_NODEFILE": str(tmp_path / "nodes"), "PALS_APINFO": str(tmp_path / "apinfo")}
+
+    return placed
+
+
+@pytest.mark.parametrize("version", [1, 5])
 @pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("nid[001-004,007]", "nid001"), ("a1,b[2-3]", "a1"), ("r[1,3]n[07-08],x", "r1n07"), ("gpu-a.site", "gpu-a.site")],
+    ("hosts", "expected"),
+    [
+        ("aabbccdd", (8, 1, 2, "a.site")),
+        ("ccdd", (4, 1, 2, "c.site")),
+        ("dcdc", (4, 1, 2, "d.site")),
+        ("cccd", (4, 0, 1, "c.site")),
+        ("cccc", (4, 3, 4, "127.0.0.1")),
+    ],
 )
-def test_compressed_node_lists(nodes, first):
-    assert first_host(nodes) == first
+def test_pals_on_part_of_a_pbs_job(pbs_job, hosts, version, expected):
+    launch = detect_launch(env(PALS) | pbs_job(hosts, version))
+    assert launch == Launch("PALS", 3, *expected, launch.port)
+
+
+def test_one_rank_of_pals_waits_for_no_other(pbs_job):
+    assert detect_launch(env(PALS + "PALS_RANKID=0") | pbs_job("b")) == Launch("PALS")
+
+
+def test_pals_never_guesses_the_size(pbs_job, tmp_path):
+    variables = env(PALS) | pbs_job("ccdd", version=6)
+    assert detect_launch(env(PALS_WITH_PMI) | variables).size == 4
+    for changed in ({}, {"PALS_APINFO": str(tmp_path / "hidden")}):
+        with pytest.raises(UserError, match=r"no PMI_SIZE.*PALS_APINFO.*set RANK, WORLD_SIZE"):
+            detect_launch(variables | changed)
+    (tmp_path / "apinfo").write_bytes(b"\5")
+    with pytest.raises(UserError, match="set RANK, WORLD_SIZE"):
+        detect_launch(variables)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        MPICH + "PMI_RANK=0",
+        MPICH + "PMI_RANK=0 SLURM_JOB_NODELIST=a,b,c,d",
+        OPEN_MPI + " OMPI_COMM_WORLD_RANK=0",
+        PALS_WITH_PMI + "PALS_RANKID=0 PALS_APINFO=/nowhere",
+    ],
+)
+def test_rank_0_stops_if_the_others_would_look_for_it_on_another_node(monkeypatch, pbs_job, variables):
+    variables = pbs_job() | env(variables)
+    monkeypatch.setattr(socket, "gethostname", lambda: "c")
+    with pytest.raises(UserError, match=r"^rank 0 runs on c, .* look for it on a.*set MASTER_ADDR"):
+        detect_launch(variables)
+    assert detect_launch(variables | {"MASTER_ADDR": "c"}).host == "c"
+    for name in ("a", "a.other-network", "a-name-that-the-scheduler-does-not-use"):
+        monkeypatch.setattr(socket, "gethostname", lambda name=name: name)
+        assert detect_launch(variables).host in ("a", "a.site")
+
+
+def test_mpich_without_a_size_is_not_taken_for_lone_processes():
+    with pytest.raises(UserError, match="-pmi-port"):
+        detect_launch(env("MPI_LOCALNRANKS=2 MPI_LOCALRANKID=1 PMI_ID=1 PMI_PORT=node:39769"))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "hosts"),
+    [
+        ("nid[008-010,017]", "nid008 nid009 nid010 nid017"),
+        ("a1,b[9-10]", "a1 b9 b10"),
+        ("r[1,3]n[07-08],x", "r1n07 r1n08 r3n07 r3n08 x"),
+        ("gpu-a.site", "gpu-a.site"),
+    ],
+)
+def test_compressed_node_lists(nodes, hosts):
+    assert slurm_hosts(nodes) == hosts.split()
 
 
 def test_the_port_follows_the_job_unless_given():
@@ -60,6 +156,12 @@ def test_the_port_follows_the_job_unless_given():
     assert detect_launch(env(SRUN + "SLURM_JOB_ID=78")).port != port
     assert detect_launch(env(SRUN + "SLURM_STEP_ID=1")).port != port
     assert detect_launch(env(SRUN + "MASTER_PORT=4321")).port == 4321
+    pals = PALS_WITH_PMI + "MASTER_ADDR=a "
+    assert detect_launch(env(pals + "PALS_APID=77c0")).port != detect_launch(env(pals)).port
+
+
+def test_ranks_agree_on_the_port_where_only_some_are_in_the_step_of_mpiruns_daemons():
+    assert detect_launch(env(CRAY + OPEN_MPI)).port == detect_launch(env(BATCH + OPEN_MPI)).port
 
 
 @pytest.mark.parametrize("variables", [OPEN_MPI, "RANK=x WORLD_SIZE=2", "RANK=2 WORLD_SIZE=2"])

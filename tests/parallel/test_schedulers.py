@@ -133,6 +133,41 @@ def test_mpirun(name, launcher, small_data, expected, tmp_path):
 
 def test_the_sweep_script_gives_each_task_its_own_run(slurm, small_data, tmp_path):
     words = ["--datadir", small_data, *TINY, "trainer.max_steps=2"]
-    job = slurm("sbatch", "--parsable", "--array=0,3", ROOT / "jobs/sweep.sbatch", *words, cwd=tmp_path)
+    job = slurm("sbatch", "--parsable", "--array=0,3", "-c2", ROOT / "jobs/sweep.sbatch", *words, cwd=tmp_path)
     wait_until_done(slurm, job)
     assert sorted(path.parent.name for path in tmp_path.glob(f"runs/{job}/*/metrics.json")) == ["lr-0.002", "lr-0.016"]
+
+
+SAYS_ITS_PLACE = """
+import os
+from mlip.parallel.launcher import detect_launch
+launch = detect_launch(os.environ)
+os.write(1, f"{launch.launcher} {launch.rank}/{launch.size} {launch.local_rank}/{launch.local_size}\\n".encode())
+"""
+MPICH = "mpiexec.hydra -launcher fork -hosts 127.0.0.1 -n 2"
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher"),
+    [
+        ("srun", "srun -n2 --mpi=cray_shasta"),
+        ("srun", "srun -n2 --mpi=pmi2"),
+        ("MPICH", f"srun -n1 -c2 {MPICH}"),
+        ("MPICH", f"srun -n1 -c2 --mpi=cray_shasta {MPICH}"),
+        # Slurm's plugin writes the file of PALS, so with another id its tasks stand in for those of PALS.
+        ("PALS", "srun -n2 --mpi=cray_shasta env PALS_APID=5e1f"),
+    ],
+)
+def test_each_rank_knows_its_place(slurm, name, launcher):
+    if name == "MPICH" and not shutil.which("mpiexec.hydra"):
+        pytest.skip("MPICH is not installed (no mpiexec.hydra)")
+    places = slurm(*launcher.split(), sys.executable, "-c", SAYS_ITS_PLACE, cwd=ROOT)
+    assert sorted(places.splitlines()) == [f"{name} 0/2 0/2", f"{name} 1/2 1/2"]
+
+
+def test_training_under_a_crays_srun(slurm, small_data, expected, tmp_path):
+    words = arguments(small_data, tmp_path / "run", *SETTINGS)
+    job = slurm("sbatch", "--parsable", "-n2", f"--wrap=srun --mpi=cray_shasta mlip train {' '.join(words)}")
+    assert "JobState=COMPLETED" in wait_until_done(slurm, job)
+    assert "on 2 × cpu" in (tmp_path / "run/train.log").read_text()
+    assert difference(weights(tmp_path / "run"), expected) < 1e-8
