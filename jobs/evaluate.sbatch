@@ -5,4 +5,5 @@
 #SBATCH --nodes=1
 #SBATCH --time=00:30:00
 
-srun --wait=120 mlip evaluate "$@"
+srun --wait=120 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    mlip evaluate "$@"

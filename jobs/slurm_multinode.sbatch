@@ -12,7 +12,8 @@
 #SBATCH --open-mode=append
 
 trap : USR1
-srun --wait=120 mlip train "run_dir=runs/$SLURM_JOB_ID" parallel=fsdp2 parallel.sharding=hybrid "$@"
+srun --wait=120 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    mlip train "run_dir=runs/$SLURM_JOB_ID" parallel=fsdp2 parallel.sharding=hybrid "$@"
 status=$?
 if [ "$status" -eq 75 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
 exit "$status"

@@ -12,7 +12,8 @@
 rates=(0.002 0.004 0.008 0.016)
 rate=${rates[$SLURM_ARRAY_TASK_ID]}
 trap : USR1
-srun --wait=120 mlip train "run_dir=runs/$SLURM_ARRAY_JOB_ID/lr-$rate" "optimizer.lr=$rate" "$@"
+srun --wait=120 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    mlip train "run_dir=runs/$SLURM_ARRAY_JOB_ID/lr-$rate" "optimizer.lr=$rate" "$@"
 status=$?
 if [ "$status" -eq 75 ]; then scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; fi
 exit "$status"
