@@ -28,7 +28,11 @@ def ordinary_torch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tf32(wanted: bool) -> Iterator[None]:
+def tf32(wanted: bool, device: torch.device) -> Iterator[None]:
+    """The setting is the whole process's, so it is left alone where it would do nothing."""
+    if device.type == "cpu":
+        yield
+        return
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if wanted else "ieee"
     try:

@@ -20,7 +20,7 @@ PHASES = {
     "building the cache": ("mlip.data.cache.store:StoreWriter.add", 1),
     "forming the group": ("torch.distributed:init_process_group", 1),
     "building": ("mlip.training.trainer:Trainer.__init__", 1),
-    "step": ("mlip.training.trainer:Trainer.backward", 3),
+    "step": ("mlip.training.passes:Passes.run", 3),
     "validation": ("mlip.training.trainer:frame_sums", 1),
     "checkpoint": ("mlip.parallel.storage:save", 2),
     "evaluation": ("mlip.evaluation.scores:as_xyz", 1),

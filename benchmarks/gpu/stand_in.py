@@ -41,7 +41,7 @@ class OnDevice(Tensor):
     held: Tensor
 
     @staticmethod
-    def __new__(cls, held: Tensor) -> "OnDevice":
+    def __new__(cls: Any, held: Tensor) -> "OnDevice":
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
         tensor = Tensor._make_wrapper_subclass(cls, held.shape, **layout, device=DEVICE)
         tensor.held = held

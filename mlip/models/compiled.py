@@ -12,8 +12,8 @@ from mlip.data.padding import Shape, padded
 from mlip.models.potential import Potential, Prediction
 from mlip.models.stages import Stages
 from mlip.models.tracing import Backend, Named, trace
+from mlip.nn.layers import Layer
 from mlip.nn.paired import PairedNeighborhood
-from mlip.nn.spherical import DegreeLinear
 from mlip.quantities import QUANTITIES
 
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
@@ -42,8 +42,8 @@ class CompiledPotential:
         expected = _results(prediction, eager)
         eager.neighborhood_kind = PairedNeighborhood
         for module in eager.modules():
-            if isinstance(module, DegreeLinear):
-                module.use_one_product()
+            if isinstance(module, Layer):
+                module.is_traced = True
         own = dict(eager.named_parameters()) | dict(eager.named_buffers())
 
         def predict(tensors: Named) -> Prediction:

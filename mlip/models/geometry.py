@@ -70,9 +70,10 @@ class Geometry:
         forces = self._edges.to_atoms((by_edge - self._edges.flip(by_edge)).sum(1))
         virials = self._edges.to_atoms(self._edges.edge_vectors.mT @ by_edge)
         for (edge_index, vectors), by_pair in zip(self._pairs, gradients, strict=False):
-            half_virial = vectors[:, :, None] * by_pair[:, None] / 2
-            forces = forces + self.to_atoms(edge_index, by_pair, -by_pair)
-            virials = virials + self.to_atoms(edge_index, half_virial, half_virial)
+            half_virial = (vectors[:, :, None] * by_pair[:, None] / 2).flatten(1)
+            ends = torch.cat([by_pair, half_virial], 1), torch.cat([-by_pair, half_virial], 1)
+            of_atoms = self.to_atoms(edge_index, *ends)  # in one sum, for fewer kernels
+            forces, virials = forces + of_atoms[:, :3], virials + of_atoms[:, 3:].unflatten(1, (3, 3))
         by_strain = batch.sum_by_frame(virials.double())
         if placed:  # a strain moves the positions and the cell together
             by_position, by_cell = gradients

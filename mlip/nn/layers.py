@@ -18,7 +18,13 @@ class Role(enum.Enum):
     BIAS = enum.auto()  # and anything else that is no matrix
 
 
-class Linear(nn.Module):
+class Layer(nn.Module):
+    """Uncompiled, the fastest form has few operations. Compiled, it has few matrix products: all else is fused."""
+
+    is_traced = False
+
+
+class Linear(Layer):
     """Acts on the last axis. Without a bias it is equivariant on features of any l."""
 
     def __init__(self, inputs: int, outputs: int, role: Role = Role.HIDDEN, bias: bool = False) -> None:
@@ -29,7 +35,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # With few inputs, the products of both passes are up to twice as fast on a CPU in column-major order.
-        weight = self.weight.T.contiguous().T if self.role is Role.INPUT else self.weight
+        weight = self.weight.T.contiguous().T if self.role is Role.INPUT and not self.is_traced else self.weight
         return F.linear(x, weight, self.bias)
 
 

@@ -14,7 +14,7 @@ from mlip.data.batch import Batch
 class Neighborhood:
     """An atom has one row of slots, as long as the most crowded atom needs. Unused slots lie beyond the cutoff.
 
-    An architecture that `takes_rows` may get several shorter rows for an atom. It goes through `to_rows` and `to_atoms`.
+    An architecture that `takes_rows` may get several shorter rows for an atom, and uses `to_rows` and `to_atoms`.
     """
 
     edge_vectors: Tensor  # [rows, slots, 3], Å, from the atom to its neighbour

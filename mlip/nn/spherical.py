@@ -12,7 +12,7 @@ from scipy.integrate import lebedev_rule
 from scipy.special import sph_harm_y
 from torch import Tensor, nn
 
-from mlip.nn.layers import Linear
+from mlip.nn.layers import Layer, Linear
 
 
 def _real_harmonics(points: np.ndarray, max_l: int) -> np.ndarray:
@@ -44,7 +44,7 @@ def _constants(max_l: int) -> dict[str, np.ndarray]:
     }
 
 
-class Sphere(nn.Module):
+class Sphere(Layer):
     """The operations that have no weights. Its constants are cast where they are used, for bf16."""
 
     axes: Tensor
@@ -56,7 +56,7 @@ class Sphere(nn.Module):
 
     def __init__(self, max_l: int) -> None:
         super().__init__()
-        self.max_l = max_l
+        self.max_l, self._sizes = max_l, [2 * degree + 1 for degree in range(max_l + 1)]
         for name, values in _constants(max_l).items():
             self.register_buffer(name, torch.tensor(values).contiguous(), persistent=False)
 
@@ -70,8 +70,15 @@ class Sphere(nn.Module):
         to_grid, from_grid = self.to_grid.to(a.dtype), self.from_grid.to(a.dtype)
         return (from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))).view(a.shape)
 
+    def product_of_halves(self, both: Tensor) -> Tensor:
+        """The same for `a` and `b` side by side, [components, atoms, 2 * channels]."""
+        a, b = (self.to_grid.to(both.dtype) @ both.flatten(1)).unflatten(1, both.shape[1:]).chunk(2, -1)
+        return (self.from_grid.to(both.dtype) @ (a * b).flatten(1)).unflatten(1, a.shape[1:])
+
     def dots(self, a: Tensor, b: Tensor) -> Tensor:
         """[degrees, atoms, channels]: an invariant for each degree."""
+        if self.is_traced:
+            return torch.stack([part.sum(0) * len(part) ** -0.5 for part in (a * b).split(self._sizes)])
         return (self.by_degree.to(a.dtype) @ (a * b).flatten(1)).unflatten(1, a.shape[1:])
 
     def gate(self, features: Tensor, gates: Tensor) -> Tensor:
@@ -83,23 +90,30 @@ class Sphere(nn.Module):
         return nn.functional.pad(part, (0, 0, 0, 0, degree**2, (self.max_l + 1) ** 2 - (degree + 1) ** 2))
 
 
-class DegreeLinear(nn.Module):
+class DegreeLinear(Layer):
     """Mixes channels, with a matrix for each degree."""
 
     def __init__(self, inputs: int, outputs: int, max_l: int) -> None:
         super().__init__()
         self.degrees = nn.ModuleList(Linear(inputs, outputs) for _ in range(max_l + 1))
-        self.membership: Tensor | None = None  # [components, degrees, 1, 1]
 
-    def use_one_product(self) -> None:
-        """With a matrix for each component. Compiled, that saves a quarter of the default model's kernels."""
-        if not any(hasattr(linear, "adapter") for linear in self.degrees):  # LoRA acts in the layers' own forward
-            is_member = torch.from_numpy(_constants(len(self.degrees) - 1)["by_degree"] > 0)
-            self.membership = is_member.T[..., None, None].to(next(self.parameters()))
+    def in_one_product(self, features: Tensor, *others: "DegreeLinear") -> Tensor:
+        """With a matrix for each component. The outputs of any `others` follow this layer's own."""
+        by_degree = zip(*(layer.parameters() for layer in (self, *others)), strict=True)
+        weights = torch.cat([weight for weights in by_degree for weight in weights]).unflatten(
+            0, (len(self.degrees), -1)
+        )
+        degrees = torch.arange(len(weights), device=weights.device)[:, None, None]
+        components = torch.arange(len(features), device=weights.device)[:, None, None, None]
+        return features @ weights.where((degrees**2 <= components) & (components < (degrees + 1) ** 2), 0).sum(1).mT
+
+    @property
+    def is_one_product(self) -> bool:
+        return self.is_traced and not hasattr(self.degrees[0], "adapter")  # LoRA acts in the layers' own forward
 
     def forward(self, features: Tensor) -> Tensor:
-        if self.membership is not None:
-            return features @ (self.membership * torch.stack([*self.parameters()])).sum(1).mT
+        if self.is_one_product:
+            return self.in_one_product(features)
         components, atoms = features.shape[:2]
         rows = features.flatten(0, 1).split([(2 * degree + 1) * atoms for degree in range(len(self.degrees))])
         mixed = torch.cat([linear(part) for linear, part in zip(self.degrees, rows, strict=True)])

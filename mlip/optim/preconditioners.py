@@ -171,7 +171,7 @@ def orthonormal_columns(matrices: Tensor) -> Tensor:
         return torch.linalg.qr(matrices).Q
     columns = matrices.double()
     for _ in range(2):
-        factor, status = torch.linalg.cholesky_ex(columns.mT @ columns, upper=True)
+        factor, status = torch.linalg.cholesky_ex(columns.mT @ columns, upper=True)  # `cholesky` would wait
         columns = torch.linalg.solve_triangular(factor, columns, upper=True, left=False)
     return columns.to(matrices.dtype).masked_fill(status[:, None, None] != 0, math.nan)
 

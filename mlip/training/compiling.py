@@ -31,7 +31,7 @@ def compile_if_wanted(potential: Potential, config: Config, schedule: Schedule, 
 
         units = sharding_units(potential, config.parallel)
     log.info("Compiling, which takes minutes the first time; trainer.compile=false skips it")
-    with tf32(config.trainer.tf32):
+    with tf32(config.trainer.tf32, world.device):
         potential.try_compiling(units, in_rows=world.device.type == "cuda" and potential.backbone.takes_rows)
     # A compiled rank cuts its pieces, and calls FSDP's units, in another way than an uncompiled one.
     compiled = world.gather(potential.compiled is not None)

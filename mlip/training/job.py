@@ -1,6 +1,5 @@
 """From a request to a run: settle the config, read the data, join the ranks and see that they agree."""
 
-import contextlib
 import importlib.util
 import os
 from pathlib import Path
@@ -38,7 +37,7 @@ def run_training(request: Request, structures: Structures | None, is_command: bo
         dataset = training_data(settings, structures, has_peers=watchdog is not None)
         with (
             join(launch, config.trainer.device, timeout, config.parallel.is_fsdp, watchdog) as world,
-            tf32(False) if world.device.type == "cuda" else contextlib.nullcontext(),  # whatever the caller has set
+            tf32(False, world.device),  # whatever the caller has set; only the training passes may use it
         ):
             shared = {key: value for key, value in dotted(config).items() if key not in _OF_THE_RANK}
             sets = dataset.named() | {"isolated atoms": dataset.isolated}

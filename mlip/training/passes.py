@@ -32,7 +32,7 @@ class Passes:
     ) -> None:
         self.config, self.potential, self.strategy, self.frames, self.plan = config, potential, strategy, frames, plan
         self.world, self.loss = strategy.world, BatchLoss(config.loss, frames)
-        with tf32(config.trainer.tf32):  # torch would compile again under another setting
+        with tf32(config.trainer.tf32, self.world.device):  # torch would compile again under another setting
             self.piece_loss = loss_for(potential, self.loss, frames.masks_fixed)
         self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, self.world.device.type)
         self.shapes: Shapes | None = None
@@ -63,11 +63,11 @@ class Passes:
         pieces, losses = self.pieces(indices), []
         fewer = f"lower data.max_atoms={self.config.data.max_atoms}"
         for piece, batch in zip(pieces, self.load(pieces), strict=True):
-            with self._on_frames(piece, fewer), tf32(self.config.trainer.tf32):
-                losses.append(self._run(batch, weights)[: len(piece)])
+            with self._on_frames(piece, fewer), tf32(self.config.trainer.tf32, self.world.device):
+                losses.append(self.run_piece(batch, weights)[: len(piece)])
         return [frame for piece in pieces for frame in piece], torch.cat(losses)
 
-    def _run(self, batch: Batch, weights: Tensor) -> Tensor:
+    def run_piece(self, batch: Batch, weights: Tensor) -> Tensor:
         def of_tensors(tensors: dict[str, Tensor]) -> Tensor:
             return self._pass(batch.with_tensors(tensors), tensors["loss weights"])
 

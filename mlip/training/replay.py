@@ -33,6 +33,10 @@ class Replays:
         self._pool = torch.cuda.graph_pool_handle()
         self._has_failed = False
 
+    @property
+    def count(self) -> int:
+        return len(self._recordings)
+
     def run(self, function: Pass, inputs: Named) -> Tensor:
         """`function(inputs)`, which must be the same function each time."""
         shape = tuple(tensor.shape for tensor in inputs.values())

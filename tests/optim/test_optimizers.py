@@ -154,7 +154,9 @@ def test_a_failed_decomposition_keeps_the_previous_preconditioner(name, decompos
         optimizer.step(step)
     assert torch.equal(optimizer.state()["0.weight[0,0]/left"].values, before)
     assert weight.isfinite().all()
-    assert "keeping the previous preconditioner" in caplog.text
+    optimizer.report(float(optimizer.failures))
+    assert "2 decompositions failed; keeping the previous preconditioner" in caplog.text
+    assert not optimizer.failures
 
 
 @pytest.mark.parametrize("name", ["soap", "shampoo", "muon", "adamw"])

@@ -21,6 +21,7 @@ from mlip.config.schema import (
 from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import BatchPlan
 from mlip.models.compiled import CompiledPotential
+from mlip.parallel.fsdp import sharding_units
 from mlip.parallel.launcher import detect_launch
 from mlip.parallel.storage import load_slices, save_slices
 from mlip.parallel.world import join
@@ -40,7 +41,7 @@ class Case:
     wrap: str = "block"
     group_size: int | None = None
     max_atoms: int = 1000
-    compiled: bool = False
+    compiled: bool | str = False  # "rows": in the shapes of a GPU
     # The fields below change the result; those above must not.
     model: str = "tesseral"
     forces_only: bool = False
@@ -60,7 +61,13 @@ class Case:
         return dataclasses.replace(self, **{key: getattr(Case, key) for key in layout})
 
 
-COMPILED = [Case(strategy, wrap="root", compiled=True, model="schnet") for strategy in STRATEGIES]
+# With these few atoms in a piece, the ranks also have unequal numbers of pieces.
+COMPILED = [
+    Case("ddp", compiled="rows", model="schnet", max_atoms=10),
+    Case("fsdp2", wrap="root", compiled=True, model="schnet"),
+    Case("fsdp1", compiled=True, max_atoms=10),
+    Case("fsdp2", compiled="rows", max_atoms=10),
+]
 
 
 def cases(ranks):
@@ -105,7 +112,9 @@ def make_trainer(case, data, world):
     dataset = load_dataset(config.data, config.model.cutoff)
     potential = trainable_potential(new_model(config, dataset), config)
     if case.compiled:
-        potential.compiled = CompiledNetwork(potential.to(world.device), backend="aot_eager")
+        torch.compiler.reset()
+        units = sharding_units(potential, config.parallel) if config.parallel.is_fsdp else []
+        potential.compiled = CompiledPotential(potential.to(world.device), units, case.compiled == "rows", "aot_eager")
     return Trainer(config, potential, dataset.train, BatchPlan(len(dataset.train), case.batch_size, 0), world)
 
 

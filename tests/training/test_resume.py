@@ -15,7 +15,7 @@ from mlip.cli.main import main
 from mlip.config import overrides
 from mlip.data.readers import files
 from mlip.training import loop
-from mlip.training.trainer import Trainer
+from mlip.training.passes import Passes
 from tests import faults
 from tests.ranks import ROOT
 from tests.samples import arguments, difference, mixed_frames, train, weights
@@ -24,7 +24,7 @@ BUDGET = ["trainer.max_steps=14", "trainer.checkpoint_every=3"]
 
 
 def signal_at(monkeypatch, step, number=signal.SIGUSR1):
-    backward = Trainer.backward
+    backward = Passes.run
     calls = []
 
     def interrupted(*arguments):
@@ -33,7 +33,7 @@ def signal_at(monkeypatch, step, number=signal.SIGUSR1):
             signal.raise_signal(number)
         return backward(*arguments)
 
-    monkeypatch.setattr(Trainer, "backward", interrupted)
+    monkeypatch.setattr(Passes, "run", interrupted)
 
 
 def checkpoints(folder):

@@ -15,7 +15,7 @@ from mlip.cli.main import main
 from mlip.config.schema import DataConfig, LossConfig
 from mlip.data.batch import build_batch
 from mlip.data.dataset import load_sets
-from mlip.models.compiled import CompiledNetwork
+from mlip.models.compiled import CompiledPotential
 from mlip.models.file import read_model
 from mlip.training.loss import BatchLoss
 from mlip.training.trainer import Trainer
@@ -87,6 +87,15 @@ def test_early_stopping_keeps_the_best_model(small_data, tmp_path, monkeypatch):
     assert read_model(tmp_path).provenance["step"] == 8
 
 
+@pytest.mark.parametrize(("margin", "kept"), [([], 12), (["trainer.best_margin=0"], 8)])
+def test_a_later_model_wins_within_a_margin_of_the_lowest_loss(margin, kept, small_data, tmp_path, monkeypatch):
+    losses = iter([3.0, 1.0, 1.008, 1.016, 0.5])
+    monkeypatch.setattr(Trainer, "validate", lambda *_: {"loss": next(losses)})
+    assert train(small_data, tmp_path, "trainer.max_epochs=50", "trainer.patience=2", *margin) == 0
+    assert rows(tmp_path)[-1]["step"] == "16"
+    assert read_model(tmp_path).provenance["step"] == kept
+
+
 def test_a_non_finite_loss_names_the_frame_and_keeps_a_good_model(tmp_path, capsys):
     frames = mixed_frames(8)
     frames[2].calc.results["energy"] = 0.0
@@ -128,7 +137,8 @@ def test_the_loss_masks_missing_labels_and_honours_weights(tmp_path):
     sizes, first = batch.sizes, torch.eye(6)[0]
     offsets = {"energy": sizes, "forces": 2 * first[:3], "stress": 3 * first}
     wrong = {name: batch.values[name] + offset for name, offset in offsets.items()}
-    found = BatchLoss(LossConfig(energy=1, forces=10, stress=100), frames).by_frame(wrong, batch).numpy()
+    loss = BatchLoss(LossConfig(energy=1, forces=10, stress=100), frames)
+    found = loss.by_frame(wrong, batch, loss.weights(frames)).numpy()
     energy, forces, stress = frames.has("energy"), frames.has("forces") * frames.sizes, frames.has("stress")
     assert not (energy.all() or forces.all() or stress.all())
     expected = energy / energy.sum() + 20 * forces / forces.sum() + 300 * stress / stress.sum()
@@ -142,11 +152,13 @@ def test_jobs_that_start_in_the_same_second_get_their_own_folders(small_data, tm
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["now", "now_2"]
 
 
-@pytest.mark.parametrize(("layout", "cause"), [("parallel=auto", "no compiler"), ("parallel=fsdp2", "wrap=root")])
+@pytest.mark.parametrize(
+    ("layout", "cause"), [("parallel=auto", "no compiler"), ("parallel=fsdp2 parallel.wrap=size", "wrap=block")]
+)
 def test_a_run_that_cannot_be_compiled_says_so_and_goes_on(layout, cause, small_data, tmp_path, monkeypatch, capsys):
     def fail(*_):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(CompiledNetwork, "__init__", fail)
-    assert train(small_data, tmp_path, "trainer.compile=true", "trainer.max_steps=2", layout) == 0
+    monkeypatch.setattr(CompiledPotential, "__init__", fail)
+    assert train(small_data, tmp_path, "trainer.compile=true", "trainer.max_steps=2", *layout.split()) == 0
     assert re.search(f"not compiling.*{cause}", capsys.readouterr().err)

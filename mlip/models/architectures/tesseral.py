@@ -85,8 +85,7 @@ class Block(nn.Module):
         features = sphere.embed(features[None], 0) if self.first else features
         features = torch.add(features, messages, alpha=self.message_scale)
 
-        left, right = self.left(features), self.right(features)
-        product = sphere.product(left, right)
+        left, right, product = self._multiply(features)
         invariants = torch.cat([features[0], *sphere.dots(left, right), (product * features).mean(0)], -1)
         # Bounded, so that the products cannot run away on a geometry far from the data.
         update = self.update(invariants * (1 + invariants.square().mean(-1, keepdim=True)).rsqrt())
@@ -95,6 +94,15 @@ class Block(nn.Module):
         update = update.unflatten(1, (sphere.max_l + 2, -1)).transpose(0, 1)
         gated = torch.add(sphere.gate(left, update[1:]), product, alpha=self.branch_scale)
         return torch.add(features, self.output(gated) + sphere.embed(update[:1], 0), alpha=self.branch_scale)
+
+    def _multiply(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Two mixtures of the features, and their product."""
+        if self.left.is_one_product:
+            both = self.left.in_one_product(features, self.right)
+            left, right = both.chunk(2, -1)
+            return left, right, self.sphere.product_of_halves(both)
+        left, right = self.left(features), self.right(features)
+        return left, right, self.sphere.product(left, right)
 
 
 class PairEnergy(nn.Module):
