@@ -9,7 +9,7 @@ from mlip.data.batch import Batch
 from mlip.errors import UserError
 from mlip.models.file import ModelFile, read_model
 from mlip.models.potential import Prediction
-from mlip.parallel.world import choose_device
+from mlip.parallel.devices import choose_device
 from mlip.text import symbols
 
 # The mend for a model that is already trained, and runs out of memory.

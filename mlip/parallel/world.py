@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlip.errors import StoppedTogether, TrainingError, UserError
+from mlip.parallel.devices import choose_device, too_many_ranks
 from mlip.parallel.launcher import LOOPBACK, Launch
 from mlip.parallel.watchdog import Watchdog, watched
 
@@ -63,26 +64,6 @@ class World:
         return outcome[0]
 
 
-def choose_device(wanted: str, launch: Launch | None = None) -> torch.device:
-    """With no `launch`, an unnumbered GPU is the calling program's current one."""
-    gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
-    allowed = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if wanted not in allowed:
-        raise UserError(f"the device {wanted} was asked for; torch sees {gpus} GPU(s); allowed: {', '.join(allowed)}")
-    if gpus == 0 or launch is None or wanted.startswith("cuda:"):
-        return torch.device(wanted.replace("auto", "cuda") if gpus else "cpu")
-    if gpus == 1 and (launch.launcher != "torchrun" or launch.local_size == 1):
-        # --gpus-per-task=1 shows each task its own GPU as number 0. `join` checks that they differ.
-        return torch.device("cuda", 0)
-    if max(launch.local_size, launch.local_rank + 1) > gpus:
-        raise _too_many_ranks(max(launch.local_size, launch.local_rank + 1), gpus)
-    return torch.device("cuda", launch.local_rank)
-
-
-def _too_many_ranks(ranks: int, gpus: int) -> UserError:
-    return UserError(f"{ranks} ranks would share {gpus} GPU(s); start one rank per GPU, or set trainer.device=cpu")
-
-
 @contextlib.contextmanager
 def join(
     launch: Launch,
@@ -100,7 +81,8 @@ def join(
         watchdog = watchdog or restore.enter_context(watched(launch, timeout))
         if chosen.type == "cuda":
             if torch.cuda.is_initialized():
-                restore.callback(torch.cuda.set_device, torch.cuda.current_device())
+                # Unlike `set_device`, this goes back to GPU 0 without opening a context there for every rank.
+                restore.enter_context(torch.cuda.device(chosen))
             # Before the group exists: otherwise every rank opens its communicator on GPU 0.
             torch.cuda.set_device(chosen)
         elif launch.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
@@ -158,5 +140,5 @@ def _check_places(watchdog: Watchdog, device: torch.device) -> int:
         rank = gpus.index("cpu")
         raise UserError(f"rank {rank} on {hosts[rank]} has no GPU, and others have; mend it, or set trainer.device=cpu")
     if device.type == "cuda" and len(set(gpus)) < size:
-        raise _too_many_ranks(size, len(set(gpus)))
+        raise too_many_ranks(size, len(set(gpus)))
     return hosts.count(hosts[0])

@@ -13,10 +13,11 @@ from mlip.errors import UserError
 from mlip.guest import tf32
 from mlip.memory import explained
 from mlip.parallel.agreement import check_agreement
+from mlip.parallel.devices import choose_device
 from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.parallel.launcher import Launch, detect_launch
 from mlip.parallel.watchdog import watched
-from mlip.parallel.world import choose_device, join
+from mlip.parallel.world import join
 from mlip.signals import stop_request
 from mlip.training.log import log_file
 from mlip.training.records import SOURCE_CHECKSUM
