@@ -1,17 +1,17 @@
 """The folder of a run. Only rank 0 makes, locks and writes it."""
 
 import contextlib
+import errno
 import itertools
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from mlip.atomic import write_atomically
 from mlip.errors import TrainingError, UserError
 from mlip.evaluation.output import RESULTS, refuse_foreign_files, remove_drafts
+from mlip.locks import Busy, Lock
 from mlip.models.file import MODEL_NAME, ModelFile
 from mlip.training.checkpoints import BEST_NAME, Checkpoint, checkpoint_folders
 
@@ -68,14 +68,15 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel drops the lock with its process, so a killed job never blocks its resume."""
+        """The lock of a killed job is taken over, so it never blocks its resume."""
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=3)  # a job that was just killed may take a moment
-        except Timeout:
+            lock = Lock(self.path / ".lock").acquire(timeout=3)  # a job that was just killed may take a moment
+        except Busy:
             raise UserError(f"another job is training in {self.path}; wait for it, or choose a new run_dir") from None
         except OSError as error:
             raise UserError(f"cannot write in {self.path} ({error}); set run_dir") from error
         with lock:
+            self._prepare_results_lock(lock)
             self.check()
             write_atomically(self._owner, self._token)
             try:
@@ -88,14 +89,24 @@ class RunFolder:
                     self.confirm()
                     self._owner.unlink()
 
+    def _prepare_results_lock(self, lock: Lock) -> None:
+        """The final evaluation locks with filelock, which can do without flock only on ENOSYS, by a marker file."""
+        if lock.flock_error and lock.flock_error.errno != errno.ENOSYS:
+            raise UserError(
+                f"{self.path} is on a file system that refuses file locks ({lock.flock_error}); "
+                "set run_dir to a folder on another, such as $SCRATCH at NERSC"
+            )
+        if lock.flock_error:
+            (self.path / ".results.lock").unlink(missing_ok=True)  # a killed job's
+
     def confirm(self) -> None:
-        """Before each write. The lock is of no use once its file has been removed."""
+        """Before each write. The lock is of no use once its file has been removed, or another job has taken it over."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if self._owner.read_text() == self._token:
                 return
         raise TrainingError(
-            f"{self.path} was removed or moved while this job trained in it, and may be another job's now; "
-            "this job stops, and writes nothing more there"
+            f"{self.path} was removed or moved while this job trained in it, or taken over while this job was "
+            "suspended, and may be another job's now; this job stops, and writes nothing more there"
         )
 
     def keep(self, model: ModelFile) -> None:

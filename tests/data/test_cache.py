@@ -11,11 +11,11 @@ from ase import Atoms
 
 from mlip.data.cache import build as caching
 from mlip.data.cache import draft, integrity, workers
-from mlip.data.cache.progress import Silence
 from mlip.data.cache.store import ARRAYS
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.xyz import frame_boundaries
 from mlip.errors import TrainingError
+from mlip.progress import Silence
 from tests.data.samples import CUTOFF, assert_same, config, crystals, load, molecules, read, refusal, write
 
 FRAMES = crystals(12)

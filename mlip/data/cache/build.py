@@ -13,17 +13,16 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from mlip.config.schema import DataConfig
 from mlip.data.cache.convert import NO_ROOM, Conversion, no_room
 from mlip.data.cache.draft import new_draft, write_frames
 from mlip.data.cache.identity import Checksums, family_of, files_of, folder_of, stamp
 from mlip.data.cache.integrity import Damaged, write_manifest
-from mlip.data.cache.progress import POLL_SECONDS, Pulse, Silence, process_in, read_note
 from mlip.data.cache.store import Store
 from mlip.data.readers.sources import Source
 from mlip.errors import TrainingError, UserError
+from mlip.locks import Lock, Lost
+from mlip.progress import POLL_SECONDS, Pulse, Silence, process_in, read_note
 
 logger = logging.getLogger(__name__)
 
@@ -62,15 +61,16 @@ def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -
     """Until the cache is there or the family's lock is free, watch the process that holds the lock."""
     with _reading_data():
         stamps = stamp(path for _, path in files_of(sources))
-    lock, silence = FileLock(family.with_suffix(".lock")), Silence()
+    lock, silence = Lock(family.with_suffix(".lock")), Silence()
     earlier_failure = read_note(family.with_suffix(".failed"))
     for polls in itertools.count():
         checksums = Checksums(family)
         if checksums.are_known(stamps) and (store := _open_whole(folder_of(family, checksums.of(stamps)))):
             return store
         family.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(Timeout), lock.acquire(timeout=0), _as_builder(family, earlier_failure) as progress:
-            return _open_or_build(sources, dataclasses.replace(conversion, progress=progress), family)
+        if lock.attempt():
+            with contextlib.suppress(Lost), lock, _as_builder(family, lock, earlier_failure) as progress:
+                return _open_or_build(sources, dataclasses.replace(conversion, progress=progress), family, lock)
         pulse = read_note(family.with_suffix(".progress"))
         if silence.observe(pulse) > conversion.patience:
             break
@@ -84,7 +84,7 @@ def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -
 
 
 @contextlib.contextmanager
-def _as_builder(family: Path, earlier_failure: str) -> Iterator[Callable[[], None]]:
+def _as_builder(family: Path, lock: Lock, earlier_failure: str) -> Iterator[Callable[[], None]]:
     """Tell those who wait of progress and of failure, so that they report its error instead of each repeating it."""
     failure, pulse = family.with_suffix(".failed"), Pulse(family.with_suffix(".progress"))
     if (text := read_note(failure)) != earlier_failure:
@@ -97,21 +97,24 @@ def _as_builder(family: Path, earlier_failure: str) -> Iterator[Callable[[], Non
     try:
         pulse.beat()
         yield pulse.beat
-    except (UserError, TrainingError) as error:
-        record = {"attempt": uuid.uuid4().hex, "message": str(error), "is_users": isinstance(error, UserError)}
-        with contextlib.suppress(OSError):
-            failure.write_text(json.dumps(record))
+    except Exception as error:
+        lock.confirm()  # whoever took over has removed the draft, which explains any error
+        if isinstance(error, UserError | TrainingError):
+            record = {"attempt": uuid.uuid4().hex, "message": str(error), "is_users": isinstance(error, UserError)}
+            with contextlib.suppress(OSError):
+                failure.write_text(json.dumps(record))
         raise
     finally:
         with contextlib.suppress(OSError):
             pulse.path.unlink()
 
 
-def _open_or_build(sources: list[Source], conversion: Conversion, family: Path) -> Store:
+def _open_or_build(sources: list[Source], conversion: Conversion, family: Path, lock: Lock) -> Store:
     remembered = Checksums(family)
     checksums = _checksums(sources, remembered, conversion.progress)
     remembered.save()
     folder = folder_of(family, checksums)
+    lock.confirm()  # reading the data may have taken long, and what follows removes the drafts of others
     if folder.exists():
         try:
             return Store(folder)

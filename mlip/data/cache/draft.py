@@ -21,13 +21,19 @@ SECTION_BYTES = 4 << 20  # a large file is shared among the workers in sections 
 @contextlib.contextmanager
 def new_draft(family: Path) -> Iterator[Path]:
     """A name to write under and to rename at the end, so that a folder with a cache's name is always whole."""
-    for leftover in family.parent.glob(f"{family.name}.building-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    draft = family.with_suffix(f".building-{uuid.uuid4().hex[:8]}")
+    for leftover in list(family.parent.glob(f"{family.name}.building-*")):
+        # Renamed first: its builder may only have been suspended, and must not finish what is half removed.
+        with contextlib.suppress(OSError):
+            shutil.rmtree(leftover.rename(_draft_name(family)), ignore_errors=True)
+    draft = _draft_name(family)
     try:
         yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_name(family: Path) -> Path:
+    return family.with_suffix(f".building-{uuid.uuid4().hex[:8]}")
 
 
 def write_frames(sources: list[Source], conversion: Conversion, draft: Path) -> dict[str, Any]:

@@ -9,21 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from mlip.data.cache.identity import Checksums
 from mlip.data.cache.integrity import DAMAGE_MARK, MANIFEST, Damaged, check_files, read_manifest
 from mlip.data.cache.reservations import stopped_runs
 from mlip.data.cache.states import State, source_state, untracked_state
 from mlip.data.cache.store import ARRAYS, VERSION
 from mlip.data.cache.usage import USE_FILE, readers_excluded
+from mlip.locks import CLAIM_SUFFIX, Busy, Lock
 
 FIRST_TRACKED_VERSION = 4  # earlier caches record neither their readers, their runs nor checksums
 
 # Up to version 3, a family was a single cache with a longer name.
 _FAMILY = r"(?P<family>v(?P<version>\d+)-(?:[0-9a-f]{24}|[0-9a-f]{16}))"
 _FOLDER = re.compile(_FAMILY + r"(-[0-9a-f]{16}|(?P<draft>\.building-[0-9a-f]{8}))?")
-_NOTE = re.compile(_FAMILY + r"\.(lock|failed|progress|checksums)")
+_NOTE = re.compile(_FAMILY + rf"\.(lock|lock{CLAIM_SUFFIX}|failed|progress|checksums)")
 _ARRAY_FILES = {f"{name}.bin" for name in (*ARRAYS, "table")}
 _OTHER_CONTENT = re.compile(rf"{MANIFEST}|{USE_FILE}|{DAMAGE_MARK}|run-[0-9a-f]{{16}}|part-\d+(\.progress)?")
 
@@ -53,7 +52,7 @@ def list_caches(root: Path) -> list[Entry]:
 def remove(entry: Entry) -> bool:
     """Remove a stale entry, unless a process has come to need it since it was listed."""
     folder = entry.folder
-    with contextlib.suppress(Timeout, FileNotFoundError), _lock(folder), readers_excluded(folder) as is_free:
+    with contextlib.suppress(Busy, FileNotFoundError), _lock(folder), readers_excluded(folder) as is_free:
         # Between the listing and the lock, a job may have built a new cache under the same name.
         if is_free and not stopped_runs(folder) and _last_use(folder) == entry.last_use:
             (folder / MANIFEST).unlink(missing_ok=True)  # first, so that no reader opens what is half removed
@@ -72,10 +71,11 @@ def remove_notes(root: Path) -> int:
         suffixes = [".failed", ".progress", ".lock"]  # the lock last, since it guards the others
         if family not in with_caches:
             suffixes.insert(0, ".checksums")
-        with contextlib.suppress(Timeout, OSError), _lock(family):
+        with contextlib.suppress(Busy, OSError), _lock(family):
             for note in map(family.with_suffix, suffixes):
                 note.unlink(missing_ok=True)
                 removed += note.name in notes
+            removed += f"{family.name}.lock{CLAIM_SUFFIX}" in notes  # it goes as the lock is released
     return removed
 
 
@@ -84,9 +84,9 @@ def _family(path: Path) -> Path:
     return path.with_name("-".join(path.stem.split("-")[:2]))
 
 
-def _lock(path: Path) -> contextlib.AbstractContextManager[Any]:
-    """The lock that a builder of this family holds, in every release. Raises Timeout if one does."""
-    return FileLock(_family(path).with_suffix(".lock")).acquire(timeout=0)
+def _lock(path: Path) -> Lock:
+    """The lock that a builder of this family holds, in every release. Raises Busy if one does."""
+    return Lock(_family(path).with_suffix(".lock")).acquire(timeout=0)
 
 
 def _entry(folder: Path, name: re.Match[str]) -> Entry:
@@ -135,7 +135,7 @@ def _draft_state(folder: Path) -> State:
     try:
         with _lock(folder):
             return State.ABANDONED
-    except Timeout:
+    except Busy:
         return State.BUILDING
 
 
