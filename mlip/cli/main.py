@@ -21,6 +21,7 @@ COMMANDS = {
     "evaluate": "errors, predictions and a report for a model",
     "inspect": "show what would be read from a data folder, and cache it",
     "cache": "list the data caches, or remove the stale ones",
+    "doctor": "check that a training job would work on this machine",
     "lammps": "run a LAMMPS input script with a model",
 }
 
@@ -44,10 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: str, arguments: Sequence[str], stop: StopRequest) -> int:
     try:
-        show_messages(always=True)
+        if command != "doctor":  # for which a launcher that cannot be understood is a finding
+            show_messages(always=True)
         module = importlib.import_module(f"mlip.cli.{command}")
         # A command that can have several ranks must first be able to tell the others.
-        with stop.postponed() if command in ("train", "evaluate") else stop.at_once():
+        with stop.postponed() if command in ("train", "evaluate", "doctor") else stop.at_once():
             module.main(arguments)
         if command in ("inspect", "cache"):  # what they print is their result, so a failure to print is an error
             sys.stdout.flush()
