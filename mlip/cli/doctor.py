@@ -42,9 +42,9 @@ def main(arguments: Sequence[str]) -> None:
         except BrokenPipeError:
             raise
         except Exception as error:
-            report.add(_failure(error))
+            report.add(failure := _failure(error))
             report.finish()
-            raise TrainingError(report.findings[report.check].message) from error
+            raise TrainingError(failure.message) from error
         report.finish()
     if report.failed:
         raise TrainingError("; ".join(f"{check}: {report.findings[check].message}" for check in report.failed))
@@ -67,8 +67,9 @@ def _failure(error: Exception) -> Finding:
         return Finding("failed", str(error))
     trace = "".join(traceback.format_exception(error))
     print(trace, file=sys.stderr)
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return Finding("failed", f"{cause}; report this with the output of --json", {"traceback": trace})
+    first_line = str(error).strip().partition("\n")[0]
+    message = f"{type(error).__name__}: {first_line}; report this with the output of --json"
+    return Finding("failed", message, {"traceback": trace})
 
 
 def _is_first_rank() -> bool:

@@ -30,7 +30,7 @@ def list_devices(world: World, launch: Launch) -> Finding:
 def check_driver(device: torch.device, wanted: str) -> Finding:
     """For this rank. A GPU that was chosen has already run a kernel."""
     driver, cuda, hip = driver_version(), torch.version.cuda, torch.version.hip
-    build = f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "no GPU that mlip uses"
+    build = f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "neither CUDA nor ROCm"
     facts = {"driver": driver, "cuda": cuda, "rocm": hip, "architectures": torch.cuda.get_arch_list()}
     if device.type == "cuda":
         return Finding("ok", f"torch, built for {build}, runs on {f'driver {driver}' if driver else 'the GPU'}", facts)
@@ -43,7 +43,7 @@ def check_driver(device: torch.device, wanted: str) -> Finding:
         mend = "ask the scheduler for one, and check CUDA_VISIBLE_DEVICES" if cuda else "install a CUDA build of torch"
         cause = f"this machine has NVIDIA's driver {driver}, but torch, built for {build}, sees no GPU"
         return Finding("warning", f"{cause}; {mend}", facts)
-    return Finding("ok", f"no GPU was found, so training runs on the CPU; torch is built for {build}", facts)
+    return Finding("ok", f"there is no GPU, so training runs on the CPU (torch is built for {build})", facts)
 
 
 def check_collective(world: World, nodes: int) -> Finding:

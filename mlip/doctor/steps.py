@@ -22,7 +22,9 @@ from mlip.training.trainer import Trainer
 
 COMPARED_STEPS = 3
 FACTOR = 0.1  # of the optimizer's rate, as in a warm-up
-TOLERANCES = {"float64": 1e-6, "float32": 2e-3, "bf16": 0.1}  # of the losses, relative
+# Of the losses and of the weights' change, relative. A matrix optimizer magnifies rounding: on a CPU, the change has
+# differed by 0.02 in float32 and 0.15 in bf16 in sound layouts, and by over 0.5 where gradients were not added up.
+TOLERANCES = {"float64": (1e-6, 1e-3), "float32": (1e-3, 0.3), "bf16": (0.02, 0.45)}
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,18 @@ def check_steps(trial: Trial) -> Finding:
     try:
         alone = _outcome(trial, is_alone=True)
     except OutOfMemory:
-        return Finding("ok", f"{steps} ran; the model is too large to compare with one", {"losses": ours.losses})
+        return Finding(
+            "ok", f"{steps} ran; the model is too large to compare with one process", {"losses": ours.losses}
+        )
     of_losses = float(np.max(np.abs(np.subtract(ours.losses, alone.losses))) / (max(alone.losses) or 1))
     of_weights = float((ours.change - alone.change).norm() / alone.change.norm().clamp(min=1e-30))
     facts = {"losses": ours.losses, "losses_alone": alone.losses, "loss_error": of_losses, "update_error": of_weights}
-    errors = f"losses within {of_losses:.0e} and updates within {of_weights:.0e}"
-    if of_losses <= TOLERANCES["bf16" if config.trainer.tf32 else config.precision]:
-        return Finding("ok", f"{steps} match one process: {errors}", facts)
+    errors = f"the losses by {of_losses:.0e} and in the updates by {of_weights:.0e}"
+    for_losses, for_weights = TOLERANCES["bf16" if config.trainer.tf32 else config.precision]
+    if of_losses <= for_losses and of_weights <= for_weights:
+        return Finding("ok", f"{steps} match one process\nthey differ in {errors}", facts)
     mend = "try another layout (parallel=ddp, fsdp1 or fsdp2), and report this with the output of --json"
-    return Finding("failed", f"{steps} differ from one process ({errors}); {mend}", facts)
+    return Finding("failed", f"{steps} differ from one process, in {errors}; {mend}", facts)
 
 
 def layout(config: Config, ranks: int) -> str:
