@@ -38,7 +38,10 @@ def check_speed(trial: Trial, sample: Sample) -> tuple[Finding, str]:
     title = "uncompiled, over all ranks" + ("; there was no time for larger batches" if sizes[len(rates) :] else "")
     table = Table(title, [("data.batch_size", ""), ("atoms a step", ""), ("atoms a second", "")], rows, text_columns=0)
     facts = dataclasses.asdict(chosen) | {"compiled": False, "rates": [dataclasses.asdict(rate) for rate in rates]}
-    return Finding("ok", str(table), facts), _advice(chosen, sample)
+    is_open = chosen is rates[-1] and len(rates) < len(sizes)
+    return Finding("ok", str(table), facts), _advice(chosen, sample) + (
+        " A larger batch may be faster." if is_open else ""
+    )
 
 
 def _batch_sizes(trial: Trial, sample: Sample) -> list[int]:

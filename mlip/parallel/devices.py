@@ -25,7 +25,8 @@ def choose_device(wanted: str, launch: Launch | None = None) -> torch.device:
     if wanted not in allowed:
         raise UserError(f"the device {wanted} was asked for; torch sees {gpus} GPU(s); allowed: {', '.join(allowed)}")
     if gpus == 0:
-        if wanted == "auto" and (kind := other_accelerator()):
+        # A sweep checks its jobs with warnings turned off, which must not use up the one warning.
+        if wanted == "auto" and log.isEnabledFor(logging.WARNING) and (kind := other_accelerator()):
             _warn_once(kind)
         return torch.device("cpu")
     device = _gpu_of(wanted, launch, gpus)

@@ -8,6 +8,7 @@ from mlip.parallel import devices
 from mlip.parallel.devices import choose_device
 from mlip.parallel.launcher import Launch
 from mlip.parallel.world import join
+from mlip.training import sweep
 
 DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  Tue Jan  7 18:09:11 UTC 2025\nGCC version:  12.3.0\n"
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
@@ -67,6 +68,8 @@ def test_another_accelerator_gives_the_cpu_and_one_warning(kind, monkeypatch, ca
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     devices._warn_once.cache_clear()
+    with sweep._quiet():
+        choose_device("auto")
     assert choose_device("cpu").type == "cpu" and not caplog.messages
     assert choose_device("auto").type == choose_device("auto", Launch()).type == "cpu"
     (message,) = caplog.messages
