@@ -51,7 +51,6 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self.path, self.claim = path, path.with_name(path.name + CLAIM_SUFFIX)
-        self.flock_error: OSError | None = None  # why the file system gave no flock
         self._name = f"{this_process()}\n{json.dumps([_pid_space(), os.getpid(), uuid.uuid4().hex])}\n"
         self._silence, self._held = Silence(), contextlib.ExitStack()
         self._has_claim = False
@@ -104,8 +103,7 @@ class Lock:
         try:
             if not try_flock(descriptor):
                 return False
-        except OSError as error:
-            self.flock_error = error
+        except OSError:  # the file system has none, so the claim must do
             return True
         held.callback(_unlock, descriptor)
         try:  # whoever held it last may have removed the file

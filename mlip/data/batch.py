@@ -59,7 +59,7 @@ class Batch:
 
     def tensors(self) -> dict[str, Tensor]:
         """By names such as `positions` and `values.energy`."""
-        named = {}
+        named: dict[str, Tensor] = {}
         for name, field in vars(self).items():
             if isinstance(field, Mapping):
                 named |= {f"{name}.{key}": tensor for key, tensor in field.items()}

@@ -24,7 +24,7 @@ from mlip.parallel.launcher import Launch
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import World, join
 from mlip.signals import stop_request
-from mlip.training.job import _OF_THE_RANK, checked_settings
+from mlip.training.job import OF_THE_RANK, checked_settings
 from mlip.training.settings import Settings
 
 TIMEOUT = 40.0  # seconds, in place of the default parallel.timeout
@@ -75,7 +75,7 @@ def _examine_machine(config: Config, launch: Launch, world: World, hosts: list[s
     report.add(check_collective(world, len(set(hosts))))
     if world.size > 1:
         report.check = "agreement"
-        check_agreement(world, {key: value for key, value in dotted(config).items() if key not in _OF_THE_RANK}, {})
+        check_agreement(world, {key: value for key, value in dotted(config).items() if key not in OF_THE_RANK}, {})
         report.add(Finding("ok", "all ranks have the same mlip, torch and settings"))
     report.check = "compiler"
     report.add(gravest(world.gather(check_compiler(world.device, config.trainer.compile)), hosts))

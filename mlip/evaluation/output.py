@@ -8,9 +8,8 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from mlip.errors import TrainingError, UserError
+from mlip.locks import Busy, Lock
 from mlip.signals import stop_request
 
 # How each file begins when this package wrote it, in any release. metrics.json marks the set as whole, so it is last.
@@ -82,12 +81,12 @@ def publish(draft: Path) -> None:
     """Move a draft's files to the folder above it. The old ones go first, so that not even a kill leaves a mixture."""
     output = draft.parent
     try:
-        with stop_request().postponed(), FileLock(output / ".results.lock", timeout=20):
+        with stop_request().postponed(), Lock(output / ".results.lock").acquire(timeout=20):
             names = [path.name for path in draft.iterdir()]  # fails if the folder has been removed and made anew
             refuse_foreign_files(output, RESULTS, "folder")
             for name in reversed(RESULTS):
                 (output / name).unlink(missing_ok=True)
             for name in filter(names.__contains__, RESULTS):
                 (draft / name).replace(output / name)
-    except Timeout:
+    except Busy:
         raise TrainingError(f"another evaluation has stalled while writing in {output}; end it") from None

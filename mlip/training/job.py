@@ -25,7 +25,7 @@ from mlip.training.run_folder import RunFolder
 from mlip.training.settings import Settings, resolve
 
 # These may differ between ranks. The data and the starting model are compared by content.
-_OF_THE_RANK = ("run_dir", "init_from", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
+OF_THE_RANK = ("run_dir", "init_from", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
 
 
 def run_training(request: Request, structures: Structures | None, is_command: bool) -> Config:
@@ -40,7 +40,7 @@ def run_training(request: Request, structures: Structures | None, is_command: bo
             join(launch, config.trainer.device, timeout, config.parallel.is_fsdp, watchdog) as world,
             tf32(False, world.device),  # whatever the caller has set; only the training passes may use it
         ):
-            shared = {key: value for key, value in dotted(config).items() if key not in _OF_THE_RANK}
+            shared = {key: value for key, value in dotted(config).items() if key not in OF_THE_RANK}
             sets = dataset.named() | {"isolated atoms": dataset.isolated}
             check_agreement(world, shared | {SOURCE_CHECKSUM: settings.source_checksum}, sets)
             run = Run(settings, request.preset, dataset, world)

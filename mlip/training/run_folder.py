@@ -1,7 +1,6 @@
 """The folder of a run. Only rank 0 makes, locks and writes it."""
 
 import contextlib
-import errno
 import itertools
 import time
 import uuid
@@ -76,7 +75,6 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot write in {self.path} ({error}); set run_dir") from error
         with lock:
-            self._prepare_results_lock(lock)
             self.check()
             write_atomically(self._owner, self._token)
             try:
@@ -88,16 +86,6 @@ class RunFolder:
                 with contextlib.suppress(TrainingError, OSError):
                     self.confirm()
                     self._owner.unlink()
-
-    def _prepare_results_lock(self, lock: Lock) -> None:
-        """The final evaluation locks with filelock, which can do without flock only on ENOSYS, by a marker file."""
-        if lock.flock_error and lock.flock_error.errno != errno.ENOSYS:
-            raise UserError(
-                f"{self.path} is on a file system that refuses file locks ({lock.flock_error}); "
-                "set run_dir to a folder on another, such as $SCRATCH at NERSC"
-            )
-        if lock.flock_error:
-            (self.path / ".results.lock").unlink(missing_ok=True)  # a killed job's
 
     def confirm(self) -> None:
         """Before each write. The lock is of no use once its file has been removed, or another job has taken it over."""

@@ -28,7 +28,7 @@ def use_everything(run_dir):
     model = mlip.train(data, *EXACT, f"run_dir={run_dir}", "trainer.max_steps=6")
     atoms = mixed_frames(1)[0]
     atoms.calc = model.calculator()
-    errors = mlip.evaluate(model, data / "test.xyz")["sets"]["test"]
+    errors = mlip.evaluate(model, data / "test.xyz").errors["test"]
     numbers = (
         atoms.get_forces(),
         atoms.get_stress(),

@@ -2,40 +2,76 @@ import pytest
 import torch
 
 from mlip.data.batch import build_batch
-from mlip.data.padding import padded
+from mlip.data.padding import Shape, padded
 from mlip.models.compiled import CompiledPotential
+from mlip.models.tracing import trace
+from mlip.nn.lora import add_adapters
 from mlip.registry import ARCHITECTURES
 from tests.models.test_contract import CUTOFF, geometries, make
 from tests.samples import difference
 
+SHAPES = Shape(9, 40, 200, 4), Shape(12, 30, 51, 16)
+GROUPS = geometries(), geometries()[4:6], geometries()[:1], geometries()[6:7]
 
-def gradients(potential, structures, shape=None):
+
+def results(potential, structures, pad=lambda batch: batch):
+    """Of the real atoms and frames, with the gradients of a loss on them."""
     potential.zero_grad()
     batch = build_batch(structures, CUTOFF)
-    result = potential(padded(batch, 1, shape) if potential.compiled else batch)
-    result = {
-        name: values[: len(batch.values.get(name, batch.numbers if name == "forces" else batch.sizes))]
-        for name, values in result.items()
+    found = potential(pad(batch))
+    found = {name: found[name][: len(batch.sizes)] for name in ("energy", "stress")} | {
+        "forces": found["forces"][: len(batch.numbers)]
     }
-    (result["energy"].sum() + result["forces"].square().sum() + result["stress"].square().sum()).backward()
-    return {"forces": result["forces"].detach()} | {name: tensor.grad for name, tensor in potential.named_parameters()}
+    (found["energy"].sum() + found["forces"].square().sum() + found["stress"].square().sum()).backward()
+    found["energy"] = found["energy"] * 1e-3  # it holds reference energies of 10⁶ eV
+    gradients = {name: tensor.grad for name, tensor in potential.named_parameters()}
+    return {name: values.detach() for name, values in (found | gradients).items()}
+
+
+def assert_same(found, expected):
+    scale = max(1, *(float(tensor.abs().max()) for name, tensor in expected.items() if name != "energy"))
+    assert difference(found, expected) < 1e-11 * scale
+
+
+@pytest.mark.parametrize("shape", [None, *SHAPES])
+@pytest.mark.parametrize("name", ARCHITECTURES.built_in)
+def test_padding_changes_no_result(name, shape):
+    potential = make(name, layers=2).train()
+    for structures in GROUPS:
+        assert_same(
+            results(potential, structures, lambda batch: padded(batch, 1, shape)), results(potential, structures)
+        )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((name, "aot_eager") for name in ARCHITECTURES.built_in), ("painn", "inductor")]
+    ("name", "in_rows", "backend"),
+    [("tesseral", True, "inductor"), ("painn", False, "aot_eager"), ("schnet", False, "aot_eager")],
 )
-def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, backend):
+def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, in_rows, backend):
     torch.compiler.reset()
     eager, compiled = (make(name, layers=2).train() for _ in range(2))
-    compiled.compiled = CompiledPotential(compiled, backend=backend)
+    compiled.compiled = CompiledPotential(compiled, in_rows=in_rows, backend=backend)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for structures in (geometries(), geometries()[4:6], geometries()[:1], geometries()[6:7]):
-            expected = gradients(eager, structures)
-            scale = max(1, *(float(tensor.abs().max()) for tensor in expected.values()))
-            assert difference(gradients(compiled, structures), expected) < 1e-11 * scale
+        for structures in GROUPS:
+            for shape in SHAPES if in_rows else [None]:
+                found = results(compiled, structures, lambda batch, shape=shape: padded(batch, 1, shape))
+                assert_same(found, results(eager, structures))
 
 
+@pytest.mark.slow
+def test_adapters_reach_the_compiled_graph():
+    torch.compiler.reset()
+    potential = make("tesseral", layers=1).train()
+    add_adapters(potential.backbone, 2)
+    for name, parameter in potential.named_parameters():
+        parameter.data += 0.1 * name.endswith("up")
+    expected = results(potential, GROUPS[0])
+    potential.compiled = CompiledPotential(potential, backend="eager")
+    assert_same(results(potential, GROUPS[0], lambda batch: padded(batch, 1)), expected)
+
+
+@pytest.mark.slow
 def test_a_graph_that_the_compiler_got_wrong_is_refused():
     def miscompile(graph, inputs):
         return lambda *arguments: [output * 1.01 for output in graph(*arguments)]
@@ -43,3 +79,8 @@ def test_a_graph_that_the_compiler_got_wrong_is_refused():
     torch.compiler.reset()
     with pytest.raises(RuntimeError, match="does not give the model's energies and gradients"):
         CompiledPotential(make("schnet", layers=1).train(), backend=miscompile)
+
+
+def test_code_that_fixes_a_size_is_refused_before_a_batch_of_another_size_meets_it():
+    with pytest.raises(RuntimeError, match="fixes a size of the batch"):
+        trace(lambda given: {"y": given["x"] / len(given["x"])}, {"x": torch.ones(7)}, [7], {})

@@ -13,8 +13,6 @@ from tests.ranks import wait_for
 from tests.samples import arguments, train
 from tests.training.test_resume import contents
 
-pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
-
 BUDGET = ["trainer.max_steps=4", "trainer.checkpoint_every=2"]
 
 
@@ -66,7 +64,7 @@ def test_two_nodes_train_with_their_cache_and_run_on_localflock(small_data, tmp_
     assert job.statuses() == [0, 0], job.log()
 
 
-def test_a_run_folder_in_a_home_that_refuses_flock(small_data, tmp_path, monkeypatch, capsys):
+def test_a_run_folder_in_a_home_that_refuses_flock(small_data, tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock_of("dvs"))
-    assert train(small_data, tmp_path, *BUDGET) == 2
-    assert "refuses file locks" in (message := capsys.readouterr().err) and "set run_dir" in message
+    assert train(small_data, tmp_path, *BUDGET) == 0
+    assert (tmp_path / "metrics.json").exists()
