@@ -65,9 +65,9 @@ def compiled_pass(trainer: Trainer) -> int:
         potential.compiled = CompiledPotential(potential, in_rows=True)
         passes = Passes(trainer.config, potential, trainer.strategy, trainer.frames, trainer.plan)
     trainer.strategy.keep_gradients()
-    (batch, *_), weights = passes.load(passes.pieces(trainer.plan.batch(0))), passes.loss.weights(trainer.frames)
+    weights = passes.loss.weights(trainer.frames)
     with torch.profiler.profile() as profiled:
-        passes.run_piece(batch, weights)
+        passes.run_piece(potential.compiled.example, weights)
     return sum(graphs) + sum(map(_is_uncompiled_kernel, profiled.events()))
 
 
@@ -77,7 +77,7 @@ def _is_uncompiled_kernel(event: Any) -> bool:
         parent = parent.cpu_parent
     if parent or not event.name.startswith("aten::"):
         return False
-    return event.name.removeprefix("aten::") not in {"detach", "select", "view", "as_strided", "empty", "empty_strided"}
+    return event.name.removeprefix("aten::") not in {"detach", "expand", "select", "slice", "view", "_unsafe_view"}
 
 
 def epoch_shapes(trainer: Trainer) -> dict[str, float]:

@@ -47,7 +47,9 @@ class CompiledPotential:
         own = dict(eager.named_parameters()) | dict(eager.named_buffers())
 
         def predict(tensors: Named) -> Prediction:
-            return torch.func.functional_call(eager, {name: tensors[name] for name in own}, batch.with_tensors(tensors))
+            # By way of a flat view, so that the graph itself lays each gradient out as its parameter is.
+            state = {name: tensors[name].flatten().view(tensor.shape) for name, tensor in own.items()}
+            return torch.func.functional_call(eager, state, batch.with_tensors(tensors))
 
         self._stages = Stages(trace(predict, batch.tensors(), SIZES, own), potential, units, backend)
         self._stages.install(eager)

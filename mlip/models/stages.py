@@ -22,12 +22,13 @@ class Stages:
         names = {module: name for name, module in model.named_modules()}
         unit_of = {key: names[unit] for unit in units for key, _ in unit.named_parameters(names[unit])}
         self._stages: list[tuple[str, Compiled]] = []
-        known: set[fx.Node] = set()
-        for unit, nodes in _cut(traced.graph, self._own, unit_of):
-            inside = set(nodes)
-            outputs = [node for node in nodes if not inside.issuperset(node.users)]
-            self._stages.append((unit, Compiled(traced, outputs, backend, known)))
-            known.update(outputs)
+        cut, wanted = _cut(traced.graph, self._own, unit_of), set(self._results.values())
+        while cut:  # from the last, since a stage returns what the later ones take
+            unit, nodes = cut.pop()
+            earlier = {node for _, before in cut for node in before}
+            stage = Compiled(traced, [node for node in nodes if node in wanted], backend, earlier)
+            self._stages.insert(0, (unit, stage))
+            wanted.update(stage.inputs)
 
     def install(self, model: nn.Module) -> None:
         """Let the units of `model`, or of a copy, run stages. Before FSDP wraps them."""

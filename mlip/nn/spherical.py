@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from mlip.nn.layers import Layer, Linear
 
+# The widest matrices that are copied for each component. Wider ones keep a GPU busy, and FSDP could not free the copies.
+MAX_COPIED = 256
+
 
 def _real_harmonics(points: np.ndarray, max_l: int) -> np.ndarray:
     """Unit vectors [3, points] to [points, components], each with mean square 1 on the sphere."""
@@ -95,6 +98,7 @@ class DegreeLinear(Layer):
 
     def __init__(self, inputs: int, outputs: int, max_l: int) -> None:
         super().__init__()
+        self.outputs = outputs
         self.degrees = nn.ModuleList(Linear(inputs, outputs) for _ in range(max_l + 1))
 
     def in_one_product(self, features: Tensor, *others: "DegreeLinear") -> Tensor:
@@ -109,7 +113,8 @@ class DegreeLinear(Layer):
 
     @property
     def is_one_product(self) -> bool:
-        return self.is_traced and not hasattr(self.degrees[0], "adapter")  # LoRA acts in the layers' own forward
+        first = self.degrees[0]  # LoRA acts in its forward
+        return self.is_traced and not hasattr(first, "adapter") and self.outputs <= MAX_COPIED
 
     def forward(self, features: Tensor) -> Tensor:
         if self.is_one_product:

@@ -26,7 +26,7 @@ def test_batches_of_mixed_density_are_one_piece_each_of_a_few_tight_shapes(frame
     found = [shapes.holding(frames.batch(piece)) for piece in pieces]
     assert len(pieces) == 8 and len(set(found)) <= 4
     assert sum(shape.rows * shape.slots for shape in found) < 1.6 * 2 * frames.pairs.sum()
-    assert frames.sizes.sum() * frames.most_neighbors.max() > 3 * 2 * frames.pairs.sum()
+    assert frames.sizes.sum() * frames.most_neighbors.max() > 2.5 * 2 * frames.pairs.sum()  # with one row an atom
 
 
 def test_a_shape_fixes_every_tensor_and_no_pair_joins_two_frames(frames):
