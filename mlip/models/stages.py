@@ -45,7 +45,9 @@ class Stages:
             return stage(*inputs)
 
         def find(name: str) -> Tensor:
-            return operator.attrgetter(name)(model) if name in self._own else tensors[name]
+            tensor = operator.attrgetter(name)(model) if name in self._own else tensors[name]
+            # FSDP v1 puts views in the place of parameters, and torch would compile again for another type.
+            return tensor[...] if isinstance(tensor, nn.Parameter) and tensor.requires_grad else tensor
 
         for unit, stage in self._stages:
             # As arguments, so that FSDP sees when the backward pass has left the stage.

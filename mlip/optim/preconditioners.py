@@ -65,6 +65,8 @@ class _Sides:
     statistics: Tensor  # [sides, size, size]
     factors: Tensor  # the same
     places: dict[tuple[str, int], slice]  # by side and stack
+    columns: Tensor  # 0 to size - 1
+    failed: Tensor  # [sides, 1, 1]: whether the last decomposition did
 
     def damped(self) -> Tensor:
         """The statistics with unit trace, plus the damping."""
@@ -89,7 +91,8 @@ class _Kronecker(Preconditioner):
         self.sides = {}
         for size, count in counts.items():
             identities = torch.eye(size, dtype=like.dtype, device=like.device).repeat(count, 1, 1)
-            self.sides[size] = _Sides(torch.zeros_like(identities), identities, places[size])
+            columns, failed = torch.arange(size, device=like.device), like.new_zeros(count, 1, 1, dtype=torch.bool)
+            self.sides[size] = _Sides(torch.zeros_like(identities), identities, places[size], columns, failed)
         for side, axis in AXES.items():
             found = [(self.sides[shape[axis]], places[shape[axis]][side, stack]) for stack, shape in enumerate(shapes)]
             self.state[f"{side}_statistic"] = [sides.statistics[place] for sides, place in found]
@@ -118,16 +121,18 @@ class _Kronecker(Preconditioner):
         torch._foreach_mul_(updates, correction / (1 - self.config.beta1**step))
         return updates
 
-    def _replace(self, sides: _Sides, decompose: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
-        """Take the new factor of each side whose decomposition worked. Returns which did not: [sides, 1, 1]."""
+    def _replace(self, sides: _Sides, decompose: Callable[[Tensor], Tensor], matrices: Tensor) -> None:
+        """Take the new factor of each side whose decomposition worked."""
         try:
             new = decompose(matrices)
         except torch.linalg.LinAlgError:
             new = torch.full_like(matrices, math.nan)
-        failed = (new * 0).sum((1, 2), keepdim=True).isnan()
-        self.failures += failed.sum()
-        torch.where(failed, sides.factors, new, out=sides.factors)
-        return failed
+        total = new.sum((1, 2), keepdim=True)
+        torch.ne(total - total, 0, out=sides.failed)  # `isfinite` takes twice the kernels
+        torch.where(sides.failed, sides.factors, new, out=sides.factors)
+
+    def _count_failures(self) -> None:
+        self.failures += torch.cat([sides.failed for sides in self.sides.values()]).sum()
 
 
 class Soap(_Kronecker):
@@ -142,22 +147,25 @@ class Soap(_Kronecker):
         updates = self._between_factors(self._adam(*rotated, step), transposed=True)
         self._observe(gradients)
         if self._is_due(step):
-            orders = {key: order for sides in self.sides.values() for key, order in self._rotate(sides).items()}
-            variances = [
-                variance.gather(1, orders["left", n].mT.expand_as(variance)).gather(
-                    2, orders["right", n].expand_as(variance)
-                )
-                for n, variance in enumerate(self.state["variance"])
-            ]
-            torch._foreach_copy_(self.state["variance"], variances)
+            self._refresh()
         return updates
+
+    def _refresh(self) -> None:
+        """The variances follow their basis vectors to their new places."""
+        orders = {key: order for sides in self.sides.values() for key, order in self._rotate(sides).items()}
+        moved = []
+        for stack, variance in enumerate(self.state["variance"]):
+            rows, columns = orders["left", stack].mT.expand_as(variance), orders["right", stack].expand_as(variance)
+            moved.append(variance.gather(1, rows).gather(2, columns))
+        torch._foreach_copy_(self.state["variance"], moved)
+        self._count_failures()
 
     def _rotate(self, sides: _Sides) -> dict[tuple[str, int], Tensor]:
         """Returns the new order of the basis vectors [blocks, 1, size], by side and stack."""
         product = sides.damped() @ sides.factors
         order = (sides.factors * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True)
-        failed = self._replace(sides, orthonormal_columns, product.gather(2, order.expand_as(product)))
-        order = torch.arange(order.shape[2], device=order.device).where(failed, order)
+        self._replace(sides, orthonormal_columns, product.gather(2, order.expand_as(product)))
+        order = sides.columns.where(sides.failed, order)
         return {key: order[place] for key, place in sides.places.items()}
 
 
@@ -182,8 +190,10 @@ class Shampoo(_Kronecker):
     def update(self, gradients: list[Tensor], step: int) -> Stacks:
         momenta = self._momenta(gradients)
         self._observe(gradients)
-        for sides in self.sides.values() if self._is_due(step) else ():
-            self._replace(sides, _inverse_fourth_root, sides.damped())
+        if self._is_due(step):
+            for sides in self.sides.values():
+                self._replace(sides, _inverse_fourth_root, sides.damped())
+            self._count_failures()
         tiny = torch.finfo(gradients[0].dtype).tiny
         return [
             direction / _norms(direction).clamp(min=tiny) * _norms(adam)

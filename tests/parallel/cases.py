@@ -1,5 +1,6 @@
 """The cases of test_exactness.py. Run as a module, it is one rank that works through them in one process group."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -64,8 +65,8 @@ class Case:
 # With these few atoms in a piece, the ranks also have unequal numbers of pieces.
 COMPILED = [
     Case("ddp", compiled="rows", model="schnet", max_atoms=10),
-    Case("fsdp2", wrap="root", compiled=True, model="schnet"),
-    Case("fsdp1", compiled=True, max_atoms=10),
+    Case("fsdp1", wrap="root", compiled=True, model="schnet"),
+    Case("fsdp1", compiled=True, model="schnet", max_atoms=10),
     Case("fsdp2", compiled="rows", max_atoms=10),
 ]
 
@@ -129,6 +130,11 @@ def give_gradients(trainer, step):
 def outcome(case, data, world, folder):
     """First gradients, and weights and their average after some steps."""
     trainer = make_trainer(case, data, world)
+    with torch.compiler.set_stance("fail_on_recompile") if case.compiled else contextlib.nullcontext():
+        return trained(trainer, case, world, folder)
+
+
+def trained(trainer, case, world, folder):
     strategy = trainer.strategy
     start = strategy.gather(strategy.shards, [shard.value for shard in strategy.shards])
     trainer.passes.run(trainer.plan.batch(0))

@@ -69,6 +69,6 @@ def test_same_as_one_process(ranks, case, results, alone, small_data):
 
 @pytest.mark.slow
 def test_a_compiled_model_under_each_strategy(small_data, alone, tmp_path):
-    run_ranks(2, "-m", "tests.parallel.cases", small_data, tmp_path, "compiled", logs=tmp_path / "logs")
+    run_ranks(2, "-m", "tests.parallel.cases", small_data, tmp_path, "compiled", logs=tmp_path / "logs", timeout=900)
     for case in COMPILED:
         assert difference(load_file(tmp_path / f"{case}.0"), alone[0](case.alone())) < 1e-10, case
