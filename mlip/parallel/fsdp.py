@@ -116,7 +116,10 @@ class Fsdp2(_Fsdp):
         root: Any = self.module
         root.set_reshard_after_backward(False, recurse=recurse)
         try:
-            yield
+            with warnings.catch_warnings():
+                if root.compiled:  # its stages return views, which nothing changes in place
+                    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+                yield
         finally:
             # Left off, the next step would run on the gathered weights of this one.
             root.set_reshard_after_backward(True, recurse=recurse)
