@@ -20,6 +20,8 @@ from mlip.parallel.world import World
 from mlip.training.passes import Passes
 from mlip.training.trainer import Trainer
 
+VIEWS = {"alias", "detach", "expand", "select", "slice", "view", "_unsafe_view"}  # they start no kernel
+
 
 def on_stand_in(config: Config, as_graphs: bool) -> dict[str, Any]:
     """Over one cycle of the preconditioner. `as_graphs`, the passes themselves are left out."""
@@ -77,7 +79,7 @@ def _is_uncompiled_kernel(event: Any) -> bool:
         parent = parent.cpu_parent
     if parent or not event.name.startswith("aten::"):
         return False
-    return event.name.removeprefix("aten::") not in {"detach", "expand", "select", "slice", "view", "_unsafe_view"}
+    return event.name.removeprefix("aten::") not in VIEWS
 
 
 def epoch_shapes(trainer: Trainer) -> dict[str, float]:
