@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mlip.nn.layers import Layer, Linear
 
-# The widest matrices that are copied for each component. Wider ones keep a GPU busy, and FSDP could not free the copies.
+# The widest matrices that are copied for each component. Wider ones keep a GPU busy, and FSDP cannot free the copies.
 MAX_COPIED = 256
 
 
