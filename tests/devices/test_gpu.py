@@ -37,7 +37,7 @@ def test_training_gives_the_model_that_a_cpu_gives(layout, on_cpu, small_data, t
 @pytest.mark.parametrize("rounding", ["trainer.precision=bf16", "trainer.tf32=true"])
 def test_low_precision_trains_and_stays_out_of_validation(rounding, small_data, tmp_path):
     assert train(small_data, tmp_path, "trainer.max_epochs=10", f"trainer.device={DEVICE}", rounding) == 0
-    found = json.loads((tmp_path / "metrics.json").read_text())["sets"]["test"]["forces_rmse"]
+    found = json.loads((tmp_path / "metrics.json").read_text())["test"]["forces_rmse"]
     exact = mlip.evaluate(mlip.load(tmp_path, device="cpu", dtype="float64"), small_data / "test.xyz")
     assert found == pytest.approx(exact.errors["test"]["forces_rmse"], rel=2e-5)
     losses = np.genfromtxt(tmp_path / "metrics.csv", delimiter=",", names=True)["train_loss"]
