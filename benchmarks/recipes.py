@@ -87,7 +87,9 @@ def finetune(model: str, data: str, *overrides: str) -> None:
         settings = ["trainer.max_steps=200", "trainer.validate_every=50", *overrides]
         tune("from scratch", folder, 0.008, *settings)
         for mode in ("full", "lora", "readout"):
-            tune(mode, folder, 0.008, f"init_from={model}", f"finetune={mode}", *settings)
+            start = f"init_from={model}", f"finetune={mode}"
+            print(f"{mode}, no rate given: {run(folder, *start, *settings)}", flush=True)
+            tune(mode, folder, 0.008, *start, *settings)
 
 
 if __name__ == "__main__":

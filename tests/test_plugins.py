@@ -103,7 +103,7 @@ def test_fine_tuning_adds_an_element_to_a_plain_embedding(mode, installed, alone
         data, f"init_from={alone}", f"run_dir={tmp_path / 'run'}", f"finetune={mode}", "trainer.max_steps=3"
     )
     assert model.elements == ("Cu", "Au", "Ag")
-    before, after = weights(alone), weights(tmp_path / "run")
+    before, after = weights(alone), weights(tmp_path / "run/checkpoints/step-3")
     moved = {
         name
         for name in before

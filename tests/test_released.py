@@ -13,7 +13,8 @@ from tests.ranks import ROOT
 from tests.samples import TINY, difference, weights
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/format-*/runs/*/results.json"))
-NEWEST = "format-2-tesseral-2"  # new models began otherwise before it, but fine-tunes did not
+# New models began otherwise before it. Its one fine-tune let the added nitrogen move carbon's reference energy.
+NEWEST = "format-2-tesseral-2"
 each_run = pytest.mark.parametrize("fixture", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
 
 
@@ -57,7 +58,9 @@ def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fixture", [path for path in RUNS if path.parents[1].name == NEWEST or path.name in SOURCES])
+@pytest.mark.parametrize(
+    "fixture", [path for path in RUNS if (path.parents[1].name == NEWEST) != (path.name in SOURCES)]
+)
 def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path):
     """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""
     assert main(command(fixture.name, fixture.parent, tmp_path)) == 0

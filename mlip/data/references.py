@@ -1,6 +1,6 @@
 """One energy for each element, fitted to frames, so that the network has only the rest to learn."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +9,7 @@ from mlip.data.cache.frames import Frames
 
 ROUNDS = 12  # of reweighting
 LEAST_SPREAD = 3.0  # eV; elements' energies are expected to differ by at least this
+LEAST_SHIFT = 0.25  # eV/atom; a network that has never seen an element can be off by this much on its compounds
 
 
 def fit_reference_energies(
@@ -42,6 +43,24 @@ def fit_reference_energies(
             change = shares @ _correction(shares, _strain(frames), residuals, fitted[free], doubt)
             fitted[free] += inverse @ (shares.T @ (change - change.mean()))  # the mean energy stays fitted
     return fitted
+
+
+def fit_reference_changes(
+    frames: Frames, elements: tuple[int, ...], errors: np.ndarray, added: Collection[int]
+) -> np.ndarray:
+    """The change [elements] to a trained model's reference energies that fits away its `errors` [frames].
+
+    Frames with an `added` element cannot tell its offset from its partners', or both from the network's ignorance.
+    So they move the other elements only where that explains much more, as it does for data from another DFT code.
+    """
+    counts = frames.composition()[:, list(elements)]
+    is_familiar = frames.composition()[:, list(added)].sum(axis=1) == 0
+    of_familiar = fit_reference_energies(frames.select(is_familiar), elements, errors[is_familiar])
+    held = {element: change for element, change in zip(elements, of_familiar, strict=True) if element not in added}
+    changes = fit_reference_energies(frames, elements, errors, pinned=held)
+    further = fit_reference_energies(frames, elements, errors - counts @ changes)
+    explained = (counts @ further / frames.sizes)[frames.weights > 0]
+    return changes + further if np.square(explained).sum() > len(explained) * LEAST_SHIFT**2 else changes
 
 
 def _strain(frames: Frames) -> np.ndarray:

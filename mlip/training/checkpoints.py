@@ -40,6 +40,11 @@ class Progress:
     best_loss: float | None = None  # the lowest
     validations_since_best: int = 0  # since the lowest
 
+    @property
+    def has_best(self) -> bool:
+        """At step 0 it is the model that a fine-tune began with."""
+        return self.best_loss is not None
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -61,7 +66,7 @@ def save_checkpoint(
 
     def finish() -> None:
         model.save(partial / MODEL_NAME)
-        if checkpoint.progress.best_step:
+        if checkpoint.progress.has_best:
             write_atomically(partial / BEST_NAME, run.model.read_bytes())
         state = {"progress": asdict(checkpoint.progress), "record": asdict(checkpoint.record)}
         write_atomically(partial / "state.json", json.dumps(state, indent=1))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,8 @@ class Loop:
 
     def run(self) -> None:
         config, progress = self.trainer.config.trainer, self.progress
+        if self.trainer.config.init_from and not progress.step:
+            self._validate_start()
         if self.trainer.world.is_main:
             self.folder.confirm()
             self.monitor = Monitor(self.folder.path, progress.step, progress.seconds, self._spent(), config.tensorboard)
@@ -51,7 +54,7 @@ class Loop:
             with stop_request().postponed():
                 self._steps(stop_request())
         except NonFiniteLoss as error:
-            if not progress.best_step:  # the step was not taken, so the average is still good
+            if not progress.has_best:  # the step was not taken, so the average is still good
                 self._keep(self._model())
             raise NonFiniteLoss(f"{error}. The last good model is {self.folder.model}") from None
         finally:
@@ -62,6 +65,13 @@ class Loop:
             seconds = progress.seconds - first_seconds
             waiting = 100 * self.trainer.passes.data_seconds / seconds
             log.info("Took %d steps in %.1f s; waiting for data %.1f%%", steps, seconds, waiting)
+
+    def _validate_start(self) -> None:
+        """The model that a fine-tune begins with is the best until a later one beats it."""
+        model = self._model()
+        if (metrics := self.trainer.validate(model, self.valid)) and math.isfinite(metrics["loss"]):
+            self.progress.best_loss = metrics["loss"]
+            self._keep(model)
 
     def _steps(self, stop: StopRequest) -> None:
         """Every decision here is made from numbers that all ranks share, so they stay in step."""
@@ -91,7 +101,7 @@ class Loop:
                 raise self._stopped()
         if self._spent() < 1:
             log.info("Stopping early: no improvement in %d validations", progress.validations_since_best)
-        if not progress.best_step:  # no validation gave a finite loss
+        if not progress.has_best:  # no validation gave a finite loss
             self._keep(self._model())
 
     def _stopped(self) -> StoppedTogether:
@@ -120,11 +130,12 @@ class Loop:
         } | {f"valid_{name}": value for name, value in metrics.items()}
         progress.loss_sum, progress.validated_step = 0.0, progress.step
         progress.validations_since_best += 1
-        lowest = float("inf") if progress.best_loss is None else progress.best_loss
+        lowest = math.inf if progress.best_loss is None else progress.best_loss
         if metrics["loss"] < lowest:
             progress.best_loss, progress.validations_since_best = metrics["loss"], 0
         # Once the loss is flat, its lowest point is chance, while energies still gain from the falling rate.
-        if is_best := metrics["loss"] < max(lowest, lowest * (1 + self.trainer.config.trainer.best_margin)):
+        margin = self.trainer.config.trainer.best_margin if progress.best_step else 0
+        if is_best := metrics["loss"] < max(lowest, lowest * (1 + margin)):
             progress.best_step = progress.step
             self._keep(model)
         if self.monitor:

@@ -25,6 +25,7 @@ from mlip.parallel.storage import load_slices, stored_names
 from mlip.parallel.world import World
 from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
+from mlip.training.finetuning_rate import finetuning_rate
 from mlip.training.log import StartLog
 from mlip.training.loop import Loop, is_over
 from mlip.training.records import Record, provenance
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 class Run:
     def __init__(self, settings: Settings, preset: str | None, dataset: Dataset, world: World) -> None:
         config, self.dataset, self.source, self.world = settings.config, dataset, settings.source, world
+        self.chooses_rate = settings.chooses_rate
         self.folder = world.on_main(lambda: RunFolder.create(config.run_dir))
         batch_size = config.data.batch_size or default_batch_size(dataset.train.sizes)
         self.config = replace(config, run_dir=str(self.folder.path), data=replace(config.data, batch_size=batch_size))
@@ -60,6 +62,11 @@ class Run:
                     log.info(line)
                 self._loop(checkpoint, is_command).run()
                 best = world.on_main(self._best_model)
+                if not best.provenance["step"]:
+                    log.warning(
+                        "no step beat the starting model on the validation frames, so that model is kept, with "
+                        "refitted reference energies. Try a lower optimizer.lr, or more steps"
+                    )
                 log.info("Errors of the best model, from step %d:", best.provenance["step"])
                 calculator = self._calculator(best)
                 evaluate(calculator, self.tests, folder.path, world, config.data.max_atoms, confirm=folder.confirm)
@@ -95,24 +102,39 @@ class Run:
         folder.rewind(checkpoint)
         reserve(self.dataset.frames.store, folder.path)
         start_log(folder.path / "train.log")
-        settings = yaml.safe_dump(asdict(self.config), sort_keys=False, allow_unicode=True)
-        write_atomically(folder.path / "config.yaml", settings)
+        self._write_config()
         write_atomically(folder.path / "split.json", json.dumps(self.dataset.split))
         return checkpoint
 
+    def _write_config(self) -> None:
+        self.folder.confirm()
+        settings = yaml.safe_dump(asdict(self.config), sort_keys=False, allow_unicode=True)
+        write_atomically(self.folder.path / "config.yaml", settings)
+
+    def _begin_finetuning(self, source: ModelFile) -> ModelFile:
+        config, world = self.config, self.world
+        model = adapted_model(source, config, self.dataset, world)
+        committee = self._calculator(model).committee
+        before = score_sets(committee, self.tests, world, config.data.max_atoms)
+        log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
+        if self.chooses_rate:  # it goes into the record, so a resume has it as if the user had given it
+            rate = finetuning_rate(committee, config, self.dataset, world)
+            self.config = replace(config, optimizer=replace(config.optimizer, lr=rate))
+            self.record = replace(self.record, settings=self.record.settings | {"optimizer.lr": rate})
+            world.on_main(self._write_config)
+        return model
+
     def _loop(self, checkpoint: Checkpoint | None, is_command: bool) -> Loop:
         """Build, load weights, wrap, and only then make the optimizer and the average."""
-        config, dataset, world = self.config, self.dataset, self.world
+        dataset, world = self.dataset, self.world
         if checkpoint:
             log.info("Resuming from %s", checkpoint.folder)
             model = read_model(checkpoint.folder)
         elif self.source:
-            model = adapted_model(self.source, config, dataset, world)
-            before = score_sets(self._calculator(model).committee, self.tests, world, config.data.max_atoms)
-            log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
+            model = self._begin_finetuning(self.source)
         else:
-            model = new_model(config, dataset)
-        has_new_elements = self._has_new_elements(model, checkpoint)
+            model = new_model(self.config, dataset)
+        config, has_new_elements = self.config, self._has_new_elements(model, checkpoint)
         self.source = None  # or every rank would keep a whole model beside its shard
         potential = trainable_potential(model, config, has_new_elements).to(world.device)
         compile_if_wanted(potential, config, self.schedule, world)

@@ -113,5 +113,5 @@ class RunFolder:
             self.unsaved.touch()
             return
         self.unsaved.unlink(missing_ok=True)
-        if checkpoint.progress.best_step:
+        if checkpoint.progress.has_best:
             write_atomically(self.model, (checkpoint.folder / BEST_NAME).read_bytes())

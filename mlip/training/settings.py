@@ -31,6 +31,7 @@ class Settings:
     # With `init_from`: that model or, on a resume, the checkpoint's, which has its architecture and its elements.
     source: ModelFile | None
     source_checksum: int | None  # of the file that the run began with
+    chooses_rate: bool  # a new fine-tune does, unless the user gives one
 
 
 def resolve(request: Request) -> Settings:
@@ -46,7 +47,8 @@ def resolve(request: Request) -> Settings:
         del values[key]
     config = build_config(_with_architecture_of(source, values, request) if source else values)
     check_mup(config.model, config.optimizer)
-    return Settings(config, checkpoint.record if checkpoint else None, source, source_checksum)
+    chooses_rate = bool(source) and not checkpoint and "optimizer.lr" not in values.keys() - request.preset_keys
+    return Settings(config, checkpoint.record if checkpoint else None, source, source_checksum, chooses_rate)
 
 
 def _source(init_from: str, checkpoint: Checkpoint | None) -> tuple[ModelFile, int]:

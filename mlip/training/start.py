@@ -10,7 +10,7 @@ from mlip.config.schema import Config
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
-from mlip.data.references import fit_reference_energies
+from mlip.data.references import fit_reference_changes, fit_reference_energies
 from mlip.errors import UserError
 from mlip.evaluation.scores import map_pieces
 from mlip.guest import Seeded
@@ -24,6 +24,7 @@ from mlip.parallel.world import World
 from mlip.quantities import QUANTITIES
 
 REFIT_FRAMES = 2000
+MOST_BINDING = 12.0  # eV; no element's atoms are bound by more
 WEIGHED_FROM = 10**7  # width² × layers. A smaller model is built sooner than it is weighed
 
 
@@ -43,7 +44,8 @@ def new_model(config: Config, dataset: Dataset) -> ModelFile:
     if statistics.pinned:
         unbound = dataset.train.composition()[:, list(spec.elements)] @ statistics.reference_energies
         binding = dataset.train.column("energy") - unbound
-        _shift_offsets(potential, dataset.train, binding, statistics.pinned, robust=True)
+        changes = fit_reference_energies(dataset.train, spec.elements, binding, robust=True)
+        _shift_offsets(potential, changes, statistics.pinned)
     return ModelFile(spec, potential.state_dict(), {})
 
 
@@ -61,12 +63,18 @@ def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: Wo
         tensors[name][tuple(map(slice, old.shape))] = old
 
     for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True):
+        index = spec.elements.index(element)
+        if element in statistics.pinned and element in known and not potential.binding_energies[index]:
+            # The old reference was that of a bound atom, which stays where it is unless the zero of energy has moved.
+            binding = potential.reference_energies[index] - energy
+            potential.binding_energies[index] = binding if abs(binding) < MOST_BINDING else 0
         if element in statistics.pinned or element in added:
-            potential.reference_energies[spec.elements.index(element)] = energy
+            potential.reference_energies[index] = energy
     # Fitted to what the network leaves, not to the labels: it keeps its share of each energy.
     labelled = dataset.train.select(dataset.train.has("energy"))
     sample = labelled.select(np.random.default_rng(0).permutation(len(labelled))[:REFIT_FRAMES])
-    _shift_offsets(potential, sample, _energy_errors(potential, sample, config, world), statistics.pinned)
+    changes = fit_reference_changes(sample, spec.elements, _energy_errors(potential, sample, config, world), added)
+    _shift_offsets(potential, changes, statistics.pinned)
     return ModelFile(spec, potential.cpu().state_dict(), {})
 
 
@@ -90,12 +98,10 @@ def _outputs(config: Config, dataset: Dataset) -> tuple[str, ...]:
     return tuple(name for name in wanted if QUANTITIES[name].from_descriptors)
 
 
-def _shift_offsets(
-    potential: Potential, frames: Frames, errors: np.ndarray, pinned: tuple[int, ...], robust: bool = False
-) -> None:
-    """Fit away the frames' energy `errors`, leaving the energies of the `pinned` elements' lone atoms as they are."""
+def _shift_offsets(potential: Potential, changes: np.ndarray, pinned: tuple[int, ...]) -> None:
+    """By `changes` [elements], leaving the energies of the `pinned` elements' lone atoms as they are."""
     elements = potential.spec.elements
-    for index, change in enumerate(fit_reference_energies(frames, elements, errors, robust=robust)):
+    for index, change in enumerate(changes):
         offsets = potential.binding_energies if elements[index] in pinned else potential.reference_energies
         offsets[index] += change
 

@@ -1,11 +1,19 @@
+import re
+
 import ase.io
+import numpy as np
 import pytest
 import torch
+import yaml
+from ase import Atoms
+from ase.build import bulk
+from ase.calculators.singlepoint import SinglePointCalculator
 
+import mlip
 from mlip.cli.main import main
 from mlip.data.batch import build_batch
 from mlip.models.file import read_model
-from tests.samples import difference, mixed_frames, train, weights, write_data
+from tests.samples import difference, labelled, mixed_frames, train, weights, write_data
 from tests.training.test_resume import signal_at
 
 
@@ -14,6 +22,46 @@ def source(small_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     assert train(small_data, folder, "model=painn", "model.layers=2", "model.base_width=4", "trainer.max_steps=8") == 0
     return folder
+
+
+@pytest.fixture(scope="module")
+def alloy_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alloy")
+    ase.io.write(folder / "train.xyz", alloys("Cu4", "Cu2Au2", "Au4"))
+    assert (
+        train(folder / "train.xyz", folder / "run", "model.layers=1", "trainer.max_steps=150", "optimizer.lr=0.03") == 0
+    )
+    return folder / "run"
+
+
+def alloys(*formulas, seed=0, zeros=None):
+    """Six frames of each. `zeros` are added to EMT's energy, for each atom of an element."""
+    rng, frames = np.random.default_rng(seed), []
+    for formula in formulas * 6:
+        atoms = bulk("Cu", a=3.85, cubic=True)
+        atoms.symbols = formula
+        atoms.rattle(0.08, rng=rng)
+        labelled(atoms, "energy", "forces").calc.results["energy"] += sum(
+            (zeros or {}).get(s, 0) for s in atoms.symbols
+        )
+        frames.append(atoms)
+    return frames
+
+
+def energies(model, frames):
+    """Per atom."""
+    calculator = mlip.MLIPCalculator(model, device="cpu", dtype="float64")
+    return np.array([calculator.get_potential_energy(atoms) / len(atoms) for atoms in frames])
+
+
+def errors(model, frames):
+    return energies(model, frames) - [atoms.get_potential_energy() / len(atoms) for atoms in frames]
+
+
+def before_the_first_step(source, frames, folder):
+    ase.io.write(folder / "train.xyz", frames)
+    assert finetune(source, folder / "train.xyz", folder / "run", "trainer.max_steps=1", "optimizer.lr=1e-12") == 0
+    return folder / "run"
 
 
 def finetune(source, data, folder, *overrides):
@@ -68,4 +116,59 @@ def test_the_files_architecture_wins_over_a_presets_with_a_warning(source, small
     assert finetune(source, small_data, tmp_path, *settings) == 0
     assert "init_from has model.width=8, so the preset's 96 is not used" in capsys.readouterr().err
     assert read_model(tmp_path).spec == read_model(source).spec
-    assert read_model(tmp_path).provenance["optimizer"]["lr"] == 0.005
+
+
+@pytest.mark.parametrize("formulas", [["Cu2Ag2"], ["Cu2Ag2", "Cu3Ag", "AuAg3"], ["Cu2Ag2", "Cu2Au2"]], ids="-".join)
+def test_a_new_element_does_not_move_the_old_ones(formulas, alloy_model, tmp_path):
+    new, old = alloys(*formulas, zeros={"Ag": -1500}), alloys("Cu4", "Au4", "Cu2Au2")[:3]
+    start = before_the_first_step(alloy_model, new, tmp_path)
+    assert np.abs(energies(start, old) - energies(alloy_model, old)).max() < 0.1
+    assert np.abs(errors(start, new)).max() < 0.5
+
+
+def test_old_elements_beside_a_new_one_follow_another_code_where_the_frames_show_it(alloy_model, tmp_path):
+    zeros = {"Cu": -5000, "Ag": -1500}
+    start = before_the_first_step(alloy_model, alloys("Cu2Ag2", "Cu3Ag", zeros=zeros), tmp_path)
+    assert np.abs(errors(start, alloys("Cu4", "Cu2Ag2", "Au4", zeros=zeros)[:3])).max() < 0.5
+
+
+def test_an_old_elements_first_lone_atom_does_not_move_its_bound_atoms(alloy_model, tmp_path):
+    lone = Atoms("Cu")
+    lone.calc = SinglePointCalculator(lone, energy=3.51)
+    start, copper = before_the_first_step(alloy_model, [*alloys("Cu2Ag2"), lone], tmp_path), alloys("Cu4")[:1]
+    assert energies(start, [lone]) == pytest.approx(3.51)
+    assert energies(start, copper) == pytest.approx(energies(alloy_model, copper), abs=0.1)
+
+
+def test_the_rate_follows_the_error_on_the_new_frames_and_never_on_test_frames(alloy_model, tmp_path, capsys):
+    def rate(name, new, test, *overrides):
+        (tmp_path / name).mkdir()
+        ase.io.write(tmp_path / name / "train.xyz", new)
+        ase.io.write(tmp_path / name / "test.xyz", test)
+        run = tmp_path / f"{name}-run"
+        assert finetune(alloy_model, tmp_path / name, run, "trainer.max_steps=1", *overrides) == 0
+        used = yaml.safe_load((run / "config.yaml").read_text())["optimizer"]["lr"]
+        assert read_model(run).provenance["optimizer"]["lr"] == used
+        logged = re.findall(r"Chose optimizer.lr=(\S+)", (run / "train.log").read_text())
+        assert logged == ([] if overrides else [f"{used:g}"])
+        return used
+
+    known, foreign = alloys("Cu2Au2", seed=1), alloys("Cu2Au2", seed=2)
+    for atoms in foreign:
+        atoms.calc.results["forces"] *= 3
+    assert rate("known", known, known) == rate("foreign test", known, foreign) <= 0.002
+    assert rate("foreign", foreign, known) == 0.008
+    assert rate("given", known, known, "optimizer.lr=0.008") == 0.008
+
+
+def test_the_starting_model_is_kept_if_no_step_beats_it_also_over_a_resume(alloy_model, tmp_path, monkeypatch, capsys):
+    frames = alloys("Cu4", "Cu2Au2")
+    start = before_the_first_step(alloy_model, frames, tmp_path)
+    signal_at(monkeypatch, 2)
+    words = alloy_model, tmp_path / "train.xyz", tmp_path / "wild", "trainer.max_steps=4", "optimizer.lr=0.5"
+    assert finetune(*words) == 75
+    (tmp_path / "wild/model.safetensors").unlink()
+    capsys.readouterr()
+    assert finetune(*words) == 0
+    assert "no step beat the starting model" in capsys.readouterr().err
+    assert difference(weights(tmp_path / "wild"), weights(start)) < 1e-6
