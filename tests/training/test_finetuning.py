@@ -13,6 +13,7 @@ import mlip
 from mlip.cli.main import main
 from mlip.data.batch import build_batch
 from mlip.models.file import read_model
+from tests.ranks import run_ranks
 from tests.samples import difference, labelled, mixed_frames, train, weights, write_data
 from tests.training.test_resume import signal_at
 
@@ -172,3 +173,17 @@ def test_the_starting_model_is_kept_if_no_step_beats_it_also_over_a_resume(alloy
     assert finetune(*words) == 0
     assert "no step beat the starting model" in capsys.readouterr().err
     assert difference(weights(tmp_path / "wild"), weights(start)) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_two_ranks_choose_the_rate_and_the_model_that_one_process_does(layout, alloy_model, tmp_path):
+    data, settings = tmp_path / "train.xyz", ["trainer.max_steps=6", "trainer.precision=float64", "data.batch_size=4"]
+    ase.io.write(data, alloys("Cu3Au", "CuAu2Ag"))
+    assert finetune(alloy_model, data, tmp_path / "one", *settings) == 0
+    words = "--datadir", data, f"init_from={alloy_model}", f"run_dir={tmp_path / 'two'}", f"parallel={layout}"
+    run_ranks(2, "train.py", *words, *settings, logs=tmp_path / "logs")
+    one, two = (read_model(tmp_path / name).provenance for name in ("one", "two"))
+    assert one["optimizer"]["lr"] == two["optimizer"]["lr"] < 0.008 and one["step"] == two["step"]
+    for folder in (".", "checkpoints/step-6"):
+        assert difference(weights(tmp_path / "two" / folder), weights(tmp_path / "one" / folder)) < 1e-8
