@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import logging
 import subprocess
 import sys
 
@@ -185,6 +186,9 @@ def test_hydra_starts_where_argparse_checks_each_help_text_as_python_3_14_does(m
 
     monkeypatch.setattr(argparse._ActionsContainer, "add_argument", checked)
     assert compose_jobs(["model.width=8"])[0].values == {"model.width": 8}
+    # To print its help, Hydra points the root logger at this test's stdout, which later tests would find closed.
+    monkeypatch.setattr(logging.root, "handlers", [*logging.root.handlers])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
     with pytest.raises(SystemExit):
         compose_jobs(["--hydra-help"])
     assert "Install or Uninstall shell completion" in capsys.readouterr().out
