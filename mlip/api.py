@@ -10,6 +10,7 @@ from mlip.config.overrides import Request, compose, compose_data
 from mlip.config.schema import DataConfig, build_section
 from mlip.data.dataset import load_sets
 from mlip.data.readers.sources import Structures
+from mlip.data.sampling.heads import commonest_head
 from mlip.errors import Stopped, UserError
 from mlip.evaluation import evaluate as evaluation
 from mlip.evaluation.output import prepare_output
@@ -17,7 +18,7 @@ from mlip.evaluation.own_frames import own_frames, recorded_settings
 from mlip.evaluation.scores import Sets
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
-from mlip.interfaces.committee import model_files
+from mlip.interfaces.committee import model_files, shared_conditions
 from mlip.interfaces.model import Model
 from mlip.models.file import ModelFile, read_model
 from mlip.parallel.agreement import check_agreement
@@ -71,12 +72,13 @@ def evaluate(
     device: str | None = None,
     dtype: str | None = None,
     check_seconds: float | None = None,
+    head: str | None = None,
 ) -> evaluation.Evaluation:
     """The errors by set and the verdict, as `mlip evaluate` finds them. Files are written only to an `output` folder.
 
     model: a `Model` or a path; several are a committee. frames: as for `train`, with any names; by default the test
     frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.
-    check_seconds: the time for all `checks` together; 120 by default.
+    check_seconds: the time for all `checks` together; 120 by default. head: that of the frames that name none.
     """
     show_messages()
     if check_seconds is not None and not (checks and check_seconds > 0):
@@ -87,25 +89,30 @@ def evaluate(
     with watched(launch) as watchdog, stop_request().at_once():
         models = model_files(model)
         # Before there is a group: a first build of the cache may take longer than any collective may wait.
-        config, sets = _sets(models, request, structures)
+        config, sets = _sets(models, request, structures, head)
         with join(launch, str(device), watchdog=watchdog) as world:
-            settings = {"--dtype": dtype, "--checks": checks, "data.max_atoms": config.max_atoms}
+            settings = {"--dtype": dtype, "--checks": checks, "--head": head, "data.max_atoms": config.max_atoms}
             check_agreement(world, settings, sets, models)
             if folder:
                 world.on_main(lambda: prepare_output(folder, config.path))
-            calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype))
+            checked = head or commonest_head(sets.values())
+            calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype), head=checked)
             return evaluation.evaluate(
                 calculator, sets, folder, world, config.max_atoms, checks, check_seconds=check_seconds
             )
 
 
-def _sets(models: Sequence[ModelFile], request: Request, structures: Structures | None) -> tuple[DataConfig, Sets]:
-    cutoff = max(one.spec.cutoff for one in models)
+def _sets(
+    models: Sequence[ModelFile], request: Request, structures: Structures | None, head: str | None
+) -> tuple[DataConfig, Sets]:
+    cutoff, known = max(one.spec.cutoff for one in models), shared_conditions(models)
+    if head is not None:
+        known.head_index(head)  # refuses one that the model lacks
     if "data.path" in request.values:
-        config = build_section("data", request.values)
-        return config, load_sets(config, cutoff, structures)
+        config = build_section("data", ({"data.head": head} if head else {}) | dict(request.values))
+        return config, load_sets(config, cutoff, structures, known=known)
     config = build_section("data", recorded_settings(models[0]) | dict(request.values))
-    sets = own_frames(models[0], config, cutoff)
+    sets = own_frames(models[0], config, cutoff, known)
     if any(one.provenance.get("fingerprints") != models[0].provenance["fingerprints"] for one in models):
         log.warning("these are the test frames of %s; the others may have been trained on them", models[0].path)
     return config, sets

@@ -17,6 +17,7 @@ class Form:
     keys: str  # a pattern for the lower-case keys that are found with no setting
     mask: str  # a frame that has this key at zero holds only a placeholder, as in MACE's files
     is_virial: bool = False  # an energy: minus the volume times the quantity
+    offset: float = 0.0  # added to what the file says
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,11 @@ class Quantity:
     limits: tuple[float, float] | None = None  # of the RMSE in the verdict: caution, failure
     extensive: bool = False  # it grows with the frame, so its errors are taken per atom
     needs_volume: bool = False  # a frame with no volume does not have it
+    needs_isolation: bool = False  # a periodic frame does not have it
+    # Files hold such keys for many reasons. So one that cannot be used gets a warning and no error, unless the user
+    # named it, and a batch holds the quantity only for a model that needs it.
+    is_optional: bool = False
+    default: float = 0.0  # for a frame that lacks it
 
     @property
     def size(self) -> int:
@@ -96,11 +102,60 @@ STRESS = Quantity(
     limits=(0.01, 0.05),
     needs_volume=True,
 )
+DIPOLE = Quantity(
+    name="dipole",
+    noun="dipole",
+    symbol="μ",
+    per_atom=False,
+    shape=(3,),
+    unit="e·Å",
+    dimension=(0, 1),
+    keys="dipoles?(?:[_-]?moment)?",
+    agreement=(1e-4, 1e-4),
+    needs_isolation=True,
+    is_optional=True,
+)
+CHARGES = Quantity(
+    name="charges",
+    noun="charge",
+    symbol="q",
+    per_atom=True,
+    unit="e",
+    keys="(?:(?:partial|atomic)[_-]?)?charges?",
+    agreement=(1e-4, 0.0),
+    from_descriptors=True,
+    is_optional=True,
+)
+CHARGE = Quantity(
+    name="charge",
+    noun="total charge",
+    symbol="Q",
+    per_atom=False,
+    unit="e",
+    keys="(?:(?:net|system|molecular)[_-]?)?charge",
+    agreement=(1e-3, 0.0),
+    is_label=False,
+    is_optional=True,
+)
+SPIN = Quantity(
+    name="spin",
+    noun="multiplicity",
+    symbol="2S+1",
+    per_atom=False,
+    unit="",
+    keys="spin|(?:spin[_-]?)?mult(?:iplicity)?",
+    other_forms=(Form("unpaired", "(?:n(?:um)?_?)?unpaired(?:_?electrons)?|uhf", "config_spin_weight", offset=1),),
+    agreement=(1e-3, 0.0),
+    is_label=False,
+    is_optional=True,
+    default=1.0,
+)
 
 # Add new ones at the end: the columns of a stopped run's metrics.csv are in this order.
-_DECLARED = [ENERGY, FORCES, STRESS]
+_DECLARED = [ENERGY, FORCES, STRESS, DIPOLE, CHARGES, CHARGE, SPIN]
 
 QUANTITIES = {quantity.name: quantity for quantity in _DECLARED}
 LABELS = [quantity for quantity in _DECLARED if quantity.is_label]
 INPUTS = [quantity for quantity in _DECLARED if not quantity.is_label]
+ALWAYS_BATCHED = [quantity.name for quantity in _DECLARED if not quantity.is_optional]
 FORMS = {form.name: quantity for quantity in _DECLARED for form in quantity.forms}

@@ -17,6 +17,13 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_data(tmp_path_factory):
-    from tests.samples import write_data
+    from tests.samples import write_conditioned_data, write_data
 
-    return write_data(tmp_path_factory.mktemp("small_data"))
+    parent = tmp_path_factory.mktemp("small_data")
+    write_conditioned_data(parent / "conditioned")
+    return write_data(parent / "plain")
+
+
+@pytest.fixture(scope="session")
+def conditioned_data(small_data):
+    return small_data.with_name("conditioned")

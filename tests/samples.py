@@ -46,6 +46,40 @@ def write_data(folder, **options):
     return folder
 
 
+def conditioned_frames(count=14, seed=0):
+    """`mixed_frames` of two heads and two charges, with made-up shifts. Most have charges, and some a dipole."""
+    frames = mixed_frames(count, seed)
+    for index, atoms in enumerate(frames):
+        head, charge = "ba"[index % 3 > 0], int(index % 5 in (0, 2))
+        atoms.info |= {"head": head, "charge": charge, "spin": 1 + charge}
+        results = atoms.calc.results
+        results |= {name: values * (1.2 if head == "b" else 1) for name, values in results.items()}
+        if "energy" in results:
+            results["energy"] += 6.0 * charge - 40.0 * len(atoms) * (head == "b")
+        charges = np.where(atoms.numbers == 29, 0.2, -0.2)
+        charges += (charge - charges.sum()) / len(atoms)
+        if index % 6 != 1:
+            atoms.arrays["REF_charges"] = charges
+        if not atoms.pbc.any():
+            results["dipole"] = charges @ atoms.positions
+    return frames
+
+
+def lone_atom(symbol, energy, **info):
+    atoms = Atoms(symbol, info=info)
+    atoms.calc = SinglePointCalculator(atoms, energy=energy)
+    return atoms
+
+
+def write_conditioned_data(folder):
+    folder.mkdir(exist_ok=True)
+    lone = [lone_atom("Cu", 3.5, head="a", charge=0, spin=2), lone_atom("Cu", 11.2, head="a", charge=1, spin=1)]
+    ase.io.write(folder / "train.xyz", [*conditioned_frames(14, 0), *lone, lone_atom("Cu", -35.8, head="b", spin=2)])
+    ase.io.write(folder / "valid.xyz", conditioned_frames(3, 1))
+    ase.io.write(folder / "test.xyz", conditioned_frames(3, 2))
+    return folder
+
+
 def arguments(data, run_dir, *overrides):
     return ["--datadir", str(data), f"run_dir={run_dir}", *TINY, *overrides]
 

@@ -21,7 +21,7 @@ MAGMOMS = """Quantity(
     limits=(0.1, 0.5),
 )"""
 FIELD = 'Quantity(name="field", noun="field", symbol="f", per_atom=False, unit="V", keys="field", is_label=False)'
-DECLARATION = ("mlip/quantities.py", "[ENERGY, FORCES, STRESS]", f"[ENERGY, FORCES, STRESS, {MAGMOMS}, {FIELD}]")
+DECLARATION = ("mlip/quantities.py", "CHARGE, SPIN]", f"CHARGE, SPIN, {MAGMOMS}, {FIELD}]")
 NEW_DEFAULTS = [
     ("mlip/config/schema.py", "width: int = number(48", "width: int = number(40"),
     ("mlip/config/schema.py", '"muon": 0.008', '"muon": 0.003'),

@@ -20,6 +20,7 @@ def main(arguments: Sequence[str]) -> None:
     add("words", nargs="+", metavar="MODEL", help="a model file, run folder or checkpoint folder; several: a committee")
     add("--datadir", metavar="PATH", help="a file or a folder, each file a set (default: the run's own test frames)")
     add("--output", metavar="DIR", default="evaluation", help="the folder to write (default: ./evaluation)")
+    add("--head", metavar="NAME", help="the head for frames that name none, and for the checks")
     add("--checks", action="store_true", help="add dimer curves, dynamics and an equation of state")
     add("--check-seconds", type=float, metavar="S", help="the time for all checks together (default: 120)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if there is one")
@@ -30,5 +31,5 @@ def main(arguments: Sequence[str]) -> None:
     if not paths:
         raise UserError("no MODEL was given; name a model file, a run folder or a checkpoint folder")
     mlip.keep_freed_memory()
-    settings = {name: getattr(options, name) for name in ("output", "checks", "check_seconds", "device", "dtype")}
-    mlip.evaluate(paths, options.datadir, *overrides, **settings)
+    names = "output", "checks", "check_seconds", "device", "dtype", "head"
+    mlip.evaluate(paths, options.datadir, *overrides, **{name: getattr(options, name) for name in names})

@@ -17,7 +17,7 @@ from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, check_trainable, summary_lines, survey_dataset
 from mlip.data.neighbors import import_vesin_alone
 from mlip.data.statistics import forces_rms
-from mlip.data.summary import frames_by_element
+from mlip.data.summary import frames_by_element, frames_by_state
 from mlip.errors import UserError
 from mlip.quantities import LABELS
 from mlip.text import FEW_ELEMENTS, Table, counted
@@ -69,14 +69,18 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         for index, (source, record) in enumerate(zip(dataset.sources, store.manifest["sources"], strict=True))
     ]
     symbols = [chemical_symbols[element] for element in statistics.elements]
+    labels = [label.name for label in LABELS if not label.is_optional or label.name in dataset.frames.labels]
+    heads = {dataset.train.heads[head]: _describe_head(dataset, head) for head in statistics.references}
     return {
-        "total": _describe(dataset.frames),
-        "sets": {name: _describe(frames) for name, frames in sets.items()},
+        "total": _describe(dataset.frames, labels),
+        "sets": {name: _describe(frames, labels) for name, frames in sets.items()},
         "files": files,
         "passed_over": dataset.passed_over,
         "keys": dataset.keys,
         "cutoff": cutoff,
-        "reference_energies": dict(zip(symbols, statistics.reference_energies.tolist(), strict=True)),
+        "reference_energies": next((head["reference_energies"] for head in heads.values()), {}),
+        "heads": heads,
+        "states": [state._asdict() | {"training_frames": n} for state, n in frames_by_state(dataset.train).items()],
         "training_frames_by_element": dict(zip(symbols, frames_by_element(dataset.train).values(), strict=True)),
         "energy_residual_rms": statistics.energy_residual_rms,
         "outliers": [{"frame": origin, "reason": reason} for origin, reason in dataset.outliers.listed()],
@@ -90,8 +94,15 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
     }
 
 
-def _describe(frames: Frames) -> dict[str, Any]:
-    has = {label.name: frames.has(label.name) for label in LABELS}
+def _describe_head(dataset: Dataset, head: int) -> dict[str, Any]:
+    references = dataset.statistics.references[head]
+    symbols = [chemical_symbols[element] for element in references.elements]
+    energies = dict(zip(symbols, references.energies.tolist(), strict=True))
+    return {"training_frames": len(dataset.train.of_head(head)), "reference_energies": energies}
+
+
+def _describe(frames: Frames, labels: list[str]) -> dict[str, Any]:
+    has = {name: frames.has(name) for name in labels}
     neighbors, shortest = 2 * frames.pairs / frames.sizes, frames.column("shortest")
     closest = int(shortest.argmin())
     return {

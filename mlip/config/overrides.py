@@ -30,7 +30,7 @@ from mlip.config.schema import PLUGGABLE, SECTIONS, Config, build_config, dotted
 from mlip.errors import UserError
 
 UNSAID = "(default)"
-_PATHS = ("run_dir", "init_from", "data.cache_dir")
+_PATHS = ("run_dir", "init_from", "replay", "data.cache_dir")
 _KEYS: dict[str, Any] = dict.fromkeys(field_names(Config), UNSAID)
 _KEYS |= {name: dict.fromkeys(field_names(schema), UNSAID) for name, schema in SECTIONS.items()}
 _KEYS["model"]["max_l"] = UNSAID  # commands may set it to null for any architecture

@@ -8,11 +8,11 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from mlip.config.fields import build, field_names, number, one_of
 from mlip.errors import UserError
-from mlip.quantities import FORMS, LABELS
+from mlip.quantities import FORMS, LABELS, QUANTITIES
 from mlip.registry import ARCHITECTURES, LOSSES
 
 DEFAULT_EPOCHS = 40  # where none of the limits in BUDGET is set
@@ -22,10 +22,23 @@ MAX_WIDTH, MAX_LAYERS = 16_384, 256
 # For a count that costs nothing when it is huge, and that users make huge to mean "all" or "never". It must only stay
 # within what a float can hold.
 ENDLESS = 1e30
+OFF = "none"  # as `data.head_by`, or as the key of an optional quantity: it is not read
+BY_FOLDER = "folder"  # as `data.head_by`
+# How the releases that wrote formats 1 and 2 read data, and so how their runs go on.
+UNREAD = {f"data.{key}": OFF for key in ("head_by", "charge_key", "spin_key", "dipole_key", "charges_key")}
 
 # The keys `data.NAME_key` and `loss.NAME`, for each declared quantity.
 _Keys: Any = make_dataclass("_Keys", [(f"{form}_key", str | None, None) for form in FORMS], frozen=True, kw_only=True)
-_Weights: Any = make_dataclass("_Weights", [(q.name, float, number(q.weight, least=0)) for q in LABELS], frozen=True)
+_Weights: Any = make_dataclass(
+    "_Weights",
+    [
+        (q.name, float | None, field(default=None, kw_only=True, metadata=number(None, least=0).metadata))
+        if q.is_optional
+        else (q.name, float, number(q.weight, least=0))
+        for q in LABELS
+    ],
+    frozen=True,
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,13 @@ class ModelConfig:
     layers: int = number(2, least=1, most=MAX_LAYERS)
     cutoff: float = number(5.0, above=0.001, below=20)
     base_width: int | None = number(None, least=1, most=MAX_WIDTH)
+    electrostatics: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
 class DataConfig(_Keys):
+    keys_must_occur: ClassVar[bool] = True  # a key that is named and is in no frame is a mistake
+
     path: str = ""  # set by --datadir; empty for frames that are given in memory
     batch_size: int | None = number(None, least=1, most=ENDLESS)
     max_atoms: int = number(1000, least=1, below=2**63)
@@ -53,6 +69,9 @@ class DataConfig(_Keys):
     drop_outliers: str = one_of("false", "false", "true", "all")  # "true" spares the test frames
     mask_fixed_atoms: bool = False
     config_type_weights: dict[str, float] | None = number(None, least=0)
+    head_by: str = "head"
+    head: str | None = None  # of the frames that name none; a run fills it in
+    head_weights: dict[str, float] | None = number(None, least=0, most=1000)
     cache_dir: str | None = None
 
     def key(self, form: str) -> str | None:
@@ -103,7 +122,7 @@ class LossConfig(_Weights):
     name: str = "absolute"
 
     def weight(self, label: str) -> float:
-        return getattr(self, label)
+        return QUANTITIES[label].weight if (given := getattr(self, label)) is None else given
 
 
 @dataclass(frozen=True)
@@ -144,6 +163,7 @@ class Config:
     run_dir: str | None = None
     seed: int = number(0, least=0, below=2**63)
     init_from: str | None = None
+    replay: str | None = None
     finetune: str = one_of("full", "full", "readout", "lora")
     lora_rank: int = number(8, least=1, most=ENDLESS)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -162,6 +182,12 @@ class Config:
         """Errors are measured as the model will be used, which is never in bf16."""
         return "float64" if self.precision == "float64" else "float32"
 
+    @property
+    def side_labels(self) -> list[str]:
+        """Those that are read off the network's features, and do not shape them or choose the best model."""
+        optional = [label.name for label in LABELS if label.is_optional]
+        return [] if self.model.electrostatics or any(getattr(self.loss, name) for name in optional) else optional
+
     def check(self) -> None:
         """Refuse impossible combinations."""
         _ = self.trainer.max_seconds
@@ -175,8 +201,10 @@ class Config:
             raise UserError("parallel.mixed_precision=true computes in bf16; allowed trainer.precision: float32, bf16")
         if self.finetune != "full" and self.init_from is None:
             raise UserError(f"finetune={self.finetune} needs a model to start from; set init_from=MODEL")
-        if not any(self.loss.weight(label.name) for label in LABELS):
-            weights = ", ".join(f"loss.{label.name}" for label in LABELS)
+        if self.replay is not None and self.init_from is None:
+            raise UserError("replay is for frames that a trained model must not forget; set init_from=MODEL")
+        if not any(getattr(self.loss, label.name) for label in LABELS):
+            weights = ", ".join(f"loss.{label.name}" for label in LABELS if not label.is_optional)
             raise UserError(f"{weights} are all 0; at least one must be above 0")
 
 

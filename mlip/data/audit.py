@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from ase.data import chemical_symbols
 from ase.units import GPa
 
-from mlip.config.schema import DataConfig
+from mlip.conditions import DIGITS
+from mlip.config.schema import OFF, DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.recognition import PassedOver, own_predictions
 from mlip.data.readers.sources import Source
+from mlip.data.sampling.groups import kind_identities
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits
+from mlip.quantities import QUANTITIES
 from mlip.text import counted, printable
 
 SAMPLE = 10_000  # frames that a test of a trend looks at
@@ -59,7 +63,14 @@ def audit_reading(frames: Frames, keys: dict[str, list[str]]) -> Iterator[str]:
     if skipped := sum(record["skipped"] for record in records):
         examples = [f"{r['name']} frame {frame}: {why}" for r in records for frame, why in r["examples"]]
         yield f"Skipped {counted(skipped, 'invalid frame')} ({'; '.join(examples[:5])})"
-    for label in ("energy", "forces"):
+    for name, quantity in QUANTITIES.items():
+        if record := next((record for record in records if name in record["unusable"]), None):
+            frame, why = record["unusable"][name]
+            yield (
+                f"No {quantity.noun} was taken from {record['name']} frame {frame} and any like it: {printable(why)}. "
+                f"data.{name}_key names the right key, and data.{name}_key={OFF} reads none"
+            )
+    for label in ("energy", "forces") if len(frames.heads) == 1 else ():
         if len({re.sub("free[_-]?", "", key.lower()) for key in keys[label]}) > 1:
             yield (
                 f"Frames give their {label} under different keys ({', '.join(keys[label])}); "
@@ -98,6 +109,30 @@ def audit_fixed_atoms(frames: Frames) -> Iterator[str]:
         )
 
 
+def audit_states(frames: Frames) -> Iterator[str]:
+    """Spins against the electrons, and atomic charges against the total."""
+    given = frames.select(frames.has("spin"))
+    spins, electrons = given.column("spin"), given.composition() @ np.arange(len(chemical_symbols))
+    electrons = electrons - given.column("charge")
+    is_molecule = ~given.column("pbc").any(axis=1) & (electrons % 1 == 0)  # a metal's spin need not be whole
+    if (is_wrong := (spins < 1) | (is_molecule & (((electrons + spins) % 2 != 1) | (spins > electrons + 1)))).any():
+        first = int(is_wrong.argmax())
+        yield (
+            f"The spin contradicts the electron count in {counted(int(is_wrong.sum()), 'frame')}, such as "
+            f"{given.origin(first)}, with {electrons[first]:g} electrons and a multiplicity of {spins[first]:g}. It is "
+            "read as 2S+1; if a key counts unpaired electrons, name it with data.unpaired_key. Or is a charge missing?"
+        )
+    given = frames.select(frames.has("charges"))
+    if (is_wrong := np.abs(given.column("charges_sum") - given.column("charge")) > 0.1 + 1e-3 * given.sizes).any():
+        first = int(is_wrong.argmax())
+        yield (
+            f"The atomic charges do not sum to the total charge in {counted(int(is_wrong.sum()), 'frame')}, such as "
+            f"{given.origin(first)} ({given.column('charges_sum')[first]:.2f} against "
+            f"{given.column('charge')[first]:g}), and a model's always do; give each frame its charge, or set "
+            f"data.charges_key={OFF}"
+        )
+
+
 def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
     """Units and signs, for each of the larger files and for the small ones together."""
     in_doubt = np.array([not source.format.is_dft_output for source in sources])
@@ -128,21 +163,26 @@ def audit_splits(splits: Splits, config: DataConfig) -> Iterator[str]:
             f"the errors on {second} will look better than they are"
         )
     lone = splits.isolated.select(splits.isolated.has("energy"))
-    elements, energies = lone.composition().indices, lone.column("energy")
-    for element in np.unique(elements):
-        if (spread := np.ptp(energies[elements == element])) > 1e-3:
-            origin = lone.origin(int(np.where(elements == element, energies, np.inf).argmin()))
+    kinds = kind_identities(lone, DIGITS) + lone.composition().indices.astype(np.uint64)
+    energies = lone.column("energy")
+    for kind in np.unique(kinds):
+        if (spread := np.ptp(energies[kinds == kind])) > 1e-3:
+            origin = lone.origin(int(np.where(kinds == kind, energies, np.inf).argmin()))
             yield f"Lone atoms of one element differ by {spread:.3g} eV; the lowest, {origin}, is the reference"
 
 
 def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:
-    """The frames of a validation or test set whose structure is also in a set that shaped the model."""
+    """The held-out frames that are also, with that head and state, in a set that shaped the model."""
+
+    def identities(frames: Frames) -> np.ndarray:
+        return frames.column("geometry_hash") ^ kind_identities(frames, DIGITS)
+
     sets = list(splits.named().items())
     shared = {}
     for index, (first, seen) in enumerate(sets[:2]):
-        known = np.unique(seen.column("geometry_hash"))
+        known = np.unique(identities(seen))
         for second, frames in sets[index + 1 :] if len(known) else []:
-            hashes = frames.column("geometry_hash")
+            hashes = identities(frames)
             if (again := known[np.searchsorted(known, hashes) % len(known)] == hashes).any():
                 shared[first, second] = frames.select(again)
     return shared
@@ -198,6 +238,7 @@ def _check_forces(frames: Frames) -> Iterator[str]:
 
     work, change = frames.column("work")[1:], np.diff(frames.column("energy"))
     steps = np.isfinite(work) & frames.has("energy")[1:] & frames.has("energy")[:-1]
+    steps &= np.diff(kind_identities(frames, DIGITS)) == 0
     gradients = "so the forces look like gradients; forces are minus the gradient, so change their sign"
     if steps.sum() >= 5 and abs(_correlation(work[steps], change[steps])) > 0.9:
         ratio = work[steps] @ change[steps] / (change[steps] @ change[steps])

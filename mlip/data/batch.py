@@ -12,7 +12,9 @@ from torch import Tensor
 from mlip.data.neighbors import neighbor_pairs, periodic_volume
 from mlip.data.slots import slot_tables
 from mlip.errors import UserError
-from mlip.quantities import FORCES, INPUTS, QUANTITIES, Quantity
+from mlip.quantities import CHARGE, FORCES, INPUTS, QUANTITIES, SPIN, Quantity
+
+BY_ATOM = "by atom: "  # before the name of an architecture's own output, where a quantity has that name too
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Batch:
     # energy, and their forces are those of the owned atoms' energy, for their owners to add up.
     owned: Tensor | None = None
     masked: Tensor | None = None  # [atoms], or None for none: those whose force is no label
+    head: Tensor | None = None  # [frames], for a model with several
     # From `laid_out`. Indices are interleaved: Inductor vectorises along a contiguous axis, which must be the channels.
     slots: Tensor | None = None  # [rows, slots, 4]: other end's row and slot, pair, sign (1 along, -1 against, 0)
     pairs: Tensor | None = None  # [pairs, 3]: first row, second row, and the slot in the first
@@ -90,6 +93,11 @@ class Batch:
         """[atoms, ...] to [frames, ...]."""
         return values.new_zeros(self.sizes.shape[0], *values.shape[1:]).index_add(0, self.frame_of_atom, values)
 
+    def under(self, head: int, states: np.ndarray) -> "Batch":
+        """A batch on the CPU, with this head, and with each frame's charge and spin: [frames, 2]."""
+        inputs = {CHARGE.name: torch.tensor(states[:, 0]), SPIN.name: torch.tensor(states[:, 1])}
+        return replace(self, head=torch.full_like(self.sizes, head), values={**self.values, **inputs})
+
     def labelled(self, quantity: Quantity) -> Tensor:
         """Which of the quantity's rows, atoms or frames, hold a value."""
         has = self.has[quantity.name]
@@ -109,19 +117,40 @@ class Batch:
     def split(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
         """Floats and float64 arrays for each frame. `NAME_std` is laid out as NAME is, and an unknown name by atom."""
         frames: list[dict[str, Any]] = [{} for _ in range(len(self.sizes))]
-        cuts, volumes = self.sizes.cumsum(0).tolist(), self.volume.tolist()
+        cuts = self.sizes.cumsum(0).tolist()
         for name, tensor in tensors.items():
             quantity, values = QUANTITIES.get(name.removesuffix("_std")), tensor.cpu().double().numpy()
             parts = values if quantity and not quantity.per_atom else np.split(values, cuts)
-            for frame, part, volume in zip(frames, parts, volumes, strict=False):  # what follows is padding
-                if volume or not (quantity and quantity.needs_volume):
-                    frame[name] = part if part.ndim else part.item()
+            for frame, part, can_have in zip(frames, parts, self._can_have(quantity), strict=False):  # then padding
+                if can_have:
+                    frame[name.removeprefix(BY_ATOM)] = part if part.ndim else part.item()
         return frames
+
+    def _can_have(self, quantity: Quantity | None) -> list[bool]:
+        if quantity and quantity.needs_volume:
+            return (self.volume > 0).tolist()
+        if quantity and quantity.needs_isolation:
+            return (~self.pbc.any(1)).tolist()
+        return [True] * len(self.sizes)
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:
     """From the host to a device. From memory that is not pinned, the copy would wait for all the device's work."""
     return tensor if torch.device(device).type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def concatenated(batches: Sequence[Batch], has_masks: bool) -> Batch:
+    """Of batches that are not laid out, and hold the same quantities."""
+    shifted, atoms, frames = [], 0, 0
+    for batch in batches:
+        indices = {"edge_index": (batch.edge_index + atoms).T, "frame_of_atom": batch.frame_of_atom + frames}
+        if has_masks and batch.masked is None:
+            indices["masked"] = torch.zeros_like(batch.numbers, dtype=torch.bool)
+        shifted.append(replace(batch, **indices))  # type: ignore[arg-type]
+        atoms, frames = atoms + len(batch.numbers), frames + len(batch.sizes)
+    named = [batch.tensors() for batch in shifted]
+    joined = {name: torch.cat([tensors[name] for tensors in named]) for name in named[0]}
+    return shifted[0].with_tensors(joined | {"edge_index": joined["edge_index"].T.contiguous()})
 
 
 def build_batch(structures: Sequence[Atoms], cutoff: float) -> Batch:
@@ -156,7 +185,7 @@ def join_structures(structures: Sequence[Atoms], neighbor_lists: Sequence[tuple[
         "shifts": np.concatenate([shifts for _, shifts in neighbor_lists]),
     }
     values, has = {}, {}
-    for quantity in INPUTS:
+    for quantity in (one for one in INPUTS if not one.is_optional):
         given = [(atoms.arrays if quantity.per_atom else atoms.info).get(quantity.name) for atoms in structures]
         shapes = [(size if quantity.per_atom else 1, *quantity.shape) for size in sizes]
         rows = [np.broadcast_to(0 if one is None else one, shape) for one, shape in zip(given, shapes, strict=True)]

@@ -5,10 +5,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from mlip.config.schema import DataConfig
+from mlip.conditions import Conditions
+from mlip.config.schema import OFF, DataConfig
 from mlip.data.audit import (
     audit_cutoff,
     audit_files,
@@ -18,21 +20,39 @@ from mlip.data.audit import (
     audit_predictions,
     audit_reading,
     audit_splits,
+    audit_states,
 )
 from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.identity import cache_root
+from mlip.data.cache.mixture import Mixture
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.recognition import PassedOver
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
 from mlip.data.sampling.cleaning import clean
+from mlip.data.sampling.heads import (
+    check_head_weights,
+    check_heads,
+    conditions_of,
+    default_head_weights,
+    foreign_lone_atoms,
+    head_of_unnamed,
+    numbered,
+    unseen,
+    with_head_names,
+    with_states,
+    with_unnamed_as,
+)
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
 from mlip.data.summary import (
+    heads_in_brief,
+    left_out_dipoles,
     references_in_brief,
     scarce_elements,
     shared_formulas,
+    states_in_brief,
     unvalidated_types,
     weightless_frames,
 )
@@ -41,6 +61,8 @@ from mlip.quantities import FORMS, LABELS
 from mlip.text import FEW_ELEMENTS, counted, symbols
 
 logger = logging.getLogger(__name__)
+
+NOTHING_KNOWN = Conditions()
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,14 @@ class Dataset(Splits):
     keys: dict[str, list[str]]  # for each label and unit, the keys or units used, commonest first
     warnings: list[str]
     outliers: Outliers  # whether they were left out or not
-    config: DataConfig
+    config: DataConfig  # with `head` and `head_weights` filled in
+    conditions: Conditions  # those known beforehand and those of the training frames, by which all heads are numbered
+    replay: "Dataset | None" = None
+
+    @cached_property
+    def mixed(self) -> Frames:
+        """The training frames, and after them any that are replayed."""
+        return Mixture([self.train, self.replay.train]) if self.replay else self.train
 
     @property
     def fingerprint(self) -> str:
@@ -66,16 +95,17 @@ def load_dataset(
     structures: Structures | None = None,
     patience: float = PATIENCE,
     fingerprint: str | None = None,
+    known: Conditions = NOTHING_KNOWN,
 ) -> Dataset:
     """The data for a training run, from `structures` or else from `config.path`.
 
-    `known_elements`, those of a model to start from, need no training frames. `patience` is `open_cache`'s.
-    `fingerprint` is that of the data with which a resumed run began.
+    `known_elements` and the `known` conditions, those of a model to start from, need no training frames. `patience` is
+    `open_cache`'s. `fingerprint` is that of the data with which a resumed run began.
     """
     if fingerprint and structures is None:
-        dataset = survey_again(config, cutoff, lambda found: found.fingerprint == fingerprint, patience)
+        dataset = survey_again(config, cutoff, lambda found: found.fingerprint == fingerprint, patience, known)
     else:
-        dataset = survey_dataset(config, cutoff, structures, patience)
+        dataset = survey_dataset(config, cutoff, structures, patience, known=known)
     for warning in dataset.warnings:  # first, since a file that was passed over may be why there is nothing to train on
         logger.warning(warning)
     check_trainable(dataset, known_elements)
@@ -88,20 +118,26 @@ def survey_dataset(
     structures: Structures | None = None,
     patience: float = PATIENCE,
     earlier_scan: bool = False,
+    known: Conditions = NOTHING_KNOWN,
 ) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
     sources, passed_over = _sources(config, structures, earlier_scan)
-    cleaning = clean(_read_frames(sources, config, cutoff, patience), config)
+    frames = with_states(_read_frames(sources, config, cutoff, patience), known)
+    config = replace(config, head=config.head or head_of_unnamed(frames, sources, known))
+    cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames, splits = cleaning.frames, split_frames(cleaning, sources, config)
     if len(splits.unlabelled) == len(frames):
         raise UserError(
-            f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {_keys_present(frames)}; "
+            f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "
             "name the labels with data.energy_key and data.forces_key"
         )
-    # Of several lone atoms of one element, the lowest is the ground state.
-    lone = splits.isolated.select(splits.isolated.has("energy"))
-    energies = zip(lone.composition().indices.tolist(), lone.column("energy").tolist(), strict=True)
-    statistics = compute_statistics(splits.train, dict(sorted(energies, reverse=True)))
+    conditions = conditions_of(splits.train, known)
+    check_head_weights(frames, config)
+    config = replace(config, head_weights=config.head_weights or default_head_weights(splits.train))
+    strangers = list(unseen({"valid": splits.valid, **splits.tests}, conditions))
+    frames = numbered(frames, conditions)
+    splits = Splits(**splits.taken_from(frames))
+    statistics = compute_statistics(splits.train, splits.isolated, conditions)
     keys = keys_used(frames)
     kept = cleaning.outliers.without(np.concatenate([splits.left_out.rows, splits.unlabelled.rows]))
     are_tests = not np.isin(kept.frames.rows, np.concatenate([splits.train.rows, splits.valid.rows])).any()
@@ -110,25 +146,32 @@ def survey_dataset(
         *audit_outliers(kept, are_tests),
         *_audit_frames(frames, sources, config, cutoff),
         *audit_splits(splits, config),
+        *strangers,
+        *foreign_lone_atoms(splits.isolated, conditions),
     ]
     reasons = {name: why.reason for name, why in passed_over.items()}
-    return Dataset(frames, statistics, sources, reasons, keys, warnings, cleaning.outliers, config, **vars(splits))
+    found = sources, reasons, keys, warnings, cleaning.outliers
+    return Dataset(frames, statistics, *found, config, conditions, **vars(splits))
 
 
 def survey_again(
-    config: DataConfig, cutoff: float, is_same: Callable[[Dataset], bool], patience: float = PATIENCE
+    config: DataConfig,
+    cutoff: float,
+    is_same: Callable[[Dataset], bool],
+    patience: float = PATIENCE,
+    known: Conditions = NOTHING_KNOWN,
 ) -> Dataset:
     """The data of an earlier run, which may have begun under a release that chose other files from the folder."""
 
     def as_chosen_then() -> Dataset | None:
         with contextlib.suppress(UserError):
-            if is_same(dataset := survey_dataset(config, cutoff, None, patience, earlier_scan=True)):
+            if is_same(dataset := survey_dataset(config, cutoff, None, patience, earlier_scan=True, known=known)):
                 note = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
                 return replace(dataset, warnings=[note, *dataset.warnings])
         return None
 
     try:
-        dataset = survey_dataset(config, cutoff, None, patience)
+        dataset = survey_dataset(config, cutoff, None, patience, known=known)
     except UserError:
         if earlier := as_chosen_then():
             return earlier
@@ -137,13 +180,24 @@ def survey_again(
 
 
 def load_sets(
-    config: DataConfig, cutoff: float, structures: Structures | None = None, patience: float = PATIENCE
+    config: DataConfig,
+    cutoff: float,
+    structures: Structures | None = None,
+    patience: float = PATIENCE,
+    known: Conditions = NOTHING_KNOWN,
 ) -> dict[str, Frames]:
-    """Every data file, or list of structures, as a set of its own, with or without labels. All are test sets."""
+    """Every data file, or list of structures, as a set of its own, with or without labels.
+
+    All are test sets, for a model with the `known` conditions.
+    """
     sources, passed_over = _sources(config, structures)
-    cleaning = clean(_read_frames(sources, config, cutoff, patience), config)
-    frames = cleaning.kept(cleaning.frames, is_test=True)
-    for note in [*cleaning.notes, *weightless_frames([frames])]:
+    frames = with_states(_read_frames(sources, config, cutoff, patience), known, is_strict=True)
+    cleaning = clean(with_unnamed_as(frames, config.head), config)
+    frames = cleaning.kept(numbered(cleaning.frames, known), is_test=True)
+    check_heads(frames, known, "--head NAME")
+    for warning in unseen({"The data": cleaning.frames}, known):
+        logger.warning(warning)
+    for note in [*cleaning.notes, *weightless_frames([frames]), *left_out_dipoles(frames)]:
         logger.info(note)
     if dropped := cleaning.dropped_outliers(cleaning.frames, is_test=True):
         logger.warning("data.drop_outliers=all leaves out %s, which mlip inspect lists", counted(dropped, "frame"))
@@ -170,6 +224,7 @@ def check_trainable(dataset: Dataset, known_elements: Iterable[int] = ()) -> Non
         )
     known = sorted({*dataset.train.elements, *known_elements})
     for frames in (dataset.valid, *dataset.tests.values()):
+        check_heads(frames, dataset.conditions, "data.head=NAME")
         if unknown := sorted(set(frames.elements) - set(known)):
             first = int(frames.composition()[:, unknown].sum(axis=1).nonzero()[0][0])
             mend = "Train on such frames too, or remove them"
@@ -198,21 +253,26 @@ def summary_lines(dataset: Dataset) -> list[str]:
     for label in LABELS:
         origins = [f"{key} (a virial)" if form.is_virial else key for form in label.forms for key in keys[form.name]]
         count = train.has(label.name).sum()
-        labels.append(f"{label.name} on {count:,} from {' and '.join(origins)}" if origins else f"no {label.name}")
+        if origins or not label.is_optional:
+            labels.append(f"{label.name} on {count:,} from {' and '.join(origins)}" if origins else f"no {label.name}")
     lines = [
         f"Frames: {sets}; on average {statistics.mean_atoms:.1f} atoms with {statistics.mean_neighbors:.1f} neighbours",
         f"Training labels: {', '.join(labels)}; read as {', '.join(keys['energy_unit'] + keys['length_unit'])}",
     ]
+    lines += [*heads_in_brief(train, dataset.valid, dataset.config), *states_in_brief(train, keys)]
     if any("free" in key.lower() for key in keys["energy"]):
         lines.append("The free energy is used, since the forces are its gradient; data.energy_key picks another key")
     if statistics.energy_residual_rms is not None:
-        residual = 1000 * statistics.energy_residual_rms
-        lines.append(f"Reference energies, eV: {references_in_brief(statistics)}; residual {residual:.1f} meV/atom")
+        for head, references in statistics.references.items():
+            whose = f" of {train.heads[head][:50]}" if len(train.heads) > 1 else ""
+            lines.append(f"Reference energies{whose}, eV: {references_in_brief(references)}")
+        lines[-1] += f"; residual {1000 * statistics.energy_residual_rms:.1f} meV/atom"
     if len(statistics.elements) > FEW_ELEMENTS:
         lines.append(f"{len(statistics.elements)} elements in training: {symbols(statistics.elements)}")
     return [
         *lines,
         *dataset.notes,
+        *left_out_dipoles(train),
         *weightless_frames(dataset.named().values()),
         *scarce_elements(train),
         *shared_formulas(train, dataset.valid, _how_to_hold_out_formulas(dataset)),
@@ -240,6 +300,7 @@ def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cut
     yield from audit_predictions(sources, config)
     yield from audit_reading(frames, keys_used(frames))
     yield from audit_fixed_atoms(frames)
+    yield from audit_states(frames)
     yield from audit_labels(frames, sources)
     yield from audit_cutoff(frames, cutoff)
 
@@ -251,15 +312,16 @@ def _read_frames(sources: list[Source], config: DataConfig, cutoff: float, patie
         frame, reason = records[0]["examples"][0]
         raise UserError(f"every frame is invalid, such as {records[0]['name']} frame {frame}: {reason}")
     used = keys_used(frames)
-    for form, quantity in FORMS.items():
+    for form, quantity in FORMS.items() if config.keys_must_occur else ():
         key = config.key(form)
-        # A stress key is not used on molecules, and that is no mistake.
-        harmless = quantity.needs_volume and any(key in record["present"] for record in records)
-        if key and not used[form] and not harmless:
-            raise UserError(f"data.{form}_key={key}: no frame has its {form} there. {_keys_present(frames)}")
-    return frames
+        # A stress key is not used on molecules, nor a dipole's on crystals, and that is no mistake.
+        may_not_apply = quantity.needs_volume or quantity.needs_isolation
+        harmless = may_not_apply and any(key in record["present"] for record in records)
+        if key and not used[form] and not harmless and not (quantity.is_optional and key == OFF):
+            raise UserError(f"data.{form}_key={key}: no frame has its {form} there. {keys_present(frames)}")
+    return with_head_names(frames, sources, config)
 
 
-def _keys_present(frames: Frames) -> str:
+def keys_present(frames: Frames) -> str:
     present = sorted({key for record in frames.store.manifest["sources"] for key in record["present"]})
     return f"The keys present are {', '.join(key[:60] for key in present[:60]) or 'none'}"

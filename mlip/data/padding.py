@@ -12,7 +12,7 @@ from mlip.data.slots import in_rows, most_neighbors, neighbor_counts, slot_table
 from mlip.quantities import QUANTITIES
 
 LEAST = 2  # of every size: torch's compiler makes graphs of their own for 0 and 1
-_BY_ATOM, _BY_FRAME = ("positions", "owned", "masked"), ("cell", "pbc", "volume", "weight")
+_BY_ATOM, _BY_FRAME = ("positions", "owned", "masked"), ("cell", "pbc", "volume", "weight", "head")
 
 
 class Shape(NamedTuple):
@@ -39,7 +39,7 @@ def padded(batch: Batch, element: int, shape: Shape | None = None) -> Batch:
     of_rows = np.ascontiguousarray(np.hstack([of_rows, free[: 2 * (pairs - edge_index.shape[1])].reshape(-1, 2).T]))
     slot_table, pair_table = map(torch.from_numpy, slot_tables(of_rows, rows, slots))
     grown = {name: _grown(values, atoms) for name in _BY_ATOM if (values := getattr(batch, name)) is not None}
-    grown |= {name: _grown(getattr(batch, name), frames) for name in _BY_FRAME}
+    grown |= {name: _grown(values, frames) for name in _BY_FRAME if (values := getattr(batch, name)) is not None}
     return dataclasses.replace(
         batch,
         **grown,  # type: ignore[arg-type]

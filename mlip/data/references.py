@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from scipy import sparse
 
+from mlip.conditions import HEAD_AXIS, Conditions, distinct_states
 from mlip.data.cache.frames import Frames
 
 ROUNDS = 12  # of reweighting
 LEAST_SPREAD = 3.0  # eV; elements' energies are expected to differ by at least this
 LEAST_SHIFT = 0.25  # eV/atom; a network that has never seen an element can be off by this much on its compounds
+MOST_IONISATION = 50.0  # eV; a new state that seems to cost more comes with another zero of energy
 
 
 def fit_reference_energies(
@@ -61,6 +63,60 @@ def fit_reference_changes(
     further = fit_reference_energies(frames, elements, errors - counts @ changes)
     explained = (counts @ further / frames.sizes)[frames.weights > 0]
     return changes + further if np.square(explained).sum() > len(explained) * LEAST_SHIFT**2 else changes
+
+
+def knot_weights(frames: Frames, conditions: Conditions) -> sparse.csr_array:
+    """[frames, knots]: the weights of each frame's charge and spin. Those of the heads are left at zero."""
+    states, places = distinct_states(frames.column("charge"), frames.column("spin"))
+    weights = conditions.weights(np.reshape([(0, *state) for state in states], (-1, 3)))
+    return sparse.csr_array(weights * [knot.axis != HEAD_AXIS for knot in conditions.knots])[places]
+
+
+def fit_state_energies(
+    frames: Frames, conditions: Conditions, energies: np.ndarray, anchors: np.ndarray | None = None
+) -> np.ndarray:
+    """[knots], eV: what a charge or a spin adds to the `energies` [frames], whatever the frame's size.
+
+    It takes only what the elements cannot explain. On each axis it is zero at the commonest knot, and for preference
+    at one of the `anchors` [knots].
+    """
+    fitted, known = np.zeros(len(conditions.knots)), frames.has("energy") & (frames.weights > 0)
+    if len(conditions.states) < 2 or not known.any():
+        return fitted
+    frames, energies = frames.select(known), energies[known]
+    weights, axes = knot_weights(frames, conditions), np.array([knot.axis for knot in conditions.knots])
+    uses = weights.sum(axis=0)
+    rank = uses + (0 if anchors is None else len(frames) * (anchors & (uses > 0)))
+    zeros = [np.where(axes == axis, rank, -1).argmax() for axis in set(axes)]
+    free = np.setdiff1d(np.flatnonzero(uses), zeros)
+    if not len(free):
+        return fitted
+    counts = frames.composition()[:, list(frames.elements)]
+    residuals = (energies - counts @ fit_reference_energies(frames, frames.elements, energies)) / frames.sizes
+    shares, design = (one.multiply(1.0 / frames.sizes[:, None]).tocsr() for one in (counts, weights[:, free]))
+    normal, overlap = (design.T @ design).toarray(), (shares.T @ design).toarray()
+    explained = overlap.T @ np.linalg.pinv((shares.T @ shares).toarray(), rcond=1e-11, hermitian=True) @ overlap
+    # The ridge keeps a state at zero if all its frames, and no others, have some composition.
+    fitted[free] = np.linalg.solve(normal - explained + 1e-6 * np.diag(normal.diagonal()), design.T @ residuals)
+    return fitted
+
+
+def fit_state_changes(
+    frames: Frames, conditions: Conditions, errors: np.ndarray, is_old: np.ndarray, added: Collection[int]
+) -> np.ndarray:
+    """The change [knots] to a trained model's state energies. `is_old` [knots] marks those that it has learned.
+
+    A new state is fitted first, so that its ionisation energy does not end up in the elements' reference energies.
+    """
+    weights, elements, changes = knot_weights(frames, conditions), frames.elements, np.zeros(len(is_old))
+    of_new = weights[:, np.flatnonzero(~is_old)].toarray()
+    is_familiar, has_added = ~of_new.any(axis=1), frames.composition()[:, list(added)].sum(axis=1) > 0
+    of_familiar = fit_reference_energies(frames.select(is_familiar), elements, errors[is_familiar])
+    rest = (errors - frames.composition()[:, list(elements)] @ of_familiar) / frames.sizes
+    if (used := ~is_familiar & ~has_added & (frames.weights > 0)).any():
+        found = np.linalg.lstsq(of_new[used] / frames.sizes[used, None], rest[used], rcond=None)[0]
+        changes[~is_old] = found if np.abs(found).max() < MOST_IONISATION else 0
+    return changes + fit_state_energies(frames, conditions, errors - weights @ changes, is_old)
 
 
 def _strain(frames: Frames) -> np.ndarray:

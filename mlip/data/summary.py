@@ -1,13 +1,16 @@
 """Parts of the summary: what the training frames hardly teach, and what the validation frames do not measure."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from ase.data import chemical_symbols
 
+from mlip.conditions import DEFAULT_HEAD, State, distinct_states
+from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.groups import formula_identities, system_identities
-from mlip.data.statistics import Statistics
+from mlip.data.statistics import References
+from mlip.quantities import CHARGE, DIPOLE, SPIN
 from mlip.text import FEW_ELEMENTS, counted, first_few
 
 FEW_FRAMES = 20  # an element in fewer training frames is poorly learned
@@ -15,16 +18,60 @@ FEW_FRAMES = 20  # an element in fewer training frames is poorly learned
 MIXED_FORMULAS, MIXED_SYSTEMS = 10, 4
 
 
-def references_in_brief(statistics: Statistics) -> str:
+def references_in_brief(references: References) -> str:
     entries = [
-        f"{chemical_symbols[element]} {energy:.4f}" + (" (isolated atom)" if element in statistics.pinned else "")
-        for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True)
+        f"{chemical_symbols[element]} {energy:.4f}" + (" (isolated atom)" if element in references.pinned else "")
+        for element, energy in zip(references.elements, references.energies, strict=True)
     ]
     if len(entries) <= FEW_ELEMENTS:
         return ", ".join(entries)
-    lowest, highest = entries[statistics.reference_energies.argmin()], entries[statistics.reference_energies.argmax()]
-    pinned = f", {len(statistics.pinned)} of them from isolated atoms" if statistics.pinned else ""
+    lowest, highest = entries[references.energies.argmin()], entries[references.energies.argmax()]
+    pinned = f", {len(references.pinned)} of them from isolated atoms" if references.pinned else ""
     return f"from {lowest} to {highest}{pinned} (mlip inspect --json lists all)"
+
+
+def heads_in_brief(train: Frames, valid: Frames, config: DataConfig) -> Iterator[str]:
+    if train.head_names() in ([], [DEFAULT_HEAD]) and len(train.heads) == 1:
+        return
+    counts, weights, entries = np.bincount(train.column("head")).tolist(), config.head_weights or {}, []
+    for name, count in zip(train.heads, counts, strict=False):
+        sampled = f", each sampled {weights[name]:g} times an epoch" if weights.get(name, 1) != 1 else ""
+        entries += [f"{name[:50]} ({counted(count, 'training frame')}{sampled})"] if count else []
+    yield f"Heads: {first_few(entries, 20)}"
+    if left_out := [name for name, weight in weights.items() if not weight]:
+        yield f"data.head_weights leaves {first_few(left_out, 10)} out of all sets"
+    if len(valid) and (missing := [name for name in train.head_names() if name not in valid.head_names()]):
+        yield f"No validation frame has the head {first_few(missing, 10)}, so it plays no part in choosing the model"
+
+
+def frames_by_state(frames: Frames) -> dict[State, int]:
+    states, places = distinct_states(frames.column("charge"), frames.column("spin"))
+    return dict(zip(states, np.bincount(places).tolist(), strict=True))
+
+
+def states_in_brief(train: Frames, keys: Mapping[str, list[str]]) -> Iterator[str]:
+    """`keys` are those that each form was found under."""
+    counts = frames_by_state(train)
+    origins = [f"the total charge from {key}" for key in keys["charge"]]
+    origins += [f"the multiplicity 2S+1 from {key}" for key in keys["spin"]]
+    origins += [f"the multiplicity 2S+1 from the unpaired electrons in {key}" for key in keys["unpaired"]]
+    if not origins and set(counts) <= {State()}:
+        return
+    commonest = sorted(counts, key=lambda state: -counts[state])
+    states = first_few([f"{state} on {counts[state]:,}" for state in commonest], 8)
+    role = "Charge and spin are inputs" if len(counts) > 1 else "One state of charge and spin"
+    yield f"{role}: {states}; {', '.join(origins) or 'from the starting model, since no frame gives any'}"
+    for quantity in (CHARGE, SPIN):
+        if 0 < (lacking := int((~train.has(quantity.name)).sum())) < len(train):
+            yield f"No {quantity.noun} is given for {counted(lacking, 'training frame')}, so it is {quantity.default:g}"
+
+
+def left_out_dipoles(frames: Frames) -> Iterator[str]:
+    if count := sum(record["left_out"].get(DIPOLE.name, 0) for record in frames.store.manifest["sources"]):
+        yield (
+            f"Left out the dipole of {counted(count, 'periodic or charged frame')}, "
+            "where it depends on the branch or on the origin"
+        )
 
 
 def weightless_frames(sets: Iterable[Frames]) -> Iterator[str]:

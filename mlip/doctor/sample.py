@@ -12,12 +12,14 @@ from mlip.config.schema import DataConfig
 from mlip.data.cache.build import open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.files import find_sources
+from mlip.data.readers.labels import head_name
 from mlip.data.readers.raw import RawFrame
 from mlip.data.readers.sources import Source
+from mlip.data.sampling.splits import is_labelled
 from mlip.doctor.report import Finding
 from mlip.doctor.time_limit import OutOfTime, time_limit
 from mlip.errors import UserError
-from mlip.quantities import LABELS
+from mlip.quantities import QUANTITIES
 from mlip.text import counted
 
 MOST_FILES, MOST_ATOMS, SECONDS = 8, 8000, 10
@@ -61,20 +63,19 @@ def _read(config: DataConfig, cutoff: float) -> Sample:
     training = [source for source in sources if source.role in (None, "train")] or sources
     chosen = [training[index] for index in np.unique(np.linspace(0, len(training) - 1, MOST_FILES).astype(int))]
     cut_short: list[Source] = []
-    heads = [_head(source, MOST_ATOMS // len(chosen), cut_short) for source in chosen]
-    frames = Frames(open_cache(heads, config, cutoff))
-    is_labelled = np.any([frames.has(label.name) for label in LABELS], axis=0)
-    if not len(usable := frames.select(is_labelled & ~frames.column("lone"))):
+    starts = [_start(source, MOST_ATOMS // len(chosen), cut_short) for source in chosen]
+    frames = Frames(open_cache(starts, config, cutoff))
+    if not len(usable := frames.select(is_labelled(frames, config) & ~frames.column("lone"))):
         raise UserError(
             f"{config.path}: none of the first {counted(len(frames), 'frame')} has labels to train on; name them with "
             "data.energy_key and data.forces_key, or see what mlip inspect finds"
         )
     size = sum(file.stat().st_size for source in sources for file in source.members())
-    structures = [_with_labels(usable, index) for index in range(len(usable))]
+    structures = [_with_labels(usable, index, config.head_by) for index in range(len(usable))]
     return Sample(structures, config.path == _SHIPPED, len(chosen) == len(training) and not cut_short, size)
 
 
-def _head(source: Source, atoms: int, cut_short: list[Source]) -> Source:
+def _start(source: Source, atoms: int, cut_short: list[Source]) -> Source:
     """Its first frames, up to so many atoms. It has no path, as frames in memory, whose cache is a temporary one."""
 
     def read(_: object) -> Iterator[RawFrame]:
@@ -90,10 +91,11 @@ def _head(source: Source, atoms: int, cut_short: list[Source]) -> Source:
     return Source("", source.name, plain)
 
 
-def _with_labels(frames: Frames, index: int) -> Atoms:
+def _with_labels(frames: Frames, index: int, head_by: str) -> Atoms:
     atoms, row = frames.atoms(index), frames.store.rows(frames.rows[[index]])
-    atoms.info = {}  # its keys may name units, from which the labels have been converted
-    for label in LABELS:
+    # Other keys may name units, from which the labels have been converted.
+    atoms.info = {"head": head_name(atoms.info, head_by)}
+    for label in QUANTITIES.values():
         if row[f"has_{label.name}"][0] and label.per_atom:
             atoms.arrays[label.name] = frames.store.gather(label.name, row)
         elif row[f"has_{label.name}"][0]:

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import Config, DataConfig, ParallelConfig
-from mlip.data.dataset import survey_dataset
+from mlip.data.dataset import NOTHING_KNOWN, survey_dataset
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.doctor.report import Finding
 from mlip.doctor.sample import Sample
 from mlip.memory import OutOfMemory
 from mlip.parallel.world import World
 from mlip.text import counted
+from mlip.training.adaptation import adapted_model
 from mlip.training.settings import Settings
-from mlip.training.start import adapted_model, new_model, trainable_potential
+from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
 
 COMPARED_STEPS = 3
@@ -41,7 +42,8 @@ class Trial:
         self.config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, compile="false"))
         self.world = world
         whole = DataConfig(valid_fraction=0, test_fraction=0)
-        dataset = survey_dataset(whole, config.model.cutoff, {"train": sample.structures})
+        known = source.spec.conditions if source else NOTHING_KNOWN
+        dataset = survey_dataset(whole, config.model.cutoff, {"train": sample.structures}, known=known)
         self.frames = dataset.train
         self.model = adapted_model(source, config, dataset, world) if source else new_model(config, dataset)
         self.has_new_elements = source is not None and source.spec.elements != self.model.spec.elements

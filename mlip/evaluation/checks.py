@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from ase import Atoms, units
 
+from mlip.conditions import State
 from mlip.data.cache.frames import Frames
 from mlip.evaluation.dimers import check_dimers
 from mlip.evaluation.dynamics import check_conservation, check_heating, has_vacuum
@@ -51,13 +52,14 @@ def run_checks(calculator: MLIPCalculator, scores: Sequence[Scores], seconds: fl
 
     present = {element for one in scores for element in one.frames.elements}
     with explained(lambda: f"in the check of dimer curves; {_MEND}"):
-        results = {"dimers": check_dimers(calculator.committee, present, allowed(1))}
+        results = {"dimers": check_dimers(calculator.committee, present, allowed(1), calculator.head_index)}
     if starts := list(starting_frames(calculator, scores)):
         if solid := next((start for start in starts if not has_vacuum(start[1]).any()), None):
             with _starting_at(*solid):
                 results["equation_of_state"] = check_state(_with(calculator, solid[1]), allowed(2))
         origin, atoms = starts[0]
-        while not has_vacuum(atoms).any() and len(atoms) < FEWEST_ATOMS:
+        # A larger cell would have another total charge or spin.
+        while not has_vacuum(atoms).any() and len(atoms) < FEWEST_ATOMS and State(**atoms.info) == State():
             atoms = atoms.repeat(1 + (np.arange(3) == atoms.cell.lengths().argmin()))
         with _starting_at(origin, atoms):
             results["nve"] = check_conservation(_with(calculator, atoms), NVE_STEPS, allowed(3))
@@ -66,14 +68,16 @@ def run_checks(calculator: MLIPCalculator, scores: Sequence[Scores], seconds: fl
     else:
         remark = Finding(Level.CAUTION, "No frame has neighbouring atoms, so no dynamics was run.")
     findings = {name: finding for name, (finding, _) in results.items()}
-    remarks = [remark]
+    remarks, heads = [remark], calculator.committee.conditions.heads
+    if len(heads) > 1:
+        remarks.append(Finding(Level.NOTE, f"The checks are of the head {heads[calculator.head_index]} alone."))
     if any(finding.level == Level.INCOMPLETE for finding in findings.values()):
         remarks.append(Finding(Level.NOTE, f"The checks had {4 * share:g} s; --check-seconds gives them more."))
     return Checks(findings, remarks, [chart for _, charts in results.values() for chart in charts])
 
 
 def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Iterator[Start]:
-    """The most stable frames, the best first: by their labels where they have them."""
+    """The most stable frames of the calculator's head, the best first: by their labels where they have them."""
     candidates = []
     for number, one in enumerate(scores):
         frames = one.frames
@@ -82,10 +86,13 @@ def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Ite
         size = np.maximum(frames.sizes, MOST_ATOMS)
         flaws = _flaws(frames)
         order = np.lexsort((energy, flaws, size))
-        best = order[frames.pairs[order] > 0][:100]
+        best = order[((frames.pairs > 0) & (frames.column("head") == calculator.head_index))[order]][:100]
         candidates += [(size[index], flaws[index], energy[index], number, index) for index in best]
     for *_, number, index in sorted(candidates)[:100]:
-        yield scores[number].frames.origin(index), scores[number].frames.atoms(index)
+        frames = scores[number].frames.select([index])
+        atoms = frames.atoms(0)
+        atoms.info = {name: frames.column(name).item() for name in ("charge", "spin")}
+        yield frames.origin(0), atoms
 
 
 def _flaws(frames: Frames) -> np.ndarray:

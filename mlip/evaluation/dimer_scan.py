@@ -8,6 +8,7 @@ import torch
 from ase import Atoms
 from ase.data import covalent_radii
 
+from mlip.conditions import State
 from mlip.data.batch import Batch, build_batch
 from mlip.interfaces.committee import Committee
 
@@ -19,12 +20,16 @@ DIMERS_IN_BATCH = 500  # more are no faster on a CPU
 WALL = 100.0  # eV
 
 
-def scan(committee: Committee, pairs: Sequence[Pair], stride: int = 1) -> Iterator[dict[Pair, np.ndarray]]:
+def scan(
+    committee: Committee, pairs: Sequence[Pair], stride: int = 1, head: int = 0
+) -> Iterator[dict[Pair, np.ndarray]]:
     """The curves of one batch of pairs after another: [POINTS, 2], Å and eV above the parted atoms.
 
-    The model computes every `stride`-th point, and the others are interpolated.
+    The model computes every `stride`-th point, and the others are interpolated. The state is the most nearly neutral
+    one that it has seen, with the lowest spin.
     """
     computed, blank = np.arange(0, POINTS, stride), None
+    state = min(committee.conditions.states, key=lambda one: (abs(one.charge), one.spin), default=State())
     pairs_in_batch = DIMERS_IN_BATCH // len(computed)
     for start in range(0, len(pairs), pairs_in_batch):
         some = pairs[start : start + pairs_in_batch]
@@ -35,6 +40,7 @@ def scan(committee: Committee, pairs: Sequence[Pair], stride: int = 1) -> Iterat
         if blank is None or len(some) < pairs_in_batch:
             dimer = Atoms(some[0], [(0, 0, 0), (0, 0, committee.cutoff / 2)])
             blank = build_batch([dimer] * (len(some) * len(computed)), committee.cutoff)
+            blank = committee.prepared(blank, head, [state] * len(blank.sizes))
         batch = _filled(blank, numbers, distances[:, computed])
         energies = committee(batch.to(committee.device))["energy"].cpu().numpy().reshape(len(some), -1)
         energies = energies - energies[:, -1:]

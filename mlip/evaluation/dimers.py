@@ -54,7 +54,9 @@ def find_hole(ratios: np.ndarray, energies: np.ndarray) -> int | None:
     return int(np.where(trapped, core, np.inf).argmin()) if trapped.any() else None
 
 
-def check_dimers(committee: Committee, present: Collection[int], seconds: float) -> tuple[Finding, list[Chart]]:
+def check_dimers(
+    committee: Committee, present: Collection[int], seconds: float, head: int = 0
+) -> tuple[Finding, list[Chart]]:
     """Pairs of the elements `present` in the data go first, in case the time runs out."""
     pairs = list(itertools.combinations_with_replacement(committee.elements, 2))
     pairs.sort(key=lambda pair: sum(element not in present for element in pair))
@@ -63,7 +65,7 @@ def check_dimers(committee: Committee, present: Collection[int], seconds: float)
     def scan_in_time(wanted: Sequence[Pair], stride: int) -> int:
         """How many of them were left out."""
         left = len(wanted)
-        for curves in scan(committee, wanted, stride):
+        for curves in scan(committee, wanted, stride, head):
             dimers.update({pair: Dimer.judged(pair, curve) for pair, curve in curves.items()})
             left -= len(curves)
             if time.monotonic() > deadline:

@@ -15,8 +15,8 @@ from mlip.evaluation.elements import Coverage
 from mlip.evaluation.output import draft_in, publish
 from mlip.evaluation.periodic import periodic_tables
 from mlip.evaluation.report import render_report
-from mlip.evaluation.scores import Scores, Sets, score_sets
-from mlip.evaluation.tables import disagreement, element_table, error_tables, narrowed
+from mlip.evaluation.scores import Scores, Sets, by_head, score_sets
+from mlip.evaluation.tables import disagreement, element_table, error_tables, narrowed, with_heads
 from mlip.evaluation.verdict import Finding, Level, headline, judge_errors
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.parallel.world import World
@@ -83,13 +83,13 @@ def _conclude(
 
     checked = run_checks(calculator, scores, check_seconds) if checks else _UNCHECKED
     scarce = [Finding(Level.NOTE, sentence) for sentence in coverage.sentences()]
-    findings = [*judge_errors(models, scores), *checked.findings.values(), *scarce, *checked.remarks]
+    findings = [*judge_errors(models, by_head(scores)), *checked.findings.values(), *scarce, *checked.remarks]
     findings.sort(key=lambda finding: -finding.level)
     verdict = headline(findings, checks)
     listed = [(finding.level.name.lower(), printable(finding.text)) for finding in findings]
     log.info("Verdict: %s\n%s", verdict.text, _aligned(listed))
 
-    errors = {one.name: one.metrics() for one in scores}
+    errors = {one.name: one.metrics() for one in with_heads(scores)}
     outcomes = {name: finding.level.name.lower() for name, finding in checked.findings.items()}
     if draft:
         files["report.html"] = render_report(verdict, findings, tables, periodic, checked.charts, scores, models)

@@ -16,10 +16,9 @@ METRICS = list(dict.fromkeys(name for label in LABELS for name in (label.name, l
 
 def error_sums(label: Quantity, prediction: Prediction, batch: Batch, metric: str | None = None) -> Tensor:
     """[atoms or frames, 3]: count, sum of |e| and sum of e²; zeros where there is no label, weight or prediction."""
-    reference = batch.values[label.name]
     if label.name not in prediction:
-        return reference.new_zeros(len(reference), 3)
-    errors = prediction[label.name] - reference
+        return batch.weight.new_zeros(len(batch.numbers if label.per_atom else batch.sizes), 3)
+    errors = prediction[label.name] - batch.values[label.name]
     errors = errors.reshape(len(errors), label.size) if metric == label.name else batch.rows(label, errors)
     sums = torch.stack([torch.ones_like(errors), errors.abs(), errors.square()], -1).sum(1)
     return torch.where(batch.scored(label)[:, None], sums, 0)

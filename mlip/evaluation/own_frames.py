@@ -4,10 +4,12 @@ import logging
 import os
 from typing import Any
 
+from mlip.conditions import Conditions
 from mlip.config.fields import field_names
-from mlip.config.schema import DataConfig
+from mlip.config.schema import UNREAD, DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, survey_again
+from mlip.data.sampling.heads import check_heads, numbered
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 
@@ -19,15 +21,16 @@ def recorded_settings(model: ModelFile) -> dict[str, Any]:
     recorded = model.provenance.get("data")
     if not (isinstance(recorded, dict) and recorded.get("path") and "fingerprints" in model.provenance):
         raise UserError("the model does not record its data; give frames, which the command takes as --datadir")
-    return {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
+    return UNREAD | {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
 
 
-def own_frames(model: ModelFile, config: DataConfig, cutoff: float) -> dict[str, Frames]:
-    """The sets that the run ended by evaluating."""
+def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Conditions) -> dict[str, Frames]:
+    """The sets that the run ended by evaluating, with their heads numbered as in `known`."""
     if not os.path.exists(config.path):
         raise UserError(f"the model's data is no longer at {config.path}; give frames with --datadir")
     recorded = model.provenance["fingerprints"]
-    splits = survey_again(config, cutoff, lambda dataset: not _changed_sets(dataset, recorded))
+    own = model.spec.conditions
+    splits = survey_again(config, cutoff, lambda dataset: not _changed_sets(dataset, recorded), known=own)
     if changed := _changed_sets(splits, recorded):
         raise UserError(
             f"{config.path} no longer gives the run's own frames for {', '.join(changed)}: the files or the data.* "
@@ -39,7 +42,11 @@ def own_frames(model: ModelFile, config: DataConfig, cutoff: float) -> dict[str,
     if not splits.tests:
         kind = "validation" if fallback == "valid" else "training"
         log.warning("the run had no test frames, so its %s frames are evaluated", kind)
-    return splits.tests or {fallback: splits.named()[fallback]}
+    whole, sets = numbered(splits.frames, known), splits.tests or {fallback: splits.named()[fallback]}
+    sets = {name: whole.select(frames.rows) for name, frames in sets.items()}
+    for frames in sets.values():
+        check_heads(frames, known, "--head NAME")
+    return sets
 
 
 def _changed_sets(dataset: Dataset, recorded: dict[str, str]) -> list[str]:

@@ -10,10 +10,11 @@ import jinja2
 import numpy as np
 
 import mlip
+from mlip.conditions import State
 from mlip.evaluation.history import read_history
 from mlip.evaluation.periodic import PeriodicTable
 from mlip.evaluation.plots import COLORS, Chart, ColorScale
-from mlip.evaluation.scores import Scores
+from mlip.evaluation.scores import Scores, by_head
 from mlip.evaluation.tables import element_table, type_table, worst_frames
 from mlip.evaluation.verdict import Finding
 from mlip.models.file import MODEL_NAME, ModelFile
@@ -41,7 +42,7 @@ def render_report(
         tables=tables,
         periodic=[(table, ColorScale.of([cell.mae for cell in table.cells])) for table in periodic],
         in_full=_in_full(scores, bool(periodic)),
-        comparisons=_comparisons(scores),
+        comparisons=_comparisons(by_head(scores)),
         checks=checks,
         curves=_learning_curves(models),
         worst=worst_frames(scores),
@@ -67,7 +68,7 @@ def _comparisons(scores: Sequence[Scores]) -> list[list[Chart]]:
     parity, histograms = [], []
     for label in LABELS:
         noun, unit = label.noun[0].upper() + label.noun[1:], label.metric_unit
-        series = {one.name: one.samples[label.name] for one in scores if len(one.samples.get(label.name, ()))}
+        series = {one.name: one.samples[label.name][:, :2] for one in scores if len(one.samples.get(label.name, ()))}
         if len(series) > len(COLORS):
             series = {f"all {len(series)} sets": np.concatenate(list(series.values()))}
         if series:
@@ -91,8 +92,16 @@ def _learning_curves(models: Sequence[ModelFile]) -> list[Chart]:
         rows, _ = read_history(run_folder / "metrics.csv")
         for label in LABELS:
             key, axis = f"valid_{label.metric}_rmse", f"RMSE (m{label.metric_unit})"
-            if curve := [(row["step"], 1000 * row[key]) for row in rows if key in row]:
-                charts.append(Chart(f"Validation {label.noun} error", "step", axis, {"": np.array(curve)}, "log"))
+            # A column for each head, and one for replayed frames, may follow that of all frames.
+            names = list(dict.fromkeys(name for row in rows for name in row if name.partition("/")[0] == key))
+            curves = {
+                name.partition("/")[2] or ("all" if names[1:] else ""): np.array(
+                    [(row["step"], 1000 * row[name]) for row in rows if name in row]
+                )
+                for name in names[: len(COLORS)]
+            }
+            if curves:
+                charts.append(Chart(f"Validation {label.noun} error", "step", axis, curves, "log"))
     return charts
 
 
@@ -102,4 +111,7 @@ def _describe(model: ModelFile) -> dict[str, Any]:
     if len(model.spec.elements) > FEW_ELEMENTS:
         elements = f"{len(model.spec.elements)} elements ({elements})"
     about = {"architecture": arguments.pop("name"), "elements": elements, "arguments": arguments}
+    conditions = model.spec.conditions
+    about |= {"heads": ", ".join(conditions.heads)} if len(conditions.heads) > 1 else {}
+    about |= {"states": conditions.listed_states} if set(conditions.states) - {State()} else {}
     return about | dict(model.provenance) | about  # first in the table, and not to be replaced

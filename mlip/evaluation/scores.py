@@ -1,8 +1,8 @@
 """Stream sets of frames through a committee, keeping a few numbers for each frame and a sample for the plots."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from ase.data import chemical_symbols
 
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
+from mlip.data.references import knot_weights
 from mlip.data.sampling.pieces import Cutter
 from mlip.evaluation.metrics import METRICS, error_sums, frame_sums, metrics_of
 from mlip.evaluation.xyz import as_xyz
@@ -51,10 +52,21 @@ class Scores:
     finite: np.ndarray  # [frames]: whether all that was predicted is finite
     spread: np.ndarray  # [frames, 2]: a committee's spread in energy, eV, and in force on its worst atom, eV/Å
     element_sums: np.ndarray  # [atomic numbers, metrics, 3]: the same, of the labels that are per atom
-    samples: dict[str, np.ndarray]  # label: [values, 2], reference and prediction
+    samples: dict[str, np.ndarray]  # label: [values, 3], reference, prediction and head
 
     def metrics(self) -> dict[str, float]:
         return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0))
+
+    def by_head(self) -> list["Scores"]:
+        """A part for each head, or itself if it has only one. The parts' `element_sums` are those of the whole."""
+        heads, parts = self.frames.column("head"), []
+        for head in np.unique(heads):
+            chosen = heads == head
+            of_frames = {name: getattr(self, name)[chosen] for name in ("sums", "energy", "finite", "spread")}
+            samples = {label: points[points[:, 2] == head] for label, points in self.samples.items()}
+            name = part_name(self.name, self.frames.heads[head])
+            parts.append(replace(self, name=name, frames=self.frames.select(chosen), samples=samples, **of_frames))
+        return parts if len(parts) > 1 else [self]
 
     def frame_rmse(self, label: Quantity) -> np.ndarray:
         """[frames]; zero where there is no label, or no weight."""
@@ -62,13 +74,24 @@ class Scores:
         return np.sqrt(squared / np.maximum(count, 1))
 
 
-def map_pieces(work: Callable[[list[int], Batch], T], frames: Frames, world: World, max_atoms: int) -> Iterator[T]:
+def part_name(whole: str, part: str) -> str:
+    """Of a set, or of a metric, for one head alone."""
+    return f"{whole}/{part}"
+
+
+def by_head(scores: Sequence[Scores]) -> list[Scores]:
+    return [part for one in scores for part in one.by_head()]
+
+
+def map_pieces(
+    work: Callable[[list[int], Batch], T], frames: Frames, world: World, max_atoms: int, extras: Sequence[str]
+) -> Iterator[T]:
     """`work` on the indices and batch of each of this rank's pieces, which do not depend on the rank count."""
     fewer = f"lower data.max_atoms={max_atoms}"
     cutter = Cutter(frames.sizes, frames.most_neighbors, max_atoms, world.device.type)
     for indices in cutter.cut(range(len(frames)))[world.rank :: world.size]:
         with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL):
-            result = work(indices, frames.batch(indices).to(world.device))
+            result = work(indices, frames.batch(indices, extras).to(world.device))
         yield result
 
 
@@ -89,7 +112,7 @@ def score_sets(
         samples: dict[str, list[np.ndarray]] = {}
         finite = np.ones(count, bool)
         assess = functools.partial(_assess, committee, name, frames, PLOTTED / len(sets), write is not None)
-        mine = map_pieces(assess, frames, world, max_atoms)
+        mine = map_pieces(assess, frames, world, max_atoms, committee.extras)
         while pieces := [piece for piece in world.gather(next(mine, None)) if piece]:
             for piece in pieces:
                 sums[piece.indices], energy[piece.indices] = piece.sums, piece.energy
@@ -117,6 +140,7 @@ def _assess(
 
     element_sums = torch.zeros(len(chemical_symbols), len(METRICS), 3, dtype=torch.float64)
     offsets = torch.from_numpy(reference_energy(committee, frames.select(indices)))
+    heads = torch.from_numpy(frames.select(indices).column("head").astype(float))
     random, samples = np.random.default_rng(indices[0]), {}
     for label in (label for label in LABELS if label.name in prediction):
         if label.per_atom:
@@ -125,7 +149,8 @@ def _assess(
         # Without the atoms' reference energies, or frames of different compositions would lie keV apart in a plot.
         offset = offsets if label is ENERGY else 0
         compared = [batch.rows(label, values[label.name] - offset) for values in (batch.values, prediction)]
-        points = torch.stack(compared, -1)[batch.scored(label)].reshape(-1, 2).numpy()
+        compared.append((heads[batch.frame_of_atom] if label.per_atom else heads)[:, None].expand_as(compared[0]))
+        points = torch.stack(compared, -1)[batch.scored(label)].reshape(-1, 3).numpy()
         expected = len(points) * len(frames) / len(indices)
         samples[label.name] = points[random.random(len(points)) * expected < plotted]
 
@@ -145,8 +170,11 @@ def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:
 
 
 def reference_energy(committee: Committee, frames: Frames) -> np.ndarray:
-    """[frames], eV: the part of the first model's energy that depends on composition alone."""
-    model = committee.members[0]
-    of_element = np.zeros(len(chemical_symbols))
-    of_element[list(model.spec.elements)] = (model.reference_energies + model.binding_energies).cpu().numpy()
-    return frames.composition() @ of_element
+    """[frames], eV: the part of the first model's energy that depends on composition, head and state alone."""
+    model, heads = committee.members[0], np.array(committee.own_heads(0))[frames.column("head")]
+    conditions, counts = model.spec.conditions, frames.composition()[:, list(model.spec.elements)]
+    offsets = (model.reference_energies + model.binding_energies).view(conditions.head_count, -1).cpu().numpy()
+    by_head = counts @ offsets.T
+    if len(conditions.states) > 1:
+        by_head += knot_weights(frames, conditions) @ model.state_energies.cpu().numpy().T
+    return by_head[np.arange(len(frames)), heads]

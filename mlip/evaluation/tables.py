@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from ase.data import chemical_symbols
 
+from mlip.conditions import distinct_states
 from mlip.evaluation.elements import short_formula
 from mlip.evaluation.metrics import METRICS, metrics_of
 from mlip.evaluation.scores import Scores
@@ -25,8 +26,25 @@ def milli(value: float) -> str:
 
 
 def set_table(scores: Sequence[Scores]) -> Table:
-    rows = [([one.name, f"{len(one.frames):,}"], one.metrics()) for one in scores]
+    """A set with several heads has a further row for each."""
+    rows = [([one.name, f"{len(one.frames):,}"], one.metrics()) for one in with_heads(scores)]
     return _error_table("Errors by set", ["set", "frames"], rows)
+
+
+def with_heads(scores: Sequence[Scores]) -> list[Scores]:
+    return [part for one in scores for part in (one, *(part for part in one.by_head() if part is not one))]
+
+
+def state_table(scores: Sequence[Scores]) -> Table:
+    """Of the sets with several states, and of those the commonest."""
+    rows = []
+    for one in scores:
+        states, places = distinct_states(one.frames.column("charge"), one.frames.column("spin"))
+        counts = np.bincount(places)
+        for place in sorted(np.argsort(-counts, kind="stable")[:MOST_TYPES]) if len(states) > 1 else []:
+            cells = [one.name, *(f"{value:g}" for value in states[place]), f"{counts[place]:,}"]
+            rows.append((cells, metrics_of(one.sums[places == place].sum(0))))
+    return _error_table("Errors by charge and spin", ["set", "charge", "spin", "frames"], rows)
 
 
 def type_table(scores: Sequence[Scores], most: int = MOST_TYPES, kept: int = LISTED) -> Table:
@@ -69,8 +87,8 @@ def element_table(scores: Sequence[Scores]) -> Table:
 
 
 def error_tables(scores: Sequence[Scores]) -> list[Table]:
-    """By set; and by config_type, where a set has more than one."""
-    return [table for table in (set_table(scores), type_table(scores)) if table.rows]
+    """By set; and by state and by config_type, where a set has more than one."""
+    return [table for table in (set_table(scores), state_table(scores), type_table(scores)) if table.rows]
 
 
 def narrowed(table: Table) -> Table:

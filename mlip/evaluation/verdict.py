@@ -68,7 +68,7 @@ def judge_errors(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[
         findings.append(Finding(Level.CAUTION, "No frame has labels, so the model's accuracy was not measured."))
     elif all(name.startswith("train") for name in labelled):
         findings.append(Finding(Level.CAUTION, "Only training frames were evaluated; expect larger errors elsewhere."))
-    elif labelled == ["valid"]:
+    elif {name.partition("/")[0] for name in labelled} == {"valid"}:
         findings.append(Finding(Level.NOTE, "These are validation frames, not a test set: they chose the model."))
     if broken := sum(int((~one.finite).sum()) for one in scores):
         first = next(one.frames.origin(int(one.finite.argmin())) for one in scores if not one.finite.all())

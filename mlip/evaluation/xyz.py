@@ -20,16 +20,16 @@ def as_xyz(name: str, frames: Frames, indices: Sequence[int], batch: Batch, pred
     from ase.io.extxyz import write_extxyz  # ase.io takes a while to import
 
     text = io.StringIO()
-    predicted, references = batch.split(prediction), batch.split(batch.values)
+    own = {key: values for key, values in prediction.items() if key.removesuffix("_std") in QUANTITIES}
+    predicted, references = batch.split(own), batch.split(batch.values)
     for place, index in enumerate(indices):
         atoms = frames.atoms(index)
         info = {key: value for key, value in atoms.info.items() if _PLAIN_KEY.fullmatch(key) and value != ""}
         info |= {"MLIP_set": name, "MLIP_origin": frames.origin(index)}
         for key, values in predicted[place].items():
-            if quantity := QUANTITIES.get(key.removesuffix("_std")):
-                (atoms.arrays if quantity.per_atom else info)[f"MLIP_{key}"] = values
+            (atoms.arrays if QUANTITIES[key.removesuffix("_std")].per_atom else info)[f"MLIP_{key}"] = values
         for label in LABELS:
-            if batch.has[label.name][place]:
+            if label.name in batch.has and batch.has[label.name][place]:
                 (atoms.arrays if label.per_atom else info)[f"REF_{label.name}"] = references[place][label.name]
         # ASE escapes neither line breaks nor backslashes, and would not read its own file back.
         atoms.info = {k: printable(v).replace("\\", "\\\\") if isinstance(v, str) else v for k, v in info.items()}

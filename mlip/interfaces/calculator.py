@@ -6,6 +6,7 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
 
+from mlip.conditions import State
 from mlip.data.batch import join_structures
 from mlip.guest import ordinary_torch
 from mlip.interfaces.committee import SMALLER_MODEL, Committee
@@ -22,18 +23,41 @@ class MLIPCalculator(Calculator):
     device: "auto" (a GPU if there is one), "cpu", "cuda" or "cuda:N".
     dtype: "float32" or "float64", for the network. Positions and the sum of energies are always float64.
     compile: spend a minute or so now, once for all structures, on faster steps.
+    head: the level of theory, for a model that has several.
+
+    The total charge and the multiplicity come from `atoms.info["charge"]` and `atoms.info["spin"]`. A model that was
+    trained on dipoles or atomic charges also gives `charges`, and the `dipole` of a molecule.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
 
     @ordinary_torch()
-    def __init__(self, model: Any, *, device: str = "auto", dtype: str = "float32", compile: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        device: str = "auto",
+        dtype: str = "float32",
+        compile: bool = False,
+        head: str | None = None,
+    ) -> None:
         super().__init__()
         self.committee = Committee(model, device, dtype)
-        self.implemented_properties = [*self.implemented_properties, *self.committee.members[0].spec.outputs]
+        self.head_index = self.committee.conditions.head_index(head)
+        outputs = self.committee.members[0].spec.outputs
+        dipole = ["dipole"] if "charges" in outputs else []
+        self.implemented_properties = [*self.implemented_properties, *outputs, *dipole]
+        self._state: State | None = None
         self._neighbors = SkinList(self.committee.cutoff)
         for member in self.committee.members if compile else ():
             member.try_compiling()
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """ASE's own check does not look at `info`."""
+        changes = super().check_state(atoms, tol)
+        if not changes and self.committee.state_of(atoms, "the structure") != self._state:
+            return ["info"]
+        return changes
 
     @ordinary_torch()
     def calculate(self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = all_changes) -> None:
@@ -41,9 +65,11 @@ class MLIPCalculator(Calculator):
         assert self.atoms is not None
         self.results = {}  # a failure must not leave the last structure's results
         self.committee.check_elements(np.unique(self.atoms.numbers).tolist(), "the structure")
+        self._state = state = self.committee.state_of(self.atoms, "the structure")
         count = len(self.atoms)
         with explained(lambda: f"on a structure of {count:,} atoms; use a smaller one, {SMALLER_MODEL}"):
             pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
-            (results,) = self.committee.results(join_structures([self.atoms], [pairs]))
+            batch = self.committee.prepared(join_structures([self.atoms], [pairs]), self.head_index, [state])
+            (results,) = self.committee.results(batch)
         check_finite(results, self.atoms, "the structure")
         self.results = results

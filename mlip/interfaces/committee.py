@@ -1,17 +1,26 @@
 """One or more models used as one: their mean, and how far they disagree."""
 
-from collections.abc import Iterable
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from ase import Atoms
 
+from mlip.conditions import Conditions, State
 from mlip.data.batch import Batch
 from mlip.data.padding import padded
+from mlip.data.readers.labels import read_state
 from mlip.errors import UserError
 from mlip.models.file import ModelFile, read_model
+from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
 from mlip.parallel.devices import choose_device
 from mlip.text import symbols
+
+log = logging.getLogger(__name__)
 
 # The mend for a model that is already trained, and runs out of memory.
 SMALLER_MODEL = "use a model with a smaller model.width or model.cutoff, or find more memory"
@@ -26,6 +35,16 @@ def model_files(models: Any) -> list[ModelFile]:
     return [file if isinstance(file, ModelFile) else read_model(file) for file in files]
 
 
+def shared_conditions(files: Sequence[ModelFile]) -> Conditions:
+    """Of the member with the most states, and the heads that all have. A member with one head serves for any."""
+    each = [file.spec.conditions for file in files]
+    several = [one.heads for one in each if len(one.heads) > 1] or [max((one.heads for one in each), key=len)]
+    heads = tuple(name for name in several[0] if all(name in others for others in several))
+    if several[0] and not heads:
+        raise UserError("the models have no head in common, so they cannot be a committee")
+    return dataclasses.replace(max(each, key=lambda one: len(one.states)), heads=heads)
+
+
 class Committee:
     """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own."""
 
@@ -37,6 +56,40 @@ class Committee:
         self.members = [file.potential(self.precision, self.device) for file in self.files]
         self.cutoff = max(file.spec.cutoff for file in self.files)
         self.elements = sorted(set.intersection(*(set(file.spec.elements) for file in self.files)))
+        self.conditions = shared_conditions(self.files)
+        self.extras = max((file.spec.extras for file in self.files), key=len)
+        self._has_warned = False
+
+    def own_heads(self, member: int) -> tuple[int, ...]:
+        """A member's index for each of the committee's heads."""
+        own = self.files[member].spec.conditions.heads
+        return tuple(own.index(name) if len(own) > 1 else 0 for name in self.conditions.heads) or (0,)
+
+    def state_of(self, atoms: Atoms, place: str) -> State:
+        """The one that its `info` asks for."""
+        try:
+            charge, spin = read_state(atoms.info)
+        except UserError as error:
+            if len(self.conditions.states) > 1:
+                raise UserError(f"{place}: {error}") from None
+            charge = spin = None  # the model needs none, and the keys may mean something else
+        conditions = self.conditions
+        for lone in sorted(conditions.lone_atoms, key=lambda lone: lone.energy) if len(atoms) == 1 else ():
+            if lone.element == atoms.numbers[0] and lone.charge == (charge or 0) and spin in (None, lone.spin):
+                return State(lone.charge, lone.spin)
+        state = conditions.completed(charge, spin)
+        if state is None or (len(conditions.states) > 1 and not conditions.covers(state)):
+            fault = f"has {state}" if state else 'needs info["charge"] and info["spin"], the multiplicity 2S+1'
+            raise UserError(f"{place} {fault}; the model has seen the states {conditions.listed_states}")
+        if state not in (conditions.states or [State()]) and not self._has_warned:
+            seen = f"has seen only {conditions.listed_states}" if conditions.states else "knows of no charge or spin"
+            log.warning("%s has %s, and the model %s; do not trust its results for that state", place, state, seen)
+            self._has_warned = True
+        return state
+
+    def prepared(self, batch: Batch, head: int, states: Sequence[State]) -> Batch:
+        """A batch on the CPU, with what the members need beside its structures."""
+        return batch.under(head, np.reshape(states, (-1, 2))) if self.extras else batch
 
     def check_elements(self, numbers: Iterable[int], place: str) -> None:
         if unknown := symbols(sorted(set(numbers) - set(self.elements))):
@@ -44,13 +97,18 @@ class Committee:
 
     def __call__(self, batch: Batch) -> Prediction:
         """Of several models, also `energy_std` and `forces_std`: standard deviations with no Bessel correction."""
-        first, *others = (member(batch) for member in self.members)
+        first, *others = (member(self._for_member(n, batch)) for n, member in enumerate(self.members))
         if not others:
             return first
         shared = [name for name in first if all(name in other for other in others)]
         stacked = {name: torch.stack([one[name] for one in (first, *others)]).double() for name in shared}
         spreads = {f"{name}_std": stacked[name].std(0, correction=0) for name in ("energy", "forces")}
         return {name: values.mean(0) for name, values in stacked.items()} | spreads
+
+    def _for_member(self, member: int, batch: Batch) -> Batch:
+        if batch.head is None or self.files[member].spec.conditions.heads == self.conditions.heads:
+            return batch
+        return dataclasses.replace(batch, head=constant(self.own_heads(member), batch.head.device)[batch.head])
 
     def results(self, batch: Batch) -> list[dict[str, Any]]:
         """For each frame, as ASE's calculators give them."""

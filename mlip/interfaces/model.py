@@ -11,6 +11,7 @@ import torch
 from ase import Atoms
 from ase.data import chemical_symbols
 
+from mlip.conditions import DEFAULT_HEAD
 from mlip.config.schema import DataConfig
 from mlip.data.batch import Batch, find_neighbors, join_structures
 from mlip.data.sampling.pieces import Cutter
@@ -28,12 +29,16 @@ class Model:
     """Made by `mlip.load` and `mlip.train`. Results are in eV and Å.
 
     elements: the chemical symbols that it knows. cutoff: in Å. path: the file that it was read from.
+    heads: the names of its levels of theory. If there are several, each method needs one as `head`.
+    states: the pairs of total charge and multiplicity that it was trained on.
     """
 
     @ordinary_torch()
     def __init__(self, file: ModelFile, device: str = "auto", dtype: str = "float32") -> None:
         self._file, self.path, self.cutoff = file, file.path, file.spec.cutoff
         self.elements = tuple(chemical_symbols[element] for element in file.spec.elements)
+        self.heads = file.spec.conditions.heads or (DEFAULT_HEAD,)
+        self.states = tuple(map(tuple, file.spec.conditions.states))
         self._committee = Committee(file, device, dtype)
         self.device, self.dtype = str(self._committee.device), self._committee.precision
         (self._potential,) = self._committee.members
@@ -41,19 +46,19 @@ class Model:
     def __repr__(self) -> str:
         return f"<mlip.Model: {self._file.spec.arguments.name} for {' '.join(self.elements)}, from {self.path}>"
 
-    def predict(self, structures: Atoms | Iterable[Atoms]) -> Any:
+    def predict(self, structures: Atoms | Iterable[Atoms], *, head: str | None = None) -> Any:
         """A dict for each structure, with the keys of the calculator's results. One `Atoms` gives one dict."""
-        return self._for_each(structures, self._committee.results)
+        return self._for_each(structures, self._committee.results, head)
 
-    def descriptors(self, structures: Atoms | Iterable[Atoms]) -> Any:
+    def descriptors(self, structures: Atoms | Iterable[Atoms], *, head: str | None = None) -> Any:
         """For each structure, the invariant features [atoms, width] from which its atoms' energies are read."""
 
         def of_batch(batch: Batch) -> list[np.ndarray]:
             return [found["rows"] for found in batch.split({"rows": self._potential.descriptors(batch)})]
 
-        return self._for_each(structures, of_batch)
+        return self._for_each(structures, of_batch, head)
 
-    def hessian(self, atoms: Atoms) -> np.ndarray:
+    def hessian(self, atoms: Atoms, *, head: str | None = None) -> np.ndarray:
         """[3 * atoms, 3 * atoms], eV/Å², at a fixed cell. It takes a backward pass for each row."""
 
         def of_batch(batch: Batch) -> list[np.ndarray]:
@@ -64,10 +69,10 @@ class Model:
                 row[:] = -torch.autograd.grad(force, positions, retain_graph=True)[0].flatten().cpu().numpy()
             return [(rows + rows.T) / 2]
 
-        return self._for_each([atoms], of_batch)[0]
+        return self._for_each([atoms], of_batch, head)[0]
 
-    def calculator(self, *, compile: bool = False) -> MLIPCalculator:
-        return MLIPCalculator(self, device=self.device, dtype=self.dtype, compile=compile)
+    def calculator(self, *, compile: bool = False, head: str | None = None) -> MLIPCalculator:
+        return MLIPCalculator(self, device=self.device, dtype=self.dtype, compile=compile, head=head)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """With the weights as they were read, whatever `dtype` is."""
@@ -77,7 +82,9 @@ class Model:
             raise UserError(f"cannot write the model file {path} ({error})") from error
 
     @ordinary_torch()
-    def _for_each(self, structures: Atoms | Iterable[Atoms], compute: Callable[[Batch], list[Any]]) -> Any:
+    def _for_each(
+        self, structures: Atoms | Iterable[Atoms], compute: Callable[[Batch], list[Any]], head: str | None
+    ) -> Any:
         """Works through them in pieces, so that memory does not grow with their number."""
         is_many = isinstance(structures, Iterable) and not isinstance(structures, Atoms)
         listed: list[Any] = list(structures) if is_many else [structures]
@@ -85,6 +92,8 @@ class Model:
             if not isinstance(atoms, Atoms):
                 raise UserError(f"structure {index} is a {type(atoms).__name__}; give an ase.Atoms or a list of them")
             self._committee.check_elements(atoms.numbers.tolist(), f"structure {index}")
+        head_index = self._committee.conditions.head_index(head)
+        states = [self._committee.state_of(atoms, f"structure {index}") for index, atoms in enumerate(listed)]
         sizes = np.array([max(len(atoms), 1) for atoms in listed])
         device_type, results = self._committee.device.type, []
         # Cut by atoms alone, and again once the neighbours of those few structures are known.
@@ -96,6 +105,7 @@ class Model:
                 indices = [run[n] for n in piece]
                 with _on_structures(indices, sizes):
                     batch = join_structures([listed[n] for n in indices], [lists[n] for n in piece])
+                    batch = self._committee.prepared(batch, head_index, [states[n] for n in indices])
                     results += compute(batch.to(self.device))
             for index in run:
                 check_finite(results[index], listed[index], f"structure {index}")

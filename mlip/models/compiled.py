@@ -14,7 +14,7 @@ from mlip.models.stages import Stages
 from mlip.models.tracing import Backend, Named, trace
 from mlip.nn.layers import Layer
 from mlip.nn.paired import PairedNeighborhood
-from mlip.quantities import QUANTITIES
+from mlip.quantities import ALWAYS_BATCHED, QUANTITIES
 
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
 # Of the example. These numbers occur nowhere in a model, or tracing would confuse them.
@@ -77,18 +77,20 @@ def _example(potential: Potential, in_rows: bool) -> Batch:
     lengths = rng.uniform(0.45, 1.05, (PAIRS, 1))
     lengths[::100] = 0.12  # for the repulsion
     rows = {name: ATOMS if quantity.per_atom else FRAMES for name, quantity in QUANTITIES.items()}
+    rows = {name: count for name, count in rows.items() if name in (*ALWAYS_BATCHED, *spec.extras)}
     batch = Batch.from_arrays(
         numbers=np.resize(np.array(spec.elements, np.int64), ATOMS),
         positions=rng.normal(0, 0.01 * spec.cutoff, (ATOMS, 3)),
         sizes=np.bincount(np.arange(ATOMS) % FRAMES),
         cell=np.tile(np.eye(3) * spec.cutoff / 100, (FRAMES, 1, 1)),
-        pbc=np.ones((FRAMES, 3), bool),
+        pbc=np.zeros((FRAMES, 3), bool),
         volume=np.full(FRAMES, 10.0),
         weight=rng.random(FRAMES),
         edge_index=np.array(pairs).T,
         shifts=np.rint(100 * lengths * directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.int64),
         values={name: rng.normal(size=(count, *QUANTITIES[name].shape)) for name, count in rows.items()},
-        has={name: rng.random(FRAMES) < 0.8 for name in QUANTITIES},
+        has={name: rng.random(FRAMES) < 0.8 for name in rows},
+        head=np.arange(FRAMES) % spec.conditions.head_count if spec.extras else None,
     )
     batch.frame_of_atom.fill_(1)  # or the pairs would join frames
     return padded(batch, spec.elements[0], IN_ROWS if in_rows else None).to(potential.reference_energies.device)

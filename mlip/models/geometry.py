@@ -55,6 +55,13 @@ class Geometry:
         """Positions [atoms, 3] and cells [frames, 3, 3]."""
         return _variable(self.batch.positions), _variable(self.batch.cell)
 
+    def of_elements(self, table: Tensor) -> Tensor:
+        """[atoms], from [elements], or from [heads, elements]."""
+        if table.ndim == 1:
+            return table[self.species]
+        assert self.batch.head is not None
+        return table[self.batch.head[self.batch.frame_of_atom], self.species]
+
     def to_atoms(self, edge_index: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """[atoms, ...]: the sum of what each pair gives to its first atom and to its second."""
         total = first.new_zeros(self.species.shape[0], *first.shape[1:])
@@ -91,7 +98,7 @@ def _variable(values: Tensor) -> Tensor:
     return values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
     """Numbers as a tensor, in 64 bits, copied to a device only once."""
     return torch.from_numpy(np.array(values)).to(device)

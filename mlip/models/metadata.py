@@ -3,21 +3,24 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mlip.conditions import MAX_HEADS, Conditions, LoneAtom, State
 from mlip.config.fields import REQUIRED, build, checked, field_names, number
 from mlip.config.schema import ModelConfig
 from mlip.errors import UserError
-from mlip.models.backbone import ModelSpec
-from mlip.models.terms import TERMS, Network
+from mlip.models.backbone import TERMS, ModelSpec
+from mlip.models.terms import Network
 from mlip.periodic_table import LAST_ELEMENT
 from mlip.quantities import QUANTITIES
 from mlip.registry import ARCHITECTURES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 UNITS = {"energy": "eV", "length": "Angstrom"}
+MAX_KNOTS, MAX_LONE_ATOMS = 10_000, 100_000
 MAX_CHARACTERS, MAX_DEPTH = 10_000_000, 32  # of the JSON
 # What mlip reads of a provenance. The rest is only shown.
 _READ_BACK = {"step": int, "data": dict, "optimizer": dict, "fingerprints": dict}
@@ -27,6 +30,25 @@ _READ_BACK = {"step": int, "data": dict, "optimizer": dict, "fingerprints": dict
 class _Statistics:
     mean_neighbors: float = number(REQUIRED, least=0, most=10**6)  # zero for data that has no pairs
     energy_scale: float = number(REQUIRED, above=0, most=1e12)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Conditions:
+    heads: tuple[str, ...]
+    states: tuple[tuple[float, ...], ...]
+    lone_atoms: tuple[tuple[float, ...], ...]
+
+    def checked(self) -> Conditions:
+        if not all(math.isfinite(value) for row in (*self.states, *self.lone_atoms) for value in row):
+            raise ValueError("conditions must hold finite numbers")
+        atoms = tuple(LoneAtom(int(head), int(element), *rest) for head, element, *rest in self.lone_atoms)
+        conditions = Conditions(self.heads, tuple(State(charge, spin) for charge, spin in self.states), atoms)
+        if conditions != conditions.joined() or len({atom[:-1] for atom in atoms}) < len(atoms):
+            raise ValueError("conditions must hold nothing twice")
+        if len(self.heads) > MAX_HEADS or len(conditions.knots) > MAX_KNOTS or len(atoms) > MAX_LONE_ATOMS:
+            limits = f"{MAX_HEADS} heads, {MAX_KNOTS:,} charges and spins, and {MAX_LONE_ATOMS:,} lone atoms"
+            raise ValueError(f"conditions are beyond the limits of {limits}")
+        return conditions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +62,7 @@ class _Header:
     elements: tuple[int, ...] = number(REQUIRED, least=1, most=LAST_ELEMENT)
     statistics: _Statistics
     outputs: tuple[str, ...]
+    conditions: _Conditions
 
 
 def write_spec(spec: ModelSpec) -> dict[str, Any]:
@@ -56,6 +79,7 @@ def write_spec(spec: ModelSpec) -> dict[str, Any]:
         "statistics": {"mean_neighbors": spec.mean_neighbors, "energy_scale": spec.energy_scale},
         "terms": {term.name: dataclasses.asdict(term) for term in spec.terms},
         "outputs": spec.outputs,
+        "conditions": dataclasses.asdict(spec.conditions),
         "units": _units(spec.outputs),
     }
 
@@ -72,7 +96,9 @@ def read_metadata(text: str) -> tuple[ModelSpec, dict[str, Any]]:
         raise UserError(
             f"it has format version {version}, and this mlip reads up to {FORMAT_VERSION}; install a newer mlip"
         )
-    return _spec(_from_format_1(metadata) if version == 1 else metadata), _provenance(metadata["provenance"])
+    for upgrade in (_from_format_1, _from_format_2)[version - 1 :]:
+        metadata = upgrade(metadata)
+    return _spec(metadata), _provenance(metadata["provenance"])
 
 
 def _parsed(text: str) -> Any:
@@ -114,7 +140,7 @@ def _spec(metadata: dict[str, Any]) -> ModelSpec:
     with _as_damage():
         arguments = metadata["arguments"] | {"name": header.architecture}
         terms = [build(TERMS[n], values, f"{n}.", field_names(TERMS[n])) for n, values in metadata["terms"].items()]
-        return ModelSpec(
+        spec = ModelSpec(
             arguments=build(architecture.Arguments, arguments, "arguments.", required=field_names(ModelConfig)),
             constants=build(architecture.Constants, metadata["constants"], "constants."),
             version=header.architecture_version,
@@ -123,7 +149,13 @@ def _spec(metadata: dict[str, Any]) -> ModelSpec:
             outputs=outputs,
             mean_neighbors=header.statistics.mean_neighbors,
             energy_scale=header.statistics.energy_scale,
+            conditions=header.conditions.checked(),
         )
+    if misfits := [name for name, is_needed in spec.needed_terms().items() if is_needed != (name in metadata["terms"])]:
+        raise ValueError(f"terms.{misfits[0]} does not go with the outputs, arguments and conditions")
+    if spec.arguments.electrostatics and "charges" not in outputs:
+        raise ValueError("electrostatics needs charges among the outputs")
+    return spec.completed()  # for the order of the terms
 
 
 def _provenance(provenance: Any) -> dict[str, Any]:
@@ -132,6 +164,8 @@ def _provenance(provenance: Any) -> dict[str, Any]:
     for key, kind in _READ_BACK.items():
         if key in provenance and not isinstance(provenance[key], kind):
             raise ValueError(f"provenance.{key} must be {'a whole number' if kind is int else 'an object'}")
+    if not isinstance(provenance.get("replay") or {}, dict):
+        raise ValueError("provenance.replay must be an object or null")
     return provenance
 
 
@@ -167,3 +201,9 @@ def _from_format_1(metadata: dict[str, Any]) -> dict[str, Any]:
         "terms": implied["terms"],
         "outputs": [],
     }
+
+
+def _from_format_2(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Those models took no notice of heads, charge or spin."""
+    arguments = {"electrostatics": False} | metadata["arguments"]
+    return metadata | {"arguments": arguments, "conditions": dataclasses.asdict(Conditions())}

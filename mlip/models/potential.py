@@ -3,20 +3,22 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
+from mlip.conditions import interpolation
 from mlip.data.batch import Batch
 from mlip.errors import first_line
 from mlip.guest import Seeded
 from mlip.models.backbone import Backbone, ModelSpec
-from mlip.models.geometry import Geometry
+from mlip.models.geometry import Geometry, constant
 from mlip.models.terms import Outputs
-from mlip.nn.layers import mlp_readout
+from mlip.nn.conditioning import Conditioning
+from mlip.nn.layers import Layer, mlp_readout
 from mlip.nn.neighborhood import Neighborhood
 from mlip.registry import ARCHITECTURES
 
@@ -30,11 +32,12 @@ log = logging.getLogger(__name__)
 Prediction = dict[str, Tensor]
 
 
-class Potential(nn.Module):
+class Potential(Layer):
     """Holds all that is fitted. The formulas are in `spec.terms`."""
 
-    reference_energies: Tensor  # [elements], eV, float64
+    reference_energies: Tensor  # [elements], or [heads, elements] if there are several; eV, float64
     binding_energies: Tensor  # the same; zero unless a lone atom fixed the element's reference energy
+    state_energies: Tensor  # [heads, knots], likewise; only with several states
     species_of_number: Tensor
 
     def __init__(self, spec: ModelSpec, precision: str = "float32", seed: int = 0, most: float = math.inf) -> None:
@@ -43,18 +46,39 @@ class Potential(nn.Module):
         self.spec, self.precision = spec, precision
         self.dtype = torch.float64 if precision == "float64" else torch.float32
         architecture = ARCHITECTURES[spec.arguments.name]
+        heads, knots = spec.conditions.head_count, len(spec.conditions.knots)
         with Seeded(seed, most):
             self.backbone: Backbone = architecture(spec)
+            self.conditioning = Conditioning(knots, spec.width) if knots else None
+            is_late = knots and not self.backbone.takes_conditions
+            self.conditioned_readout = mlp_readout(spec.width, spec.width_ratio) if is_late else None
             self.readouts = nn.ModuleDict({name: mlp_readout(spec.width, spec.width_ratio) for name in spec.outputs})
         self.to(self.dtype)  # before the buffers that stay in float64
         self.compiled: CompiledPotential | None = None  # it takes the batches that are padded for it
         self.neighborhood_kind = Neighborhood
+        self.side_outputs: Collection[str] = ()  # those of `spec.outputs` whose loss trains only their own readout
 
         species = torch.full((len(chemical_symbols),), len(spec.elements))
         species[list(spec.elements)] = torch.arange(len(spec.elements))
         self.register_buffer("species_of_number", species, persistent=False)
-        self.register_buffer("reference_energies", torch.zeros(len(spec.elements), dtype=torch.float64))
-        self.register_buffer("binding_energies", torch.zeros(len(spec.elements), dtype=torch.float64))
+        shape = (heads, len(spec.elements)) if heads > 1 else (len(spec.elements),)
+        self.register_buffer("reference_energies", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("binding_energies", torch.zeros(shape, dtype=torch.float64))
+        if len(spec.conditions.states) > 1:
+            self.register_buffer("state_energies", torch.zeros(heads, knots, dtype=torch.float64))
+
+    def offsets_of(self, head: int) -> tuple[Tensor, Tensor]:
+        """Views of one head's reference and binding energies: [elements]."""
+        shape = -1, len(self.spec.elements)
+        return self.reference_energies.view(shape)[head], self.binding_energies.view(shape)[head]
+
+    def knot_weights(self, batch: Batch) -> Tensor:
+        """[frames, knots], as `Conditions.weights`."""
+        conditions, device = self.spec.conditions, batch.numbers.device
+        assert batch.head is not None
+        points = torch.stack([batch.head.double(), batch.values["charge"], batch.values["spin"]], 1)
+        axes = constant(tuple(knot.axis for knot in conditions.knots), device)
+        return interpolation(points.index_select(1, axes), constant(conditions.hats, device))
 
     def try_compiling(self, units: Sequence[nn.Module] = (), in_rows: bool = False) -> None:
         """`units` are the modules that FSDP is going to gather one by one. Batches `in_rows` come with a `Shape`."""

@@ -1,4 +1,4 @@
-"""The terms whose sum is an atom's energy.
+"""The terms whose sum is an atom's energy. Those that only some models have are in charges.py and states.py.
 
 A term is a frozen dataclass. Its fields are the constants of its formula, and a model file records them, so a default
 here can change without changing an old model. What is fitted lives in the `Potential`.
@@ -13,16 +13,19 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from mlip.config.fields import number
+from mlip.data.batch import BY_ATOM
 from mlip.errors import UserError
 from mlip.models.geometry import Geometry, constant
 from mlip.nn.radial import Envelope
 from mlip.periodic_table import check_radii
+from mlip.quantities import QUANTITIES
 
 if TYPE_CHECKING:
     from mlip.models.potential import Potential
 
 Outputs = dict[str, Tensor]  # [atoms, ...] by name
 MAX_EXPONENTIALS = 100  # in the screening function
+_RESERVED = {name for name, quantity in QUANTITIES.items() if quantity.is_optional}
 
 
 @dataclass(frozen=True)
@@ -49,19 +52,37 @@ class Network(Term):
     switch_envelope: Envelope = Envelope()
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        spec, species, neighborhood = model.spec, geometry.species, geometry.neighborhood
-        vectors = neighborhood.edge_vectors
-        with torch.autocast(vectors.device.type, torch.bfloat16, model.precision == "bf16", cache_enabled=False):
-            outputs = model.backbone(species, neighborhood)
-            if not isinstance(outputs, dict) or outputs["energies"].shape != species.shape:  # it would broadcast
-                raise UserError(f"model={spec.arguments.name} must return a dict whose energies have the shape [atoms]")
-            outputs |= {name: readout(outputs["descriptors"]) for name, readout in model.readouts.items()}
+        spec, batch = model.spec, geometry.batch
+        conditions = model.conditioning(model.knot_weights(batch))[batch.frame_of_atom] if model.conditioning else None
+        with torch.autocast(batch.numbers.device.type, torch.bfloat16, model.precision == "bf16", cache_enabled=False):
+            outputs = self._learned(model, geometry, conditions)
 
-        coordination = neighborhood.to_atoms(self.switch_envelope(vectors.square().sum(-1) / spec.cutoff**2).sum(1))
-        binding = model.binding_energies[species].to(model.dtype)
-        bonded = torch.tanh(self.switch_steepness * coordination).where(binding != 0, 1)
+        binding = geometry.of_elements(model.binding_energies).to(model.dtype)
+        bonded = self.bonded(geometry, spec.cutoff).where(binding != 0, 1)
         share_of_limit = torch.tanh(outputs["energies"].to(model.dtype) * (spec.energy_scale / self.energy_limit))
         return outputs | {"energies": bonded * torch.add(binding, share_of_limit, alpha=self.energy_limit)}
+
+    def bonded(self, geometry: Geometry, cutoff: float) -> Tensor:
+        """[atoms]: 0 with no neighbour, and soon 1."""
+        neighborhood = geometry.neighborhood
+        closeness = self.switch_envelope(neighborhood.edge_vectors.square().sum(-1) / cutoff**2)
+        return torch.tanh(self.switch_steepness * neighborhood.to_atoms(closeness.sum(1)))
+
+    def _learned(self, model: "Potential", geometry: Geometry, conditions: Tensor | None) -> Outputs:
+        species, is_told = geometry.species, conditions is not None and not model.conditioned_readout
+        outputs = model.backbone(species, geometry.neighborhood, *([conditions] if is_told else []))
+        if not isinstance(outputs, dict) or outputs["energies"].shape != species.shape:  # it would broadcast
+            name = model.spec.arguments.name
+            raise UserError(f"model={name} must return a dict whose energies have the shape [atoms]")
+        outputs = {BY_ATOM + name if name in _RESERVED else name: values for name, values in outputs.items()}
+        if model.conditioned_readout and conditions is not None:
+            outputs["descriptors"] = outputs["descriptors"] + conditions
+            outputs["energies"] = outputs["energies"] + model.conditioned_readout(outputs["descriptors"])
+        for name, readout in model.readouts.items():
+            features = outputs["descriptors"]
+            # This view passes no gradient back. Neither would `detach`, but tracing.py has to remove those.
+            outputs[name] = readout(features.view(features.dtype) if name in model.side_outputs else features)
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -71,7 +92,7 @@ class References(Term):
     name = "references"
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        return {"energies": model.reference_energies[geometry.species]}
+        return {"energies": geometry.of_elements(model.reference_energies)}
 
 
 @dataclass(frozen=True)
@@ -115,4 +136,3 @@ class Repulsion(Term):
 
 
 DEFAULT_TERMS = Network(), References(), Repulsion()
-TERMS: dict[str, type[Term]] = {term.name: term for term in (Network, References, Repulsion)}

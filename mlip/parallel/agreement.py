@@ -11,6 +11,7 @@ from safetensors.torch import save
 
 import mlip
 from mlip.data.cache.frames import Frames
+from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 from mlip.parallel.world import World
@@ -29,6 +30,9 @@ def check_agreement(
         f"data ({name})": f"{counted(len(one), 'frame')} with fingerprint {one.fingerprint}"
         for name, one in sets.items()
     }
+    for name, one in sets.items():
+        digests = [one.digest(f"{label}_hash") for label in one.labels if label not in IN_CONTENT_HASH]
+        mine[f"heads, states and further labels ({name})"] = "-".join([one.conditions_fingerprint, *digests])
     mine |= {f"model {number} (checksum)": _model_checksum(model) for number, model in enumerate(models, 1)}
     first = world.on_main(lambda: mine)
     differences = [

@@ -162,6 +162,7 @@ def sharding_units(potential: Potential, config: ParallelConfig) -> list[nn.Modu
             return 0
         return count
 
-    for child in (*potential.backbone.children(), *potential.readouts.values()):
+    beside = filter(None, (potential.conditioning, potential.conditioned_readout))
+    for child in (*potential.backbone.children(), *beside, *potential.readouts.values()):
         visit(child)
     return units

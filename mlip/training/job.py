@@ -6,26 +6,29 @@ from pathlib import Path
 
 from mlip.config.overrides import Request
 from mlip.config.schema import Config, ParallelConfig, dotted
-from mlip.data.dataset import Dataset, load_dataset
+from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, load_dataset
 from mlip.data.readers.sources import Structures
 from mlip.errors import UserError
 from mlip.guest import tf32
 from mlip.memory import explained
+from mlip.models.ewald import NO_WIRES
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.devices import choose_device
 from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.parallel.launcher import Launch, detect_launch
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import join
+from mlip.quantities import CHARGES, DIPOLE
 from mlip.signals import stop_request
 from mlip.training.log import log_file
 from mlip.training.records import SOURCE_CHECKSUM
+from mlip.training.replay import load_replay, with_replay
 from mlip.training.run import Run
 from mlip.training.run_folder import RunFolder
 from mlip.training.settings import Settings, resolve
 
 # These may differ between ranks. The data and the starting model are compared by content.
-OF_THE_RANK = ("run_dir", "init_from", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
+OF_THE_RANK = ("run_dir", "init_from", "replay", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
 
 
 def run_training(request: Request, structures: Structures | None, is_command: bool) -> Config:
@@ -42,6 +45,7 @@ def run_training(request: Request, structures: Structures | None, is_command: bo
         ):
             shared = {key: value for key, value in dotted(config).items() if key not in OF_THE_RANK}
             sets = dataset.named() | {"isolated atoms": dataset.isolated}
+            sets |= {f"replay {name}": one for name, one in dataset.replay.named().items()} if dataset.replay else {}
             check_agreement(world, shared | {SOURCE_CHECKSUM: settings.source_checksum}, sets)
             run = Run(settings, request.preset, dataset, world)
             del settings  # or every rank would keep a whole model beside its shard
@@ -65,11 +69,38 @@ def checked_settings(request: Request, launch: Launch) -> Settings:
 
 
 def training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> Dataset:
-    config, known = settings.config, settings.source.spec.elements if settings.source else ()
+    config, source = settings.config, settings.source
+    elements, known = (source.spec.elements, source.spec.conditions) if source else ((), NOTHING_KNOWN)
     fingerprint = settings.record.inputs["data fingerprint"] if settings.record else None
     # The cache's builder may be a rank that has fallen silent, which the watchdog can name.
     patience = config.parallel.timeout + (2 * LEAST_SILENCE if has_peers else 0)
-    dataset = load_dataset(config.data, config.model.cutoff, known, structures, patience, fingerprint)
-    if not any(map(config.loss.weight, labels := dataset.train.labels)):
-        raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
+    replay = load_replay(config, source, bool(settings.record), patience) if source and config.replay else None
+    known = replay.conditions if replay else known
+    dataset = load_dataset(config.data, config.model.cutoff, elements, structures, patience, fingerprint, known)
+    dataset = with_replay(dataset, replay) if replay else dataset
+    _check_labels(config, dataset)
+    if config.model.electrostatics:
+        _check_electrostatics(config, dataset)
     return dataset
+
+
+def _check_labels(config: Config, dataset: Dataset) -> None:
+    labels = dataset.train.labels
+    if any(config.loss.weight(name) for name in labels if name not in config.side_labels):
+        return
+    if all(name in config.side_labels for name in labels):
+        raise UserError(f"the training frames have only {' and '.join(labels)}; set loss.{labels[0]}=1 to train on it")
+    labels = [name for name in labels if name not in config.side_labels]
+    raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
+
+
+def _check_electrostatics(config: Config, dataset: Dataset) -> None:
+    if not any(config.loss.weight(label.name) and label.name in dataset.mixed.labels for label in (DIPOLE, CHARGES)):
+        raise UserError(
+            "model.electrostatics=true needs labels to fit its charges to, with a loss weight above 0: atomic charges, "
+            "or the dipoles of neutral molecules. Energies alone do not determine charges. Name the labels with "
+            f"data.charges_key or data.dipole_key. {keys_present(dataset.frames)}"
+        )
+    for frames in (dataset.mixed, dataset.valid, *dataset.tests.values()):
+        if (is_wire := frames.column("pbc").sum(axis=1) == 1).any():
+            raise UserError(f"{frames.origin(int(is_wire.argmax()))}: {NO_WIRES}")

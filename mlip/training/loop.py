@@ -4,11 +4,13 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from mlip.data.cache.frames import Frames
 from mlip.errors import StoppedTogether
+from mlip.evaluation.scores import part_name
 from mlip.models.file import ModelFile
 from mlip.optim.schedule import Schedule
 from mlip.signals import StopRequest, stop_request
@@ -38,6 +40,7 @@ class Loop:
     folder: RunFolder
     record: Record
     provenance: dict[str, Any]
+    replayed: Frames | None = None  # validation frames of `replay`
     monitor: Monitor | None = None
 
     def run(self) -> None:
@@ -46,7 +49,10 @@ class Loop:
             self._validate_start()
         if self.trainer.world.is_main:
             self.folder.confirm()
-            self.monitor = Monitor(self.folder.path, progress.step, progress.seconds, self._spent(), config.tensorboard)
+            heads = self.valid.head_names()
+            parts = [*(heads if len(heads) > 1 else ()), *(["replay"] if self.replayed else ())]
+            now = progress.step, progress.seconds, self._spent()
+            self.monitor = Monitor(self.folder.path, *now, config.tensorboard, parts)
         first_step, first_seconds = progress.step, progress.seconds
         try:
             # Only once all ranks are here may one of them wait for the others before it stops.
@@ -69,9 +75,19 @@ class Loop:
     def _validate_start(self) -> None:
         """The model that a fine-tune begins with is the best until a later one beats it."""
         model = self._model()
-        if (metrics := self.trainer.validate(model, self.valid)) and math.isfinite(metrics["loss"]):
+        if (metrics := self._validate(model)) and math.isfinite(metrics["loss"]):
             self.progress.best_loss = metrics["loss"]
             self._keep(model)
+
+    def _validate(self, model: ModelFile, give_up: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
+        """Replayed frames make half of the loss, however many they are, as they make half of an epoch."""
+        metrics = self.trainer.validate(model, self.valid, give_up)
+        if metrics is None or self.replayed is None:
+            return metrics
+        if (old := self.trainer.validate(model, self.replayed, give_up)) is None:
+            return None
+        metrics["loss"] = (metrics["loss"] + old.pop("loss")) / 2
+        return metrics | {part_name(name, "replay"): value for name, value in old.items() if "/" not in name}
 
     def _steps(self, stop: StopRequest) -> None:
         """Every decision here is made from numbers that all ranks share, so they stay in step."""
@@ -114,7 +130,7 @@ class Loop:
         if progress.step == progress.validated_step or (progress.step % every and self._spent() < 1):
             return True
         model = self._model()
-        metrics = self.trainer.validate(model, self.valid, lambda: time.monotonic() > deadline and stop.is_set())
+        metrics = self._validate(model, lambda: time.monotonic() > deadline and stop.is_set())
         if metrics is not None:
             self._record(model, metrics, factor)
         return metrics is not None

@@ -1,6 +1,6 @@
 """The loss: sums over the frames at hand, divided by counts over the whole global batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
@@ -36,11 +36,15 @@ class Loss:
 class BatchLoss:
     """The loss of a global batch of `frames`, which is the sum of `by_frame` over all pieces on all ranks."""
 
-    def __init__(self, config: LossConfig, frames: Frames) -> None:
+    def __init__(
+        self, config: LossConfig, frames: Frames, outputs: Collection[str] = (), without: Collection[str] = ()
+    ) -> None:
+        """`outputs` are the model's `spec.outputs`. The labels in `without` get no term."""
         self.config = config
         self.loss: Loss = LOSSES[config.name](config)
         # A term without labels stays, so that every parameter gets a gradient. The stress has none of its own.
-        self.labels = [label for label in LABELS if label.name in frames.labels or not label.needs_volume]
+        always = {*outputs, *(label.name for label in LABELS if not (label.needs_volume or label.is_optional))}
+        self.labels = [label for label in LABELS if label.name in always.union(frames.labels).difference(without)]
 
     def weights(self, batch: Frames) -> Tensor:
         """[labels]: the weight of one row in the loss of that global batch."""

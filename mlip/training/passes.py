@@ -20,8 +20,8 @@ from mlip.memory import on_frames
 from mlip.models.potential import Potential
 from mlip.parallel.strategy import Strategy
 from mlip.training.compiling import loss_for
+from mlip.training.graphs import Replays
 from mlip.training.loss import BatchLoss
-from mlip.training.replay import Replays
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Passes:
         self, config: Config, potential: Potential, strategy: Strategy, frames: Frames, plan: BatchPlan
     ) -> None:
         self.config, self.potential, self.strategy, self.frames, self.plan = config, potential, strategy, frames, plan
-        self.world, self.loss = strategy.world, BatchLoss(config.loss, frames)
+        self.world, self.loss = strategy.world, BatchLoss(config.loss, frames, potential.spec.outputs)
         with tf32(config.trainer.tf32, self.world.device):  # torch would compile again under another setting
             self.piece_loss = loss_for(potential, self.loss, frames.masks_fixed)
         self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, self.world.device.type)
@@ -44,6 +44,8 @@ class Passes:
         if potential.compiled and self.world.device.type == "cuda":
             if config.parallel.is_fsdp:
                 log.info("No CUDA graphs under FSDP, which moves the weights in every pass")
+            elif config.model.electrostatics:
+                log.info("No CUDA graphs with electrostatics, whose meshes depend on each frame's cell")
             elif not self.shapes:
                 log.info("No CUDA graphs for model=%s, which needs each atom's edges in one row", config.model.name)
             else:
@@ -102,7 +104,7 @@ class Passes:
         return self._loaded[1]
 
     def _batch(self, piece: Piece) -> Batch:
-        batch, element = self.frames.batch(piece), self.potential.spec.elements[0]
+        batch, element = self.frames.batch(piece, self.potential.spec.extras), self.potential.spec.elements[0]
         if self.shapes:
             return padded(batch, element, self.shapes.holding(batch))
         return padded(batch, element) if self.potential.compiled else batch

@@ -13,7 +13,7 @@ import yaml
 from ase.data import chemical_symbols
 
 import mlip
-from mlip.config.schema import BUDGET, Config, dotted
+from mlip.config.schema import BUDGET, UNREAD, Config, dotted
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
 from mlip.data.summary import frames_by_element
@@ -22,6 +22,7 @@ from mlip.models.file import MODEL_NAME, read_model
 from mlip.quantities import LABELS
 
 SOURCE_CHECKSUM = "init_from (checksum)"
+REPLAYED = "replay fingerprint"
 
 # The keys that choose, mask and weigh frames, with the values that hold for a run whose record lacks them.
 _SELECTION = {
@@ -29,6 +30,9 @@ _SELECTION = {
     "data.drop_outliers": "false",
     "data.mask_fixed_atoms": False,
     "data.config_type_weights": None,
+    "data.head_weights": None,
+    "data.unpaired_key": None,
+    **UNREAD,
 }
 # Keys, or whole sections, that a resume may not change. With another loss, the best loss so far would mean nothing.
 _FIXED = (
@@ -57,6 +61,8 @@ class Record:
             "training frames": len(dataset.train),
             "validation frames": len(dataset.valid),
             "data fingerprint": dataset.fingerprint,
+            "fingerprint of heads, charges and spins": _of_conditions(dataset),
+            REPLAYED: dataset.replay and f"{dataset.replay.fingerprint}-{_of_conditions(dataset.replay)}",
         }
         for label in LABELS:
             if label.name not in IN_CONTENT_HASH and config.loss.weight(label.name):
@@ -86,7 +92,7 @@ class Record:
     def whole_settings(self) -> dict[str, Any]:
         """The run did not train on labels that were declared after it began, nor use keys that came later."""
         unweighted = {f"loss.{label.name}": 0.0 for label in LABELS}
-        return unweighted | _SELECTION | {"trainer.best_margin": 0.0} | self.settings
+        return unweighted | _SELECTION | {"trainer.best_margin": 0.0, "model.electrostatics": False} | self.settings
 
     def check_resume(self, new: "Record", dataset: Dataset, folder: Path) -> list[str]:
         """Refuse `new` if it is another run. Returns the changes that are allowed, but bear on the result."""
@@ -105,14 +111,19 @@ class Record:
             unused.add("lora_rank")
         if self.settings["optimizer.name"] not in ("soap", "shampoo"):
             unused |= {"optimizer.block_size", "optimizer.precondition_every"}
-        before, after = self.whole_settings() | self.inputs, new.settings | new.inputs
+        inputs = {REPLAYED: None} | self.inputs
+        before, after = self.whole_settings() | inputs, new.settings | new.inputs
         changed = {
             key: f"{key.removesuffix('.name')}: was {old}, now {after[key]}"
             for key, old in before.items()
             if key not in unused and after.get(key, old) != old
         }
-        refused = [text for key, text in changed.items() if key.startswith(_FIXED) or key in self.inputs]
+        refused = [text for key, text in changed.items() if key.startswith(_FIXED) or key in inputs]
         return refused, [text for key, text in changed.items() if key.startswith(_REMARKED)]
+
+
+def _of_conditions(dataset: Dataset) -> str:
+    return f"{dataset.train.conditions_fingerprint}-{dataset.valid.conditions_fingerprint}"
 
 
 def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
@@ -127,8 +138,10 @@ def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
         "loss": dataclasses.asdict(config.loss),
         "init_from": config.init_from and {"model": config.init_from, "finetune": config.finetune},
         "data": dataclasses.asdict(config.data) | {"cache_dir": None},
+        "replay": dataset.replay and dataclasses.asdict(dataset.replay.config) | {"cache_dir": None},
         "keys": dataset.keys,
         "frames": {name: len(frames) for name, frames in dataset.named().items()},
         "frames_by_element": {chemical_symbols[number]: count for number, count in by_element.items()},
+        "frames_by_head": {name: len(dataset.train.of_head(n)) for n, name in enumerate(dataset.conditions.heads)},
         "fingerprints": {name: frames.fingerprint for name, frames in dataset.named().items()},
     }

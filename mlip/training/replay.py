@@ -1,70 +1,70 @@
-"""Record a pass as a CUDA graph, once for each shape, and then start all its kernels with one call."""
+"""The old frames that a fine-tune mixes in, so that the model does not forget them."""
 
-import logging
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+from mlip.conditions import DEFAULT_HEAD
+from mlip.config.fields import build, field_names
+from mlip.config.schema import Config, DataConfig
+from mlip.data.cache.frames import Frames
+from mlip.data.dataset import Dataset, load_dataset
+from mlip.data.sampling.heads import numbered
+from mlip.data.sampling.subsets import subset
+from mlip.errors import UserError
+from mlip.models.file import ModelFile
+from mlip.text import first_few, symbols
 
-from mlip.errors import first_line
-
-log = logging.getLogger(__name__)
-
-Named = dict[str, Tensor]
-Pass = Callable[[Named], Tensor]
-
-
-@dataclass(frozen=True)
-class _Recording:
-    graph: Any
-    inputs: Named  # the graph reads these very tensors, and writes `output`
-    output: Tensor
+VALIDATED = 200  # of them at most, since an epoch of new frames is often short
+_OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "group_by")
 
 
-class Replays:
-    """A pass must never wait for the device, and whatever else it reads or writes must stay where it is."""
+@dataclasses.dataclass(frozen=True)
+class _ReplayConfig(DataConfig):
+    keys_must_occur: ClassVar[bool] = False
 
-    def __init__(self) -> None:
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._stream = torch.cuda.Stream()
-        # The graphs share their memory. That is safe because each output is copied before the next replay.
-        self._pool = torch.cuda.graph_pool_handle()
-        self._has_failed = False
 
-    @property
-    def count(self) -> int:
-        return len(self._recordings)
+def load_replay(config: Config, source: ModelFile, is_resumed: bool, patience: float) -> Dataset:
+    """`source` is the model to start from or, if the run `is_resumed`, its checkpoint's."""
+    known, elements = source.spec.conditions, source.spec.elements
+    try:
+        settings = _settings(config, source, is_resumed)
+        replay = load_dataset(settings, config.model.cutoff, elements, patience=patience, known=known)
+        if unknown := sorted(set(replay.train.elements) - set(elements)):
+            raise UserError(f"the starting model does not know {symbols(unknown)}; put such frames with the new ones")
+        if known.heads and DEFAULT_HEAD in set(replay.conditions.heads) - set(known.heads):
+            raise UserError(f"some frames name no head; give them one of the model's: {first_few(known.heads, 20)}")
+    except UserError as error:
+        raise UserError(f"replay={config.replay}: {error}") from error
+    return replay
 
-    def run(self, function: Pass, inputs: Named) -> Tensor:
-        """`function(inputs)`, which must be the same function each time."""
-        shape = tuple(tensor.shape for tensor in inputs.values())
-        if recording := self._recordings.get(shape):
-            for dtype in {tensor.dtype for tensor in inputs.values()}:  # a list of one dtype is one kernel
-                names = [name for name, tensor in inputs.items() if tensor.dtype == dtype]
-                torch._foreach_copy_([recording.inputs[name] for name in names], [inputs[name] for name in names])
-            recording.graph.replay()
-            return recording.output.clone()
-        if self._has_failed:
-            return function(inputs)
-        # The real pass comes first, on the stream that records: libraries set themselves up on their first call.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            output = function(inputs)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        self._record(shape, function, {name: tensor.clone() for name, tensor in inputs.items()})
-        return output
 
-    def _record(self, shape: Hashable, function: Pass, inputs: Named) -> None:
-        """Nothing is computed here."""
-        graph = torch.cuda.CUDAGraph()
-        try:
-            # The outer context restores the stream if the inner one fails. NCCL's threads may go on calling CUDA.
-            with torch.cuda.stream(self._stream), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                output = function(inputs)
-        except RuntimeError as error:
-            self._has_failed = True
-            log.warning("going on without CUDA graphs, because recording one failed: %s", first_line(error))
-        else:
-            self._recordings[shape] = _Recording(graph, inputs, output)
+def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig:
+    """Frames that the model has seen are read and split as they were then, and others as the new ones are."""
+    path = os.path.abspath(os.path.expanduser(str(config.replay)))
+    values: dict[str, Any] = dataclasses.asdict(config.data) | dict.fromkeys(_OF_THE_NEW_FRAMES)
+    for recorded in map(source.provenance.get, ["replay"] if is_resumed else ["data", "replay"]):
+        if recorded and (is_resumed or (recorded.get("path") and Path(path).is_relative_to(str(recorded["path"])))):
+            values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+            if not is_resumed and path != recorded["path"]:  # a part may lack what these name
+                values |= dict.fromkeys(("head_weights", "config_type_weights", "train_size"))
+            break
+    return build(_ReplayConfig, values | {"path": path, "cache_dir": config.data.cache_dir}, "data.")
+
+
+def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:
+    """`dataset` was loaded with the conditions of `replay` as the known ones."""
+    frames = numbered(replay.frames, dataset.conditions)
+    return dataclasses.replace(dataset, replay=dataclasses.replace(replay, frames=frames, **replay.taken_from(frames)))
+
+
+def replay_validation(replay: Dataset) -> Frames:
+    return subset(replay.valid if len(replay.valid) else replay.train, VALIDATED, 0)
+
+
+def replay_tests(replay: Dataset) -> dict[str, Frames]:
+    """The sets on which forgetting is reported."""
+    if len(replay.tests) > 1:
+        return {f"replay {name}": frames for name, frames in replay.tests.items()}
+    return {"replay": next(iter(replay.tests.values()), None) or replay_validation(replay)}

@@ -6,13 +6,16 @@ import logging
 import math
 from dataclasses import asdict, replace
 
+import numpy as np
 import yaml
 
 from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.atomic import write_atomically
+from mlip.data.cache.frames import Frames
 from mlip.data.cache.reservations import reserve
 from mlip.data.dataset import Dataset, summary_lines
-from mlip.data.sampling.plan import BatchPlan, default_batch_size
+from mlip.data.sampling.heads import commonest_head
+from mlip.data.sampling.plan import BatchPlan, Share, default_batch_size, head_shares
 from mlip.errors import Stopped
 from mlip.evaluation.evaluate import evaluate
 from mlip.evaluation.scores import score_sets
@@ -23,15 +26,17 @@ from mlip.nn.layers import Role, parameter_roles
 from mlip.optim.schedule import Schedule
 from mlip.parallel.storage import load_slices, stored_names
 from mlip.parallel.world import World
+from mlip.training.adaptation import adapted_model
 from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
 from mlip.training.finetuning_rate import finetuning_rate
 from mlip.training.log import StartLog
 from mlip.training.loop import Loop, is_over
 from mlip.training.records import Record, provenance
+from mlip.training.replay import replay_tests, replay_validation
 from mlip.training.run_folder import RunFolder
 from mlip.training.settings import Settings
-from mlip.training.start import adapted_model, new_model, trainable_potential
+from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -43,12 +48,14 @@ class Run:
         self.chooses_rate = settings.chooses_rate
         self.folder = world.on_main(lambda: RunFolder.create(config.run_dir))
         batch_size = config.data.batch_size or default_batch_size(dataset.train.sizes)
-        self.config = replace(config, run_dir=str(self.folder.path), data=replace(config.data, batch_size=batch_size))
+        data = replace(dataset.config, batch_size=batch_size)
+        self.config = replace(config, run_dir=str(self.folder.path), data=data)
         self.record = Record.of_run(self.config, preset, dataset, settings.source_checksum)
-        self.plan = BatchPlan(len(dataset.train), batch_size, config.seed)
+        self.plan = BatchPlan(len(dataset.mixed), batch_size, config.seed, _shares(dataset))
         self.schedule = Schedule.from_config(config.trainer, self.plan.steps_per_epoch)
         self.valid = dataset.valid if len(dataset.valid) else dataset.train
         self.tests = dataset.tests or {"valid" if len(dataset.valid) else "train": self.valid}
+        self.tests = self.tests | (replay_tests(dataset.replay) if dataset.replay else {})
 
     def carry_out(self, start_log: StartLog, is_command: bool) -> None:
         config, world, folder = self.config, self.world, self.folder
@@ -80,7 +87,8 @@ class Run:
         return read_model(self.folder.model)
 
     def _calculator(self, model: ModelFile) -> MLIPCalculator:
-        return MLIPCalculator(model, device=str(self.world.device), dtype=self.config.inference_precision)
+        head = commonest_head(self.tests.values()) if len(model.spec.conditions.heads) > 1 else None
+        return MLIPCalculator(model, device=str(self.world.device), dtype=self.config.inference_precision, head=head)
 
     def _is_finished(self) -> bool:
         """Reads only."""
@@ -100,7 +108,8 @@ class Run:
         if checkpoint and (changes := self._compare(checkpoint)):
             log.warning("the run carries on with other settings (%s)", "; ".join(changes))
         folder.rewind(checkpoint)
-        reserve(self.dataset.frames.store, folder.path)
+        for dataset in filter(None, (self.dataset, self.dataset.replay)):
+            reserve(dataset.frames.store, folder.path)
         start_log(folder.path / "train.log")
         self._write_config()
         write_atomically(folder.path / "split.json", json.dumps(self.dataset.split))
@@ -138,14 +147,17 @@ class Run:
         self.source = None  # or every rank would keep a whole model beside its shard
         potential = trainable_potential(model, config, has_new_elements).to(world.device)
         compile_if_wanted(potential, config, self.schedule, world)
-        trainer = Trainer(config, potential, dataset.train, self.plan, world)
+        trainer = Trainer(config, potential, dataset.mixed, self.plan, world)
         if is_command and world.device.type == "cpu":
             (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
         if checkpoint:
             load_slices(checkpoint.folder, trainer.state())
         self._describe(trainer)
         progress = checkpoint.progress if checkpoint else Progress()
-        return Loop(trainer, self.schedule, progress, self.valid, self.folder, self.record, provenance(config, dataset))
+        valid = _weighted_by_head(self.valid, dataset)
+        replayed = replay_validation(dataset.replay) if dataset.replay else None
+        about = provenance(config, dataset)
+        return Loop(trainer, self.schedule, progress, valid, self.folder, self.record, about, replayed)
 
     def _has_new_elements(self, model: ModelFile, checkpoint: Checkpoint | None) -> bool:
         """Beyond those of `init_from`, where that decides what is trained. A checkpoint averages only what is."""
@@ -161,6 +173,9 @@ class Run:
         count = sum(shard.shape.numel() for shard in shards)
         trainable = sum(shard.shape.numel() for shard in trainer.strategy.trainable)
         log.info("Model: %s, %s parameters, %s of them trained", config.model.name, f"{count:,}", f"{trainable:,}")
+        if replay := self.dataset.replay:
+            drawn = f"{self.plan.shares[-1][1]:,} of the {len(replay.train):,} training frames of {config.replay}"
+            log.info("Replay: each epoch also has %s", drawn)
         if not len(self.dataset.valid):
             log.warning("there are no validation frames, so the best model is chosen on the training frames")
         if self.plan.batch_size < world.size:
@@ -172,3 +187,25 @@ class Run:
             f"Training: {budget} with {config.optimizer.name}, batch size {self.plan.batch_size}, {config.precision}, "
             f"on {world.size} × {world.device.type} ({layout}), in {self.folder.path}"
         )
+
+
+def _head_weights(dataset: Dataset) -> list[float]:
+    return [(dataset.config.head_weights or {}).get(name, 1.0) for name in dataset.train.heads]
+
+
+def _shares(dataset: Dataset) -> list[Share]:
+    """Of `dataset.mixed`. An epoch has as many replayed frames as new ones."""
+    if not dataset.replay and set(_head_weights(dataset)) == {1}:
+        return []
+    shares = head_shares(dataset.train.column("head"), _head_weights(dataset))
+    if dataset.replay:
+        shares.append((np.arange(len(dataset.train), len(dataset.mixed)), sum(draws for _, draws in shares)))
+    return shares
+
+
+def _weighted_by_head(valid: Frames, dataset: Dataset) -> Frames:
+    """A head counts in the choice of the best model as it does in training."""
+    if not dataset.config.head_weights:
+        return valid
+    whole = dataset.frames
+    return valid.changed({"weight": whole.weights * np.array(_head_weights(dataset))[whole.column("head")]})

@@ -40,6 +40,8 @@ def resolve(request: Request) -> Settings:
     if checkpoint:
         values = _over_record(request, checkpoint.record)
     values.setdefault("data.path", str(shipped("data/methanol")))
+    if values.get("replay"):  # a resume may start in another folder
+        values["replay"] = os.path.abspath(os.path.expanduser(values["replay"]))
     source, source_checksum = _source(values["init_from"], checkpoint) if values.get("init_from") else (None, None)
     # A preset may be meant for another architecture, and the rest of it still applies.
     name = source.spec.arguments.name if source else values.get("model.name", ModelConfig.name)

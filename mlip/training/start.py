@@ -1,18 +1,17 @@
-"""The potential that a run starts from: a new one, or another run's, made ready for fine-tuning."""
+"""The potential that a run starts from: a new one, and which of a model's weights are trained."""
 
 import contextlib
-import dataclasses
+from collections.abc import Collection
 
 import numpy as np
 import torch
 
+from mlip.conditions import with_lone_atoms
 from mlip.config.schema import Config
-from mlip.data.batch import Batch
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
-from mlip.data.references import fit_reference_changes, fit_reference_energies
+from mlip.data.references import fit_reference_energies
+from mlip.data.statistics import Statistics
 from mlip.errors import UserError
-from mlip.evaluation.scores import map_pieces
 from mlip.guest import Seeded
 from mlip.memory import capacity, explained
 from mlip.models.backbone import ModelSpec
@@ -20,11 +19,8 @@ from mlip.models.file import ModelFile
 from mlip.models.potential import Potential
 from mlip.nn.layers import Role, parameter_roles
 from mlip.nn.lora import add_adapters
-from mlip.parallel.world import World
-from mlip.quantities import QUANTITIES
+from mlip.quantities import CHARGES, DIPOLE, QUANTITIES
 
-REFIT_FRAMES = 2000
-MOST_BINDING = 12.0  # eV; no element's atoms are bound by more
 WEIGHED_FROM = 10**7  # width² × layers. A smaller model is built sooner than it is weighed
 
 
@@ -33,52 +29,29 @@ def new_model(config: Config, dataset: Dataset) -> ModelFile:
     spec = ModelSpec.new(
         config.model,
         statistics.elements,
-        outputs=_outputs(config, dataset),
+        outputs=outputs_for(config, dataset),
         mean_neighbors=statistics.mean_neighbors,
         energy_scale=statistics.forces_rms or 1.0,  # a typical force over 1 Å
+        conditions=with_lone_atoms(dataset.conditions, statistics.lone_atoms),
     )
-    potential = _built(spec, config)
+    potential = built(spec, config)
     if spec.width_ratio != 1 and Role.HIDDEN not in parameter_roles(potential.backbone).values():
         raise UserError(f"model.base_width: model={config.model.name} does not declare the roles that μP needs")
-    potential.reference_energies.copy_(torch.from_numpy(statistics.reference_energies))
-    if statistics.pinned:
-        unbound = dataset.train.composition()[:, list(spec.elements)] @ statistics.reference_energies
-        binding = dataset.train.column("energy") - unbound
-        changes = fit_reference_energies(dataset.train, spec.elements, binding, robust=True)
-        _shift_offsets(potential, changes, statistics.pinned)
+    for head, references in statistics.references.items():
+        places = [spec.elements.index(element) for element in references.elements]
+        potential.offsets_of(head)[0][places] = torch.from_numpy(references.energies)
+        if len(spec.conditions.states) > 1:
+            potential.state_energies[head] = torch.from_numpy(references.state_energies)
+        if references.pinned:
+            frames = dataset.train.of_head(head)
+            changes, binding = np.zeros(len(spec.elements)), references.residuals(frames, spec.conditions)
+            changes[places] = fit_reference_energies(frames, references.elements, binding, robust=True)
+            shift_offsets(potential, head, changes, references.pinned)
+    fill_missing_offsets(potential, statistics, spec.elements)
     return ModelFile(spec, potential.state_dict(), {})
 
 
-def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: World) -> ModelFile:
-    """`source` with the data's new elements and labels added, and its energy offsets fitted to the data."""
-    statistics, known = dataset.statistics, source.spec.elements
-    added = [element for element in statistics.elements if element not in known]
-    outputs = tuple(dict.fromkeys([*source.spec.outputs, *_outputs(config, dataset)]))
-    spec = dataclasses.replace(source.spec, elements=(*known, *added), outputs=outputs)
-    potential = _built(spec, config, world.device).eval()
-    roles, tensors = parameter_roles(potential), potential.state_dict()
-    for name, old in source.tensors.items():
-        if roles.get(name) is Role.TABLE:  # a new element starts near the average one
-            tensors[name].mul_(0.1).add_(old.mean(0).to(world.device))
-        tensors[name][tuple(map(slice, old.shape))] = old
-
-    for element, energy in zip(statistics.elements, statistics.reference_energies, strict=True):
-        index = spec.elements.index(element)
-        if element in statistics.pinned and element in known and not potential.binding_energies[index]:
-            # The old reference was that of a bound atom, which stays where it is unless the zero of energy has moved.
-            binding = potential.reference_energies[index] - energy
-            potential.binding_energies[index] = binding if abs(binding) < MOST_BINDING else 0
-        if element in statistics.pinned or element in added:
-            potential.reference_energies[index] = energy
-    # Fitted to what the network leaves, not to the labels: it keeps its share of each energy.
-    labelled = dataset.train.select(dataset.train.has("energy"))
-    sample = labelled.select(np.random.default_rng(0).permutation(len(labelled))[:REFIT_FRAMES])
-    changes = fit_reference_changes(sample, spec.elements, _energy_errors(potential, sample, config, world), added)
-    _shift_offsets(potential, changes, statistics.pinned)
-    return ModelFile(spec, potential.cpu().state_dict(), {})
-
-
-def _built(spec: ModelSpec, config: Config, device: torch.device | str = "cpu") -> Potential:
+def built(spec: ModelSpec, config: Config, device: torch.device | str = "cpu") -> Potential:
     with explained(lambda: f"building a model with {spec.size}; lower them, or use more memory"):
         # Linux grants more than it has, and then kills the process with no message. Every rank holds two copies.
         if spec.width**2 * spec.arguments.layers >= WEIGHED_FROM and 2 * _bytes(spec, config) > capacity():
@@ -93,31 +66,33 @@ def _bytes(spec: ModelSpec, config: Config) -> int:
     return 0
 
 
-def _outputs(config: Config, dataset: Dataset) -> tuple[str, ...]:
-    wanted = (name for name in dataset.train.labels if config.loss.weight(name))
-    return tuple(name for name in wanted if QUANTITIES[name].from_descriptors)
+def outputs_for(config: Config, dataset: Dataset) -> tuple[str, ...]:
+    wanted = [name for name in dataset.train.labels if config.loss.weight(name)]
+    if DIPOLE.name in wanted or config.model.electrostatics:
+        wanted.append(CHARGES.name)
+    return tuple(name for name in dict.fromkeys(wanted) if QUANTITIES[name].from_descriptors)
 
 
-def _shift_offsets(potential: Potential, changes: np.ndarray, pinned: tuple[int, ...]) -> None:
+def shift_offsets(potential: Potential, head: int, changes: np.ndarray, pinned: Collection[int]) -> None:
     """By `changes` [elements], leaving the energies of the `pinned` elements' lone atoms as they are."""
-    elements = potential.spec.elements
-    for index, change in enumerate(changes):
-        offsets = potential.binding_energies if elements[index] in pinned else potential.reference_energies
-        offsets[index] += change
+    reference_energies, binding_energies = potential.offsets_of(head)
+    for index, (element, change) in enumerate(zip(potential.spec.elements, changes, strict=True)):
+        (binding_energies if element in pinned else reference_energies)[index] += change
 
 
-def _energy_errors(potential: Potential, frames: Frames, config: Config, world: World) -> np.ndarray:
-    def of_piece(indices: list[int], batch: Batch) -> tuple[list[int], torch.Tensor]:
-        return indices, (batch.values["energy"] - potential(batch)["energy"]).cpu()
-
-    errors = torch.zeros(len(frames), dtype=torch.float64)
-    for indices, found in map_pieces(of_piece, frames, world, config.data.max_atoms):
-        errors[indices] = found
-    return world.sum(errors).numpy()
+def fill_missing_offsets(potential: Potential, statistics: Statistics, elements: Collection[int]) -> None:
+    """A head whose frames lack one of these elements takes its offsets from the first head that has it."""
+    for element in elements:
+        index = potential.spec.elements.index(element)
+        owners = [head for head, references in statistics.references.items() if element in references.elements]
+        for head in set(range(potential.spec.conditions.head_count)) - set(owners):
+            for mine, theirs in zip(potential.offsets_of(head), potential.offsets_of(owners[0]), strict=True):
+                mine[index] = theirs[index]
 
 
 def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool = False) -> Potential:
     potential = model.potential(config.precision)
+    potential.side_outputs = config.side_labels
     if config.finetune == "full":
         return potential.requires_grad_(True)
     if config.finetune == "lora":
@@ -127,7 +102,8 @@ def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool
         potential.backbone.readout.requires_grad_(True)
     if not any(parameter.requires_grad for parameter in potential.parameters()):
         raise UserError(f"model={config.model.name} has nothing for finetune={config.finetune} to train; use full")
-    potential.readouts.requires_grad_(True)
+    for part in filter(None, (potential.readouts, potential.conditioning, potential.conditioned_readout)):
+        part.requires_grad_(True)
     for name, role in parameter_roles(potential).items():
         if has_new_elements and role is Role.TABLE:
             potential.get_parameter(name).requires_grad_(True)

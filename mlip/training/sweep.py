@@ -58,7 +58,7 @@ def _check(jobs: Sequence[Request], names: Sequence[str]) -> None:
             with _quiet():  # the job will give the same warnings
                 if source and any(Path(source).expanduser().resolve().is_relative_to(path) for path in folders):
                     # An earlier job has yet to write that model, so only what does not depend on it can be checked.
-                    checked_settings(job.with_values({"init_from": None, "finetune": "full"}), Launch())
+                    checked_settings(job.with_values({"init_from": None, "replay": None, "finetune": "full"}), Launch())
                 else:
                     _check_with_data(job)
         except UserError as error:

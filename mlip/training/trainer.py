@@ -16,7 +16,7 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.plan import BatchPlan
 from mlip.errors import TrainingError
 from mlip.evaluation.metrics import METRICS, frame_sums, metrics_of
-from mlip.evaluation.scores import map_pieces
+from mlip.evaluation.scores import map_pieces, part_name
 from mlip.memory import explained
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential
@@ -120,28 +120,35 @@ class Trainer:
     def validate(
         self, model: ModelFile, frames: Frames, give_up: Callable[[], bool] = lambda: False
     ) -> dict[str, float] | None:
-        """None if any rank gave up.
+        """The loss and the errors, those also for each of several heads. None if any rank gave up.
 
         On an unwrapped replica: the wrapped model would hang where ranks have unequal numbers of batches.
         """
         replica = model.potential(self.config.inference_precision, self.world.device)
-        loss = BatchLoss(self.config.loss, frames)
+        loss = BatchLoss(self.config.loss, frames, without=self.config.side_labels)
         weights = send(loss.weights(frames), self.world.device)
         total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
-        sums, gave_up = total.new_zeros(len(METRICS), 3), False
+        sums, gave_up = total.new_zeros(len(frames.heads), len(METRICS), 3), False
 
         def of_piece(_: list[int], batch: Batch) -> tuple[Tensor, Tensor]:
             prediction = replica(batch)
-            return loss.by_frame(prediction, batch, weights).sum(), frame_sums(prediction, batch).sum(0)
+            heads = torch.zeros_like(batch.sizes) if batch.head is None else batch.head
+            by_head = torch.zeros_like(sums).index_add_(0, heads, frame_sums(prediction, batch))
+            return loss.by_frame(prediction, batch, weights).sum(), by_head
 
-        for piece_loss, piece_sums in map_pieces(of_piece, frames, self.world, self.config.data.max_atoms):
+        pieces = map_pieces(of_piece, frames, self.world, self.config.data.max_atoms, model.spec.extras)
+        for piece_loss, piece_sums in pieces:
             total += piece_loss
             sums += piece_sums
             if gave_up := give_up():
                 break
         if self.world.sum(torch.tensor([int(gave_up)])):
             return None
-        return {"loss": float(self.world.sum(total))} | metrics_of(self.world.sum(sums))
+        metrics, sums = {"loss": float(self.world.sum(total))}, self.world.sum(sums)
+        metrics |= metrics_of(sums.sum(0))
+        for head, of_head in zip(frames.heads, sums, strict=True) if len(frames.head_names()) > 1 else ():
+            metrics |= {part_name(name, head): value for name, value in metrics_of(of_head).items()}
+        return metrics
 
     def state(self) -> dict[str, Slice]:
         """This rank's part of all tensors that change, or that a resume cannot make again."""

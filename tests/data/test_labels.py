@@ -87,7 +87,7 @@ def test_missing_labels_are_masked_and_stay_out_of_the_statistics(tmp_path, capl
     dataset = load(write(tmp_path / "a.xyz", frames))
     assert_same(dataset.frames, frames)
     assert (len(dataset.train), dataset.statistics.forces_rms) == (2, 0.5)
-    assert dataset.statistics.reference_energies @ [3, 1] == pytest.approx(-8.0)
+    assert dataset.statistics.references[0].energies @ [3, 1] == pytest.approx(-8.0)
     assert "1 frame with no label, the first being a.xyz frame 2" in caplog.text
 
 
@@ -148,7 +148,7 @@ def test_millielectronvolts_survive_huge_offsets(tmp_path):
         for index, atoms in enumerate(frames)
     ]
     statistics = load(write(tmp_path / "train.xyz", frames), valid_fraction=0).statistics
-    np.testing.assert_allclose(statistics.reference_energies, list(offsets.values()), rtol=0, atol=1e-7)
+    np.testing.assert_allclose(statistics.references[0].energies, list(offsets.values()), rtol=0, atol=1e-7)
     assert statistics.energy_residual_rms == pytest.approx(1e-3, abs=1e-8)
 
 
@@ -157,7 +157,7 @@ def test_one_composition_fits_its_mean_energy(tmp_path):
     statistics = load(write(tmp_path / "train.xyz", frames), valid_fraction=0).statistics
     energies = np.array([atoms.get_potential_energy() for atoms in frames])
     assert statistics.elements == (1, 6, 8)
-    assert statistics.reference_energies @ [4, 1, 1] == pytest.approx(energies.mean(), abs=1e-9)
+    assert statistics.references[0].energies @ [4, 1, 1] == pytest.approx(energies.mean(), abs=1e-9)
     assert statistics.energy_residual_rms == pytest.approx(energies.std() / 6)
     assert (statistics.mean_atoms, statistics.mean_neighbors) == (6, 5)
 
@@ -174,9 +174,11 @@ def test_a_lone_atom_sets_its_reference_energy_but_a_one_atom_crystal_is_data(tm
     lone = [lone_atom("H", -13.0), lone_atom("H", -13.6), boxed, lone_atom("Xe", -1.0)]
     dataset = load(write(tmp_path / "train.xyz", [*lone, crystal, *molecules(1, name="H2O"), FRAMES[0]]))
     statistics = dataset.statistics
-    assert (len(dataset.train), statistics.elements, statistics.pinned) == (3, (1, 8, 29, 79), (1, 79))
-    assert statistics.reference_energies[[0, 3]].tolist() == [-13.6, -0.3]
-    assert statistics.reference_energies[1] == pytest.approx(dataset.train.batch([1]).values["energy"].item() + 27.2)
+    assert (len(dataset.train), statistics.elements, statistics.references[0].pinned) == (3, (1, 8, 29, 79), (1, 79))
+    assert statistics.references[0].energies[[0, 3]].tolist() == [-13.6, -0.3]
+    assert statistics.references[0].energies[1] == pytest.approx(
+        dataset.train.batch([1]).values["energy"].item() + 27.2
+    )
     assert dataset.split["isolated_atoms"] == {"train.xyz": "0-3"}
     assert "differ by 0.6 eV" in caplog.text
 

@@ -3,20 +3,18 @@
 import json
 import shutil
 
-import ase.io
 import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from mlip.data.batch import build_batch
 from mlip.errors import UserError
 from mlip.models import file
 from mlip.models.metadata import FORMAT_VERSION
 from mlip.registry import ARCHITECTURES
 from mlip.training import checkpoints
-from tests.fixtures.make import SETTINGS
+from tests.fixtures.make import SETTINGS, probed
 from tests.ranks import ROOT
 from tests.samples import difference, train, weights
 
@@ -34,10 +32,9 @@ def test_the_current_formats_have_fixtures():
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*/*.safetensors")), ids=lambda path: path.stem)
 def test_released_model_files_predict_what_they_did(path):
-    potential = file.read_model(path).potential("float64")
-    found = potential(build_batch([ase.io.read(path.parent / "probe.xyz")], potential.spec.cutoff))
+    found = probed(path)
     for name, expected in json.loads(path.with_suffix(".json").read_text()).items():
-        np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(np.ravel(found[name]), np.ravel(expected), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)

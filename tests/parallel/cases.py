@@ -31,6 +31,7 @@ from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
 
 STEPS = 4  # an epoch: the last batch has two frames, so on three or four ranks some have none
+BF16 = {"precision": "bf16"}
 FSDP = ("fsdp1", "fsdp2")
 STRATEGIES = ("ddp", *FSDP)
 
@@ -52,6 +53,8 @@ class Case:
     precision: str = "float64"
     optimizer: str = "adamw"
     given_gradients: bool = False
+    # Either takes the data with two heads and two charges. "side": its charges are only read off the features.
+    charges: str = ""  # or "coulomb"
 
     def __str__(self):
         changed = [f"{key}={value}" for key, value in vars(self).items() if value != getattr(Case, key)]
@@ -68,6 +71,9 @@ COMPILED = [
     Case("fsdp1", wrap="root", compiled=True, model="schnet"),
     Case("fsdp1", compiled=True, model="schnet", max_atoms=10),
     Case("fsdp2", compiled="rows", max_atoms=10),
+    Case("ddp", compiled="rows", model="schnet", charges="side"),
+    Case("fsdp1", compiled=True, model="schnet", charges="coulomb", batch_size=1),
+    Case("fsdp2", compiled="rows", model="schnet", charges="coulomb", max_atoms=10),
 ]
 
 
@@ -81,13 +87,16 @@ def cases(ranks):
     found = [dataclasses.replace(case, forces_only=only) for case in layouts for only in (False, True)]
     bases = [Case(strategy, "hybrid", group_size=2) for strategy in FSDP] if ranks == 4 else map(Case, STRATEGIES)
     for base in bases:
-        changes = [{"max_atoms": 5}, {"batch_size": 1}, {"finetune": "lora"}]
+        changes = [{"max_atoms": 5}, {"batch_size": 1}, {"finetune": "lora"}, {"charges": "coulomb"}]
         if ranks > 1:
             changes += [{"optimizer": name, "given_gradients": True} for name in ("adamw", "soap", "shampoo", "muon")]
         if ranks == 2:
             changes += [{"model": name, "wrap": wrap} for name in ARCHITECTURES.built_in for wrap in ("block", "size")]
             changes += [{"base_width": 4}, {"finetune": "readout"}, {"optimizer": "soap"}, {"precision": "bf16"}]
             changes += [{"finetune": "lora", "precision": "bf16", "wrap": wrap} for wrap in ("block", "root")]
+            changes += [{"charges": kind, "batch_size": 1} for kind in ("side", "coulomb")]
+            changes += [{"charges": kind, "wrap": "size"} for kind in ("side", "coulomb")]
+            changes += [{"charges": "coulomb", "wrap": "size", **more} for more in ({"finetune": "lora"}, BF16)]
         found += [dataclasses.replace(base, **change) for change in changes]
     return list(dict.fromkeys(found))
 
@@ -98,11 +107,17 @@ def tier(ranks, case):
 
 
 def make_trainer(case, data, world):
+    data = data.with_name("conditioned") if case.charges else data
     config = Config(
         finetune=case.finetune,
         lora_rank=2,
         model=ARCHITECTURES[case.model].Arguments(
-            case.model, width=7, layers=2 if case.finetune == "lora" else 3, cutoff=4.0, base_width=case.base_width
+            case.model,
+            width=7,
+            layers=2 if case.finetune == "lora" else 3,
+            cutoff=4.0,
+            base_width=case.base_width,
+            electrostatics=case.charges == "coulomb",
         ),
         data=DataConfig(str(data), max_atoms=case.max_atoms),
         loss=LossConfig(energy=0.0, stress=0.0) if case.forces_only else LossConfig(),

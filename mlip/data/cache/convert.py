@@ -18,16 +18,17 @@ from mlip.config.schema import DataConfig
 from mlip.data.cache.store import IN_CONTENT_HASH, StoreWriter
 from mlip.data.neighbors import periodic_volume, search_pairs
 from mlip.data.readers.fixed import fixed_directions
-from mlip.data.readers.labels import LENGTH_UNITS, Labels, is_label_key, read_labels, unit_names
+from mlip.data.readers.labels import LENGTH_UNITS, Labels, head_name, is_label_key, read_labels, unit_names
 from mlip.data.readers.raw import RawFrame, UnfinishedStep
 from mlip.data.readers.sources import Source
 from mlip.data.slots import most_neighbors
 from mlip.errors import UserError
-from mlip.quantities import QUANTITIES
+from mlip.quantities import FORMS, QUANTITIES
 
 SAME_SPOT = 0.01  # Å
 MAX_SHIFT = np.iinfo(np.int16).max  # cells between two unwrapped neighbours
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_HASHED_APART = [name for name in QUANTITIES if name not in IN_CONTENT_HASH]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Tally:
     examples: list[tuple[int, str]] = field(default_factory=list)  # the first skipped frames, and why
     used: Counter[str] = field(default_factory=Counter)  # "label=key" or "energy_unit=eV": frames
     present: list[str] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)  # quantity: frames; see `Labels`
+    unusable: dict[str, tuple[int, str]] = field(default_factory=dict)  # quantity: the first such frame, and why
     error: str = ""  # at frame `read`
     is_out_of_memory: bool = False  # which is no mistake of the user's
 
@@ -81,6 +84,8 @@ class Tally:
 
     def extend(self, later: "Tally") -> None:
         self.examples = [*self.examples, *((self.read + frame, why) for frame, why in later.examples)][:5]
+        self.unusable = {name: (self.read + n, why) for name, (n, why) in later.unusable.items()} | self.unusable
+        self.left_out += later.left_out
         self.read, self.skipped = self.read + later.read, self.skipped + later.skipped
         self.used, self.present = self.used + later.used, sorted({*self.present, *later.present})
 
@@ -107,7 +112,7 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
                 labels = read_labels(frame, config, units, volume)
                 present.update(frame.info, frame.arrays)
                 try:
-                    row, arrays = _tabulate(frame, labels, conversion.cutoff)
+                    row, arrays = _tabulate(frame, labels, conversion.cutoff, config.head_by)
                 except UserError as error:
                     if not config.skip_invalid:
                         raise UserError(f"{error}; mend or remove the frame, or set data.skip_invalid=true") from None
@@ -118,6 +123,9 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
                 writer.add(row | {"source": 0, "frame": tally.read, "volume": volume, "work": work}, arrays)
                 for label, key in (*labels.keys, ("energy_unit", units[0]), ("length_unit", units[1])):
                     tally.used[f"{label}={key}"] += 1
+                tally.left_out.update(labels.left_out)
+                for name, why in labels.unusable.items():
+                    tally.unusable.setdefault(name, (tally.read, why))
                 tally.read += 1
                 previous = frame, labels
         except UnfinishedStep as error:
@@ -131,7 +139,9 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
     return tally
 
 
-def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _tabulate(
+    frame: RawFrame, labels: Labels, cutoff: float, head_by: str
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The frame's table row and flat arrays; a UserError if it cannot be trained on."""
     numbers, positions = frame.numbers.astype(np.int64), frame.positions
     if len(numbers) == 0 or numbers.min() < 1 or numbers.max() >= len(chemical_symbols):
@@ -162,10 +172,12 @@ def _tabulate(frame: RawFrame, labels: Labels, cutoff: float) -> tuple[dict[str,
     row = {
         **_force_summary(forces, fixed),
         **{f"has_{name}": has[name] for name in QUANTITIES},
-        **{f"{name}_hash": _hash(np.asarray(values[name])) for name in QUANTITIES if name not in IN_CONTENT_HASH},
+        **{f"{name}_hash": _hash(np.asarray(values[name])) if has[name] else 0 for name in _HASHED_APART},
         "geometry_hash": _hash(numbers, rounded),
         "content_hash": _hash(numbers, positions, frame.cell, forces, values["stress"], scalars),
         "type_hash": _hash(np.array(f"type {info['config_type']}")) if "config_type" in info else 0,
+        "head_hash": _hash(np.array(head)) if (head := head_name(info, head_by)) else 0,
+        "charges_sum": values["charges"].sum() if has["charges"] else 0.0,
         "cell": frame.cell,
         "pbc": frame.pbc,
         "weight": labels.weight,
@@ -208,11 +220,12 @@ def _force_summary(forces: np.ndarray, fixed: np.ndarray) -> dict[str, Any]:
 
 
 def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:
-    """Of every quantity, with zeros for those that the frame lacks."""
+    """Of every quantity, with the default for those that the frame lacks."""
     values = {}
     for name, quantity in QUANTITIES.items():
         if (value := labels.values.get(name)) is None:
-            value = np.zeros((atoms, *quantity.shape) if quantity.per_atom else quantity.shape)
+            shape = (atoms, *quantity.shape) if quantity.per_atom else quantity.shape
+            value = np.zeros(shape) if shape else quantity.default
         elif quantity.per_atom and len(value) != atoms:
             raise UserError(f"there are {len(value)} {name} for {atoms} atoms")
         elif not np.isfinite(value).all():
@@ -224,7 +237,7 @@ def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:
 
 
 def _scalar_info(frame: RawFrame, labels: Labels) -> dict[str, Any]:
-    used = {key for _, key in labels.keys}
+    used = {key for form, key in labels.keys if FORMS[form].is_label}  # a run may be grouped by an input
     info = {key: value.item() if isinstance(value, np.generic) else value for key, value in frame.info.items()}
     return {k: v for k, v in info.items() if isinstance(v, str | int | float) and k not in used and not is_label_key(k)}
 

@@ -12,19 +12,22 @@ from ase.data import chemical_symbols
 from scipy.sparse import csr_array
 
 from mlip.data.cache.store import ARRAYS, Store
-from mlip.quantities import FORCES, LABELS, QUANTITIES
+from mlip.quantities import ALWAYS_BATCHED, FORCES, LABELS, QUANTITIES
 
 if TYPE_CHECKING:
     from mlip.data.batch import Batch
 
 Indices = Sequence[int] | np.ndarray
+UNNAMED = ""  # the head of frames that name none, until they are given one
+HEAD = "head"
 
 
 class Frames:
     """A view that holds only row numbers: frames are read from the memory-mapped cache when asked for.
 
     `replaced` has columns, for all rows of the store, that stand in for the table's. With `masks_fixed`, the forces on
-    fixed atoms are no labels. A selection inherits both, and sampling/cleaning.py sets them.
+    fixed atoms are no labels. `heads` are the names that the further column `head` indexes. A selection inherits all
+    three, and sampling/cleaning.py and sampling/heads.py set them.
     """
 
     def __init__(
@@ -33,15 +36,17 @@ class Frames:
         rows: np.ndarray | None = None,
         replaced: Mapping[str, np.ndarray] | None = None,
         masks_fixed: bool = False,
+        heads: tuple[str, ...] = (UNNAMED,),
     ) -> None:
-        self.store, self.replaced, self.masks_fixed = store, replaced or {}, masks_fixed
+        self.store, self.masks_fixed, self.heads = store, masks_fixed, heads
+        self.replaced = replaced or {HEAD: np.zeros(len(store.table), np.uint8)}
         self.rows = np.arange(len(store.table)) if rows is None else rows
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, indices: Indices) -> "Batch":
-        """With no indices, a batch of no frames."""
+    def batch(self, indices: Indices, extras: Sequence[str] = ()) -> "Batch":
+        """With no indices, a batch of no frames. `extras` are optional quantities, and `head`."""
         from mlip.data.batch import Batch  # torch takes seconds to import
 
         table, gather = self._table(indices), self.store.gather
@@ -53,22 +58,41 @@ class Frames:
             "edge_index": np.add(gather("pairs", table).T, first_atoms.repeat(table["pairs"]), order="C"),
             "shifts": gather("shifts", table, np.int64),
         }
-        values = {name: gather(name, table) if name in ARRAYS else table[name].copy() for name in QUANTITIES}
-        has = {name: table[f"has_{name}"].copy() for name in QUANTITIES}
+        names = [*ALWAYS_BATCHED, *(name for name in extras if name != HEAD)]
+        values = {name: gather(name, table) if name in ARRAYS else table[name].copy() for name in names}
+        has = {name: table[f"has_{name}"].copy() for name in names}
+        head = self.select(indices).column(HEAD).astype(np.int64) if HEAD in extras else None
         masked = gather("fixed", table) if self.masks_fixed else None
-        return Batch.from_arrays(**geometry, values=values, has=has, masked=masked)
+        return Batch.from_arrays(**geometry, values=values, has=has, masked=masked, head=head)
 
     def read_ahead(self, indices: Indices) -> None:
         """Say that `batch(indices)` comes soon, so that a set larger than memory does not wait for the disk."""
         table = self._table(indices)
+        unused = [name for name in QUANTITIES if not table[f"has_{name}"].any()]
         for name, (span, _) in ARRAYS.items():
-            if span in ("atom", "pair") and (name != "fixed" or self.masks_fixed):
+            if span in ("atom", "pair") and (name != "fixed" or self.masks_fixed) and name not in unused:
                 self.store.read_ahead(name, table)
 
     def select(self, indices: Indices) -> "Frames":
         """The frames at these indices, or under this boolean mask."""
         rows = self.rows[np.asarray(indices, None if len(indices) else np.int64)]
-        return Frames(self.store, rows, self.replaced, self.masks_fixed)
+        return Frames(self.store, rows, self.replaced, self.masks_fixed, self.heads)
+
+    def changed(self, columns: Mapping[str, np.ndarray], **others: Any) -> "Frames":
+        """With further `replaced` columns, and perhaps other `masks_fixed` or `heads`."""
+        kept: dict[str, Any] = {"masks_fixed": self.masks_fixed, "heads": self.heads}
+        return Frames(self.store, self.rows, {**self.replaced, **columns}, **kept | others)
+
+    def head_names(self) -> list[str]:
+        """Of the heads that these frames have."""
+        return [self.heads[index] for index in np.flatnonzero(np.bincount(self.column(HEAD)))]
+
+    def of_head(self, index: int) -> "Frames":
+        return self.select(self.column(HEAD) == index)
+
+    def conditions(self) -> np.ndarray:
+        """[frames, 3]: head, charge and spin."""
+        return np.stack([self.column(name) for name in (HEAD, "charge", "spin")], 1)
 
     def atoms(self, index: int) -> Atoms:
         """The structure with its scalar info keys, and no labels."""
@@ -138,6 +162,12 @@ class Frames:
         """A digest of the frames' geometry, labels and order: not of their files, nor of the cutoff."""
         return self.digest("content_hash")
 
+    @cached_property
+    def conditions_fingerprint(self) -> str:
+        """Of each frame's head, charge and spin."""
+        names = json.dumps(self.head_names()).encode()
+        return hashlib.sha256(names + self.conditions().tobytes()).hexdigest()[:16]
+
     def digest(self, column: str) -> str:
         return hashlib.sha256(self.column(column).tobytes()).hexdigest()[:16]
 
@@ -154,5 +184,6 @@ class Frames:
         rows = self.rows[np.asarray(indices, np.int64)]
         table = self.store.rows(rows)
         for name, column in self.replaced.items():
-            table[name] = column[rows]
+            if name != HEAD:
+                table[name] = column[rows]
         return table

@@ -17,7 +17,7 @@ from mlip.data.cache.usage import hold
 from mlip.errors import TrainingError
 from mlip.quantities import QUANTITIES
 
-VERSION = 4  # raise it whenever the layout, or what a reader makes of a file, changes
+VERSION = 5  # raise it whenever the layout, or what a reader makes of a file, changes
 
 # Stopped runs and model files hold digests of `content_hash`, so it covers the same labels for good. Any other
 # quantity has a hash of its own, which counts only for the runs that use it.
@@ -47,6 +47,7 @@ ROW = np.dtype(
         ("content_hash", "<u8"),
         ("fixed_hash", "<u8"),  # of which atoms are fixed
         ("type_hash", "<u8"),  # of the config_type; 0 with none
+        ("head_hash", "<u8"),  # of the name under `data.head_by`; 0 with none
         *[(f"{name}_hash", "<u8") for name in QUANTITIES if name not in IN_CONTENT_HASH],
         ("cell", "<f8", (3, 3)),
         ("volume", "<f8"),
@@ -62,6 +63,7 @@ ROW = np.dtype(
         ("shortest", "<f8"),  # Å; inf with no pair
         ("shortest_ratio", "<f8"),  # over the sum of that pair's covalent radii
         ("push", "<f8"),  # the force that drives that pair apart
+        ("charges_sum", "<f8"),  # of the atomic charges
         ("work", "<f8"),  # the energy change that the forces imply since the frame before; NaN if that is far
         ("pbc", "?", 3),
         *[(f"has_{name}", "?") for name in QUANTITIES],

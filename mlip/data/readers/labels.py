@@ -2,16 +2,19 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from ase import units
 
-from mlip.config.schema import DataConfig
+from mlip.conditions import DIGITS
+from mlip.config.schema import OFF, DataConfig
 from mlip.data.readers.raw import RawFrame
 from mlip.errors import UserError
-from mlip.quantities import ENERGY, QUANTITIES, Quantity
+from mlip.quantities import CHARGE, DIPOLE, ENERGY, FORMS, QUANTITIES, SPIN, Quantity
+from mlip.text import printable
 
 ENERGY_UNITS = {"eV": 1.0, "kcal/mol": units.kcal / units.mol, "kJ/mol": units.kJ / units.mol, "Hartree": units.Hartree}
 LENGTH_UNITS = {"Angstrom": 1.0, "Bohr": units.Bohr}
@@ -31,6 +34,8 @@ class Labels:
     values: dict[str, Any]  # of the quantities that the frame has, in their declared shapes and units
     weight: float
     keys: list[Key]  # where they came from
+    unusable: dict[str, str]  # optional quantities that the frame seems to have, and what is wrong with them
+    left_out: list[str]  # those that are sound, and cannot be learned
 
 
 def unit_names(frame: RawFrame, config: DataConfig) -> tuple[str, str]:
@@ -46,12 +51,58 @@ def unit_names(frame: RawFrame, config: DataConfig) -> tuple[str, str]:
 
 def read_labels(frame: RawFrame, config: DataConfig, units: tuple[str, str], volume: float) -> Labels:
     """`volume` is in Å³; where it is zero the frame has no stress, whatever its keys say."""
-    values, keys = {}, []
-    for name, quantity in QUANTITIES.items():
-        if (volume or not quantity.needs_volume) and (found := _find(quantity, frame, config, units, volume)):
-            values[name], key = _agreed(_prefer_free_energy(found) if quantity is ENERGY else found, quantity)
-            keys.append(key)
-    return Labels(values, weight_of(frame, "config_weight"), keys)
+    values, keys, unusable, left_out = {}, {}, {}, []
+    for name in _possible(tuple(map(config.key, FORMS)), tuple(frame.info), tuple(frame.arrays)):
+        quantity = QUANTITIES[name]
+        is_named = any(config.key(form.name) for form in quantity.forms)
+        found: dict[Key, Any] = {}
+        try:
+            if (volume or not quantity.needs_volume) and (found := _find(quantity, frame, config, units, volume)):
+                value, key = _agreed(_prefer_free_energy(found) if quantity is ENERGY else found, quantity)
+                if quantity.is_optional and quantity.is_label and not is_named and not np.isfinite(value).all():
+                    raise UserError(f"{key[1]} is NaN or inf")
+                values[name], keys[name] = round(value, DIGITS) + 0.0 if quantity in (CHARGE, SPIN) else value, key
+        except UserError as error:
+            # A model can do without a label. But of two charges, the wrong one would spoil it.
+            if is_named or not quantity.is_optional or (found and not quantity.is_label):
+                raise
+            unusable[name] = str(error)
+    # A periodic frame's dipole depends on the branch, and an ion's on an origin that files do not state.
+    if DIPOLE.name in values and (frame.pbc.any() or values.get(CHARGE.name)):
+        del values[DIPOLE.name], keys[DIPOLE.name]
+        left_out.append(DIPOLE.name)
+    return Labels(values, weight_of(frame, "config_weight"), list(keys.values()), unusable, left_out)
+
+
+@functools.lru_cache(maxsize=256)
+def _possible(named: tuple[str | None, ...], info: tuple[str, ...], arrays: tuple[str, ...]) -> list[str]:
+    """The quantities that are worth looking for in a frame with these keys."""
+    key_of = dict(zip(FORMS, named, strict=True))
+    return [
+        name
+        for name, quantity in QUANTITIES.items()
+        if not quantity.is_optional
+        or any(_candidates(f.name, key_of[f.name], arrays if quantity.per_atom else info) for f in quantity.forms)
+    ]
+
+
+def read_state(info: Mapping[str, Any]) -> tuple[float | None, float | None]:
+    """The total charge and the multiplicity in the `info` of an `Atoms`, under the keys that are found in files."""
+    keys, state = tuple(key for key in info if isinstance(key, str)), []
+    for quantity in (CHARGE, SPIN):
+        given = [(form, key) for form in quantity.forms for key in _candidates(form.name, None, keys)]
+        found = {(f.name, key): _scalar(key, info[key]) + f.offset for f, key in given if not _is_blank(info[key])}
+        if not np.isfinite(values := list(found.values())).all() or (found and np.ptp(values) > quantity.agreement[0]):
+            stated = ", ".join(f"{key}={info[key]}" for _, key in found)
+            raise UserError(f"the {quantity.noun} must be one finite number, but info has {stated}")
+        state.append(round(values[0], DIGITS) + 0.0 if found else None)
+    return state[0], state[1]
+
+
+def head_name(info: Mapping[str, Any], head_by: str) -> str:
+    """Empty for a frame that names none."""
+    value = info.get(head_by) if head_by in info else next((info[k] for k in info if k.lower() == head_by), None)
+    return "" if head_by == OFF or _is_blank(value) else printable(str(value).strip())
 
 
 def _find(
@@ -69,6 +120,8 @@ def _find(
         for key in _candidates(form.name, config.key(form.name) or frame.label_keys.get(form.name), tuple(store)):
             if not _is_blank(store[key]):
                 found[form.name, key] = _shaped(quantity, key, store[key]) * scale
+                if form.offset:
+                    found[form.name, key] += form.offset
     return found
 
 
@@ -81,7 +134,9 @@ def weight_of(frame: RawFrame, key: str) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def is_label_key(key: str) -> bool:
-    return any(pattern.fullmatch(key.lower()) for pattern in _CANDIDATE.values())
+    """Of a frame's info, which holds no optional label of each atom: there, `charge` is the total."""
+    forms = (form for form, one in FORMS.items() if one.is_label and not (one.is_optional and one.per_atom))
+    return any(_CANDIDATE[form].fullmatch(key.lower()) for form in forms)
 
 
 @functools.lru_cache(maxsize=256)

@@ -73,6 +73,12 @@ def sources_in_memory(structures: Structures) -> list[Source]:
     return sorted(sources, key=lambda source: source.name)
 
 
+def roles_of(sources: Sequence[Source]) -> list[str | None]:
+    """An only file is the data, whatever its name."""
+    roles = [source.role for source in sources]
+    return [None] if len(sources) == 1 and roles != ["train"] else roles
+
+
 def set_names(sources: list[Source]) -> list[str]:
     """A name for each source as a set of its own: the stem, or more of the path where stems collide."""
     if not any(source.path for source in sources):

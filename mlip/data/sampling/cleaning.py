@@ -41,6 +41,9 @@ def clean(frames: Frames, config: DataConfig) -> Cleaning:
         factors, note = _type_factors(frames, config.config_type_weights)
         frames, unwanted = _with_weights(frames, factors), factors == 0
         notes.append(note)
+    if config.head_weights:
+        is_zero = [config.head_weights.get(name) == 0 for name in frames.heads]
+        unwanted = unwanted | np.array(is_zero)[frames.column("head")]
     outliers = find_outliers(frames.select(~unwanted))
     or_outlier = unwanted.copy()
     or_outlier[outliers.frames.rows] = True
@@ -57,7 +60,7 @@ def _with_fixed_atoms_masked(frames: Frames) -> Frames:
         "force_max": frames.column("free_force_max"),
         "content_hash": _rehashed(frames, fixed > 0, frames.column("fixed_hash")),
     }
-    return Frames(frames.store, frames.rows, {**frames.replaced, **columns}, masks_fixed=True)
+    return frames.changed(columns, masks_fixed=True)
 
 
 def _type_factors(frames: Frames, weights: Mapping[str, float]) -> tuple[np.ndarray, str]:
@@ -80,7 +83,7 @@ def _with_weights(frames: Frames, factors: np.ndarray) -> Frames:
         "weight": frames.weights * factors,
         "content_hash": _rehashed(frames, factors != 1, factors.view(np.uint64)),
     }
-    return Frames(frames.store, frames.rows, {**frames.replaced, **columns}, frames.masks_fixed)
+    return frames.changed(columns)
 
 
 def _rehashed(frames: Frames, touched: np.ndarray, change: np.ndarray) -> np.ndarray:

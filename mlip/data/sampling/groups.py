@@ -28,6 +28,14 @@ def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:
     return identities
 
 
+def kind_identities(frames: Frames, digits: int = 0) -> np.ndarray:
+    """[frames]: a number for each combination of head, charge and spin, with those rounded to `digits`."""
+    identities = np.zeros(len(frames), np.uint64)
+    for column in (frames.conditions().round(digits) + 0.0).T:
+        identities = scramble(identities ^ np.ascontiguousarray(column).view(np.uint64))
+    return identities
+
+
 def formula_identities(frames: Frames) -> np.ndarray:
     """[frames]: a number for each reduced formula, so that a cell and its supercells have the same."""
     composition = frames.composition()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlip.data.cache.frames import Frames
+from mlip.data.sampling.groups import kind_identities
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,13 @@ def find_outliers(frames: Frames) -> Outliers:
         for index in beyond[np.argsort(-values[beyond], kind="stable")].tolist():
             found.setdefault(index, []).append(text.format((values if shown is None else shown)[index]))
 
-    if frames.has("energy").sum() >= 5:
-        flag(*_energy_gaps(frames), "energy {:.3g} eV/atom from the fit")
+    gaps, excess = np.zeros((2, len(frames)))
+    kinds = kind_identities(frames)  # each has its own zero of energy
+    for members in (kinds == kind for kind in np.unique(kinds)):
+        if frames.has("energy")[members].sum() >= 5:
+            gaps[members], limit = _energy_gaps(frames.select(members))
+            excess[members] = gaps[members] - limit
+    flag(excess, 0, "energy {:.3g} eV/atom from the fit", gaps)
     for values, has, least, text in (
         (frames.column("force_max"), frames.has("forces"), 20.0, "a force of {:.3g} eV/Å"),
         (np.abs(frames.column("stress")).max(axis=1, initial=0), frames.has("stress"), 0.5, "a stress of {:.3g} eV/Å³"),

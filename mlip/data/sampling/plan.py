@@ -5,11 +5,13 @@ step, and it means the same on any number of ranks.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+Share = tuple[Indices, int]  # some frames, and the number of draws from them in an epoch
 
 
 def default_batch_size(sizes: Indices) -> int:
@@ -18,9 +20,11 @@ def default_batch_size(sizes: Indices) -> int:
 
 
 class BatchPlan:
-    def __init__(self, frames: int, batch_size: int, seed: int) -> None:
-        self.frames, self.seed = frames, seed
-        self.steps_per_epoch = math.ceil(frames / batch_size)
+    """An epoch has each frame once. With `shares`, it has so many draws from each group of frames, evenly spread."""
+
+    def __init__(self, frames: int, batch_size: int, seed: int, shares: Sequence[Share] = ()) -> None:
+        self.frames, self.seed, self.shares = frames, seed, shares
+        self.steps_per_epoch = math.ceil((sum(draws for _, draws in shares) or frames) / batch_size)
         self.batch_size = batch_size
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
@@ -28,5 +32,17 @@ class BatchPlan:
         """The frames of step `step` (from 0), over all ranks."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.frames)
+            self._epoch, self._order = epoch, self._drawn(np.random.default_rng([self.seed, epoch]))
         return self._order[position * self.batch_size : (position + 1) * self.batch_size]
+
+    def _drawn(self, random: np.random.Generator) -> Indices:
+        if not self.shares:
+            return random.permutation(self.frames)
+        drawn = [np.resize(random.choice(group, min(n, len(group)), replace=False), n) for group, n in self.shares]
+        return random.permutation(np.concatenate(drawn))
+
+
+def head_shares(heads: Indices, weights: Sequence[float]) -> list[Share]:
+    """From each frame's head, and each head's weight: how often its frames come in an epoch."""
+    groups = [np.flatnonzero(heads == index) for index in range(len(weights))]
+    return [(group, max(1, round(w * len(group)))) for group, w in zip(groups, weights, strict=True) if len(group)]

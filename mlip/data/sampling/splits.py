@@ -1,5 +1,6 @@
 """Dividing frames into training, validation and test sets."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
-from mlip.data.readers.sources import Source, set_names
+from mlip.data.readers.sources import Source, roles_of, set_names
 from mlip.data.sampling.cleaning import Cleaning
 from mlip.data.sampling.groups import group_identities
 from mlip.data.sampling.hashing import digest, scramble
@@ -26,7 +27,7 @@ class Splits:
     tests: dict[str, Frames]
     isolated: Frames  # lone atoms, which set reference energies
     unlabelled: Frames
-    left_out: Frames  # by data.drop_outliers, data.config_type_weights or data.train_size
+    left_out: Frames  # by data.drop_outliers, data.config_type_weights, data.head_weights or data.train_size
     notes: list[str]  # how many frames each of those keys, and data.mask_fixed_atoms, touched
     split: dict[str, Any]  # for split.json: which frames of which file are in which set
 
@@ -34,15 +35,19 @@ class Splits:
         tests = {name if name.startswith("test") else f"test {name}": frames for name, frames in self.tests.items()}
         return {"train": self.train, "valid": self.valid} | tests
 
+    def taken_from(self, whole: Frames) -> dict[str, Any]:
+        """The fields, with the same rows of another view of the whole cache."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Splits)}
+        fields |= {name: whole.select(part.rows) for name, part in fields.items() if isinstance(part, Frames)}
+        return fields | {"tests": {name: whole.select(test.rows) for name, test in self.tests.items()}}
+
 
 def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) -> Splits:
     """Frames are left out after the draw, so that runs with and without them are judged on the same frames."""
-    frames, roles = cleaning.frames, [source.role for source in sources]
-    if len(sources) == 1 and roles != ["train"]:  # the only file is the data, whatever its name
-        roles = [None]
+    frames, roles = cleaning.frames, roles_of(sources)
     origin = frames.column("source")
     role = np.array([{"valid": 1, "test": 2}.get(role or "", 0) for role in roles], np.int8)[origin]
-    labelled = np.logical_or.reduce([frames.has(label.name) for label in LABELS])
+    labelled = is_labelled(frames, config)
     lone = frames.column("lone") & labelled & (role != 2)
     usable = labelled & ~lone
 
@@ -80,6 +85,11 @@ def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) 
         **{name: _ranges(part) for name, part in others.items()},
     }
     return Splits(train=train, valid=valid, tests=tests, isolated=isolated, **others, notes=notes, split=record)
+
+
+def is_labelled(frames: Frames, config: DataConfig) -> np.ndarray:
+    """[frames]. An optional label that was merely found does not count, so it changes no split."""
+    return np.any([frames.has(one.name) for one in LABELS if not one.is_optional or config.key(one.name)], axis=0)
 
 
 def _outliers_note(
@@ -140,4 +150,8 @@ class _Draw:
             carriers = trainable & (composition[:, [element]].toarray().ravel() > 0)
             if carriers.any() and held[carriers].all():
                 held &= group != group[carriers.argmax()]
+        for values in frames.conditions().round().T:  # and so does that of a rare head, charge or spin
+            for value in np.setdiff1d(values[trainable & held], values[trainable & ~held]):
+                if held[carriers := trainable & (values == value)].all():
+                    held &= group != group[carriers.argmax()]
         return frames.select(~held), frames.select(held)

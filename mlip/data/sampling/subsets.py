@@ -14,9 +14,10 @@ def subset(frames: Frames, size: int, seed: int) -> Frames:
     frames = frames.select(frames.weights > 0)
     draws = scramble(frames.column("geometry_hash") ^ np.uint64(digest(("subset", seed))))
     order = np.lexsort((frames.column("content_hash"), draws))
-    # The first frame of each element leads, or a small subset could not be validated on the same frames as a large one.
+    # The first frame of each element and head leads, so that every subset can be validated on the same frames.
     composition = frames.select(order).composition()
     first_items = np.unique(composition.indices, return_index=True)[1]
     leads = np.zeros(len(order), bool)
     leads[np.searchsorted(composition.indptr, first_items, side="right") - 1] = True
+    leads[np.unique(frames.column("head")[order], return_index=True)[1]] = True
     return frames.select(np.sort(np.concatenate([order[leads], order[~leads]])[:size]))

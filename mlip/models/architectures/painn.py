@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mlip.config.fields import number
 from mlip.config.schema import ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
+from mlip.nn.conditioning import conditioned
 from mlip.nn.layers import Linear, Role, mlp, mlp_readout
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import BesselBasis, Envelope
@@ -48,7 +49,7 @@ class Block(nn.Module):
 
 
 class PaiNN(Backbone):
-    takes_rows = True
+    takes_rows = takes_conditions = True
 
     @dataclass(frozen=True)
     class Arguments(ModelConfig):
@@ -69,7 +70,9 @@ class PaiNN(Backbone):
         self.blocks = nn.ModuleList(Block(spec, n == 0, n == layers - 1) for n in range(layers))
         self.readout = mlp_readout(spec.width, spec.width_ratio)
 
-    def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
+    def forward(
+        self, species: Tensor, neighborhood: Neighborhood, conditions: Tensor | None = None
+    ) -> dict[str, Tensor]:
         constants, pair_vectors = self.spec.constants, neighborhood.per_pair(neighborhood.edge_vectors)
         lengths = torch.linalg.vector_norm(pair_vectors, dim=-1, keepdim=True)
         fractions = lengths / self.spec.cutoff
@@ -77,7 +80,7 @@ class PaiNN(Backbone):
         basis = nn.functional.pad(constants.basis(fractions), (1, 0), value=1.0)
         basis = basis * constants.envelope(fractions.square())
         directions = pair_vectors / lengths
-        scalars, vectors = self.embedding(species).to(lengths.dtype), None
+        scalars, vectors = conditioned(self.embedding(species), conditions).to(lengths.dtype), None
         for block in self.blocks:
             scalars, vectors = block(scalars, vectors, basis, directions, neighborhood)
         return {"energies": self.readout(scalars), "descriptors": scalars}

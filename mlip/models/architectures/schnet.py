@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mlip.config.fields import number
 from mlip.config.schema import ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
+from mlip.nn.conditioning import conditioned
 from mlip.nn.layers import Linear, Role, mlp, mlp_readout
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope, GaussianBasis
@@ -27,7 +28,7 @@ class Block(nn.Module):
 
 
 class SchNet(Backbone):
-    takes_rows = True
+    takes_rows = takes_conditions = True
 
     @dataclass(frozen=True)
     class Arguments(ModelConfig):
@@ -48,11 +49,13 @@ class SchNet(Backbone):
         self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.arguments.layers))
         self.readout = mlp_readout(spec.width, spec.width_ratio)
 
-    def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
+    def forward(
+        self, species: Tensor, neighborhood: Neighborhood, conditions: Tensor | None = None
+    ) -> dict[str, Tensor]:
         fractions = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True) / self.spec.cutoff
         basis = self.spec.constants.basis(fractions)
         weights = self.spec.constants.envelope(fractions.square()).mT * self.message_scale
-        scalars = self.embedding(species).to(fractions.dtype)
+        scalars = conditioned(self.embedding(species), conditions).to(fractions.dtype)
         for block in self.blocks:
             scalars = block(scalars, basis, weights, neighborhood)
         return {"energies": self.readout(scalars), "descriptors": scalars}

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from mlip.config.fields import number
 from mlip.config.schema import MAX_WIDTH, ModelConfig
 from mlip.models.backbone import Backbone, ModelSpec
+from mlip.nn.conditioning import conditioned
 from mlip.nn.elements import ElementBasis, ElementEmbedding
 from mlip.nn.layers import Linear, Readout, Role, mlp
 from mlip.nn.neighborhood import Neighborhood
@@ -125,7 +126,7 @@ class PairEnergy(nn.Module):
 
 class Tesseral(Backbone):
     version = 2
-    takes_rows = True
+    takes_rows = takes_conditions = True
     radii: Tensor  # [elements], Å
 
     @dataclass(frozen=True)
@@ -163,7 +164,9 @@ class Tesseral(Backbone):
         self.blocks = nn.ModuleList(Block(spec, n == 0, n == layers - 1) for n in range(layers))
         self.readout = Readout(width, spec.width_ratio)
 
-    def forward(self, species: Tensor, neighborhood: Neighborhood) -> dict[str, Tensor]:
+    def forward(
+        self, species: Tensor, neighborhood: Neighborhood, conditions: Tensor | None = None
+    ) -> dict[str, Tensor]:
         constants = self.spec.constants
         lengths = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True)
         fractions = lengths / self.spec.cutoff
@@ -174,7 +177,7 @@ class Tesseral(Backbone):
             ratios = lengths / (neighborhood.to_rows(radii)[:, None] + neighborhood.of_neighbors(radii))
             basis = torch.cat([basis, constants.contacts(ratios)], -1)
         radial = F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
-        features = self.embedding(species).to(lengths.dtype)
+        features = conditioned(self.embedding(species), conditions).to(lengths.dtype)
         damping = self._damping(radial, neighborhood) if self.spec.version >= 2 else None
         for block in self.blocks:
             features = block(features, harmonics, radial, neighborhood, damping)

@@ -1,0 +1,158 @@
+"""Which head and state each frame has, and how they are numbered for a model."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from mlip.conditions import DEFAULT_HEAD, MAX_HEADS, Conditions, State, distinct_states, on_grid
+from mlip.config.schema import BY_FOLDER, OFF, DataConfig
+from mlip.data.cache.frames import UNNAMED, Frames
+from mlip.data.readers.labels import head_name
+from mlip.data.readers.sources import Source, roles_of
+from mlip.errors import UserError
+from mlip.text import counted, first_few, printable
+
+MOST_REPEATS = 4  # of a small head's frames in an epoch, unless the user says more
+
+
+def with_head_names(frames: Frames, sources: Sequence[Source], config: DataConfig) -> Frames:
+    """`frames` is a whole cache. Those that name no head are `UNNAMED`."""
+    if config.head_by == BY_FOLDER:
+        names, places = [_folder_of(source) for source in sources], frames.column("source")
+    else:
+        _, firsts, places = np.unique(frames.column("head_hash"), return_index=True, return_inverse=True)
+        names = [head_name(frames.info(index), config.head_by) for index in firsts[: MAX_HEADS + 2]]
+    if len(set(names) - {UNNAMED}) > MAX_HEADS:
+        raise UserError(
+            f"data.head_by={config.head_by} gives more than the limit of {MAX_HEADS} heads; "
+            f"name the key that tells levels of theory apart, or set data.head_by={OFF}"
+        )
+    if not any(names) and config.head_by not in (DataConfig.head_by, OFF) and config.keys_must_occur:
+        lack = "no data file is in a subfolder" if config.head_by == BY_FOLDER else "no frame has that key"
+        raise UserError(f"data.head_by={config.head_by}: {lack}")
+    return _renamed(frames, names, places, sorted(set(names)))
+
+
+def with_unnamed_as(frames: Frames, head: str | None) -> Frames:
+    names = [name or head or UNNAMED for name in frames.heads]
+    return _renamed(frames, names, frames.column("head"), sorted(set(names)))
+
+
+def _renamed(frames: Frames, names: Sequence[str], places: np.ndarray, heads: Sequence[str]) -> Frames:
+    """Each frame of a whole cache has the name at its place, and is numbered as in `heads`."""
+    return frames.changed({"head": np.array(list(map(heads.index, names)), np.int16)[places]}, heads=tuple(heads))
+
+
+def _folder_of(source: Source) -> str:
+    top, _, rest = source.name.partition("/")
+    return printable(top) if rest or source.format.marker else UNNAMED
+
+
+def head_of_unnamed(frames: Frames, sources: Sequence[Source], known: Conditions) -> str | None:
+    """Where the user gives no `data.head`. None if the files to train on name several, and leave no frame unnamed."""
+    is_trained = np.array([role in (None, "train") for role in roles_of(sources)])[frames.column("source")]
+    names = frames.select(is_trained & ~frames.column("lone")).head_names()
+    if UNNAMED not in names:
+        return names[0] if len(names) == 1 else None
+    return known.heads[0] if len(known.heads) == 1 else DEFAULT_HEAD
+
+
+def with_states(frames: Frames, known: Conditions, is_strict: bool = False) -> Frames:
+    """`frames` is a whole cache. If none of them gives a charge, or a spin, they get that of the `known` state.
+
+    Where that is in doubt they stay neutral singlets, as any frame does that lacks what others give; or, if
+    `is_strict`, they are refused.
+    """
+    has_charge, has_spin = frames.has("charge").any(), frames.has("spin").any()
+    if (has_charge and has_spin) or set(known.states) <= {State()}:
+        return frames
+    given, places = distinct_states(frames.column("charge"), frames.column("spin"))
+    meant = [known.completed(one.charge if has_charge else None, one.spin if has_spin else None) for one in given]
+    if is_strict and None in meant:
+        lacking = " or ".join(name for name, has in {"charge": has_charge, "spin": has_spin}.items() if not has)
+        raise UserError(
+            f"no frame gives its {lacking}, and the model has seen the states {known.listed_states}; "
+            "add the keys charge and spin, or name them with data.charge_key and data.spin_key"
+        )
+    values = np.array([state or default for state, default in zip(meant, given, strict=True)])[places]
+    return frames.changed({"charge": values[:, 0], "spin": values[:, 1]})
+
+
+def conditions_of(train: Frames, known: Conditions) -> Conditions:
+    """The `known` ones, and those of the training frames."""
+    taught = train.select(train.weights > 0)
+    states, _ = distinct_states(on_grid(taught.column("charge")), on_grid(taught.column("spin")))
+    return known.joined(train.head_names(), states)
+
+
+def numbered(frames: Frames, conditions: Conditions) -> Frames:
+    """A whole cache with the heads' indices of `conditions`. Others follow, unless a single one serves all."""
+    if conditions.head_count == 1:
+        return frames.changed({"head": np.zeros(len(frames), np.uint8)}, heads=conditions.heads or (DEFAULT_HEAD,))
+    return _renamed(frames, frames.heads, frames.column("head"), conditions.joined(frames.heads).heads)
+
+
+def check_heads(frames: Frames, conditions: Conditions, setting: str) -> None:
+    """Of frames that are `numbered`. `setting` is how the user names the head of frames that name none."""
+    is_unknown = frames.column("head") >= conditions.head_count
+    if is_unknown.any():
+        first, known = int(is_unknown.argmax()), first_few(conditions.heads, 20)
+        if name := frames.heads[frames.column("head")[first]]:
+            raise UserError(
+                f"{frames.origin(first)} has the head {name[:100]}, which no training frame has; the model's heads "
+                f"are {known}. Train on such frames too, or remove them"
+            )
+        raise UserError(f"{frames.origin(first)} names no head, and the model has {known}; choose one with {setting}")
+
+
+def commonest_head(sets: Iterable[Frames]) -> str:
+    """Of frames that are `numbered`."""
+    counts: Counter[str] = Counter()
+    for frames in sets:
+        counts.update(dict(zip(frames.heads, np.bincount(frames.column("head")).tolist(), strict=False)))
+    return counts.most_common(1)[0][0]
+
+
+def default_head_weights(train: Frames) -> dict[str, float] | None:
+    """A small head that came once an epoch would be in few steps, and end worse than a model of its own."""
+    counts = dict(zip(train.heads, np.bincount(train.column("head")).tolist(), strict=False))
+    weights = {name: min(math.isqrt(max(counts.values()) // n), MOST_REPEATS) for name, n in counts.items() if n}
+    return {name: float(weight) for name, weight in weights.items() if weight > 1} or None
+
+
+def check_head_weights(frames: Frames, config: DataConfig) -> None:
+    present = [name for name in frames.heads if name]
+    if unknown := [name for name in config.head_weights or () if name not in present]:
+        raise UserError(f"data.head_weights: no frame has the head {unknown[0]}; choose among {first_few(present, 20)}")
+
+
+def foreign_lone_atoms(isolated: Frames, conditions: Conditions) -> Iterator[str]:
+    """A warning, of frames that are `numbered`."""
+    if len(foreign := isolated.select(isolated.column("head") >= conditions.head_count)):
+        yield (
+            f"Left out {counted(len(foreign), 'lone atom')} of no head that is trained, such as {foreign.origin(0)}; "
+            "each head needs its own"
+        )
+
+
+def unseen(sets: Mapping[str, Frames], conditions: Conditions) -> Iterator[str]:
+    """Warnings of frames, not yet `numbered`, that a model will be judged on and was not made for."""
+    named = {name for frames in sets.values() for name in frames.head_names()}
+    others = named - {
+        UNNAMED,
+        DEFAULT_HEAD,
+        *conditions.heads,
+    }
+    # A head with no name of its own may well be the one that the frames name.
+    if conditions.head_count == 1 and len(others) > (1 if set(conditions.heads) <= {DEFAULT_HEAD} else 0):
+        yield f"The model has one head, which is also used for the frames of {first_few(sorted(others), 10)}"
+    for name, frames in sets.items() if conditions.states else ():
+        frames = frames.select(~frames.column("lone"))
+        states, places = distinct_states(frames.column("charge"), frames.column("spin"))
+        if new := [place for place, state in enumerate(states) if not conditions.covers(state)]:
+            yield (
+                f"{name} has frames of a state beyond those in training, such as "
+                f"{frames.origin(int((places == new[0]).argmax()))} ({states[new[0]]}); expect large errors there"
+            )
