@@ -166,7 +166,12 @@ class Tied(Backbone):
         squares = neighborhood.edge_vectors.square().sum(2, keepdim=True) / self.spec.arguments.cutoff**2
         density = (torch.exp(-self.rates[species] * squares) * Envelope()(squares)).sum(1)
         features = self.second(self.first(density).tanh())
-        return {"energies": self.scale * features.sum(1), "descriptors": features, "density": density}
+        return {
+            "energies": self.scale * features.sum(1),
+            "descriptors": features,
+            "density": density,
+            "dipole": density,
+        }
 
 
 def test_tied_weights_a_changing_buffer_and_a_further_output_survive_a_resume(small_data, tmp_path, monkeypatch):
@@ -178,10 +183,18 @@ def test_tied_weights_a_changing_buffer_and_a_further_output_survive_a_resume(sm
     found = weights(tmp_path / "run")
     assert difference(found, weights(tmp_path / "whole")) == 0
     assert found["backbone.calls"] == 4 and found["backbone.first.weight"].equal(found["backbone.second.weight"])
-    assert mlip.load(tmp_path / "run").predict(mixed_frames(1)[0])["density"].shape == (2, 8)
+    results = mlip.load(tmp_path / "run").predict(mixed_frames(1)[0])
+    assert results["density"].shape == results["dipole"].shape == (2, 8)  # also under the name of a quantity
     with pytest.raises(mlip.UserError, match="nothing for finetune=readout"):
         mlip.train(small_data, f"init_from={tmp_path / 'run'}", f"run_dir={tmp_path / 'tuned'}", "finetune=readout")
 
     monkeypatch.setattr(Tied, "forward", lambda self, species, _: {"energies": self.scale * species[:, None]})
     with pytest.raises(mlip.UserError, match=r"shape \[atoms\]"):
         mlip.load(tmp_path / "run").predict(mixed_frames(1))
+
+
+def test_an_architecture_that_knows_nothing_of_heads_tells_them_apart(installed, conditioned_data, tmp_path):
+    assert train(conditioned_data, tmp_path, "model=fourier", "trainer.max_steps=3") == 0
+    model, atoms = mlip.load(tmp_path, dtype="float64"), mixed_frames(1, seed=7)[0]
+    first, second = (model.predict(atoms, head=head)["forces"] for head in model.heads)
+    assert np.abs(first - second).max() > 1e-5

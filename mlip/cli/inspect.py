@@ -14,8 +14,9 @@ from mlip.config.overrides import compose_data, shipped
 from mlip.config.schema import DataConfig, ModelConfig, build_section
 from mlip.data.audit import shared_frames
 from mlip.data.cache.frames import Frames
-from mlip.data.dataset import Dataset, check_trainable, summary_lines, survey_dataset
+from mlip.data.dataset import Dataset, check_trainable, survey_dataset
 from mlip.data.neighbors import import_vesin_alone
+from mlip.data.overview import summary_lines
 from mlip.data.statistics import forces_rms
 from mlip.data.summary import frames_by_element, frames_by_state
 from mlip.errors import UserError

@@ -40,9 +40,9 @@ class Electrostatics(Term):
     coulomb: float = number(units.Hartree * units.Bohr, above=0, most=1000)  # eV Å
     softening: float = number(1.0, least=0.01, most=100)  # Å: at close range, 1/r becomes 1/√(r² + this²)
     reach: float = number(0.5, above=0, most=1)  # of the damping, as a share of the cutoff
-    width: float = number(0.2, least=0.01, most=1)  # of the Gaussians, likewise
-    mesh_spacing: float = number(0.1, least=0.01, most=1)  # likewise
-    switch: Envelope = Envelope(power=32.0)  # it takes away the 10⁻⁶ of the rest that is left at the cutoff
+    width: float = number(0.22, least=0.01, most=1)  # of the Gaussians, likewise
+    mesh_spacing: float = number(0.085, least=0.05, most=1)  # likewise
+    switch: Envelope = Envelope(power=32.0)  # it takes away the few millionths that are left at the cutoff
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
         batch, neighborhood, cutoff = geometry.batch, geometry.neighborhood, model.spec.cutoff

@@ -14,6 +14,7 @@ from mlip.errors import UserError
 
 NODES = 5  # mesh points along each axis that a charge is spread over
 SLAB_GAP = 2.0  # between a slab and its images, in lengths of its longer side. They then interact as e^(-2π × this)
+MAX_MESH = 2**28  # points
 NO_WIRES = "model.electrostatics=true needs no, two or three periodic directions; make a wire periodic in all three"
 
 
@@ -53,7 +54,10 @@ def _in_crystal(charges: Tensor, positions: Tensor, cell: Tensor, width: float, 
     from torchpme.lib import MeshInterpolator  # slow to import
 
     # The allowance keeps a cell of a round length from lying on the edge between two meshes.
-    shape = [next_fast_len(math.ceil(side / spacing - 0.0123), real=True) for side in cell.norm(dim=1).tolist()]
+    counts = (cell.norm(dim=1) / spacing - 0.0123).ceil().clamp(1, MAX_MESH + 1).tolist()
+    shape = [next_fast_len(int(count), real=True) for count in counts]
+    if math.prod(shape) > MAX_MESH:
+        raise UserError(f"electrostatics needs a mesh of {shape} points here, beyond the limit of {MAX_MESH:,} in all")
     mesh = MeshInterpolator(cell, torch.tensor(shape, device=cell.device), NODES, method="P3M")
     mesh.compute_weights(positions)
     density = torch.fft.rfftn(mesh.points_to_mesh(charges[:, None])[0])

@@ -38,13 +38,15 @@ class _Conditions:
     states: tuple[tuple[float, ...], ...]
     lone_atoms: tuple[tuple[float, ...], ...]
 
-    def checked(self) -> Conditions:
+    def checked(self, elements: tuple[int, ...]) -> Conditions:
         if not all(math.isfinite(value) for row in (*self.states, *self.lone_atoms) for value in row):
             raise ValueError("conditions must hold finite numbers")
         atoms = tuple(LoneAtom(int(head), int(element), *rest) for head, element, *rest in self.lone_atoms)
         conditions = Conditions(self.heads, tuple(State(charge, spin) for charge, spin in self.states), atoms)
         if conditions != conditions.joined() or len({atom[:-1] for atom in atoms}) < len(atoms):
             raise ValueError("conditions must hold nothing twice")
+        if not all(0 <= atom.head < conditions.head_count and atom.element in elements for atom in atoms):
+            raise ValueError("each of conditions.lone_atoms must have one of the model's heads and elements")
         if len(self.heads) > MAX_HEADS or len(conditions.knots) > MAX_KNOTS or len(atoms) > MAX_LONE_ATOMS:
             limits = f"{MAX_HEADS} heads, {MAX_KNOTS:,} charges and spins, and {MAX_LONE_ATOMS:,} lone atoms"
             raise ValueError(f"conditions are beyond the limits of {limits}")
@@ -149,7 +151,7 @@ def _spec(metadata: dict[str, Any]) -> ModelSpec:
             outputs=outputs,
             mean_neighbors=header.statistics.mean_neighbors,
             energy_scale=header.statistics.energy_scale,
-            conditions=header.conditions.checked(),
+            conditions=header.conditions.checked(header.elements),
         )
     if misfits := [name for name, is_needed in spec.needed_terms().items() if is_needed != (name in metadata["terms"])]:
         raise ValueError(f"terms.{misfits[0]} does not go with the outputs, arguments and conditions")

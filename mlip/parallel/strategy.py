@@ -23,6 +23,7 @@ class Strategy:
     def __init__(self, potential: Potential, world: World, shard_count: int = 1) -> None:
         self.world, self.shard_count = world, shard_count
         roles = parameter_roles(potential)
+        aside = tuple(f"readouts.{name}." for name in potential.side_outputs)
         shapes = {name: parameter.shape for name, parameter in potential.named_parameters()}
         self.module, parameters = self._wrap(potential.to(world.device))
         first = world.rank - world.rank % shard_count
@@ -37,6 +38,8 @@ class Strategy:
             for name, shape in shapes.items()
         ]
         self.trainable = [shard for shard in self.shards if shard.parameter.requires_grad]
+        # A readout on the side must not change the others' steps by way of clipping.
+        self._measured = [shard for shard in self.trainable if not shard.name.startswith(aside)]
         self._kept: list[Tensor] = []
         self.copy_group = None
         if 1 < shard_count < world.size:
@@ -83,7 +86,7 @@ class Strategy:
 
     def _squared_norm(self) -> Tensor:
         """[1], of the gradients that this rank holds."""
-        norms = torch.stack(torch._foreach_norm([shard.gradient for shard in self.trainable])).double()
+        norms = torch.stack(torch._foreach_norm([shard.gradient for shard in self._measured])).double()
         return norms.square().sum(0, keepdim=True)
 
     def clip_gradients(self, squared_norm: Tensor, limit: float) -> None:

@@ -13,7 +13,8 @@ from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.atomic import write_atomically
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.reservations import reserve
-from mlip.data.dataset import Dataset, summary_lines
+from mlip.data.dataset import Dataset
+from mlip.data.overview import summary_lines
 from mlip.data.sampling.heads import commonest_head
 from mlip.data.sampling.plan import BatchPlan, Share, default_batch_size, head_shares
 from mlip.errors import Stopped

@@ -4,7 +4,8 @@ from ase import Atoms
 from ase.build import bulk
 
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import load_dataset, summary_lines
+from mlip.data.dataset import load_dataset
+from mlip.data.overview import summary_lines
 from mlip.data.references import fit_reference_energies
 from tests.data.samples import (
     CUTOFF,

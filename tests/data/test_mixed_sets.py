@@ -5,7 +5,7 @@ from ase.data import chemical_symbols
 
 from mlip.cli.inspect import run
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import summary_lines
+from mlip.data.overview import summary_lines
 from tests.data.samples import CUTOFF, labelled, load, molecules, write
 
 

@@ -88,3 +88,12 @@ def test_a_step_waits_once(small_data, tmp_path, monkeypatch, recwarn):
 
 def test_the_doctor_passes_the_machine(tmp_path):
     assert main(["doctor", f"trainer.device={DEVICE}", f"run_dir={tmp_path / 'run'}"]) == 0
+
+
+def test_heads_charges_and_electrostatics_give_the_model_that_a_cpu_gives(conditioned_data, tmp_path):
+    for name, device in {"here": "cpu", "there": DEVICE}.items():
+        assert (
+            train(conditioned_data, tmp_path / name, *EXACT, "model.electrostatics=true", f"trainer.device={device}")
+            == 0
+        )
+    assert difference(weights(tmp_path / "here"), weights(tmp_path / "there")) < 1e-7

@@ -227,7 +227,7 @@ def test_own_frames_that_changed_or_moved_are_refused(here, capsys):
 def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
     whole = Path("a.safetensors").read_bytes()
     Path("cut.safetensors").write_bytes(whole[:-100])
-    Path("new.safetensors").write_bytes(whole.replace(b'format_version\\": 2', b'format_version\\": 9'))
+    Path("new.safetensors").write_bytes(whole.replace(b'format_version\\": 3', b'format_version\\": 9'))
     write("methane.xyz", molecule("CH4"))
     mistakes = {
         "cut.safetensors": "truncated",

@@ -164,3 +164,28 @@ def test_a_model_that_runs_out_of_memory_ends_the_run(run, monkeypatch, capsys):
     monkeypatch.setattr("mlip.models.potential.Potential.forward", forward)
     assert run(SCRIPT + "run 100000000\n") == 1
     assert "ran out of memory on a structure of 8 atoms" in capsys.readouterr().err
+
+
+@needs_lammps
+def test_the_style_takes_a_head_a_charge_and_a_spin(run, capsys):
+    model = Path(__file__).parents[1] / "fixtures/format-3/tesseral.safetensors"  # it has electrostatics too
+    script = SCRIPT.replace('"a model.safetensors"', f'"{model}"').replace("Au H Cu", "Au Cu Cu") + MEASURE
+    style = "variable q equal 1\npair_style mlip spin 2 head b &\n  charge ${q}  # a cation"
+    assert run(script.replace("pair_style mlip", style)) == 0
+    atoms = alloy()
+    atoms.info |= {"charge": 1, "spin": 2}
+    atoms.calc = MLIPCalculator(model, dtype="float64", head="b")
+    energy, *pressure = np.loadtxt("totals")
+    assert energy == pytest.approx(atoms.get_potential_energy(), abs=1e-9)
+    np.testing.assert_allclose(-BAR * np.array(pressure), atoms.get_stress(), atol=1e-9, rtol=0)
+    np.testing.assert_allclose(np.loadtxt("atoms.dump", skiprows=9)[:, 5:8], atoms.get_forces(), atol=1e-9, rtol=0)
+
+    for words, message in {
+        "": "the heads a, b; choose one with `pair_style mlip head NAME`",
+        "head a charge 5": "has seen the states",
+        "head a charge": "must be `pair_style mlip [head NAME] [charge Q] [spin M]`",
+        "head a colour red": "must be `pair_style mlip [head",
+        "head a spin nan": "must be `pair_style mlip [head",
+    }.items():
+        assert run(script.replace("pair_style mlip", f"pair_style mlip {words}")) == 2
+        assert message in capsys.readouterr().err

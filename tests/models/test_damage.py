@@ -8,6 +8,7 @@ import operator
 import signal
 
 import ase.io
+import numpy as np
 import pytest
 import torch
 from ase import Atoms
@@ -22,7 +23,7 @@ from tests.models.test_file import FIXTURES, metadata
 
 NAMES = ("tesseral", "painn", "schnet")
 FILES = [FIXTURES / f"format-{number}/{name}.safetensors" for number in (1, 2) for name in NAMES]
-FILES += [FIXTURES / "format-2-tesseral-2/tesseral.safetensors"]
+FILES += [FIXTURES / "format-2-tesseral-2/tesseral.safetensors", FIXTURES / "format-3/schnet.safetensors"]
 ABSENT = "(no such key)"
 NUMBERS = [0, -1, 1, 2, 5, 10, 19.9, 64, 100, 1000, 10**6, 10**9, 1e12, 10**400, 1e300, 0.002, 0.01, 1e-12, 1e-300]
 OTHERS = [math.nan, math.inf, -math.inf, ABSENT, None, True, "", "energy", "3", [], [1], ["forces"], {}, {"a": 1}]
@@ -82,7 +83,12 @@ def test_no_metadata_gives_a_hang_a_traceback_or_nan(source, tmp_path):
             element, crystal = model.spec.elements[0], probe.copy()
             crystal.numbers[~(crystal.numbers[:, None] == model.spec.elements).any(1)] = element
             close_pair = Atoms([element] * 3, [(0, 0, 0), (0, 0, 0.8), (0, 0, 30)])
-            found = model.potential()(build_batch([crystal, close_pair], model.spec.cutoff))
+            batch = build_batch([crystal, close_pair], model.spec.cutoff).under(0, np.array([[1.0, 2.0]] * 2))
+            try:
+                found = model.potential()(batch)
+            except UserError as error:
+                assert "needs a mesh" in str(error)
+                return
         assert all(found[name].isfinite().all() for name in ("energy", "forces", "stress"))
 
     check()
@@ -114,6 +120,21 @@ def test_a_refusal_names_the_value(place, value, message, tmp_path):
     path = write(tmp_path / "bad.safetensors", FILES[3], {tuple(place.split(".")): value})
     with pytest.raises(UserError, match=f"bad.safetensors: the model's metadata is damaged .*{message}"):
         read_model(path)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        ("conditions.heads", ["a", "a"], "nothing twice"),
+        ("conditions.states", [[0, 1], [math.inf, 2]], "finite numbers"),
+        ("conditions.lone_atoms", [[7, 29, 0, 2, 1.0]], "one of the model's heads and elements"),
+        ("terms.charges", ABSENT, "terms.charges does not go with"),
+        ("arguments.electrostatics", False, "terms.electrostatics does not go with"),
+    ],
+)
+def test_a_refusal_names_what_is_wrong_with_the_conditions(place, value, message, tmp_path):
+    with pytest.raises(UserError, match=f"metadata is damaged .*{message}"):
+        read_model(write(tmp_path / "bad.safetensors", FILES[-1], {tuple(place.split(".")): value}))
 
 
 @pytest.mark.parametrize(
