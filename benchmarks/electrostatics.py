@@ -1,6 +1,6 @@
 """What the long-range term adds to a call of the calculator: python -m benchmarks.electrostatics FILE
 
-FILE's first frame is timed as it is, and repeated twice along each side. The models are untrained, which costs the same.
+FILE's first frame is timed as it is, and repeated twice along each side. Untrained models cost the same.
 """
 
 import statistics
