@@ -3,11 +3,12 @@
 import argparse
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from mlip.allocator import keep_freed_memory
-from mlip.errors import UserError
+from mlip.errors import TrainingError, UserError, exit_status
 from mlip.parallel.launcher import detect_launch
 
 
@@ -15,7 +16,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "mlip lammps",
         description="Run a LAMMPS input script that has the lines `pair_style mlip` and "
-        "`pair_coeff * * MODEL ELEMENT ...`, with an element for each atom type.",
+        "`pair_coeff * * MODEL ELEMENT ...`, with an element for each atom type. Under mpirun, it runs on all ranks.",
         epilog="LAMMPS's own switches, such as -var T 300 or -log md.log, may follow SCRIPT.",
         allow_abbrev=False,
     )
@@ -24,15 +25,18 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
     parser.add_argument("--compile", action="store_true", help="compile the model first, for faster steps")
     options, switches = parser.parse_known_args(arguments)
-    if (ranks := detect_launch(os.environ).size) > 1:
-        raise UserError(f"mlip lammps runs in one process, not {ranks}; start it without mpirun, or with srun -n 1")
+    launch = detect_launch(os.environ)
 
-    from mlip.interfaces.lammps import run_script  # torch takes seconds to import
+    from mlip.interfaces.lammps.script import run_script  # torch takes seconds to import
 
     keep_freed_memory()
     # Ctrl-C ends the process, as it does `lmp`: a KeyboardInterrupt could not pass through LAMMPS.
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        run_script(options.script, switches, device=options.device, dtype=options.dtype, compile=options.compile)
+        run_script(options.script, switches, launch, options.device, options.dtype, options.compile)
+    except (UserError, TrainingError) as error:
+        if launch.rank:  # rank 0 says it for all
+            sys.exit(exit_status(error))
+        raise
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -21,14 +21,14 @@ def in_rows(edge_index: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]
     """Share each atom's edges among rows of `slots`. Returns the pairs as pairs of rows, and each row's atom."""
     centers, counts = edge_index.ravel(), neighbor_counts(edge_index)
     rows = rows_needed(counts, slots)
-    row_of_edge = (rows.cumsum() - rows)[centers] + _number_edges(centers, counts) // slots
+    row_of_edge = (rows.cumsum() - rows)[centers] + number_edges(centers, counts) // slots
     return row_of_edge.reshape(2, -1), np.arange(len(rows)).repeat(rows)
 
 
 def slot_tables(edge_index: np.ndarray, rows: int, slots: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """`Batch.slots` and `Batch.pairs`. Every row gets as many slots as the most crowded one, and at least `slots`."""
     centers, counts, pairs = edge_index.ravel(), neighbor_counts(edge_index, rows), edge_index.shape[1]
-    slots, slot_of_edge = max(slots, counts.max(initial=0)), _number_edges(centers, counts)
+    slots, slot_of_edge = max(slots, counts.max(initial=0)), number_edges(centers, counts)
     table = np.zeros((rows, slots, 4), np.int64)
     table[..., 0], table[..., 1] = np.arange(rows)[:, None], np.arange(slots)  # an unused slot is its own other end
     ends = np.roll(centers, pairs), np.roll(slot_of_edge, pairs)
@@ -36,7 +36,7 @@ def slot_tables(edge_index: np.ndarray, rows: int, slots: int = 1) -> tuple[np.n
     return table, np.stack([*edge_index, slot_of_edge[:pairs]], 1)
 
 
-def _number_edges(centers: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def number_edges(centers: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """[edges]: from 0 at each centre."""
     order = np.argsort(centers.astype(np.min_scalar_type(len(counts))), kind="stable")  # short integers sort faster
     numbers = np.empty_like(centers)

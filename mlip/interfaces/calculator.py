@@ -8,15 +8,18 @@ from ase.calculators.calculator import Calculator, all_changes
 
 from mlip.conditions import State
 from mlip.data.batch import join_structures
+from mlip.data.neighbors import periodic_volume
 from mlip.guest import ordinary_torch
-from mlip.interfaces.committee import SMALLER_MODEL, Committee
+from mlip.interfaces.committee import SMALLER_MODEL, Committee, as_results
 from mlip.interfaces.finite import check_finite
+from mlip.interfaces.images import Images
 from mlip.interfaces.skin import SkinList
 from mlip.memory import explained
+from mlip.models.tabulated import Tabulated
 
 
 class MLIPCalculator(Calculator):
-    """Energy, free_energy, energies, forces and stress, in eV and Å.
+    """Energy, free_energy, energies, forces, stress and stresses, in eV and Å.
 
     model: a `Model`, or a model file, run folder or checkpoint folder. Several are a committee: the results are its
         mean, and `results` also holds `energy_std` and `forces_std` [atoms, 3].
@@ -29,7 +32,7 @@ class MLIPCalculator(Calculator):
     trained on dipoles or atomic charges also gives `charges`, and the `dipole` of a molecule.
     """
 
-    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
 
     @ordinary_torch()
     def __init__(
@@ -49,8 +52,10 @@ class MLIPCalculator(Calculator):
         self.implemented_properties = [*self.implemented_properties, *outputs, *dipole]
         self._state: State | None = None
         self._neighbors = SkinList(self.committee.cutoff)
-        for member in self.committee.members if compile else ():
-            member.try_compiling()
+        self._images: tuple[int, Images] | None = None  # and the search that they are from
+        self.virials = np.zeros((0, 6))  # eV: `stresses` times the volume, also where there is none
+        if compile:
+            self.committee.compile()
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """ASE's own check does not look at `info`."""
@@ -64,12 +69,27 @@ class MLIPCalculator(Calculator):
         super().calculate(atoms, properties, system_changes)
         assert self.atoms is not None
         self.results = {}  # a failure must not leave the last structure's results
-        self.committee.check_elements(np.unique(self.atoms.numbers).tolist(), "the structure")
+        elements = np.unique(self.atoms.numbers).tolist()
+        self.committee.check_elements(elements, "the structure")
         self._state = state = self.committee.state_of(self.atoms, "the structure")
         count = len(self.atoms)
         with explained(lambda: f"on a structure of {count:,} atoms; use a smaller one, {SMALLER_MODEL}"):
-            pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
-            batch = self.committee.prepared(join_structures([self.atoms], [pairs]), self.head_index, [state])
-            (results,) = self.committee.results(batch)
+            if tabulated := self.committee.tabulated(elements, count, self.head_index, state):
+                results, self.virials = self._by_table(tabulated, self.atoms)
+            else:
+                pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
+                batch = self.committee.prepared(join_structures([self.atoms], [pairs]), self.head_index, [state])
+                ((results, self.virials),) = self.committee.results_and_virials(batch)
         check_finite(results, self.atoms, "the structure")
         self.results = results
+
+    def _by_table(self, tabulated: Tabulated, atoms: Atoms) -> tuple[dict[str, Any], np.ndarray]:
+        pairs = self._neighbors.listed(atoms.positions, atoms.cell.array, atoms.pbc)
+        if not self._images or self._images[0] != self._neighbors.searches:
+            self._images = self._neighbors.searches, Images(len(atoms), *pairs, self.committee.device)
+        images, volume = self._images[1], periodic_volume(atoms.cell.array, atoms.pbc)
+        outcome = tabulated(images.rows(atoms, tabulated.elements), len(atoms), by_atom=True)
+        energies, sums = outcome.energies.cpu().numpy(), images.folded(outcome.sums)
+        found = {"energy": float(energies.sum()), "energies": energies, "forces": sums[:, :3].copy()}
+        results, virials = as_results(found, sums[:, 3:], volume)
+        return results | ({"stress": results["stresses"].sum(0)} if volume else {}), virials

@@ -1,6 +1,7 @@
 """One or more models used as one: their mean, and how far they disagree."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,14 +15,17 @@ from mlip.data.batch import Batch
 from mlip.data.padding import padded
 from mlip.data.readers.labels import read_state
 from mlip.errors import UserError
+from mlip.interfaces.pieces import atoms_in_piece, in_pieces
 from mlip.models.file import ModelFile, read_model
 from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
+from mlip.models.tabulated import MOST_ELEMENTS, Tabulated, can_tabulate
 from mlip.parallel.devices import choose_device
 from mlip.text import symbols
 
 log = logging.getLogger(__name__)
 
+WORTH_A_TABLE = 100  # atoms, where a model has so many elements that each structure may need a table of its own
 # The mend for a model that is already trained, and runs out of memory.
 SMALLER_MODEL = "use a model with a smaller model.width or model.cutoff, or find more memory"
 
@@ -59,6 +63,24 @@ class Committee:
         self.conditions = shared_conditions(self.files)
         self.extras = max((file.spec.extras for file in self.files), key=len)
         self._has_warned = False
+        self._is_tabulated = len(self.files) == 1 and self.precision == "float32" and can_tabulate(self.files[0])
+        self._tables = functools.lru_cache(maxsize=4)(functools.partial(Tabulated, self.files[0], device=self.device))
+        for member in self.members:
+            member.gives_virials = True
+
+    def compile(self) -> None:
+        """Unless the model has tables, which are faster."""
+        for member in self.members if not (self._is_tabulated and len(self.elements) <= MOST_ELEMENTS) else ():
+            member.try_compiling()
+
+    def tabulated(self, elements: Sequence[int], atoms: int, head: int, state: State) -> Tabulated | None:
+        """The model's fast form for a structure of these `elements`, in rising order, if it has one."""
+        if len(self.elements) <= MOST_ELEMENTS:
+            elements = self.elements
+        elif atoms < WORTH_A_TABLE:
+            return None
+        is_fit = self._is_tabulated and atoms > 1 and len(elements) <= MOST_ELEMENTS
+        return self._tables(tuple(elements), head, state) if is_fit else None
 
     def own_heads(self, member: int) -> tuple[int, ...]:
         """A member's index for each of the committee's heads."""
@@ -110,7 +132,30 @@ class Committee:
             return batch
         return dataclasses.replace(batch, head=constant(self.own_heads(member), batch.head.device)[batch.head])
 
+    def predicted(self, batch: Batch) -> Prediction:
+        """From a batch on the CPU. The result may have further rows, of padding."""
+        spec = self.files[0].spec
+        if len(self.files) == 1 and (most := atoms_in_piece(batch, spec, self.precision, self.device)):
+            return in_pieces(self._at_once, batch, spec.arguments.layers, most)
+        return self._at_once(batch)
+
+    def _at_once(self, batch: Batch) -> Prediction:
+        is_compiled = any(member.compiled for member in self.members)
+        return self((padded(batch, self.elements[0]) if is_compiled else batch).to(self.device))
+
     def results(self, batch: Batch) -> list[dict[str, Any]]:
-        """For each frame, as ASE's calculators give them."""
-        given = padded(batch, self.elements[0]) if any(member.compiled for member in self.members) else batch
-        return [found | {"free_energy": found["energy"]} for found in batch.split(self(given.to(self.device)))]
+        """For each frame of a batch on the CPU, as ASE's calculators give them."""
+        return [results for results, _ in self.results_and_virials(batch)]
+
+    def results_and_virials(self, batch: Batch) -> list[tuple[dict[str, Any], np.ndarray]]:
+        prediction = self.predicted(batch)
+        virials = batch.split({"rows": prediction.pop("virials").flatten(1)})
+        frames = zip(batch.split(prediction), virials, batch.volume.tolist(), strict=True)
+        return [as_results(found, own["rows"], volume) for found, own, volume in frames]
+
+
+def as_results(found: dict[str, Any], virials: np.ndarray, volume: float) -> tuple[dict[str, Any], np.ndarray]:
+    """With what follows from `virials` [atoms, 9]. Those are returned too, in Voigt order, and need no volume."""
+    symmetric = (virials[:, [0, 4, 8, 5, 2, 1]] + virials[:, [0, 4, 8, 7, 6, 3]]) / 2
+    stresses = {"stresses": symmetric / volume} if volume else {}
+    return stresses | found | {"free_energy": found["energy"]}, symmetric

@@ -1,5 +1,6 @@
 """A trained model, for scripts and notebooks."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -54,7 +55,9 @@ class Model:
         """For each structure, the invariant features [atoms, width] from which its atoms' energies are read."""
 
         def of_batch(batch: Batch) -> list[np.ndarray]:
-            return [found["rows"] for found in batch.split({"rows": self._potential.descriptors(batch)})]
+            return [
+                found["rows"] for found in batch.split({"rows": self._potential.descriptors(batch.to(self.device))})
+            ]
 
         return self._for_each(structures, of_batch, head)
 
@@ -62,6 +65,7 @@ class Model:
         """[3 * atoms, 3 * atoms], eV/Å², at a fixed cell. It takes a backward pass for each row."""
 
         def of_batch(batch: Batch) -> list[np.ndarray]:
+            batch = batch.to(self.device)
             positions = batch.positions.requires_grad_()
             forces = self._potential(batch)["forces"].flatten()
             rows = np.empty((len(forces), len(forces)))
@@ -73,6 +77,16 @@ class Model:
 
     def calculator(self, *, compile: bool = False, head: str | None = None) -> MLIPCalculator:
         return MLIPCalculator(self, device=self.device, dtype=self.dtype, compile=compile, head=head)
+
+    def torch_sim(self, *, head: str | None = None) -> Any:
+        """A model for torch-sim, which relaxes or moves many structures at once. It needs the extra `torch-sim`."""
+        self._committee.conditions.head_index(head)
+        try:
+            from mlip.interfaces.torch_sim import TorchSimModel
+        except ImportError as error:
+            mend = 'on Python 3.12 or newer, pip install "torch-sim-atomistic>=0.6"'
+            raise UserError(f"torch-sim cannot be imported ({error}); {mend}") from error
+        return TorchSimModel(functools.partial(self.predict, head=head), self.device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """With the weights as they were read, whatever `dtype` is."""
@@ -106,7 +120,7 @@ class Model:
                 with _on_structures(indices, sizes):
                     batch = join_structures([listed[n] for n in indices], [lists[n] for n in piece])
                     batch = self._committee.prepared(batch, head_index, [states[n] for n in indices])
-                    results += compute(batch.to(self.device))
+                    results += compute(batch)
             for index in run:
                 check_finite(results[index], listed[index], f"structure {index}")
         return results if is_many else results[0]

@@ -16,14 +16,18 @@ class SkinList:
 
     def pairs(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The pairs that `neighbor_pairs` finds within the cutoff, in some order."""
+        first, second = self.listed(positions, cell, pbc)[0]
+        vectors = positions.take(second, 0) - positions.take(first, 0) + self._shifts.astype(float) @ cell
+        within = np.flatnonzero(np.einsum("ij,ij->i", vectors, vectors) < self.cutoff**2)
+        return self._edge_index.take(within, 1), self._shifts.take(within, 0)
+
+    def listed(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those pairs and some more, which stay the same until `searches` rises."""
         if not (self.searches and self._is_complete(positions, cell, pbc)):
             self._edge_index, self._shifts = neighbor_pairs(positions, cell, pbc, self.cutoff + self.skin)
             self._searched = positions.copy(), cell.copy(), pbc.copy()
             self.searches += 1
-        first, second = self._edge_index
-        vectors = positions.take(second, 0) - positions.take(first, 0) + self._shifts.astype(float) @ cell
-        within = np.flatnonzero(np.einsum("ij,ij->i", vectors, vectors) < self.cutoff**2)
-        return self._edge_index.take(within, 1), self._shifts.take(within, 0)
+        return self._edge_index, self._shifts
 
     def _is_complete(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> bool:
         """A pair's vector changes by the cell's deformation, and by what its two atoms have moved apart from that."""
@@ -35,5 +39,6 @@ class SkinList:
             deformation = np.eye(3) + np.linalg.pinv(old_cell[pbc]) @ change
             nearest_unlisted *= np.linalg.norm(deformation, -2)  # the smallest singular value
             old_positions = old_positions @ deformation
-        moved = np.linalg.norm(positions - old_positions, axis=1).max(initial=0.0)
+        moves = positions - old_positions
+        moved = np.sqrt(np.einsum("ij,ij->i", moves, moves).max(initial=0.0))
         return bool(nearest_unlisted - 2 * moved >= self.cutoff)

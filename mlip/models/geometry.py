@@ -67,15 +67,20 @@ class Geometry:
         total = first.new_zeros(self.species.shape[0], *first.shape[1:])
         return total.index_add(0, edge_index.reshape(-1), torch.cat([first, second])).to(self.dtype)
 
-    def differentiate(self, energy: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
-        """Forces [atoms, 3] and stress [frames, 6], from one backward pass to all the variables that were taken."""
+    def differentiate(self, energy: Tensor, create_graph: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Forces [atoms, 3], stress [frames, 6] and virials [atoms, 3, 3], from one backward pass to all variables.
+
+        The virials sum to the energy's derivative by a strain. An edge's goes to the neighbour, which is what makes
+        the heat flux of a model of one layer exact (Fan et al., Phys. Rev. B 92, 094301).
+        """
         batch, placed = self.batch, vars(self).get("placed", ())
         variables = [self.neighborhood.edge_vectors, *(vectors for _, vectors in self._pairs), *placed]
         gradients = iter(torch.autograd.grad(energy, variables, create_graph=create_graph, materialize_grads=True))
 
         by_edge = next(gradients)
-        forces = self._edges.to_atoms((by_edge - self._edges.flip(by_edge)).sum(1))
-        virials = self._edges.to_atoms(self._edges.edge_vectors.mT @ by_edge)
+        inward = -self._edges.flip(by_edge)
+        forces = self._edges.to_atoms((by_edge + inward).sum(1))
+        virials = self._edges.to_atoms(self._edges.edge_vectors.mT @ inward)
         for (edge_index, vectors), by_pair in zip(self._pairs, gradients, strict=False):
             half_virial = (vectors[:, :, None] * by_pair[:, None] / 2).flatten(1)
             ends = torch.cat([by_pair, half_virial], 1), torch.cat([-by_pair, half_virial], 1)
@@ -85,12 +90,13 @@ class Geometry:
         if placed:  # a strain moves the positions and the cell together
             by_position, by_cell = gradients
             forces = forces - by_position.to(forces.dtype)
-            by_strain = by_strain + batch.sum_by_frame(batch.positions[:, :, None] * by_position[:, None])
-            by_strain = by_strain + batch.cell.mT @ by_cell
+            of_frames = batch.sum_by_frame(batch.positions[:, :, None] * by_position[:, None]) + batch.cell.mT @ by_cell
+            by_strain = by_strain + of_frames
+            virials = virials + (of_frames / batch.sizes.clamp(min=1)[:, None, None])[batch.frame_of_atom]
 
         inverse_volume = torch.where(batch.volume > 0, 1 / batch.volume, 0)
         symmetric = by_strain.flatten(1)[:, constant(_VOIGT, by_strain.device)].sum(1) / 2
-        return forces, symmetric * inverse_volume[:, None]
+        return forces, symmetric * inverse_volume[:, None], virials
 
 
 def _variable(values: Tensor) -> Tensor:

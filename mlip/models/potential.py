@@ -56,6 +56,7 @@ class Potential(Layer):
         self.to(self.dtype)  # before the buffers that stay in float64
         self.compiled: CompiledPotential | None = None  # it takes the batches that are padded for it
         self.neighborhood_kind = Neighborhood
+        self.gives_virials = False  # by atom, as `Geometry.differentiate` has them
         self.side_outputs: Collection[str] = ()  # those of `spec.outputs` whose loss trains only their own readout
 
         species = torch.full((len(chemical_symbols),), len(spec.elements))
@@ -103,9 +104,10 @@ class Potential(Layer):
         with torch.enable_grad():
             geometry, outputs = self._terms(batch)
             energies = outputs["energies"] if batch.owned is None else outputs["energies"].where(batch.owned, 0)
-            forces, stress = geometry.differentiate(energies.sum(), keep_graph)
+            forces, stress, virials = geometry.differentiate(energies.sum(), keep_graph)
         outputs.pop("descriptors", None)
         outputs |= {"energy": batch.sum_by_frame(energies), "energies": energies, "forces": forces, "stress": stress}
+        outputs |= {"virials": virials} if self.gives_virials else {}
         return outputs if keep_graph else {name: values.detach() for name, values in outputs.items()}
 
     @torch.no_grad()

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Outputs = dict[str, Tensor]  # [atoms, ...] by name
 MAX_EXPONENTIALS = 100  # in the screening function
-_RESERVED = {name for name, quantity in QUANTITIES.items() if quantity.is_optional}
+_RESERVED = {name for name, quantity in QUANTITIES.items() if quantity.is_optional} | {"virials"}
 
 
 @dataclass(frozen=True)
@@ -117,22 +117,23 @@ class Repulsion(Term):
         check_radii(self.radii, "repulsion.radii")
 
     def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        numbers = geometry.batch.numbers
-        radii, weights, rates = (constant(values, numbers.device) for values in (self.radii, self.weights, self.rates))
-        radius_of_atom = radii[numbers]
-
-        def end(edge_index: Tensor) -> Tensor:
-            return (self.reach * radius_of_atom[edge_index].sum(0)).clamp(max=model.spec.cutoff)
-
-        edge_index, vectors = geometry.pairs(within=end(geometry.batch.edge_index))
+        numbers, cutoff = geometry.batch.numbers, model.spec.cutoff
+        edge_index, vectors = geometry.pairs(within=self.ends(numbers[geometry.batch.edge_index], cutoff))
         if not vectors.shape[0]:
             return {}
-        distances, charges = torch.linalg.vector_norm(vectors, dim=1), numbers[edge_index].double()
-        reduced = distances * charges.pow(self.charge_exponent).sum(0) / self.screening_length
-        screened = (weights * torch.exp(-rates * reduced[:, None])).sum(1)
-        switch = self.switch((distances / end(edge_index)).square())
-        half = self.coulomb * charges[0] * charges[1] / distances * screened * switch / 2
+        numbers = numbers[edge_index]
+        half = self.halves(numbers, torch.linalg.vector_norm(vectors, dim=1), self.ends(numbers, cutoff))
         return {"energies": geometry.to_atoms(edge_index, half, half)}
 
+    def ends(self, numbers: Tensor, cutoff: float) -> Tensor:
+        """[pairs], Å: how far it reaches between these atomic numbers, [2, pairs]."""
+        return (self.reach * constant(self.radii, numbers.device)[numbers].sum(0)).clamp(max=cutoff)
 
-DEFAULT_TERMS = Network(), References(), Repulsion()
+    def halves(self, numbers: Tensor, distances: Tensor, ends: Tensor) -> Tensor:
+        """[pairs], eV: each atom's share."""
+        weights, rates = (constant(values, numbers.device) for values in (self.weights, self.rates))
+        charges = numbers.double()
+        reduced = distances * charges.pow(self.charge_exponent).sum(0) / self.screening_length
+        screened = (weights * torch.exp(-rates * reduced[:, None])).sum(1)
+        switch = self.switch((distances / ends).square())
+        return self.coulomb * charges[0] * charges[1] / distances * screened * switch / 2

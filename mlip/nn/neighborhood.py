@@ -1,5 +1,6 @@
 """Edges laid out as [atoms, slots], so that a sum over neighbours is a matrix product and not a scatter."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,13 @@ class Neighborhood:
     def flip(self, values: Tensor) -> Tensor:
         """[rows, slots, ...]: hand each edge's value to the atom at its other end."""
         return _Flip.apply(values, self.reverse)
+
+    def read_along(self, harmonics: Tensor, features: Tensor, of_directions: Callable[[Tensor], Tensor]) -> Tensor:
+        """[rows, slots, channels]: each neighbour's `features` [atoms, components, channels], along its edge to here.
+
+        `harmonics` are [rows, slots, components]. `of_directions` makes more, for a neighbour that has no row here.
+        """
+        return self.flip(harmonics @ self.to_rows(features))
 
     def per_pair(self, values: Tensor) -> Tensor:
         """[rows, slots, channels] to the layout of a convolution's filters. Here that is the same; see paired.py."""

@@ -69,6 +69,11 @@ class Sphere(Layer):
             powers = (1 + directions @ self.axes.to(directions.dtype)) ** self.max_l
             return powers @ self.from_powers.to(directions.dtype)
 
+    def harmonics_first(self, directions: Tensor) -> Tensor:
+        """The same from [3, ...] to [components, ...]."""
+        powers = torch.addmm(directions.new_ones(()), self.axes.T, directions.flatten(1)) ** self.max_l
+        return (self.from_powers.T @ powers).unflatten(1, directions.shape[1:])
+
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         to_grid, from_grid = self.to_grid.to(a.dtype), self.from_grid.to(a.dtype)
         return (from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))).view(a.shape)

@@ -25,8 +25,9 @@ pair_coeff * * ${model} &
 MEASURE = """\
 compute virial all pressure NULL virial
 compute each all pe/atom
+include stresses
 thermo_style custom step pe c_virial[*]
-dump last all custom 1 atoms.dump id type x y z fx fy fz c_each
+dump last all custom 1 atoms.dump id type x y z fx fy fz c_each c_stresses[*]
 dump_modify last sort id format float %.17g
 run 0
 print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_virial[5]) $(c_virial[4])" file totals
@@ -39,11 +40,27 @@ def run(tmp_path, monkeypatch):
     tiny_model(tmp_path / "a model.safetensors")
     alloy().write("alloy.data", format="lammps-data", specorder=["Au", "H", "Cu"], masses=True)
 
+    Path("stresses").write_text("compute stresses all stress/atom NULL virial\n")
+
     def run(script, *words):
         Path("in.test").write_text(script)
         return main(["lammps", "in.test", "--dtype", "float64", "-screen", "none", *words])
 
     return run
+
+
+@pytest.fixture
+def without_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+
+
+@pytest.fixture(params=["pair style", "fix external"])
+def either_way(request, caplog):
+    if request.param == "fix external":
+        request.getfixturevalue("without_compiler")
+    yield
+    said = [record.getMessage() for record in caplog.get_records("call")]
+    assert any("no compiler no-such-compiler" in text for text in said) == (request.param == "fix external")
 
 
 def assert_matches_ase():
@@ -62,11 +79,13 @@ def assert_matches_ase():
         stress = 1000 * atoms.calc.get_stress(Atoms(symbols, atoms.positions, cell=atoms.cell * 10, pbc=True))
     assert np.abs(stress).min() > 1e-6
     np.testing.assert_allclose(-BAR * np.array(pressure), stress, atol=1e-9, rtol=0)
+    by_atom = columns[:, [9, 10, 11, 14, 13, 12]].sum(0) / atoms.get_volume()
+    np.testing.assert_allclose(BAR * by_atom, stress, atol=1e-9, rtol=0)
     return atoms
 
 
 @needs_lammps
-def test_energy_forces_and_stress_match_ase_in_a_triclinic_cell_with_swapped_types(run):
+def test_energy_forces_and_stress_match_ase_in_a_triclinic_cell_with_swapped_types(run, either_way):
     assert run(SCRIPT + MEASURE) == 0
     atoms = assert_matches_ase()
     assert list(atoms.symbols) == list(alloy().symbols)
@@ -75,13 +94,13 @@ def test_energy_forces_and_stress_match_ase_in_a_triclinic_cell_with_swapped_typ
 
 @needs_lammps
 @pytest.mark.parametrize("boundary", ["p p s", "s s s"])
-def test_open_boundaries(run, boundary):
+def test_open_boundaries(run, either_way, boundary):
     assert run(SCRIPT + f"change_box all boundary {boundary}\n" + MEASURE) == 0
     assert assert_matches_ase().pbc.tolist() == [side == "p" for side in boundary.split()]
 
 
 @needs_lammps
-def test_npt_in_a_loop_conserves_its_energy_and_still_matches_ase(run):
+def test_npt_in_a_loop_conserves_its_energy_and_still_matches_ase(run, either_way):
     dynamics = """\
 atom_modify sort 5 2.0
 velocity all create ${T} 1
@@ -103,7 +122,7 @@ unfix 1
 
 
 @needs_lammps
-def test_minimize_lowers_the_energy(run):
+def test_minimize_lowers_the_energy(run, either_way):
     assert run(SCRIPT + "minimize 0 0 5 20\n" + MEASURE) == 0
     atoms = assert_matches_ase()
     assert atoms.get_potential_energy() < atoms.calc.get_potential_energy(alloy()) - 1e-4
@@ -119,35 +138,48 @@ def test_minimize_lowers_the_energy(run):
         ("Au H Cu", "Au Si Cu", "has Si, which the model does not know"),
         ("${model}", "absent", "absent does not exist"),
         ("${model}", "${unset}", "unset"),
+        ("run 0", "rnu 0", "Unknown command: rnu"),
+    ],
+)
+def test_mistakes_get_exit_2(run, either_way, capsys, old, new, message):
+    assert run((SCRIPT + MEASURE).replace(old, new)) == 2
+    assert message in capsys.readouterr().err
+
+
+@needs_lammps
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
         ("pair_style mlip", "pair_style eam", "`pair_style mlip`"),
         ("read_data alloy.data", "", "after read_data or create_box"),
         ("pair_style mlip", "fix hold all setforce 0 0 0\npair_style mlip", "move it below pair_coeff"),
         ("run 0", "run_style respa 2 2\nrun 0", "use `run_style verlet`"),
-        ("pe/atom", "stress/atom NULL", "no virial by atom"),
+        ("run 0", "include blind\nrun 0", "use the real pair style"),
         ("run 0", "fix 1 all widom 1 1 1 1 300\nrun 0", "add the keyword full_energy"),
-        ("run 0", "rnu 0", "Unknown command: rnu"),
         ("run 0", "pair_style soft 2.0\ninclude coefficients\nrun 0", "would be added to the model"),
     ],
 )
-def test_mistakes_get_exit_2(run, capsys, old, new, message):
+def test_fix_external_refuses_what_it_cannot_do(run, without_compiler, capsys, old, new, message):
+    Path("blind").write_text("compute pairs all group/group all\n")
     Path("coefficients").write_text("pair_coeff * * 1.0\n")
     assert run((SCRIPT + MEASURE).replace(old, new)) == 2
     assert message in capsys.readouterr().err
 
 
 @needs_lammps
-def test_forces_that_are_not_finite_end_the_run_at_once(run, capsys):
+def test_forces_that_are_not_finite_end_the_run_at_once(run, either_way, capsys):
     overlap = "set atom 1 x 1 y 1 z 1\nset atom 2 x 1 y 1 z 1\nfix 1 all nve\nrun 100000000\nrun 100000000\n"
     assert run(SCRIPT + overlap) == 1
     assert "the forces at step 0 are not finite" in capsys.readouterr().err
 
 
-def test_several_ranks_are_refused(run, monkeypatch, capsys):
+@needs_lammps
+def test_ranks_that_lammps_does_not_see_are_refused(run, monkeypatch, capsys):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setenv("PMI_RANK", "0")
     monkeypatch.setenv("MPI_LOCALNRANKS", "2")
     assert run(SCRIPT) == 2
-    assert "one process, not 2" in capsys.readouterr().err
+    assert "started 2 processes, and LAMMPS sees 1" in capsys.readouterr().err
 
 
 def test_without_lammps_the_message_says_how_to_install_it(run, monkeypatch, capsys):
@@ -157,7 +189,7 @@ def test_without_lammps_the_message_says_how_to_install_it(run, monkeypatch, cap
 
 
 @needs_lammps
-def test_a_model_that_runs_out_of_memory_ends_the_run(run, monkeypatch, capsys):
+def test_a_model_that_runs_out_of_memory_ends_the_run(run, either_way, monkeypatch, capsys):
     def forward(*_):
         raise MemoryError
 
@@ -167,7 +199,7 @@ def test_a_model_that_runs_out_of_memory_ends_the_run(run, monkeypatch, capsys):
 
 
 @needs_lammps
-def test_the_style_takes_a_head_a_charge_and_a_spin(run, capsys):
+def test_the_style_takes_a_head_a_charge_and_a_spin(run, either_way, capsys):
     model = Path(__file__).parents[1] / "fixtures/format-3/tesseral.safetensors"  # it has electrostatics too
     script = SCRIPT.replace('"a model.safetensors"', f'"{model}"').replace("Au H Cu", "Au Cu Cu") + MEASURE
     style = "variable q equal 1\npair_style mlip spin 2 head b &\n  charge ${q}  # a cation"

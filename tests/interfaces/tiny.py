@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from ase.build import bulk
 
-from mlip.models.architectures.painn import PaiNN
 from mlip.models.backbone import ModelSpec
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential
+from mlip.registry import ARCHITECTURES
 
 
-def tiny_model(path, seed=0, cutoff=4.0, elements=(1, 8, 29, 79)):
-    spec = ModelSpec.new(PaiNN.Arguments(width=8, layers=2, cutoff=cutoff), elements)
+def tiny_model(path, seed=0, cutoff=4.0, elements=(1, 8, 29, 79), name="painn", layers=2):
+    spec = ModelSpec.new(ARCHITECTURES[name].Arguments(name, width=8, layers=layers, cutoff=cutoff), elements)
     potential, random = Potential(spec, seed=seed), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in potential.parameters():  # some start at zero

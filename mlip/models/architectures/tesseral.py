@@ -52,7 +52,7 @@ class FeatureMessages(nn.Module):
         self.vector_radial = Linear(radial_width, width, Role.INPUT)
 
     def forward(self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
-        along_edges = neighborhood.flip(harmonics @ neighborhood.to_rows(self.source(features).transpose(0, 1)))
+        along_edges = neighborhood.read_along(harmonics, self.source(features).transpose(0, 1), self.sphere.harmonics)
         expanded = neighborhood.to_atoms(harmonics.mT @ (self.radial(radial) * along_edges)).transpose(0, 1)
         # Whole vectors travel too: their part across the edge is what tells a torsion angle.
         filters = self.vector_radial(neighborhood.per_pair(radial))
@@ -80,8 +80,11 @@ class Block(nn.Module):
         self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood, damping: Tensor | None
     ) -> Tensor:
         """harmonics: [rows, slots, components]; radial: [rows, slots, radial width]; damping: [atoms, 1]."""
-        sphere = self.sphere
-        messages = self.mix(self.messages(features, harmonics, radial, neighborhood))
+        return self.updated(features, self.messages(features, harmonics, radial, neighborhood), damping)
+
+    def updated(self, features: Tensor, messages: Tensor, damping: Tensor | None) -> Tensor:
+        """The part that each atom does on its own."""
+        sphere, messages = self.sphere, self.mix(messages)
         messages = messages if damping is None else messages * damping
         features = sphere.embed(features[None], 0) if self.first else features
         features = torch.add(features, messages, alpha=self.message_scale)
@@ -167,18 +170,17 @@ class Tesseral(Backbone):
     def forward(
         self, species: Tensor, neighborhood: Neighborhood, conditions: Tensor | None = None
     ) -> dict[str, Tensor]:
-        constants = self.spec.constants
-        lengths = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True)
+        lengths, ratios = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1, keepdim=True), None
         fractions = lengths / self.spec.cutoff
         harmonics = self.sphere.harmonics(neighborhood.edge_vectors / lengths)
-        basis = constants.basis(fractions)
         if self.spec.version >= 2:
             radii = self.radii[species, None]
             ratios = lengths / (neighborhood.to_rows(radii)[:, None] + neighborhood.of_neighbors(radii))
-            basis = torch.cat([basis, constants.contacts(ratios)], -1)
-        radial = F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
+        radial = self._radial(fractions, ratios)
         features = conditioned(self.embedding(species), conditions).to(lengths.dtype)
-        damping = self._damping(radial, neighborhood) if self.spec.version >= 2 else None
+        damping = None
+        if self.spec.version >= 2:
+            damping = self.damping(neighborhood.to_atoms(self.density(radial).square().sum(1)))
         for block in self.blocks:
             features = block(features, harmonics, radial, neighborhood, damping)
         energies = self.readout(features)
@@ -186,7 +188,28 @@ class Tesseral(Backbone):
             energies = energies + self.pairs(species, ratios, radial, neighborhood)
         return {"energies": energies, "descriptors": features}
 
-    def _damping(self, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
+    def _radial(self, fractions: Tensor, ratios: Tensor | None) -> Tensor:
+        """From lengths over the cutoff, and over the sum of two radii."""
+        constants = self.spec.constants
+        basis = constants.basis(fractions)
+        if ratios is not None:
+            basis = torch.cat([basis, constants.contacts(ratios)], -1)
+        return F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
+
+    def damping(self, density: Tensor) -> Tensor:
         """[atoms, 1]: the messages to a crowded atom are scaled down by a learned density, as in MACE-MP-0b2."""
-        density = neighborhood.to_atoms(self.density(radial).square().sum(1)) / max(self.spec.mean_neighbors, 1)
-        return (1 + self.spec.constants.density_scale * density).rsqrt()
+        return (1 + self.spec.constants.density_scale * (density / max(self.spec.mean_neighbors, 1))).rsqrt()
+
+    def edge_functions(self, lengths: Tensor, scalars: Tensor, species: Tensor) -> Tensor:
+        """For tabulated.py: an edge's first message, density and pair energy, [lengths, width + 2].
+
+        `lengths` is [lengths, 1]. `scalars` [2, width] and `species` [2] are those of the atom and of its neighbour.
+        """
+        constants, ratios = self.spec.constants, lengths / self.radii[species].sum()
+        radial, messages = self._radial(lengths / self.spec.cutoff, ratios), self.get_submodule("blocks.0.messages")
+        assert isinstance(messages, ElementMessages)
+        sender, receiver = messages.source(scalars).chunk(2, -1)
+        message = messages.radial(radial) * sender[1] * (1 + constants.branch_scale * receiver[0])
+        steep = radial * torch.exp(constants.pair_steepness * (1 - ratios))
+        pair_energy = constants.pair_scale * steep @ self.pairs.weights(species[:1]).T
+        return torch.cat([message, self.density(radial).square(), pair_energy], 1)

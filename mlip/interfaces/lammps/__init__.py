@@ -1,0 +1,1 @@
+"""`pair_style mlip` in a stock LAMMPS. Start reading at script.py."""

@@ -1,0 +1,119 @@
+"""The energies, forces and virials of one rank's part of the box."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mlip.conditions import State
+from mlip.data.batch import Batch
+from mlip.errors import UserError
+from mlip.interfaces.committee import Committee
+from mlip.interfaces.lammps.ghosts import Halo, OnDomain
+from mlip.models.tabulated import FAR, Rows, Tabulated
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The owned atoms come first, and then the ghosts: images of them, and of other ranks' atoms."""
+
+    positions: np.ndarray  # [all, 3]
+    numbers: np.ndarray  # [all]; zero for an atom that the model leaves alone, which has no neighbours
+    neighbors: np.ndarray  # [owned, slots]; `all` in an unused slot
+    cell: np.ndarray
+    pbc: np.ndarray
+    total: int  # atoms on all ranks
+    exchange: Callable[[np.ndarray, bool], None]  # as in `Halo`
+
+
+class DomainModel:
+    def __init__(self, committee: Committee, elements: tuple[int, ...], rank: int, ranks: int) -> None:
+        self.committee, self.elements, self.rank, self.ranks = committee, elements, rank, ranks
+        self._on_domain: OnDomain | None = None
+        if ranks > 1:
+            if committee.files[0].spec.arguments.electrostatics:
+                raise UserError("a model with electrostatics runs on one rank only; start it without mpirun")
+            (potential,) = committee.members
+            potential.backbone = self._on_domain = OnDomain(potential.backbone)  # type: ignore[assignment]
+            # An architecture that cannot run so says it now, on all ranks, and not in the middle of an exchange.
+            nothing = Domain(
+                np.zeros((0, 3)),
+                np.zeros(0, int),
+                np.zeros((0, 1), int),
+                np.eye(3),
+                np.ones(3, bool),
+                1,
+                lambda *_: None,
+            )
+            self._by_batch(nothing, 0, State(), np.zeros((0, 4)))
+
+    def __call__(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
+        """Fills `results` [all, 4 or 13] with energy, force and perhaps virial. Returns the sum of the virials [9].
+
+        The ghosts' rows are for their owners to add up.
+        """
+        if tabulated := self.committee.tabulated(self.elements, domain.total, head, state):
+            virial = self._by_table(tabulated, domain, results)
+        else:
+            virial = self._by_batch(domain, head, state, results)
+        results[domain.numbers == 0, 0] = 0
+        return virial
+
+    def _by_table(self, tabulated: Tabulated, domain: Domain, results: np.ndarray) -> np.ndarray:
+        kinds = np.searchsorted(tabulated.elements, np.append(domain.numbers, 0)).astype(np.int32)
+        arrays = np.concatenate([domain.positions, [[FAR] * 3]]), kinds, domain.neighbors
+        rows = Rows(*(torch.from_numpy(array).to(self.committee.device) for array in arrays))
+        found = tabulated(rows, domain.total, by_atom=results.shape[1] > 4)
+        results[: len(domain.neighbors), 0] = found.energies.cpu().numpy()
+        results[:, 1:] = found.sums[:, :-1].T.cpu().numpy()
+        return found.virial.flatten().cpu().numpy()
+
+    def _by_batch(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
+        batch, atoms = self._batch(domain)
+        batch, owned = self.committee.prepared(batch, head, [state]), len(domain.neighbors)
+        if self._on_domain:
+            self._on_domain.halo = Halo(owned, len(domain.positions), atoms[owned:], domain.exchange)
+            # MPI is called from the backward pass too, and only this thread may do that.
+            with torch.autograd.set_multithreading_enabled(False):
+                found = self.committee(batch.to(self.committee.device))
+        else:
+            found = self.committee.predicted(batch)
+        parts = found["energies"][:, None], found["forces"], found["virials"].flatten(1)
+        table = torch.cat([part[: len(atoms)].double() for part in parts], 1).cpu().numpy()
+        results[atoms] = table[:, : results.shape[1]]
+        return table[:, 4:].sum(0)
+
+    def _batch(self, domain: Domain) -> tuple[Batch, np.ndarray]:
+        """And each of its atoms' index in the domain. An image of an owned atom becomes that atom and a shift."""
+        owned, count = len(domain.neighbors), len(domain.positions)
+        origins = np.stack([np.full(count, self.rank), np.arange(count)], 1).astype(float)
+        domain.exchange(origins, True)
+        is_foreign = origins[:, 0] != self.rank
+        owners = np.where(is_foreign, np.arange(count), origins[:, 1].astype(np.int64))
+        shifts = np.rint((domain.positions - domain.positions[owners]) @ np.linalg.inv(domain.cell)).astype(np.int64)
+
+        # Each pair of owned atoms is listed from both ends. Of an atom and its own image, the shift's sign decides.
+        signs = np.sign(np.sign(shifts) @ [4, 2, 1])
+        ranks = np.append(2 * owners + signs, -2)
+        first, slot = np.nonzero(ranks[domain.neighbors] > 2 * np.arange(owned)[:, None])
+        images = domain.neighbors[first, slot]
+        is_needed = np.arange(count) < owned
+        is_needed[owners[images]] = True
+        (atoms,), places = is_needed.nonzero(), is_needed.cumsum() - 1
+        batch = Batch.from_arrays(
+            numbers=np.where(domain.numbers, domain.numbers, self.elements[0])[atoms].astype(np.int64),
+            positions=domain.positions[atoms],
+            sizes=np.array([len(atoms)]),
+            cell=domain.cell[None],
+            pbc=domain.pbc[None],
+            volume=np.zeros(1),
+            weight=np.ones(1),
+            edge_index=np.stack([first, places[owners[images]]]),
+            shifts=shifts[images],
+            values={},
+            has={},
+            owned=atoms < owned if self._on_domain else None,
+        )
+        return dataclasses.replace(batch, sizes=torch.tensor([domain.total])), atoms

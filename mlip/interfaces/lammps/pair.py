@@ -1,0 +1,163 @@
+"""The Python side of pair_mlip.cpp."""
+
+import ctypes
+import enum
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mlip.conditions import State
+from mlip.errors import TrainingError, UserError, exit_status, is_explained
+from mlip.interfaces.committee import SMALLER_MODEL, Committee
+from mlip.interfaces.lammps.choice import Style, read_coefficients
+from mlip.interfaces.lammps.domain import Domain, DomainModel
+from mlip.memory import explained
+from mlip.models.file import ModelFile
+
+log = logging.getLogger(__name__)
+
+
+class _Event(enum.IntEnum):
+    SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY = range(5)
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("event", "step", "total", "owned", "all", "slots", "columns", "words")),
+        *((name, c_int64) for name in ("heat_fluxes", "centroid_stresses")),
+        ("arguments", POINTER(c_char_p)),
+        *((name, POINTER(c_double)) for name in ("positions", "box")),
+        *((name, POINTER(c_int)) for name in ("types", "periodic", "neighbors")),
+        *((name, POINTER(c_double)) for name in ("results", "virial", "cutoff")),
+    )
+
+
+class _NotFinite(TrainingError):
+    pass
+
+
+@dataclass
+class _Instance:
+    """Of the C++ class. `pair_style hybrid` may have several."""
+
+    style: Style
+    model: DomainModel | None = None
+    number_of_type: np.ndarray | None = None
+    conditions: tuple[int, State] = (0, State())
+    has_warned: bool = False
+
+
+class PairStyle:
+    """Adds the style to `lammps`, and answers its calls for as long as it is kept."""
+
+    def __init__(self, lammps: Any, library: ctypes.CDLL, open_model: Callable[[ModelFile], Committee]) -> None:
+        self.lammps, self._library, self._open_model = lammps, library, open_model
+        self.rank, self.ranks = lammps.extract_setting("world_rank"), lammps.extract_setting("world_size")
+        self._instances: dict[int, _Instance] = {}
+        self._answer = ctypes.create_string_buffer(0)
+        self._callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(_Call))(self._called)
+        library.mlip_exchange.argtypes = c_void_p, c_void_p, c_int, c_int
+        library.mlip_failure.restype = c_char_p
+        library.mlip_install(lammps.lmp, self._callback)
+
+    def failure(self) -> Exception | None:
+        """That of the first rank which failed in a call, on all ranks."""
+        text = self._library.mlip_failure().decode(errors="replace")
+        return (UserError if text[0] == "2" else TrainingError)(text[1:]) if text else None
+
+    def abort(self, error: BaseException) -> NoReturn:
+        """For a rank whose error the others cannot learn of, since they may be waiting for it."""
+        print(f"error: on rank {self.rank}: {_message(error)}", file=sys.stderr, flush=True)
+        self._library.mlip_abort(exit_status(error))
+        os._exit(exit_status(error))
+
+    def _called(self, pair: int, pointer: Any) -> int | None:
+        """An exception cannot pass through LAMMPS, so it is returned as text."""
+        call = pointer.contents
+        try:
+            self._dispatch(pair, call)
+        except Exception as error:
+            if call.event == _Event.COMPUTE and self.ranks > 1 and not isinstance(error, _NotFinite):
+                self.abort(error)
+            text = f"{exit_status(error)}{_message(error)}"
+            self._answer = ctypes.create_string_buffer(text.encode(errors="replace"))
+            return ctypes.addressof(self._answer)
+        return None
+
+    def _dispatch(self, pair: int, call: Any) -> None:
+        words = [os.fsdecode(call.arguments[index]) for index in range(call.words)]
+        if call.event == _Event.DESTROY:
+            self._instances.pop(pair, None)
+        elif call.event == _Event.SETTINGS:
+            self._instances.setdefault(pair, _Instance(Style.of(words))).style = Style.of(words)
+        elif call.event == _Event.COEFFICIENTS:
+            call.cutoff[0] = self._load(self._instances[pair], words)
+        elif call.event == _Event.INITIALISE:
+            self._initialise(self._instances[pair], call)
+        else:
+            self._compute(self._instances[pair], pair, call)
+
+    def _load(self, instance: _Instance, words: list[str]) -> float:
+        file, instance.number_of_type = read_coefficients(self.lammps, words)
+        committee, elements = self._open_model(file), tuple(sorted(set(instance.number_of_type.tolist()) - {0}))
+        committee.check_elements(elements, "pair_coeff")
+        instance.conditions = instance.style.conditions(committee)
+        instance.model = DomainModel(committee, elements, self.rank, self.ranks)
+        return committee.cutoff
+
+    def _initialise(self, instance: _Instance, call: Any) -> None:
+        if instance.model is None:
+            raise UserError("`pair_style mlip` needs a line `pair_coeff * * MODEL ELEMENT ...`")
+        committee = instance.model.committee
+        instance.conditions = instance.style.conditions(committee)
+        if call.heat_fluxes and not instance.has_warned:
+            instance.has_warned = True
+            warn_of_heat_flux(committee.files[0], is_centroid=bool(call.centroid_stresses))
+
+    def _compute(self, instance: _Instance, pair: int, call: Any) -> None:
+        def exchange(values: np.ndarray, is_forward: bool) -> None:
+            self._library.mlip_exchange(pair, values.ctypes.data, values.shape[1], is_forward)
+
+        assert instance.model and instance.number_of_type is not None
+        xx, yy, zz, yz, xz, xy = call.box[:6]
+        domain = Domain(
+            positions=_array(call.positions, call.all, 3),
+            numbers=instance.number_of_type[_array(call.types, call.all)],
+            neighbors=_array(call.neighbors, call.owned, call.slots),
+            cell=np.array([[xx, 0, 0], [xy, yy, 0], [xz, yz, zz]]),
+            pbc=np.array(call.periodic[:3], bool),
+            total=call.total,
+            exchange=exchange,
+        )
+        results = _array(call.results, call.all, call.columns)
+        with explained(lambda: f"on a structure of {call.owned:,} atoms; use more ranks, {SMALLER_MODEL}"):
+            _array(call.virial, 9)[:] = instance.model(domain, *instance.conditions, results)
+        if not np.isfinite(results.sum()):
+            raise _NotFinite(f"the forces at step {call.step} are not finite; look for atoms that overlap")
+
+
+def warn_of_heat_flux(file: ModelFile, is_centroid: bool) -> None:
+    arguments = file.spec.arguments
+    if arguments.layers > 1 or arguments.electrostatics:
+        log.warning(
+            "compute heat/flux is exact only for a model of one layer without electrostatics, such as experiment=md "
+            "gives. With this one it is wrong, and so is a thermal conductivity from it"
+        )
+    elif not is_centroid:
+        log.warning("compute heat/flux needs the whole virial of each atom; give it compute centroid/stress/atom")
+
+
+def _array(pointer: Any, *shape: int) -> np.ndarray:
+    """In LAMMPS's own memory, of which there may be none for no atoms."""
+    return np.ctypeslib.as_array(pointer, shape) if shape[0] else np.zeros(shape, pointer._type_)
+
+
+def _message(error: BaseException) -> str:
+    return str(error) if is_explained(error) else "".join(traceback.format_exception(error))

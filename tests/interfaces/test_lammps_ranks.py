@@ -1,0 +1,190 @@
+"""The pair style under a real mpirun, against ASE and against one rank."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ase import Atoms
+
+from mlip import MLIPCalculator
+from mlip.registry import ARCHITECTURES
+from tests.interfaces.test_lammps import BAR, needs_lammps
+from tests.interfaces.tiny import alloy, tiny_model
+from tests.ranks import ROOT, run
+
+pytestmark = needs_lammps
+MODELS = {name: {"name": name, "layers": 3 if name == "tesseral" else 2} for name in ARCHITECTURES.built_in}
+MODELS["tabulated"] = {"name": "tesseral", "layers": 1}
+CASE = """\
+clear
+{newton}
+units metal
+atom_modify map yes
+boundary {boundary}
+processors {grid}
+read_data {box}.data
+pair_style mlip
+pair_coeff * * {model}.safetensors Au Cu
+include measure
+dump all all custom 200 ${{out}}-{model}-{box} id x y z fx fy fz c_each c_stress[*] proc
+dump_modify all sort id format float %.17g
+run 0
+print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_virial[5]) $(c_virial[4])" &
+    file ${{out}}-{model}-{box}.totals
+"""
+MEASURE = """\
+compute virial all pressure NULL virial
+compute each all pe/atom
+compute stress all stress/atom NULL virial
+thermo_style custom step pe c_virial[*]
+"""
+MOVE = """\
+velocity all create 2000 1 loop geom
+velocity all set 15 0 0 sum yes
+fix 1 all nve
+run 200
+"""
+
+
+def boxes():
+    thin, slab = alloy()[[0, 1, 4, 6]], alloy().repeat((1, 2, 1))
+    thin.cell = [[7.6, 0, 0], [0.4, 3.9, 0], [0.3, -0.2, 2.6]]
+    slab.cell[2], slab.pbc[2] = (0, 0, 40), False
+    slab.positions[:, 2] += 3
+    return {"triclinic": alloy().repeat((2, 2, 2)), "thin": thin, "slab": slab}
+
+
+def mpirun(ranks, script, *words, cwd):
+    command = [
+        Path(sys.executable).with_name("mpirun"),
+        "-n",
+        str(ranks),
+        sys.executable,
+        "-m",
+        "mlip",
+        "lammps",
+        script,
+    ]
+    return run(
+        [*command, "--device", "cpu", "-screen", "none", *words], cwd=cwd, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lammps")
+    for name, settings in MODELS.items():
+        tiny_model(folder / f"{name}.safetensors", **settings)
+    for name, atoms in boxes().items():
+        atoms.write(folder / f"{name}.data", format="lammps-data", specorder=["Au", "Cu"], masses=True)
+    cases = []
+    for model in MODELS:
+        for box in boxes():
+            layout = {"boundary": "p p f", "grid": "1 1 *"} if box == "slab" else {"boundary": "p p p", "grid": "* * *"}
+            cases.append(
+                CASE.format(model=model, box=box, newton="newton off" if box == "thin" else "newton on", **layout)
+            )
+            cases.append(MOVE if (model, box) == ("tesseral", "triclinic") else "")
+    (folder / "in.all").write_text("".join(cases))
+    (folder / "measure").write_text(MEASURE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    @functools.cache
+    def of(ranks, dtype):
+        return mpirun(ranks, "in.all", "--dtype", dtype, "-var", "out", f"{ranks}{dtype}", cwd=folder)
+
+    def frames(ranks, model, box, dtype="float64"):
+        """[dumps, atoms, columns], and the totals."""
+        assert of(ranks, dtype).returncode == 0 and not of(ranks, dtype).stderr, of(ranks, dtype).stderr
+        path = folder / f"{ranks}{dtype}-{model}-{box}"
+        rows = [line.split() for line in path.read_text().splitlines()]
+        table = np.array([row for row in rows if len(row) == 15], float)
+        return table.reshape(-1, len(boxes()[box]), 15), np.loadtxt(f"{path}.totals")
+
+    return frames
+
+
+def assert_matches_ase(folder, model, box, dumps, totals, tolerance):
+    structure, columns = boxes()[box], dumps[0]
+    atoms = Atoms(structure.numbers, columns[:, 1:4], cell=structure.cell, pbc=structure.pbc)
+    atoms.calc = MLIPCalculator(folder / f"{model}.safetensors", device="cpu", dtype="float64")
+    assert np.abs(atoms.get_forces()).max() > 0.01
+    found = {
+        "energy": totals[0],
+        "forces": columns[:, 4:7],
+        "energies": columns[:, 7],
+        "stress": -BAR * totals[1:],
+        "stresses": BAR * columns[:, [8, 9, 10, 13, 12, 11]] / atoms.get_volume(),
+    }
+    for name, values in found.items():
+        np.testing.assert_allclose(values, atoms.calc.results[name], atol=tolerance, rtol=0, err_msg=name)
+    np.testing.assert_allclose(found["stresses"].sum(0), found["stress"], atol=tolerance, rtol=0)
+
+
+RANKS = [1, 2, pytest.param(4, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("box", boxes())
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("ranks", RANKS)
+def test_it_gives_what_ase_gives(ranks, model, box, results, folder):
+    dumps, totals = results(ranks, model, box)
+    assert_matches_ase(folder, model, box, dumps, totals, 1e-9)
+    owners = len(set(dumps[0, :, -1]))
+    assert owners == {"triclinic": ranks, "slab": 1}.get(box, owners)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("box", boxes())
+def test_so_do_the_tables_in_float32(box, results, folder):
+    assert_matches_ase(folder, "tabulated", box, *results(2, "tabulated", box, "float32"), 5e-5)
+
+
+@pytest.mark.parametrize("ranks", RANKS[1:])
+def test_a_run_in_which_atoms_change_ranks_agrees_with_one_rank(ranks, results):
+    (first, *_, last), alone = results(ranks, "tesseral", "triclinic")[0], results(1, "tesseral", "triclinic")[0]
+    assert (first[:, -1] != last[:, -1]).sum() > 5
+    np.testing.assert_allclose(last[:, 4:8], alone[-1][:, 4:8], atol=1e-8, rtol=0)
+
+
+START = "units metal\nboundary p p f\nprocessors 1 1 *\nread_data slab.data\npair_style mlip\n"
+MODEL = "pair_coeff * * painn.safetensors Au Cu\n"
+LONG_RANGE = ROOT / "tests/fixtures/format-3/schnet.safetensors"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("commands", "status", "message"),
+    [
+        (MODEL + "set atom 1*2 x 1 y 1 z 1\nfix 1 all nve\nrun 1000000", 1, "the forces at step 0 are not finite"),
+        (f"pair_style mlip head a\npair_coeff * * {LONG_RANGE} Au Cu", 2, "electrostatics runs on one rank only"),
+        (MODEL + "rnu 0", 2, "Unknown command"),
+        (MODEL + "neigh_modify one 5 page 100\nrun 0", 2, "Neighbor list overflow"),  # on the rank that has atoms
+    ],
+)
+def test_a_mistake_on_one_rank_ends_all_with_one_message(commands, status, message, folder, tmp_path):
+    (tmp_path / "in.bad").write_text(START + commands + "\n")
+    result = mpirun(2, tmp_path / "in.bad", cwd=folder)
+    assert (result.returncode, result.stderr.count(message), result.stderr.count("error: ")) == (status, 1, 1), (
+        result.stderr
+    )
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_the_style_is_built_once_for_all_ranks(folder, tmp_path, monkeypatch):
+    (compiler := tmp_path / "compiler").write_text(f'#!/bin/sh\necho >> {tmp_path}/calls\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    (tmp_path / "in.one").write_text(START + MODEL + "run 0\n")
+    assert [mpirun(2, tmp_path / "in.one", cwd=folder).returncode for _ in range(2)] == [0, 0]
+    assert (tmp_path / "calls").read_text() == "\n"
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = mpirun(2, tmp_path / "in.one", cwd=folder)
+    assert result.returncode == 2 and result.stderr.count("several ranks need the real pair style") == 1
