@@ -28,7 +28,7 @@ from mlip.parallel.world import World
 
 def stability(model: ModelFile, calculator: MLIPCalculator) -> None:
     config, committee = build_section("data", recorded_settings(model)), calculator.committee
-    sets = own_frames(model, config, committee.cutoff)
+    sets = own_frames(model, config, committee.cutoff, committee.conditions)
     origin, start = next(starting_frames(calculator, score_sets(committee, sets, World(device=committee.device), 1000)))
     step = timestep(start) / units.fs
     print(f"From {origin}, {start.get_chemical_formula()}, in steps of {step:g} fs")

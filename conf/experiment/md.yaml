@@ -4,5 +4,3 @@ model:
   width: 16
   layers: 1
   max_l: 3
-trainer:
-  max_epochs: 60

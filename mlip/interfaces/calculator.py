@@ -12,10 +12,10 @@ from mlip.data.neighbors import periodic_volume
 from mlip.guest import ordinary_torch
 from mlip.interfaces.committee import SMALLER_MODEL, Committee, as_results
 from mlip.interfaces.finite import check_finite
-from mlip.interfaces.images import Images
-from mlip.interfaces.skin import SkinList
+from mlip.interfaces.skin import SKIN, SkinList
+from mlip.interfaces.tabulated.images import Images
+from mlip.interfaces.tabulated.kernel import Tabulated
 from mlip.memory import explained
-from mlip.models.tabulated import Tabulated
 
 
 class MLIPCalculator(Calculator):
@@ -52,6 +52,8 @@ class MLIPCalculator(Calculator):
         self.implemented_properties = [*self.implemented_properties, *outputs, *dipole]
         self._state: State | None = None
         self._neighbors = SkinList(self.committee.cutoff)
+        # For the tables, a pair beyond the cutoff costs so little that a thicker skin pays.
+        self._thick_list = SkinList(self.committee.cutoff, 2 * SKIN)
         self._images: tuple[int, Images] | None = None  # and the search that they are from
         self.virials = np.zeros((0, 6))  # eV: `stresses` times the volume, also where there is none
         if compile:
@@ -84,12 +86,11 @@ class MLIPCalculator(Calculator):
         self.results = results
 
     def _by_table(self, tabulated: Tabulated, atoms: Atoms) -> tuple[dict[str, Any], np.ndarray]:
-        pairs = self._neighbors.listed(atoms.positions, atoms.cell.array, atoms.pbc)
-        if not self._images or self._images[0] != self._neighbors.searches:
-            self._images = self._neighbors.searches, Images(len(atoms), *pairs, self.committee.device)
-        images, volume = self._images[1], periodic_volume(atoms.cell.array, atoms.pbc)
-        outcome = tabulated(images.rows(atoms, tabulated.elements), len(atoms), by_atom=True)
-        energies, sums = outcome.energies.cpu().numpy(), images.folded(outcome.sums)
-        found = {"energy": float(energies.sum()), "energies": energies, "forces": sums[:, :3].copy()}
-        results, virials = as_results(found, sums[:, 3:], volume)
+        pairs = self._thick_list.listed(atoms.positions, atoms.cell.array, atoms.pbc)
+        if not self._images or self._images[0] != self._thick_list.searches:
+            self._images = self._thick_list.searches, Images(len(atoms), *pairs)
+        table, volume = np.zeros((len(atoms), 13)), periodic_volume(atoms.cell.array, atoms.pbc)
+        tabulated(self._images[1].rows(atoms, tabulated.elements), len(atoms), table)
+        found = {"energy": float(table[:, 0].sum()), "energies": table[:, 0].copy(), "forces": table[:, 1:4].copy()}
+        results, virials = as_results(found, table[:, 4:], volume)
         return results | ({"stress": results["stresses"].sum(0)} if volume else {}), virials

@@ -1,7 +1,6 @@
 """One or more models used as one: their mean, and how far they disagree."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,10 +15,11 @@ from mlip.data.padding import padded
 from mlip.data.readers.labels import read_state
 from mlip.errors import UserError
 from mlip.interfaces.pieces import atoms_in_piece, in_pieces
+from mlip.interfaces.tabulated.kernel import Tabulated, load_kernel
+from mlip.interfaces.tabulated.tables import MOST_ELEMENTS, can_tabulate
 from mlip.models.file import ModelFile, read_model
 from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
-from mlip.models.tabulated import MOST_ELEMENTS, Tabulated, can_tabulate
 from mlip.parallel.devices import choose_device
 from mlip.text import symbols
 
@@ -63,24 +63,27 @@ class Committee:
         self.conditions = shared_conditions(self.files)
         self.extras = max((file.spec.extras for file in self.files), key=len)
         self._has_warned = False
-        self._is_tabulated = len(self.files) == 1 and self.precision == "float32" and can_tabulate(self.files[0])
-        self._tables = functools.lru_cache(maxsize=4)(functools.partial(Tabulated, self.files[0], device=self.device))
+        is_plain = (len(self.files), self.precision, self.device.type) == (1, "float32", "cpu")
+        self._can_tabulate = is_plain and can_tabulate(self.files[0].spec)
+        self._tables: dict[tuple[Any, ...], Tabulated] = {}
         for member in self.members:
             member.gives_virials = True
 
     def compile(self) -> None:
-        """Unless the model has tables, which are faster."""
-        for member in self.members if not (self._is_tabulated and len(self.elements) <= MOST_ELEMENTS) else ():
-            member.try_compiling()
+        """Unless the model runs from tables, which are faster."""
+        if not (self._can_tabulate and len(self.elements) <= MOST_ELEMENTS and load_kernel(self.files[0])):
+            for member in self.members:
+                member.try_compiling()
 
     def tabulated(self, elements: Sequence[int], atoms: int, head: int, state: State) -> Tabulated | None:
         """The model's fast form for a structure of these `elements`, in rising order, if it has one."""
-        if len(self.elements) <= MOST_ELEMENTS:
-            elements = self.elements
-        elif atoms < WORTH_A_TABLE:
+        elements, least = (self.elements, 2) if len(self.elements) <= MOST_ELEMENTS else (elements, WORTH_A_TABLE)
+        if not self._can_tabulate or atoms < least or len(elements) > MOST_ELEMENTS:
             return None
-        is_fit = self._is_tabulated and atoms > 1 and len(elements) <= MOST_ELEMENTS
-        return self._tables(tuple(elements), head, state) if is_fit else None
+        key = tuple(elements), head, state
+        if key not in self._tables and (kernel := load_kernel(self.files[0])):
+            self._tables = dict(list(self._tables.items())[-3:]) | {key: Tabulated(self.files[0], kernel, *key)}
+        return self._tables.get(key)
 
     def own_heads(self, member: int) -> tuple[int, ...]:
         """A member's index for each of the committee's heads."""

@@ -9,6 +9,7 @@ import functools
 import numpy as np
 import torch
 from scipy.integrate import lebedev_rule
+from scipy.linalg import qr
 from scipy.special import sph_harm_y
 from torch import Tensor, nn
 
@@ -47,6 +48,15 @@ def _constants(max_l: int) -> dict[str, np.ndarray]:
     }
 
 
+@functools.cache
+def fewest_axes(max_l: int) -> tuple[np.ndarray, np.ndarray]:
+    """As many axes p as harmonics, [components, 3], and the matrix from their powers (1 + p·u)^l to the harmonics."""
+    grid = lebedev_rule(23)[0]
+    powers, harmonics = (1 + grid.T @ grid) ** max_l, _real_harmonics(grid, max_l)
+    chosen = qr(harmonics.T, pivoting=True)[2][: harmonics.shape[1]]  # far apart, so that little is lost to rounding
+    return grid.T[chosen], np.linalg.lstsq(powers[:, chosen], harmonics, rcond=None)[0].T
+
+
 class Sphere(Layer):
     """The operations that have no weights. Its constants are cast where they are used, for bf16."""
 
@@ -68,11 +78,6 @@ class Sphere(Layer):
         with torch.autocast(directions.device.type, enabled=False):
             powers = (1 + directions @ self.axes.to(directions.dtype)) ** self.max_l
             return powers @ self.from_powers.to(directions.dtype)
-
-    def harmonics_first(self, directions: Tensor) -> Tensor:
-        """The same from [3, ...] to [components, ...]."""
-        powers = torch.addmm(directions.new_ones(()), self.axes.T, directions.flatten(1)) ** self.max_l
-        return (self.from_powers.T @ powers).unflatten(1, directions.shape[1:])
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         to_grid, from_grid = self.to_grid.to(a.dtype), self.from_grid.to(a.dtype)

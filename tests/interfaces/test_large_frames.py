@@ -1,5 +1,7 @@
 """Tables and pieces change no result."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from ase import Atoms
 
 import mlip
 from mlip.interfaces import pieces
-from mlip.models import tabulated
+from mlip.interfaces.tabulated import kernel
 from mlip.models.potential import Potential
 from mlip.registry import ARCHITECTURES
 from tests.interfaces.tiny import alloy, tiny_model
@@ -42,7 +44,8 @@ def model(conditioned_data, tmp_path_factory):
 
 @pytest.mark.parametrize(("head", "charge"), [("a", 0), ("b", 1)])
 def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, charge, model, monkeypatch):
-    monkeypatch.setitem(tabulated.SLOTS_IN_PIECE, "cpu", 700)
+    monkeypatch.setattr(kernel, "ATOMS_FOR_A_THREAD", 10)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     exact, calculator = mlip.load(model, "cpu", "float64"), mlip.MLIPCalculator(model, device="cpu", head=head)
     for atoms in structures():
         atoms.info["charge"] = charge
@@ -54,6 +57,29 @@ def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, c
             assert_same(calculator.results, expected, 1e-4)
             atoms.rattle(0.05, seed=step)
             atoms.set_cell(atoms.cell * 1.004, scale_atoms=True)
+
+
+@pytest.mark.parametrize(("max_l", "width"), [(1, 3), (2, 20)])
+def test_so_they_do_for_other_sizes(max_l, width, small_data, tmp_path):
+    settings = [f"model.max_l={max_l}", f"model.width={width}", "model.base_width=8", "optimizer.lr=0.05"]
+    assert train(small_data, tmp_path, "experiment=md", *settings, "trainer.max_steps=20") == 0
+    calculator = mlip.MLIPCalculator(tmp_path, device="cpu")
+    for atoms in structures():
+        calculator.calculate(atoms)
+        assert_same(calculator.results, mlip.load(tmp_path, "cpu", "float64").predict(atoms), 1e-4)
+    assert calculator.committee._tables
+    with pytest.raises(mlip.UserError, match="atoms 0 and 1 coincide"):
+        calculator.calculate(Atoms("Cu2"))
+
+
+def test_without_a_compiler_the_network_itself_runs(model, monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(kernel, "_kernel", functools.cache(kernel._kernel.__wrapped__))
+    calculator = mlip.MLIPCalculator(model, device="cpu", head="a")
+    for atoms in structures():
+        calculator.calculate(atoms)
+        assert_same(calculator.results, mlip.load(model, "cpu").predict(atoms, head="a"), 1e-5)
+    assert caplog.text.count("slower than it could, because there is no compiler") == 1
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES.built_in)

@@ -12,7 +12,7 @@ from mlip.data.batch import Batch
 from mlip.errors import UserError
 from mlip.interfaces.committee import Committee
 from mlip.interfaces.lammps.ghosts import Halo, OnDomain
-from mlip.models.tabulated import FAR, Rows, Tabulated
+from mlip.interfaces.tabulated.kernel import Rows
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,13 @@ class DomainModel:
         The ghosts' rows are for their owners to add up.
         """
         if tabulated := self.committee.tabulated(self.elements, domain.total, head, state):
-            virial = self._by_table(tabulated, domain, results)
+            kinds = np.searchsorted(tabulated.elements, domain.numbers).astype(np.int32)
+            rows = Rows(domain.positions, kinds, np.arange(len(kinds), dtype=np.int32), domain.neighbors)
+            virial = tabulated(rows, domain.total, results)
         else:
             virial = self._by_batch(domain, head, state, results)
         results[domain.numbers == 0, 0] = 0
         return virial
-
-    def _by_table(self, tabulated: Tabulated, domain: Domain, results: np.ndarray) -> np.ndarray:
-        kinds = np.searchsorted(tabulated.elements, np.append(domain.numbers, 0)).astype(np.int32)
-        arrays = np.concatenate([domain.positions, [[FAR] * 3]]), kinds, domain.neighbors
-        rows = Rows(*(torch.from_numpy(array).to(self.committee.device) for array in arrays))
-        found = tabulated(rows, domain.total, by_atom=results.shape[1] > 4)
-        results[: len(domain.neighbors), 0] = found.energies.cpu().numpy()
-        results[:, 1:] = found.sums[:, :-1].T.cpu().numpy()
-        return found.virial.flatten().cpu().numpy()
 
     def _by_batch(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
         batch, atoms = self._batch(domain)

@@ -19,8 +19,9 @@ import torch
 
 from mlip.errors import UserError
 from mlip.interfaces.committee import Committee
+from mlip.interfaces.compiler import CannotBuild
 from mlip.interfaces.lammps import external
-from mlip.interfaces.lammps.build import CannotBuild, load_pair_style, mpich_files
+from mlip.interfaces.lammps.build import load_pair_style, mpich_files
 from mlip.interfaces.lammps.commands import execute, execute_text, read_script, with_includes
 from mlip.interfaces.lammps.pair import PairStyle
 from mlip.models.file import ModelFile
