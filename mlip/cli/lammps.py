@@ -3,13 +3,15 @@
 import argparse
 import os
 import signal
-import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from mlip.allocator import keep_freed_memory
-from mlip.errors import TrainingError, UserError, exit_status
+from mlip.errors import UserError
 from mlip.parallel.launcher import detect_launch
+
+PATIENCE = 10  # seconds
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -34,9 +36,9 @@ def main(arguments: Sequence[str]) -> None:
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         run_script(options.script, switches, launch, options.device, options.dtype, options.compile)
-    except (UserError, TrainingError) as error:
-        if launch.rank:  # rank 0 says it for all
-            sys.exit(exit_status(error))
+    except UserError:
+        if launch.rank:  # if rank 0 has the same error, it says it for all, and the launcher ends the others
+            time.sleep(PATIENCE)
         raise
     finally:
         signal.signal(signal.SIGINT, previous)

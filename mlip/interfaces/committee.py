@@ -143,7 +143,8 @@ class Committee:
         return self._at_once(batch)
 
     def _at_once(self, batch: Batch) -> Prediction:
-        is_compiled = any(member.compiled for member in self.members)
+        # A compiled graph takes only padded batches, and would count the energy of all atoms in a piece.
+        is_compiled = batch.owned is None and any(member.compiled for member in self.members)
         return self((padded(batch, self.elements[0]) if is_compiled else batch).to(self.device))
 
     def results(self, batch: Batch) -> list[dict[str, Any]]:

@@ -178,6 +178,16 @@ def test_a_mistake_on_one_rank_ends_all_with_one_message(commands, status, messa
 
 
 @pytest.mark.slow
+def test_so_does_a_rank_that_fails_before_the_script_begins(folder, tmp_path):
+    (folder / "in.here").write_text(START + MODEL + "run 0\n")
+    each = [sys.executable, "-m", "mlip", "lammps", "in.here", "-screen", "none"]
+    first, second = (["-n", "1", "-wdir", place, *each] for place in (folder, tmp_path))
+    command = [Path(sys.executable).with_name("mpirun"), *first, ":", *second]
+    result = run(command, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert result.returncode and result.stderr.count("cannot read the LAMMPS script in.here") == 1
+
+
+@pytest.mark.slow
 def test_the_style_is_built_once_for_all_ranks(folder, tmp_path, monkeypatch):
     (compiler := tmp_path / "compiler").write_text(f'#!/bin/sh\necho >> {tmp_path}/calls\nexec c++ "$@"\n')
     compiler.chmod(0o755)
@@ -187,4 +197,4 @@ def test_the_style_is_built_once_for_all_ranks(folder, tmp_path, monkeypatch):
     assert (tmp_path / "calls").read_text() == "\n"
     monkeypatch.setenv("CXX", "no-such-compiler")
     result = mpirun(2, tmp_path / "in.one", cwd=folder)
-    assert result.returncode == 2 and result.stderr.count("several ranks need the real pair style") == 1
+    assert result.returncode and result.stderr.count("several ranks need the real pair style") == 1

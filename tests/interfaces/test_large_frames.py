@@ -94,6 +94,7 @@ def test_a_frame_beyond_the_memory_is_cut_into_pieces(name, tmp_path, monkeypatc
     monkeypatch.setattr(
         Potential, "forward", lambda self, batch: sizes.append(len(batch.numbers)) or forward(self, batch)
     )
+    model._committee.members[0].compiled = pytest.fail  # it would count the halo's energy
     assert_same(model.predict(atoms), whole, 1e-11)
     assert len(sizes) > 3 and max(sizes) < 0.6 * len(atoms)
     np.testing.assert_allclose(whole["stresses"].sum(0), whole["stress"], atol=1e-14)

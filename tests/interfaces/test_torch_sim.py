@@ -50,7 +50,7 @@ def test_a_batched_relaxation_ends_where_ase_does_one_by_one(model):
         model.torch_sim(),
         optimizer=ts.Optimizer.fire,
         convergence_fn=ts.generate_force_convergence_fn(1e-3, include_cell_forces=True),
-        init_kwargs={"cell_filter": ts.CellFilter.frechet},
+        cell_filter=ts.CellFilter.frechet,
     )
     for atoms in frames:
         atoms.calc = model.calculator()

@@ -6,6 +6,7 @@
 The style is a real one (pair.py) if that can be built. Otherwise `fix external` stands in for it (external.py).
 """
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 
-from mlip.errors import UserError
+from mlip.errors import TrainingError, UserError, exit_status
 from mlip.interfaces.committee import Committee
 from mlip.interfaces.compiler import CannotBuild
 from mlip.interfaces.lammps import external
@@ -36,10 +37,10 @@ _DEFINES_A_FIX = re.compile(rf"^[ \t]*fix[ \t]+{external.FIX}[ \t]", re.MULTILIN
 
 
 def run_script(script: Path, switches: Sequence[str], launch: Launch, device: str, dtype: str, compile: bool) -> None:
-    """`switches` are LAMMPS's own, such as `-var T 300`. On several ranks, all raise the same error."""
+    """`switches` are LAMMPS's own, such as `-var T 300`."""
     lammps = open_lammps(switches)
     ranks = lammps.extract_setting("universe_size")
-    try:
+    with contextlib.closing(lammps) if ranks == 1 else contextlib.nullcontext():
         if ranks != launch.size > 1:
             raise UserError(
                 f"{launch.launcher} started {launch.size} processes, and LAMMPS sees {ranks}; "
@@ -58,23 +59,25 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             external.run_script(lammps, script, text, device=device, dtype=dtype, compile=compile)
         else:
             style = PairStyle(lammps, library, lambda file: _committee(file, launch, device, dtype, compile))
-            _run(style, script, text)
-    finally:
-        (lammps.finalize if ranks > 1 else lammps.close)()
+            _run(style, script, text, ranks)
 
 
-def _run(style: PairStyle, script: Path, text: str) -> None:
+def _run(style: PairStyle, script: Path, text: str, ranks: int) -> None:
+    """All ranks leave together, and only the first one raises."""
+    failure = None
     try:
         if _CLEAR.search(text):
             execute_text(style.lammps, _CLEAR.sub("clear\nmlip_add_style", text), script)
         else:
             execute(style.lammps, script, script)
-    except Exception as error:
-        if type(error.__cause__).__name__ == "MPIAbortException" and style.lammps.extract_setting("universe_size") > 1:
+    except (UserError, TrainingError) as error:
+        if ranks > 1 and type(error.__cause__).__name__ == "MPIAbortException":  # LAMMPS's name for one rank's own
             style.abort(error)
-        if failure := style.failure():
-            raise type(failure)(f"{script}: {failure}") from None
-        raise
+        failure = type(own)(f"{script}: {own}") if (own := style.failure()) else error
+    if ranks > 1:
+        style.lammps.finalize()
+    if failure:
+        raise SystemExit(exit_status(failure)) if style.rank else failure
 
 
 def _committee(file: ModelFile, launch: Launch, device: str, dtype: str, compile: bool) -> Committee:

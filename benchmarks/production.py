@@ -1,0 +1,94 @@
+"""A silicon model in long and large dynamics, on one thread a process. The figures are in docs/simulation.md.
+
+python -m benchmarks.production ranks MODEL     8,000 atoms in LAMMPS, on one rank and on two. Needs two idle cores
+python -m benchmarks.production million MODEL   the time and memory of 10,000 atoms and of a million, in ASE
+python -m benchmarks.production heat MODEL      216 atoms in LAMMPS: 100 ps at 1,000 K, and then 20 ps of NVE
+"""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.silicon_speed import SILICON, speed
+from mlip import MLIPCalculator, keep_freed_memory
+
+CRYSTAL = """\
+units metal
+lattice diamond {constant}
+region box block 0 {cells} 0 {cells} 0 {cells}
+create_box 1 box
+create_atoms 1 box
+mass 1 28.085
+pair_style mlip
+pair_coeff * * "{model}" Si
+timestep 0.001
+velocity all create 2000 1 loop geom
+fix move all nve
+"""
+TIMED = """\
+displace_atoms all random 0.1 0.1 0.1 1 units box
+run 2
+run {steps}
+"""
+HEATED = """\
+compute bonds all coord/atom cutoff 3.0
+compute counts all reduce min c_bonds
+compute moved all displace/atom
+compute farthest all reduce max c_moved[4]
+fix bath all langevin 1000 1000 1.0 1 zero yes
+thermo_style custom step temp c_counts c_farthest etotal
+thermo 100
+run 100000
+unfix bath
+run 20000
+"""
+
+
+def lammps(model: Path, cells: int, commands: str, ranks: int = 1) -> str:
+    """The log."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "in").write_text(CRYSTAL.format(constant=SILICON, cells=cells, model=model) + commands)
+        command = ["mpirun", "-n", str(ranks), sys.executable, "-m", "mlip", "lammps", "in", "--device", "cpu"]
+        subprocess.run([*command, "-screen", "none"], cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+        return Path(folder, "log.lammps").read_text()
+
+
+def ranks(model: Path) -> None:
+    def step(count: int, steps: int) -> float:
+        log = lammps(model, 10, TIMED.format(steps=steps), count)
+        return float(re.findall(r"Loop time of (\S+)", log)[-1]) / steps
+
+    steps = max(4, round(3 / step(1, 2)))
+    turns = [(step(1, steps), step(2, steps)) for _ in range(3)]
+    one, two = (1e6 * statistics.median(times) / 8000 for times in zip(*turns, strict=True))
+    ratios = ", ".join(f"{first / second:.2f}" for first, second in turns)
+    print(f"µs an atom: {one:.1f} on one rank and {two:.1f} on two. Speed-up in each turn: {ratios}")
+
+
+def million(model: Path) -> None:
+    keep_freed_memory()
+    small = speed(MLIPCalculator(model, device="cpu"), (10, 5, 25), 50)
+    start = time.perf_counter()
+    large = speed(MLIPCalculator(model, device="cpu"), (50, 50, 50), 3)
+    print(f"An atom takes {large / small / 100:.2f} times as long. In all: {time.perf_counter() - start:.0f} s")
+
+
+def heat(model: Path) -> None:
+    tables = re.findall(r"Step .*\n((?:[ \d.e+-]+\n)+)", lammps(model, 3, HEATED))
+    heated, free = (np.loadtxt(table.splitlines()) for table in tables)
+    print(
+        f"Mean temperature {heated[:, 1].mean():.0f} K. Fewest neighbours within 3 Å: {heated[:, 2].min():.0f}. "
+        f"Farthest from its site: {heated[:, 3].max():.2f} Å"
+    )
+    print(f"Drift in NVE: {np.polyfit(free[:, 0] / 1000, 1000 * free[:, 4] / 216, 1)[0]:.2g} meV/atom/ps")
+
+
+if __name__ == "__main__":
+    {"ranks": ranks, "million": million, "heat": heat}[sys.argv[1]](Path(sys.argv[2]).resolve())
