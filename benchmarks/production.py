@@ -66,7 +66,7 @@ def ranks(model: Path) -> None:
         return float(re.findall(r"Loop time of (\S+)", log)[-1]) / steps
 
     steps = max(4, round(3 / step(1, 2)))
-    turns = [(step(1, steps), step(2, steps)) for _ in range(3)]
+    turns = [(step(1, steps), step(2, steps)) for _ in range(5)]
     one, two = (1e6 * statistics.median(times) / 8000 for times in zip(*turns, strict=True))
     ratios = ", ".join(f"{first / second:.2f}" for first, second in turns)
     print(f"µs an atom: {one:.1f} on one rank and {two:.1f} on two. Speed-up in each turn: {ratios}")

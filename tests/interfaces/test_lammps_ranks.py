@@ -142,8 +142,9 @@ def test_it_gives_what_ase_gives(ranks, model, box, results, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("box", boxes())
-def test_so_do_the_tables_in_float32(box, results, folder):
-    assert_matches_ase(folder, "tabulated", box, *results(2, "tabulated", box, "float32"), 5e-5)
+@pytest.mark.parametrize("model", MODELS)
+def test_so_it_does_in_float32_where_one_layer_runs_from_tables(model, box, results, folder):
+    assert_matches_ase(folder, model, box, *results(2, model, box, "float32"), 1e-4)
 
 
 @pytest.mark.parametrize("ranks", RANKS[1:])

@@ -36,7 +36,7 @@ def plot(results: Results, title: str, path: Path) -> None:
         axes.semilogx(*point, "o", color=color)
         axes.annotate(ENTRANTS[name].label, point, (0, 7), textcoords="offset points", ha="center", color=color)
     times, errors = zip(*points.values(), strict=True)
-    axes.set(title=f"{title}, {size:,} atoms, one thread", xlim=(min(times) / 2, max(times) * 2))
+    axes.set(title=f"{title}, {size:,} atoms, one thread", xlim=(min(times) / 3, max(times) * 2))
     axes.set(xlabel="time of a step (µs an atom)", ylabel="test force MAE (meV/Å)", ylim=(0, 1.2 * max(errors)))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")

@@ -41,7 +41,7 @@ def _command(lammps: Any) -> list[str]:
     sizes = {(4, 4): "SMALLSMALL", (8, 4): "SMALLBIG", (8, 8): "BIGBIG"}
     size = sizes[lammps.extract_setting("bigint"), lammps.extract_setting("tagint")]
     unresolved = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-    flags = ["-O2", f"-DLAMMPS_{size}", *unresolved]
+    flags = ["-O2", "-fno-strict-aliasing", f"-DLAMMPS_{size}", *unresolved]
     return [*compiler(usual), *flags, *(f"-I{folder}" for folder in folders)]
 
 

@@ -29,10 +29,11 @@ class Halo:
     def passed(self, values: Tensor, is_forward: bool) -> Tensor:
         sources, targets = (slice(self.owned), self.ghosts)[:: 1 if is_forward else -1]
         columns = values.shape[1:].numel()
-        table = np.zeros((self.all, columns))
-        table[sources] = values.detach().reshape(len(values), columns).cpu().numpy()
+        given = values.detach().cpu().numpy()
+        table = np.zeros((self.all, columns + columns % 2), given.dtype)  # floats travel in pairs
+        table[sources, :columns] = given.reshape(len(values), columns)
         self.exchange(table, is_forward)
-        found = torch.from_numpy(table[targets]).to(values)
+        found = torch.from_numpy(np.ascontiguousarray(table[targets, :columns])).to(values.device)
         return found.view(len(found), *values.shape[1:])
 
 

@@ -63,7 +63,7 @@ class PairStyle:
         self._instances: dict[int, _Instance] = {}
         self._answer = ctypes.create_string_buffer(0)
         self._callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(_Call))(self._called)
-        library.mlip_exchange.argtypes = c_void_p, c_void_p, c_int, c_int
+        library.mlip_exchange.argtypes = c_void_p, c_void_p, c_int, c_int, c_int
         library.mlip_failure.restype = c_char_p
         library.mlip_install(lammps.lmp, self._callback)
 
@@ -123,7 +123,8 @@ class PairStyle:
 
     def _compute(self, instance: _Instance, pair: int, call: Any) -> None:
         def exchange(values: np.ndarray, is_forward: bool) -> None:
-            self._library.mlip_exchange(pair, values.ctypes.data, values.shape[1], is_forward)
+            doubles = values.shape[1] * values.itemsize // 8
+            self._library.mlip_exchange(pair, values.ctypes.data, doubles, is_forward, values.dtype == np.float32)
 
         assert instance.model and instance.number_of_type is not None
         xx, yy, zz, yz, xz, xy = call.box[:6]

@@ -26,7 +26,7 @@ using namespace LAMMPS_NS;
 namespace {
 
 enum Event { SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY };
-constexpr int COLUMNS_AT_ONCE = 64;    // of an exchange with the ghosts
+constexpr int COLUMNS_AT_ONCE = 256;    // of an exchange with the ghosts
 
 struct Call {    // as in pair.py
   int64_t event, step, total, owned, all, slots, columns, words, heat_fluxes, centroid_stresses;
@@ -126,8 +126,10 @@ class PairMLIP : public Pair {
   }
 
   // `values` is [all, columns]. Forward, each ghost gets its owner's row; backward, each owner adds its ghosts'.
-  void exchange(double *values, int columns, bool is_forward)
+  // LAMMPS sends doubles, so floats travel two to a column.
+  void exchange(double *values, int columns, bool is_forward, bool are_floats = false)
   {
+    in_floats = are_floats;
     stride = columns;
     for (int first = 0; first < columns; first += COLUMNS_AT_ONCE) {
       exchanged = values + first;
@@ -156,16 +158,22 @@ class PairMLIP : public Pair {
   void unpack_reverse_comm(int count, int *atoms, double *buffer) override
   {
     for (int n = 0; n < count; n++)
-      for (int column = 0; column < width; column++) row(atoms[n])[column] += buffer[n * width + column];
+      in_floats ? add<float>(buffer + n * width, row(atoms[n])) : add<double>(buffer + n * width, row(atoms[n]));
   }
 
  private:
   double cutoff = 0, *exchanged = nullptr;
   int width = 0, stride = 0, slots = 1;
+  bool in_floats = false;
   std::vector<int> neighbors;
   std::vector<double> results;
 
   double *row(int index) { return exchanged + size_t(index) * stride; }
+
+  template <class Number> void add(const double *from, double *to)
+  {
+    for (size_t n = 0; n < width * sizeof(double) / sizeof(Number); n++) ((Number *) to)[n] += ((const Number *) from)[n];
+  }
 
   static Call with_words(Event event, int count, char **words)
   {
@@ -239,9 +247,9 @@ void mlip_install(LAMMPS *lmp, const char *(*function)(void *, Call *))
   (*lmp->input->command_map)["mlip_add_style"] = [](LAMMPS *lmp) -> Command * { return new AddStyle(lmp); };
 }
 
-void mlip_exchange(PairMLIP *pair, double *values, int columns, int is_forward)
+void mlip_exchange(PairMLIP *pair, double *values, int columns, int is_forward, int are_floats)
 {
-  pair->exchange(values, columns, is_forward);
+  pair->exchange(values, columns, is_forward, are_floats);
 }
 
 const char *mlip_failure() { return failure.c_str(); }
