@@ -23,7 +23,7 @@ class Strategy:
     def __init__(self, potential: Potential, world: World, shard_count: int = 1) -> None:
         self.world, self.shard_count = world, shard_count
         roles = parameter_roles(potential)
-        aside = tuple(f"readouts.{name}." for name in potential.side_outputs)
+        aside = tuple(f"readouts.{name}." for name in getattr(potential, "side_outputs", ()))
         shapes = {name: parameter.shape for name, parameter in potential.named_parameters()}
         self.module, parameters = self._wrap(potential.to(world.device))
         first = world.rank - world.rank % shard_count
