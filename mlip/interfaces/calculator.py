@@ -81,7 +81,10 @@ class MLIPCalculator(Calculator):
             else:
                 pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
                 batch = self.committee.prepared(join_structures([self.atoms], [pairs]), self.head_index, [state])
-                ((results, self.virials),) = self.committee.results_and_virials(batch)
+                by_atom = "stresses" in (properties or ())
+                ((results, self.virials),) = self.committee.results_and_virials(batch, by_atom)
+                if self.committee.is_compiled and not by_atom:
+                    results.pop("stresses", None)
         check_finite(results, self.atoms, "the structure")
         self.results = results
 

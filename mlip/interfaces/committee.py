@@ -135,24 +135,27 @@ class Committee:
             return batch
         return dataclasses.replace(batch, head=constant(self.own_heads(member), batch.head.device)[batch.head])
 
-    def predicted(self, batch: Batch) -> Prediction:
-        """From a batch on the CPU. The result may have further rows, of padding."""
+    def predicted(self, batch: Batch, by_atom: bool = False) -> Prediction:
+        """From a batch on the CPU. The result may have further rows, of padding.
+
+        A compiled graph gets only the sum of the virials right. With `by_atom` it is not used.
+        """
         spec = self.files[0].spec
         if len(self.files) == 1 and (most := atoms_in_piece(batch, spec, self.precision, self.device)):
-            return in_pieces(self._at_once, batch, spec.arguments.layers, most)
-        return self._at_once(batch)
+            # Uncompiled, since a compiled graph would count the energy of all atoms in a piece.
+            return in_pieces(lambda piece: self(piece.to(self.device)), batch, spec.arguments.layers, most)
+        return self((padded(batch, self.elements[0]) if self.is_compiled and not by_atom else batch).to(self.device))
 
-    def _at_once(self, batch: Batch) -> Prediction:
-        # A compiled graph takes only padded batches, and would count the energy of all atoms in a piece.
-        is_compiled = batch.owned is None and any(member.compiled for member in self.members)
-        return self((padded(batch, self.elements[0]) if is_compiled else batch).to(self.device))
+    @property
+    def is_compiled(self) -> bool:
+        return any(member.compiled for member in self.members)
 
     def results(self, batch: Batch) -> list[dict[str, Any]]:
         """For each frame of a batch on the CPU, as ASE's calculators give them."""
         return [results for results, _ in self.results_and_virials(batch)]
 
-    def results_and_virials(self, batch: Batch) -> list[tuple[dict[str, Any], np.ndarray]]:
-        prediction = self.predicted(batch)
+    def results_and_virials(self, batch: Batch, by_atom: bool = False) -> list[tuple[dict[str, Any], np.ndarray]]:
+        prediction = self.predicted(batch, by_atom)
         virials = batch.split({"rows": prediction.pop("virials").flatten(1)})
         frames = zip(batch.split(prediction), virials, batch.volume.tolist(), strict=True)
         return [as_results(found, own["rows"], volume) for found, own, volume in frames]

@@ -98,6 +98,8 @@ def _example(potential: Potential, in_rows: bool) -> Batch:
 
 def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:
     """The outputs, and the gradient of a loss on them all for each trainable parameter."""
+    if "virials" in prediction:  # a filter is computed once a pair here, so only their sum is the same
+        prediction = prediction | {"virials": prediction["virials"].sum(0)}
     loss = prediction["forces"].norm() + sum(values.mean() for values in prediction.values())
     trainable = [parameter for parameter in potential.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(loss, trainable) if trainable else ()

@@ -41,8 +41,9 @@ def test_a_compiled_calculator_gives_the_same_results_at_any_size(model):
         for atoms in (alloy(), alloy().repeat((2, 1, 3)), molecule("H2O"), Atoms("O")):
             for calculator in (eager, compiled):
                 calculator.calculate(atoms)
-            for name, expected in eager.results.items():
-                np.testing.assert_allclose(compiled.results[name], expected, rtol=0, atol=1e-10)
+            # The stresses come last: asking for them repeats the calculation uncompiled.
+            for name, expected in sorted(eager.results.items(), key=lambda item: item[0] == "stresses"):
+                np.testing.assert_allclose(compiled.get_property(name, atoms), expected, rtol=0, atol=1e-10)
 
 
 def test_a_model_is_a_path_a_string_or_a_folder(model):

@@ -72,7 +72,7 @@ class DomainModel:
             with torch.autograd.set_multithreading_enabled(False):
                 found = self.committee(batch.to(self.committee.device))
         else:
-            found = self.committee.predicted(batch)
+            found = self.committee.predicted(batch, by_atom=results.shape[1] > 4)
         parts = found["energies"][:, None], found["forces"], found["virials"].flatten(1)
         table = torch.cat([part[: len(atoms)].double() for part in parts], 1).cpu().numpy()
         results[atoms] = table[:, : results.shape[1]]

@@ -46,6 +46,7 @@ def run_script(lammps: Any, script: Path, text: str, **calculator_options: Any) 
     execute_text(lammps, before, script)
     coupling = _Coupling(lammps, style, coefficients, script, calculator_options)
     everything = with_includes(text)
+    coupling.properties = ["stresses"] if "stress/atom" in everything else []
     if re.search(r"^[ \t]*compute\s.*\sheat/flux\s", everything, re.MULTILINE):
         warn_of_heat_flux(coupling.calculator.committee.files[0], is_centroid=False)
     if re.search(r"^[ \t]*(write_)?restart\s", everything, re.MULTILINE):
@@ -78,6 +79,7 @@ class _Coupling:
     def __init__(self, lammps: Any, style: str, coefficients: str, script: Path, options: dict[str, Any]) -> None:
         self.lammps, self.script = lammps, script
         self.failure: Exception | None = None
+        self.properties: list[str] = []  # that the calculator must be asked for
         chosen = Style.of(self._words("pair_style mlip", style))
         model, self.number_of_type = read_coefficients(lammps, self._words("pair_coeff", coefficients))
         if not self.number_of_type[1:].all():
@@ -117,7 +119,7 @@ class _Coupling:
         types = lammps.numpy.extract_atom("type")[: len(positions)]
         with contextlib.suppress(CoincidentAtoms):  # it leaves no results, and its indices are not LAMMPS's IDs
             atoms = Atoms(self.number_of_type[types], positions, cell=cell, pbc=periodic, info=self.info)
-            self.calculator.calculate(atoms)
+            self.calculator.calculate(atoms, self.properties)
         results = self.calculator.results
         if not (results and np.isfinite(results["forces"]).all()):
             raise TrainingError(f"the forces at step {step} are not finite; look for atoms that overlap")
