@@ -7,6 +7,14 @@ tabulated and plotted, and to have its keys `data.NAME_key` and `loss.NAME`. doc
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
+
+VOIGT = (0, 4, 8, 5, 2, 1), (0, 4, 8, 7, 6, 3)  # the places of each component in a flattened 3 × 3 matrix
+
+
+def in_voigt_order(flat: Any) -> Any:
+    """The symmetric part of an array of flattened matrices: [..., 9] to [..., 6]."""
+    return (flat[..., VOIGT[0]] + flat[..., VOIGT[1]]) / 2
 
 
 @dataclass(frozen=True)

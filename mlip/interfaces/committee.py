@@ -21,6 +21,7 @@ from mlip.models.file import ModelFile, read_model
 from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
 from mlip.parallel.devices import choose_device
+from mlip.quantities import in_voigt_order
 from mlip.text import symbols
 
 log = logging.getLogger(__name__)
@@ -163,6 +164,6 @@ class Committee:
 
 def as_results(found: dict[str, Any], virials: np.ndarray, volume: float) -> tuple[dict[str, Any], np.ndarray]:
     """With what follows from `virials` [atoms, 9]. Those are returned too, in Voigt order, and need no volume."""
-    symmetric = (virials[:, [0, 4, 8, 5, 2, 1]] + virials[:, [0, 4, 8, 7, 6, 3]]) / 2
+    symmetric = in_voigt_order(virials)
     stresses = {"stresses": symmetric / volume} if volume else {}
     return stresses | found | {"free_energy": found["energy"]}, symmetric

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mlip.data.batch import Batch
 from mlip.nn.neighborhood import Neighborhood
-
-_VOIGT = (0, 4, 8, 5, 2, 1), (0, 4, 8, 7, 6, 3)  # the places of each component in a flattened 3 × 3 matrix
+from mlip.quantities import VOIGT
 
 
 class Geometry:
@@ -95,7 +94,7 @@ class Geometry:
             virials = virials + (of_frames / batch.sizes.clamp(min=1)[:, None, None])[batch.frame_of_atom]
 
         inverse_volume = torch.where(batch.volume > 0, 1 / batch.volume, 0)
-        symmetric = by_strain.flatten(1)[:, constant(_VOIGT, by_strain.device)].sum(1) / 2
+        symmetric = by_strain.flatten(1)[:, constant(VOIGT, by_strain.device)].sum(1) / 2
         return forces, symmetric * inverse_volume[:, None], virials
 
 

@@ -13,7 +13,7 @@ from mlip.conditions import DIGITS
 from mlip.config.schema import OFF, DataConfig
 from mlip.data.readers.raw import RawFrame
 from mlip.errors import UserError
-from mlip.quantities import CHARGE, DIPOLE, ENERGY, FORMS, QUANTITIES, SPIN, Quantity
+from mlip.quantities import CHARGE, DIPOLE, ENERGY, FORMS, QUANTITIES, SPIN, Quantity, in_voigt_order
 from mlip.text import printable
 
 ENERGY_UNITS = {"eV": 1.0, "kcal/mol": units.kcal / units.mol, "kJ/mol": units.kJ / units.mol, "Hartree": units.Hartree}
@@ -191,7 +191,7 @@ def _shaped(quantity: Quantity, key: str, value: Any) -> Any:
         return value.astype(float, copy=False).reshape(len(value), *quantity.shape)
     if quantity.shape == (6,):
         flat = _numbers(key, value, (6, 9), "six or nine numbers")
-        return flat if len(flat) == 6 else (flat[[0, 4, 8, 5, 2, 1]] + flat[[0, 4, 8, 7, 6, 3]]) / 2
+        return flat if len(flat) == 6 else in_voigt_order(flat)
     if quantity.shape:
         return _numbers(key, value, (quantity.size,), f"{quantity.size} numbers").reshape(quantity.shape)
     return _scalar(key, value)

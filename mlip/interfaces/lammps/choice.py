@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
 
-from mlip.conditions import State
+from mlip.conditions import Conditions, State
 from mlip.errors import UserError
 from mlip.interfaces.committee import Committee
 from mlip.models.file import ModelFile, read_model
@@ -34,9 +34,12 @@ class Style:
             f"`pair_style mlip {' '.join(words)}` must be `pair_style mlip [head NAME] [charge Q] [spin M]`"
         )
 
+    def head_index(self, known: Conditions) -> int:
+        return known.head_index(self.head, "`pair_style mlip head NAME`")
+
     def conditions(self, committee: Committee) -> tuple[int, State]:
         known = committee.conditions
-        head = known.head_index(self.head, "`pair_style mlip head NAME`")
+        head = self.head_index(known)
         if known.completed(self.info.get("charge"), self.info.get("spin")) is None:
             mend = "choose one with `pair_style mlip charge Q spin M`"
             raise UserError(f"the model has seen the states {known.listed_states}; {mend}")

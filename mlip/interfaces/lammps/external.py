@@ -15,10 +15,9 @@ from ase import Atoms
 
 from mlip.errors import TrainingError, UserError
 from mlip.interfaces.calculator import MLIPCalculator
-from mlip.interfaces.committee import Committee
 from mlip.interfaces.finite import CoincidentAtoms
 from mlip.interfaces.lammps.choice import UNUSED, Style, read_coefficients
-from mlip.interfaces.lammps.commands import execute_text, with_includes
+from mlip.interfaces.lammps.commands import execute_text
 from mlip.interfaces.lammps.pair import warn_of_heat_flux
 
 log = logging.getLogger(__name__)
@@ -41,11 +40,11 @@ _BLIND_COMMANDS = {
 }
 
 
-def run_script(lammps: Any, script: Path, text: str, **calculator_options: Any) -> None:
-    before, style, coefficients, after = _split(script, text)
+def run_script(lammps: Any, script: Path, text: str, everything: str, **calculator_options: Any) -> None:
+    """`everything` is the `text` with the files that it includes."""
+    before, style, coefficients, after = _split(script, text, everything)
     execute_text(lammps, before, script)
     coupling = _Coupling(lammps, style, coefficients, script, calculator_options)
-    everything = with_includes(text)
     coupling.properties = ["stresses"] if "stress/atom" in everything else []
     if re.search(r"^[ \t]*compute\s.*\sheat/flux\s", everything, re.MULTILINE):
         warn_of_heat_flux(coupling.calculator.committee.files[0], is_centroid=False)
@@ -58,7 +57,7 @@ def run_script(lammps: Any, script: Path, text: str, **calculator_options: Any) 
             raise coupling.failure
 
 
-def _split(script: Path, text: str) -> tuple[str, str, str, str]:
+def _split(script: Path, text: str, everything: str) -> tuple[str, str, str, str]:
     """The text before the `pair_coeff` line, the arguments of `pair_style` and of that line, and the text after it."""
     parts = _COEFF.split(text)
     if len(parts) != 3 or not (style := _STYLE.search(parts[0])):
@@ -67,7 +66,7 @@ def _split(script: Path, text: str) -> tuple[str, str, str, str]:
     if fix := _FORCE_FIX.search(before):
         raise UserError(f"{script}: `{fix[1]}` would act before the model's forces are added; move it below pair_coeff")
     for pattern, mend in _BLIND_COMMANDS.items():
-        if found := re.search(rf"^[ \t]*({pattern})", _CONTINUATION.sub(" ", with_includes(text)), re.MULTILINE):
+        if found := re.search(rf"^[ \t]*({pattern})", _CONTINUATION.sub(" ", everything), re.MULTILINE):
             raise UserError(f"{script}: `{found[1]}` would not see the model; {mend}")
     style_words, coefficients = (_CONTINUATION.sub(" ", arguments) for arguments in (style[1], coefficients))
     return _STYLE.sub("pair_style zero 1.0", before), style_words, coefficients, after
@@ -84,8 +83,9 @@ class _Coupling:
         model, self.number_of_type = read_coefficients(lammps, self._words("pair_coeff", coefficients))
         if not self.number_of_type[1:].all():
             raise UserError(f"{script}: pair_coeff needs a chemical symbol in place of {UNUSED}")
-        chosen.conditions(Committee(model, "cpu", "float32"))  # for its messages
+        chosen.head_index(model.spec.conditions)  # the calculator would name its own argument in a refusal
         self.info, self.calculator = chosen.info, MLIPCalculator(model, head=chosen.head, **options)
+        chosen.conditions(self.calculator.committee)
         self.calculator.committee.check_elements(self.number_of_type[1:].tolist(), f"pair_coeff in {script}")
         # A pair style with no forces gives commands such as `compute rdf` the neighbour lists that they expect.
         lammps.commands_list([f"pair_style zero {self.calculator.committee.cutoff}", "pair_coeff * *"])

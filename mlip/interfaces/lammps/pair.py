@@ -96,7 +96,8 @@ class PairStyle:
         if call.event == _Event.DESTROY:
             self._instances.pop(pair, None)
         elif call.event == _Event.SETTINGS:
-            self._instances.setdefault(pair, _Instance(Style.of(words))).style = Style.of(words)
+            style = Style.of(words)
+            self._instances.setdefault(pair, _Instance(style)).style = style
         elif call.event == _Event.COEFFICIENTS:
             call.cutoff[0] = self._load(self._instances[pair], words)
         elif call.event == _Event.INITIALISE:

@@ -47,8 +47,8 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
                 "use the mpirun of the MPI that this LAMMPS was built with"
             )
         text = read_script(script)
+        everything = with_includes(text)
         try:
-            everything = with_includes(text)
             if _NAMES_THE_FIX.search(everything) and not _DEFINES_A_FIX.search(everything):
                 raise CannotBuild(f"{script} names the fix {external.FIX}; remove that")
             library = load_pair_style(lammps)
@@ -56,7 +56,7 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             if ranks > 1:
                 raise UserError(f"several ranks need the real pair style, but {reason}") from None
             log.warning("%s The cause: %s", external.COSTS, reason)
-            external.run_script(lammps, script, text, device=device, dtype=dtype, compile=compile)
+            external.run_script(lammps, script, text, everything, device=device, dtype=dtype, compile=compile)
         else:
             style = PairStyle(lammps, library, lambda file: _committee(file, launch, device, dtype, compile))
             _run(style, script, text, ranks)
