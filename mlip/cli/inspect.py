@@ -63,8 +63,9 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         {
             "name": source.name,
             "format": source.format.name,
-            "frames": record["read"] - record["skipped"],
+            "frames": record["read"] - record["skipped"] - sum(record["unused"].values()),
             "skipped": record["skipped"],
+            "left_out": record["unused"],
             "sets": [name for name in sets if index in members[name]],
         }
         for index, (source, record) in enumerate(zip(dataset.sources, store.manifest["sources"], strict=True))
@@ -130,6 +131,7 @@ def _text(report: dict[str, Any]) -> list[str]:
     files = []
     for file in report["files"]:
         count = counted(file["frames"], "frame") + (f", {file['skipped']:,} skipped" if file["skipped"] else "")
+        count += f", {sum(file['left_out'].values()):,} left out" if file["left_out"] else ""
         files.append([file["name"], file["format"], count, ", ".join(file["sets"])])
     sets = [["", "frames", *total["labels"], "atoms", "neighbours", "force RMS, eV/Å", "elements"]]
     for name, row in (report["sets"] | {"total": total}).items():

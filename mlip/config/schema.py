@@ -60,12 +60,15 @@ class DataConfig(_Keys):
     max_atoms: int = number(1000, least=1, below=2**63)
     energy_unit: str | None = one_of(None, "eV", "kcal/mol", "kJ/mol", "Hartree")
     length_unit: str | None = one_of(None, "Angstrom", "Bohr")
+    stress_unit: str | None = one_of(None, "GPa", "kbar", "bar")
+    element_names: list[str] | None = None  # of the types 0, 1, ..., where a file has only their numbers
     valid_fraction: float = number(0.1, least=0, below=1)
     test_fraction: float = number(0.1, least=0, below=1)
     split_seed: int = number(0, least=0)
     group_by: str | None = None
     train_size: int | None = number(None, least=1, below=2**63)
     skip_invalid: bool = False
+    keep_unconverged: bool = False
     drop_outliers: str = one_of("false", "false", "true", "all")  # "true" spares the test frames
     mask_fixed_atoms: bool = False
     config_type_weights: dict[str, float] | None = number(None, least=0)

@@ -1,6 +1,7 @@
 """Warnings about data that can be read but looks wrong. Each says what was seen."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from mlip.data.sampling.groups import kind_identities
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits
 from mlip.quantities import QUANTITIES
-from mlip.text import counted, printable
+from mlip.text import counted, first_few, printable
 
 SAMPLE = 10_000  # frames that a test of a trend looks at
 SHOWN = 5  # files that a warning names
@@ -63,6 +64,13 @@ def audit_reading(frames: Frames, keys: dict[str, list[str]]) -> Iterator[str]:
     if skipped := sum(record["skipped"] for record in records):
         examples = [f"{r['name']} frame {frame}: {why}" for r in records for frame, why in r["examples"]]
         yield f"Skipped {counted(skipped, 'invalid frame')} ({'; '.join(examples[:5])})"
+    steps, files = Counter[str](), defaultdict(list)
+    for record in records:
+        steps.update(record["unused"])
+        for reason in record["unused"]:
+            files[reason].append(record["name"])
+    for reason, count in steps.most_common(2 * SHOWN):
+        yield f"Left out {counted(count, 'step')} of {first_few(files[reason], SHOWN)}: {printable(reason)}"
     for name, quantity in QUANTITIES.items():
         if record := next((record for record in records if name in record["unusable"]), None):
             frame, why = record["unusable"][name]
@@ -135,7 +143,7 @@ def audit_states(frames: Frames) -> Iterator[str]:
 
 def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
     """Units and signs, for each of the larger files and for the small ones together."""
-    in_doubt = np.array([not source.format.is_dft_output for source in sources])
+    in_doubt = np.array([not source.format.has_own_units for source in sources])
     frames = frames.select(in_doubt[frames.column("source")])
     origin = frames.column("source")
     sizes = np.bincount(origin)

@@ -260,8 +260,10 @@ def _read_frames(sources: list[Source], config: DataConfig, cutoff: float, patie
     frames = Frames(open_cache(sources, config, cutoff, patience))
     records = frames.store.manifest["sources"]
     if not len(frames):
-        frame, reason = records[0]["examples"][0]
-        raise UserError(f"every frame is invalid, such as {records[0]['name']} frame {frame}: {reason}")
+        if record := next((record for record in records if record["examples"]), None):
+            frame, reason = record["examples"][0]
+            raise UserError(f"every frame is invalid, such as {record['name']} frame {frame}: {reason}")
+        raise UserError(f"no file gives a frame. {records[0]['name']}: {next(iter(records[0]['unused']))}")
     used = keys_used(frames)
     for form, quantity in FORMS.items() if config.keys_must_occur else ():
         key = config.key(form)

@@ -13,7 +13,7 @@ from mlip.data.cache.build import open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.labels import head_name
-from mlip.data.readers.raw import RawFrame
+from mlip.data.readers.raw import NoFrame, RawFrame
 from mlip.data.readers.sources import Source
 from mlip.data.sampling.splits import is_labelled
 from mlip.doctor.report import Finding
@@ -63,7 +63,7 @@ def _read(config: DataConfig, cutoff: float) -> Sample:
     training = [source for source in sources if source.role in (None, "train")] or sources
     chosen = [training[index] for index in np.unique(np.linspace(0, len(training) - 1, MOST_FILES).astype(int))]
     cut_short: list[Source] = []
-    starts = [_start(source, MOST_ATOMS // len(chosen), cut_short) for source in chosen]
+    starts = [_start(source, config, MOST_ATOMS // len(chosen), cut_short) for source in chosen]
     frames = Frames(open_cache(starts, config, cutoff))
     if not len(usable := frames.select(is_labelled(frames, config) & ~frames.column("lone"))):
         raise UserError(
@@ -75,19 +75,21 @@ def _read(config: DataConfig, cutoff: float) -> Sample:
     return Sample(structures, config.path == _SHIPPED, len(chosen) == len(training) and not cut_short, size)
 
 
-def _start(source: Source, atoms: int, cut_short: list[Source]) -> Source:
+def _start(source: Source, config: DataConfig, atoms: int, cut_short: list[Source]) -> Source:
     """Its first frames, up to so many atoms. It has no path, as frames in memory, whose cache is a temporary one."""
 
-    def read(_: object) -> Iterator[RawFrame]:
+    def read(_: object) -> Iterator[RawFrame | NoFrame]:
         room = atoms
-        for frame in source.read():
+        for frame in source.read(config):
             if room <= 0:
                 cut_short.append(source)
                 return
-            room -= len(frame.numbers)
+            room -= len(frame.numbers) if isinstance(frame, RawFrame) else 0
             yield frame
 
-    plain = dataclasses.replace(source.format, read=read, marker="", needs_plain_file=False, boundaries=None)
+    plain = dataclasses.replace(
+        source.format, read=read, marker="", needs_plain_file=False, settings=(), boundaries=None
+    )
     return Source("", source.name, plain)
 
 

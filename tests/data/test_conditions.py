@@ -26,7 +26,7 @@ def summary(dataset):
 
 
 def test_one_geometry_with_two_charges(capsys):
-    assert main(["inspect", "--datadir", str(Path(__file__).with_name("mixed_charge.xyz")), "--json"]) == 0
+    assert main(["inspect", "--datadir", str(Path(__file__).parent / "cases/mixed_charge.xyz"), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     total = [report["total"][key] for key in ("frames", "energy_mean", "forces_rms")]
     assert total == pytest.approx([12, -7.883721, 0.581708], abs=1e-5)

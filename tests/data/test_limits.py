@@ -11,9 +11,9 @@ import zlib
 import numpy as np
 import pytest
 
+from tests.data.codes.test_vasp import espresso, outcar
 from tests.data.commands import run_commands
 from tests.data.samples import assert_same, crystals, molecules, read, refusal, write
-from tests.data.test_formats import espresso, outcar
 from tests.ranks import run
 
 ATOM = b"H 0 0 0"

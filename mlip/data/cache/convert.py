@@ -19,7 +19,7 @@ from mlip.data.cache.store import IN_CONTENT_HASH, StoreWriter
 from mlip.data.neighbors import periodic_volume, search_pairs
 from mlip.data.readers.fixed import fixed_directions
 from mlip.data.readers.labels import LENGTH_UNITS, Labels, head_name, is_label_key, read_labels, unit_names
-from mlip.data.readers.raw import RawFrame, UnfinishedStep
+from mlip.data.readers.raw import NoFrame, RawFrame, UnfinishedStep
 from mlip.data.readers.sources import Source
 from mlip.data.slots import most_neighbors
 from mlip.errors import UserError
@@ -59,6 +59,7 @@ class Tally:
     read: int = 0
     skipped: int = 0
     examples: list[tuple[int, str]] = field(default_factory=list)  # the first skipped frames, and why
+    unused: Counter[str] = field(default_factory=Counter)  # steps that are sound and no frames, by reason
     used: Counter[str] = field(default_factory=Counter)  # "label=key" or "energy_unit=eV": frames
     present: list[str] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # quantity: frames; see `Labels`
@@ -82,10 +83,16 @@ class Tally:
     def skip(self, reason: UserError) -> None:
         self.extend(Tally(read=1, skipped=1, examples=[(0, str(reason))]))
 
+    def leave_out(self, step: RawFrame | NoFrame) -> None:
+        keep = "data.keep_unconverged=true keeps such steps"
+        self.unused[step.reason if isinstance(step, NoFrame) else f"{step.unconverged}; {keep}"] += 1
+        self.read += 1
+
     def extend(self, later: "Tally") -> None:
         self.examples = [*self.examples, *((self.read + frame, why) for frame, why in later.examples)][:5]
         self.unusable = {name: (self.read + n, why) for name, (n, why) in later.unusable.items()} | self.unusable
         self.left_out += later.left_out
+        self.unused += later.unused
         self.read, self.skipped = self.read + later.read, self.skipped + later.skipped
         self.used, self.present = self.used + later.used, sorted({*self.present, *later.present})
 
@@ -103,9 +110,13 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
     previous = None
     with StoreWriter(folder) as writer:
         try:
-            for frame in section.source.read(section.start, section.stop):
+            for frame in section.source.read(config, section.start, section.stop):
                 conversion.progress()
-                units = frame.units if section.source.format.is_dft_output else unit_names(frame, config)
+                if isinstance(frame, NoFrame) or (frame.unconverged and not config.keep_unconverged):
+                    tally.leave_out(frame)
+                    previous = None
+                    continue
+                units = frame.units if section.source.format.has_own_units else unit_names(frame, config)
                 if (scale := LENGTH_UNITS[units[1]]) != 1:
                     frame = dataclasses.replace(frame, positions=frame.positions * scale, cell=frame.cell * scale)
                 volume = periodic_volume(frame.cell, frame.pbc)

@@ -1,6 +1,6 @@
 """Which cache belongs to some data.
 
-A cache is named `v5-FAMILY-CONTENT`. The family stands for the paths of the files and the settings, and CONTENT for
+A cache is named `v6-FAMILY-CONTENT`. The family stands for the paths of the files and the settings, and CONTENT for
 what the files hold. A family remembers each file's checksum with its size and times, so that a file is read again only
 when those differ.
 """
@@ -18,7 +18,10 @@ from mlip.data.cache.store import ROW, VERSION
 from mlip.data.readers.sources import Source
 from mlip.quantities import FORMS, QUANTITIES
 
-_SETTINGS = (*(f"{form}_key" for form in FORMS), "energy_unit", "length_unit", "skip_invalid", "head_by")
+_SETTINGS = (
+    *(f"{form}_key" for form in FORMS),
+    *("energy_unit", "length_unit", "stress_unit", "element_names", "skip_invalid", "keep_unconverged", "head_by"),
+)
 
 Stamps = dict[str, str]  # by a file's real path: its size and times
 

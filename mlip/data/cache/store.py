@@ -17,7 +17,7 @@ from mlip.data.cache.usage import hold
 from mlip.errors import TrainingError
 from mlip.quantities import QUANTITIES
 
-VERSION = 5  # raise it whenever the layout, or what a reader makes of a file, changes
+VERSION = 6  # raise it whenever the layout, or what a reader makes of a file, changes
 
 # Stopped runs and model files hold digests of `content_hash`, so it covers the same labels for good. Any other
 # quantity has a hash of its own, which counts only for the runs that use it.

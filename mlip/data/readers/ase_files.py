@@ -12,7 +12,7 @@ from ase import Atoms
 
 from mlip.data.readers.fixed import move_mask
 from mlip.data.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansion
-from mlip.data.readers.raw import RawFrame
+from mlip.data.readers.raw import Format, RawFrame
 from mlip.errors import UserError
 from mlip.quantities import LABELS
 
@@ -111,3 +111,10 @@ def _check_record(record: bytes | memoryview) -> None:
 
 def _from_row(row: Any) -> RawFrame:
     return from_atoms(row.toatoms(), dict(row.get("data") or {}) | row.key_value_pairs)
+
+
+FORMATS = [
+    Format("traj", "ASE .traj", read_traj, names=r".+\.traj", needs_plain_file=True),
+    Format("db", "ASE .db", read_db, names=r"(?!thumbs\.db$).+\.db", needs_plain_file=True),
+    Format("aselmdb", ".aselmdb", read_lmdb, names=r".+\.aselmdb", needs_plain_file=True),
+]

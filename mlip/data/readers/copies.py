@@ -73,7 +73,7 @@ def _identity(source: Source) -> tuple[int, int]:
 
 def _files(source: Source) -> list[str]:
     """As text, since making a `Path` of each shows on a large folder."""
-    return list(map(str, source.members())) if source.format.marker else [source.path]
+    return list(map(str, source.members())) if source.format.marker or source.companions else [source.path]
 
 
 def _size(source: Source) -> int:

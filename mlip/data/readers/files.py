@@ -9,7 +9,8 @@ from pathlib import Path
 
 from mlip.data.readers.compression import READ_ERRORS
 from mlip.data.readers.copies import find_copies
-from mlip.data.readers.formats import FORMATS, Format
+from mlip.data.readers.formats import FORMATS
+from mlip.data.readers.raw import Format
 from mlip.data.readers.recognition import (
     NOT_DATA,
     PREDICTIONS,
@@ -39,9 +40,16 @@ def find_sources(
         if not path or not root.exists():
             raise UserError(f"{path!r} does not exist; give --datadir a data file or a folder of them")
         entries = _entries(root, earlier_scan)
+        companions = _companions(entries.values())
     except READ_ERRORS as error:
         raise UserError(f"{path} cannot be read: {error}") from error
-    sources = [Source(str(entry), name, found) for name, (entry, found) in entries.items() if isinstance(found, Format)]
+    parts = {part: PassedOver(f"of the same run as {run.name}") for run, paths in companions.items() for part in paths}
+    entries = {name: (entry, parts.get(entry, found)) for name, (entry, found) in entries.items()}
+    sources = [
+        Source(str(entry), name, found, companions=companions.get(entry, ()))
+        for name, (entry, found) in entries.items()
+        if isinstance(found, Format)
+    ]
     passed_over = {name: found for name, (_, found) in entries.items() if isinstance(found, PassedOver)}
     if not sources:
         # Predictions with no data beside them can only be meant as the data.
@@ -60,6 +68,12 @@ def _entries(root: Path, earlier_scan: bool) -> dict[str, Entry]:
     walk = _Walk(root, earlier_scan)
     entries = walk.arrays(root, known) if (known := format_of_folder(root)) else walk.folder(root)
     return {walk.name(path): (path, found) for path, found in _one_file_for_each_vasp_run(entries)}
+
+
+def _companions(entries: Iterable[Entry]) -> dict[Path, tuple[Path, ...]]:
+    """Of each data file that has any."""
+    found = {path: known.companions(path) for path, known in entries if isinstance(known, Format)}
+    return {path: tuple(sorted(set(others) - {path})) for path, others in found.items() if others}
 
 
 @dataclass(frozen=True)
@@ -121,7 +135,7 @@ class _Walk:
 
 
 def _one_file_for_each_vasp_run(entries: list[Entry]) -> list[Entry]:
-    kinds = {path: found.name for path, found in entries if isinstance(found, Format) and found.is_dft_output}
+    kinds = {path: found.name for path, found in entries if isinstance(found, Format)}
     runs = {_vasp_run(path) for path, kind in kinds.items() if kind == "vasprun"}
     if not runs:
         return entries

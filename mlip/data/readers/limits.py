@@ -6,9 +6,10 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 from mlip.data.readers.compression import COMPRESSIONS, compression
+from mlip.data.readers.decoding import AsUtf8, as_text
 from mlip.errors import UserError
 
 # Extended XYZ, in characters unless it says otherwise.
@@ -42,9 +43,17 @@ def check_expansion(expanded: int, compressed: int) -> None:
         )
 
 
-def open_limited(path: str | Path, step_mark: bytes = b"") -> IO[bytes]:
-    """Like `open_bytes`, within the limits. `step_mark` occurs in each step of a DFT code's output."""
-    return io.BufferedReader(_Limited(path, step_mark))
+def open_limited(path: str | Path) -> IO[bytes]:
+    """Like `open_bytes`, within the limit on expansion."""
+    return io.BufferedReader(_Expansion(path))
+
+
+def open_text(path: str | Path, step_mark: str = "") -> TextIO:
+    """Decompressed and decoded. `step_mark` occurs in each step, if the length of a step is to be limited."""
+    file = open_limited(path)
+    if not step_mark:
+        return as_text(file)
+    return io.TextIOWrapper(io.BufferedReader(_Steps(file, step_mark.encode())), encoding="utf-8")
 
 
 @contextlib.contextmanager
@@ -59,28 +68,22 @@ def uncompressed(path: str) -> Iterator[str]:
         yield copy.name
 
 
-class _Limited(io.RawIOBase):
-    """Checks whole blocks, which costs little beside a parser's work on each line."""
-
-    def __init__(self, path: str | Path, step_mark: bytes) -> None:
+class _Expansion(io.RawIOBase):
+    def __init__(self, path: str | Path) -> None:
         decompress = COMPRESSIONS.get(compression(path))
         self.file = open(path, "rb")  # noqa: SIM115
         self.stream = decompress(self.file, "rb") if decompress else self.file
-        self.step_mark = step_mark
-        self.expanded = self.step_lines = self.step_bytes = 0
+        self.expanded = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        block = self.stream.read1(len(buffer))
-        buffer[: len(block)] = block
-        self.expanded += len(block)
+        size = self.stream.readinto1(buffer)
+        self.expanded += size
         if self.stream is not self.file:
             check_expansion(self.expanded, self.file.tell())
-        if self.step_mark:
-            self._check_step(block)
-        return len(block)
+        return size
 
     def close(self) -> None:
         if hasattr(self, "stream"):  # the file may have failed to open
@@ -88,14 +91,25 @@ class _Limited(io.RawIOBase):
             self.file.close()
         super().close()
 
-    def _check_step(self, block: bytes) -> None:
-        if self.step_mark in block:
-            self.step_lines = self.step_bytes = 0
-            return
-        self.step_lines += block.count(b"\n")
-        self.step_bytes += len(block)
-        if self.step_lines > MAX_STEP_LINES or self.step_bytes > MAX_STEP_BYTES:
+
+class _Steps(AsUtf8):
+    """Checks whole blocks, which costs little beside a parser's work on each line."""
+
+    def __init__(self, file: IO[bytes], step_mark: bytes) -> None:
+        super().__init__(file)
+        self.step_mark = step_mark
+        self.lines = self.bytes = 0
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer)
+        if self.step_mark in (block := bytes(buffer[:size])):
+            self.lines = self.bytes = 0
+            return size
+        self.lines += block.count(b"\n")
+        self.bytes += size
+        if self.lines > MAX_STEP_LINES or self.bytes > MAX_STEP_BYTES:
             raise UserError(
                 f"a step is beyond the limit of {MAX_STEP_LINES:,} lines or {MAX_STEP_BYTES / 1e9:g} GB; "
                 "if the file is sound, convert it to extended XYZ"
             )
+        return size

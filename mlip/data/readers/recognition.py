@@ -1,14 +1,15 @@
 """What one file is: data in some format, or something to pass over, with or without a warning."""
 
-import codecs
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlip.data.readers.compression import COMPRESSIONS, open_bytes
-from mlip.data.readers.formats import FORMATS, Format
+from mlip.data.readers.decoding import as_text
+from mlip.data.readers.formats import FORMATS
 from mlip.data.readers.limits import MAX_LINE
+from mlip.data.readers.raw import Format
 from mlip.errors import UserError
 
 
@@ -19,6 +20,7 @@ class PassedOver:
     is_copy: bool = False  # of data that is read
 
 
+HEAD = 16_384  # characters by which a file is recognised; a job script may have printed its own first
 NOT_DATA = PassedOver("not a data format")
 PREDICTIONS = "predictions that mlip wrote"
 
@@ -90,12 +92,9 @@ def _bare_name(path: Path) -> str:
 
 
 def _format_by_content(path: Path, name: str) -> Format | None:
-    with open_bytes(path) as file:
-        head = file.read(8192)
-    candidates = FORMATS
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # which only the XYZ reader decodes
-        head, candidates = head.decode("utf-16", "replace").encode(), [one for one in FORMATS if one.name == "xyz"]
-    for known in candidates:
+    with as_text(open_bytes(path)) as file:
+        head = file.read(HEAD)
+    for known in FORMATS:
         if known.content and re.search(known.content[0], name) and re.search(known.content[1], head):
             return known
     return None

@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from ase import Atoms
 
+from mlip.config.schema import DataConfig
 from mlip.data.readers.ase_files import read_atoms
 from mlip.data.readers.compression import COMPRESSIONS, READ_ERRORS
-from mlip.data.readers.formats import Format
 from mlip.data.readers.limits import uncompressed
-from mlip.data.readers.raw import RawFrame
+from mlip.data.readers.raw import Format, NoFrame, RawFrame
 from mlip.errors import UserError
 
 Structures = Iterable[Atoms] | Mapping[str, Iterable[Atoms]]  # frames in memory: one set, or several by name
@@ -31,6 +31,7 @@ class Source:
     name: str  # relative to the data folder, as messages show it
     format: Format
     structures: Sequence[Atoms] = ()
+    companions: tuple[Path, ...] = ()  # see `Format`
 
     @property
     def role(self) -> str | None:
@@ -43,14 +44,16 @@ class Source:
         """The files whose change is a change of this source."""
         if self.format.marker:
             return sorted(file for pattern in self.format.members for file in Path(self.path).glob(pattern))
-        return [Path(self.path)] if self.path else []
+        return [Path(self.path), *self.companions] if self.path else []
 
-    def read(self, start: int = 0, stop: int | None = None) -> Iterator[RawFrame]:
+    def read(self, config: DataConfig, start: int = 0, stop: int | None = None) -> Iterator[RawFrame | NoFrame]:
         """All frames, or those between two of the format's boundaries."""
         plain = uncompressed if self.format.needs_plain_file else contextlib.nullcontext
+        section = (start, stop) if self.format.boundaries else ()
+        settings = {name: getattr(config, name) for name in self.format.settings}
         try:
             with plain(self.path) as path:
-                yield from self.format.read(path or self.structures, *((start, stop) if self.format.boundaries else ()))
+                yield from self.format.read(path or self.structures, *section, **settings)
         except (UserError, MemoryError):
             raise
         except (*READ_ERRORS, UnicodeError) as error:

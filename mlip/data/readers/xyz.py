@@ -3,37 +3,37 @@
 ASE's reader stops in silence at a blank line, wants clean UTF-8, and indexes a whole file before the first frame.
 """
 
-import codecs
 import functools
 import io
 import os
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
 from mlip.data.neighbors import MAX_ATOMS
 from mlip.data.readers.compression import compression, open_bytes
+from mlip.data.readers.decoding import as_text
 from mlip.data.readers.fixed import FLAG_COLUMNS
 from mlip.data.readers.limits import BLANK_PER_FRAME, MAX_BLANK, MAX_FRAME, MAX_LINE, MAX_VALUES, longest_atom_line
-from mlip.data.readers.raw import RawFrame
-from mlip.data.readers.xyz_comment import parse_comment, parse_number
+from mlip.data.readers.lines import parse_number
+from mlip.data.readers.raw import Format, RawFrame
+from mlip.data.readers.xyz_comment import parse_comment
 from mlip.errors import UserError
 
 _LONG_LINE = f"a line is beyond the limit of {MAX_LINE:,} characters"
 _FRAME_START = re.compile(rb"\n([ \t]*\d+[ \t\r]*\n[^\n]*=)")
+# A count and a comment line, and then either the keys of extended XYZ or a line with an atom.
+_XYZ_START = (
+    r"(?i)\A\s*\d+(\s*\n.*(properties|lattice) ?="
+    r"|[ \t]*\n.*\n+[ \t]*([a-z]{1,2}|\d{1,3})([ \t]+[-+]?\.?\d[-+.\de]*){3})"
+)
 _NUMBERS = {symbol.lower(): number for symbol, number in atomic_numbers.items() if number} | {"d": 1, "t": 1}
 _NUMBERS |= {str(number): number for number in range(1, len(chemical_symbols))}
 _SPECIES, _POSITIONS = ("species", "symbols", "element", "z", "numbers"), ("pos", "positions", "position")
-
-
-def _decode_as_latin_1(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("latin-1"), error.end
-
-
-codecs.register_error("mlip-latin-1", _decode_as_latin_1)
 
 
 def read_xyz(path: str, start: int = 0, stop: int | None = None) -> Iterator[RawFrame]:
@@ -61,15 +61,13 @@ def frame_boundaries(path: str, section_bytes: int) -> list[int]:
 
 
 def _open_text(path: str, start: int, stop: int | None) -> IO[str]:
-    with open_bytes(path) as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     stream = open_bytes(path)
     stream.seek(start)
     if stop is not None:
         with stream:
             section = stream.read(stop - start)
         stream = io.BytesIO(section)
-    return io.TextIOWrapper(stream, encoding="utf-16" if wide else "utf-8", errors="mlip-latin-1")
+    return as_text(stream)
 
 
 def _atom_count(text: str, line: str) -> int:
@@ -189,3 +187,19 @@ def _check_last_number(rows: list[list[str]]) -> None:
             f"the file ends in the middle of a number ({rows[-1][-1]}); "
             "remove the truncated frame, or end the line if the number is whole"
         )
+
+
+def _not_named_xyz(path: Path) -> tuple[str, bool] | None:
+    is_named = re.search(r"\.(ext)?xyz(\.gz|\.bz2|\.xz)?$", path.name.lower())
+    return None if is_named else ("looks like XYZ; name it *.xyz to have it read", True)
+
+
+FORMAT = Format(
+    "xyz",
+    "extended XYZ",
+    read_xyz,
+    names=r".+\.(ext)?xyz",
+    content=("", _XYZ_START),
+    objection=_not_named_xyz,
+    boundaries=frame_boundaries,
+)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlip.data.readers.labels import is_label_key
 from mlip.data.readers.limits import MAX_FILLER, MAX_UNCLOSED, MAX_WORDS
+from mlip.data.readers.lines import parse_number
 from mlip.errors import UserError
 
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'(?!\S)"""
@@ -84,12 +85,3 @@ def _parse_value(text: str) -> Any:
     if len(values) > 1:
         return np.array(values)
     return int(words[0]) if words[0].lstrip("+-").isdecimal() and len(words[0]) < 19 else values[0]
-
-
-def parse_number(word: str) -> float:
-    if "_" in word:  # Python alone reads 1_000 as a number
-        raise ValueError(word)
-    try:
-        return float(word)
-    except ValueError:  # Fortran's exponent, or a typeset minus
-        return float(word.lower().replace("d", "e").replace("−", "-"))

@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator
 
 from mlip.data.readers.ase_files import from_atoms
-from mlip.data.readers.limits import MAX_PW_STEPS, open_limited
-from mlip.data.readers.raw import RawFrame, UnfinishedStep
+from mlip.data.readers.limits import MAX_PW_STEPS, open_text
+from mlip.data.readers.raw import Format, RawFrame, UnfinishedStep
 from mlip.errors import UserError
 
 
 def read_espresso(path: str) -> Iterator[RawFrame]:
     from ase.io.espresso import read_espresso_out
 
-    with io.TextIOWrapper(open_limited(path, b"total energy"), encoding="latin-1") as file:
+    with open_text(path, "total energy") as file:
         text = file.read()
     if max(text.count("ATOMIC_POSITIONS"), text.count("Program PWSCF")) > MAX_PW_STEPS:
         raise UserError(f"the output is beyond the limit of {MAX_PW_STEPS:,} steps; convert it to extended XYZ")
@@ -37,3 +37,13 @@ def read_espresso(path: str) -> Iterator[RawFrame]:
 def _lines_from(words: str, text: str) -> int:
     """How many whole lines there are from the first that holds `words` on."""
     return text.partition(words)[2].count("\n")
+
+
+FORMAT = Format(
+    "espresso",
+    "pw.x output",
+    read_espresso,
+    names=r".+\.pwo",
+    content=("", r"(?m)^ +Program PWSCF v"),
+    has_own_units=True,
+)

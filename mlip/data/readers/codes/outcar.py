@@ -1,13 +1,10 @@
 """VASP's output through ASE's parsers. They drop a last step that was cut short in silence, so that is checked here."""
 
-import io
 from collections.abc import Iterator
 
 from mlip.data.readers.ase_files import from_atoms
-from mlip.data.readers.compression import open_bytes
-from mlip.data.readers.limits import open_limited
-from mlip.data.readers.raw import RawFrame, UnfinishedStep
-from mlip.errors import UserError
+from mlip.data.readers.limits import open_text
+from mlip.data.readers.raw import Format, RawFrame, UnfinishedStep
 
 _END_OF_STEP = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
 
@@ -20,7 +17,7 @@ def read_outcar(path: str) -> Iterator[RawFrame]:
     parser = outcar.OutcarChunkParser(
         parsers=[outcar.Cell(), outcar.PositionsAndForces(), outcar.Stress(), outcar.Energy()]
     )
-    with io.TextIOWrapper(open_limited(path, _END_OF_STEP.encode()), encoding="latin-1") as file:
+    with open_text(path, _END_OF_STEP) as file:
         try:
             parser.header = header.build(outcar.build_header(file))
         except outcar.ParseError as error:
@@ -39,21 +36,6 @@ def read_outcar(path: str) -> Iterator[RawFrame]:
         raise UnfinishedStep()
 
 
-def read_vasprun(path: str) -> Iterator[RawFrame]:
-    from ase.io.vasp import read_vasp_xml
-
-    begun = ended = read = 0
-    with open_limited(path, b"calculation>") as file:
-        while block := file.read(1 << 20) + file.readline():
-            begun += block.count(b"<calculation>")
-            ended += block.count(b"</calculation>")
-    with open_bytes(path) as file:
-        for atoms in read_vasp_xml(file, slice(ended)) if ended else []:
-            if atoms.calc is None or atoms.calc.results.get("energy") is None:
-                break
-            read += 1
-            yield from_atoms(atoms)
-    if read < ended:
-        raise UserError("the XML is damaged here, or the step has no energy; mend or remove the file")
-    if begun > ended or not begun:
-        raise UnfinishedStep()
+FORMAT = Format(
+    "outcar", "OUTCAR", read_outcar, names=r"(.+\.)?outcar", content=("outcar", r"\A\s*vasp\.\d"), has_own_units=True
+)

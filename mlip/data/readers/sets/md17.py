@@ -1,4 +1,4 @@
-"""Formats made of NumPy arrays: MD17 and rMD17 archives, and DeePMD folders. Nothing in them is unpickled."""
+"""MD17 and rMD17 archives. Nothing in them is unpickled."""
 
 import math
 import os
@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from ase.data import atomic_numbers
 from numpy.lib import format as npy
 
 from mlip.data.neighbors import MAX_ATOMS
 from mlip.data.readers.limits import check_expansion
-from mlip.data.readers.raw import RawFrame
+from mlip.data.readers.raw import Format, RawFrame
 from mlip.errors import UserError
 
 _MD17 = ("z", "R", "E", "F")
@@ -105,48 +104,4 @@ def _stream(archive: zipfile.ZipFile, key: str) -> Iterator[np.ndarray]:
                 yield np.frombuffer(file.read(size), dtype).reshape(shape[1:])
 
 
-def read_deepmd(path: str) -> Iterator[RawFrame]:
-    """eV and Å. The box's rows are lattice vectors; the virial is in eV, in the order xx xy xz yx ... zz."""
-    system = Path(path)
-    if not (system / "type_map.raw").is_file():
-        raise UserError("type_map.raw is missing; write it with the element of each type, one a line")
-    names = (system / "type_map.raw").read_text("utf-8-sig").split()
-    elements = np.array([atomic_numbers.get(name.capitalize(), 0) for name in names])
-    fixed_types = np.array((system / "type.raw").read_text("utf-8-sig").split(), float).astype(int)
-    periodic = not (system / "nopbc").exists()
-
-    for folder in sorted(entry for entry in system.glob("set.*") if entry.is_dir()) or [system]:
-        arrays = _load_set(folder, len(fixed_types), periodic)
-        for index in range(len(arrays["coord"])):
-            frame = {name: np.array(array[index], float) for name, array in arrays.items()}
-            types = frame["real_atom_types"].astype(int) if "real_atom_types" in frame else fixed_types
-            real = types >= 0  # the mixed format pads with virtual atoms
-            if types.max() >= len(elements) or not elements[types[real]].all():
-                raise UserError(f"type_map.raw ({' '.join(names)[:400]}) must name a chemical element for every type")
-            cell = frame["box"].reshape(3, 3) if periodic else np.zeros((3, 3))
-            info = {name: frame[name] for name in frame.keys() & {"energy", "virial"}}
-            by_atom = {name: frame[name].reshape(-1, 3)[real] for name in frame.keys() & {"coord", "force"}}
-            yield RawFrame(elements[types[real]], by_atom.pop("coord"), cell, np.full(3, periodic), info, by_atom)
-
-
-def _load_set(folder: Path, atoms: int, periodic: bool) -> dict[str, np.ndarray]:
-    """The arrays of a `set.*` folder, or of a system in raw text, each as [frames, values]."""
-    widths = {"coord": 3 * atoms, "box": 9, "energy": 1, "force": 3 * atoms, "virial": 9, "real_atom_types": atoms}
-    arrays: dict[str, np.ndarray] = {}
-    for name, width in widths.items():
-        if (file := folder / f"{name}.npy").is_file():
-            array = np.load(file, mmap_mode="r", allow_pickle=False)
-        elif (file := folder / f"{name}.raw").is_file():
-            array = np.loadtxt(file, encoding="utf-8-sig")
-        elif name == "coord" or (name == "box" and periodic):
-            hint = " (mark molecules with a nopbc file)" if name == "box" else ""
-            raise UserError(f"{folder.name}/{name}.npy is missing{hint}")
-        else:
-            continue
-        frames = len(arrays["coord"]) if arrays else array.size // width
-        if array.size != frames * width:
-            raise UserError(
-                f"{folder.name}/{file.name} has {array.size} values, not {width} for each of {frames} frames"
-            )
-        arrays[name] = array.reshape(frames, width)
-    return arrays
+FORMAT = Format("npz", "MD17 .npz", read_md17, names=r".+\.npz", objection=why_not_md17, needs_plain_file=True)

@@ -1,0 +1,1 @@
+"""The output of DFT and quantum-chemistry codes, whose units and signs are beyond doubt."""

@@ -1,0 +1,3 @@
+from mlip.data.readers.raw import Format
+
+FORMAT = Format("hdf5", "hdf5", lambda path: iter(()))
