@@ -6,8 +6,9 @@ from mlip.data.readers.sets import deepmd, hdf5, md17, ml_ab, mtp, n2p2, pymatge
 
 # Of two that know a name or a content, the first is taken.
 FORMATS = [
+    cp2k.FORMAT,  # whose trajectories are named *.xyz
     xyz.FORMAT,
     *ase_files.FORMATS,
-    *(code.FORMAT for code in (outcar, vasprun, espresso, cp2k, aims, castep, abacus, gaussian, orca)),
+    *(code.FORMAT for code in (outcar, vasprun, espresso, aims, castep, abacus, gaussian, orca)),
     *(kind.FORMAT for kind in (md17, deepmd, ml_ab, n2p2, mtp, pymatgen_json, hdf5)),
 ]
