@@ -23,7 +23,7 @@ class Form:
 
     name: str  # the user can name its key with data.NAME_key
     keys: str  # a pattern for the lower-case keys that are found with no setting
-    mask: str  # a frame that has this key at zero holds only a placeholder, as in MACE's files
+    weight_key: str  # as in MACE's files, where a weight of zero marks a placeholder
     is_virial: bool = False  # an energy: minus the volume times the quantity
     offset: float = 0.0  # added to what the file says
 

@@ -37,6 +37,7 @@ class Batch:
     # energy, and their forces are those of the owned atoms' energy, for their owners to add up.
     owned: Tensor | None = None
     masked: Tensor | None = None  # [atoms], or None for none: those whose force is no label
+    label_weights: Tensor | None = None  # [frames, LABELS], in the loss, beside `weight`; None for all 1
     head: Tensor | None = None  # [frames], for a model with several
     # From `laid_out`. Indices are interleaved: Inductor vectorises along a contiguous axis, which must be the channels.
     slots: Tensor | None = None  # [rows, slots, 4]: other end's row and slot, pair, sign (1 along, -1 against, 0)

@@ -1,9 +1,8 @@
 """From a path to training, validation and test frames."""
 
-import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +25,7 @@ from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.identity import cache_root
 from mlip.data.cache.mixture import Mixture
+from mlip.data.cache.store import Store
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.recognition import PassedOver
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
@@ -47,6 +47,8 @@ from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
 from mlip.data.summary import (
+    conventions_followed,
+    doubted_units,
     left_out_dipoles,
     weightless_frames,
 )
@@ -88,18 +90,17 @@ def load_dataset(
     known_elements: Iterable[int] = (),
     structures: Structures | None = None,
     patience: float = PATIENCE,
-    fingerprint: str | None = None,
     known: Conditions = NOTHING_KNOWN,
 ) -> Dataset:
     """The data for a training run, from `structures` or else from `config.path`.
 
     `known_elements` and the `known` conditions, those of a model to start from, need no training frames. `patience` is
-    `open_cache`'s. `fingerprint` is that of the data with which a resumed run began.
+    `open_cache`'s.
     """
-    if fingerprint and structures is None:
-        dataset = survey_again(config, cutoff, lambda found: found.fingerprint == fingerprint, patience, known)
-    else:
-        dataset = survey_dataset(config, cutoff, structures, patience, known=known)
+    return ready_to_train(survey_dataset(config, cutoff, structures, patience, known=known), known_elements)
+
+
+def ready_to_train(dataset: Dataset, known_elements: Iterable[int] = ()) -> Dataset:
     for warning in dataset.warnings:  # first, since a file that was passed over may be why there is nothing to train on
         logger.warning(warning)
     check_trainable(dataset, known_elements)
@@ -115,8 +116,19 @@ def survey_dataset(
     known: Conditions = NOTHING_KNOWN,
 ) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
-    sources, passed_over = _sources(config, structures, earlier_scan)
-    frames = with_states(_read_frames(sources, config, cutoff, patience), known)
+    sources, passed_over = found_sources(config, structures, earlier_scan)
+    return survey_store(open_cache(sources, config, cutoff, patience), sources, passed_over, config, cutoff, known)
+
+
+def survey_store(
+    store: Store,
+    sources: list[Source],
+    passed_over: dict[str, PassedOver],
+    config: DataConfig,
+    cutoff: float,
+    known: Conditions,
+) -> Dataset:
+    frames = with_states(_frames_of(store, sources, config), known)
     config = replace(config, head=config.head or head_of_unnamed(frames, sources, known))
     cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames, splits = cleaning.frames, split_frames(cleaning, sources, config)
@@ -148,31 +160,6 @@ def survey_dataset(
     return Dataset(frames, statistics, *found, config, conditions, **vars(splits))
 
 
-def survey_again(
-    config: DataConfig,
-    cutoff: float,
-    is_same: Callable[[Dataset], bool],
-    patience: float = PATIENCE,
-    known: Conditions = NOTHING_KNOWN,
-) -> Dataset:
-    """The data of an earlier run, which may have begun under a release that chose other files from the folder."""
-
-    def as_chosen_then() -> Dataset | None:
-        with contextlib.suppress(UserError):
-            if is_same(dataset := survey_dataset(config, cutoff, None, patience, earlier_scan=True, known=known)):
-                note = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
-                return replace(dataset, warnings=[note, *dataset.warnings])
-        return None
-
-    try:
-        dataset = survey_dataset(config, cutoff, None, patience, known=known)
-    except UserError:
-        if earlier := as_chosen_then():
-            return earlier
-        raise
-    return dataset if is_same(dataset) else as_chosen_then() or dataset
-
-
 def load_sets(
     config: DataConfig,
     cutoff: float,
@@ -184,14 +171,20 @@ def load_sets(
 
     All are test sets, for a model with the `known` conditions.
     """
-    sources, passed_over = _sources(config, structures)
-    frames = with_states(_read_frames(sources, config, cutoff, patience), known, is_strict=True)
+    sources, passed_over = found_sources(config, structures)
+    store = open_cache(sources, config, cutoff, patience)
+    frames = with_states(_frames_of(store, sources, config), known, is_strict=True)
     cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames = cleaning.kept(numbered(cleaning.frames, known), is_test=True)
     check_heads(frames, known, "--head NAME")
     for warning in unseen({"The data": cleaning.frames}, known):
         logger.warning(warning)
-    for note in [*cleaning.notes, *weightless_frames([frames]), *left_out_dipoles(frames)]:
+    for note in [
+        *cleaning.notes,
+        *weightless_frames([frames]),
+        *left_out_dipoles(frames),
+        *conventions_followed(frames),
+    ]:
         logger.info(note)
     if dropped := cleaning.dropped_outliers(cleaning.frames, is_test=True):
         logger.warning("data.drop_outliers=all leaves out %s, which mlip inspect lists", counted(dropped, "frame"))
@@ -239,7 +232,7 @@ def keys_used(frames: Frames) -> dict[str, list[str]]:
     return {name: [key for label, key in pairs if label == name] for name in (*FORMS, "energy_unit", "length_unit")}
 
 
-def _sources(
+def found_sources(
     config: DataConfig, structures: Structures | None, earlier_scan: bool = False
 ) -> tuple[list[Source], dict[str, PassedOver]]:
     if structures is not None:
@@ -250,14 +243,15 @@ def _sources(
 def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> Iterator[str]:
     yield from audit_predictions(sources, config)
     yield from audit_reading(frames, keys_used(frames))
+    yield from doubted_units(frames)
     yield from audit_fixed_atoms(frames)
     yield from audit_states(frames)
     yield from audit_labels(frames, sources)
     yield from audit_cutoff(frames, cutoff)
 
 
-def _read_frames(sources: list[Source], config: DataConfig, cutoff: float, patience: float = PATIENCE) -> Frames:
-    frames = Frames(open_cache(sources, config, cutoff, patience))
+def _frames_of(store: Store, sources: list[Source], config: DataConfig) -> Frames:
+    frames = Frames(store)
     records = frames.store.manifest["sources"]
     if not len(frames):
         if record := next((record for record in records if record["examples"]), None):

@@ -2,6 +2,7 @@
 
 from mlip.data.dataset import Dataset
 from mlip.data.summary import (
+    conventions_followed,
     heads_in_brief,
     left_out_dipoles,
     references_in_brief,
@@ -41,6 +42,7 @@ def summary_lines(dataset: Dataset) -> list[str]:
         lines.append(f"{len(statistics.elements)} elements in training: {symbols(statistics.elements)}")
     return [
         *lines,
+        *conventions_followed(train),
         *dataset.notes,
         *left_out_dipoles(train),
         *weightless_frames(dataset.named().values()),

@@ -12,7 +12,8 @@ from mlip.data.slots import in_rows, most_neighbors, neighbor_counts, slot_table
 from mlip.quantities import QUANTITIES
 
 LEAST = 2  # of every size: torch's compiler makes graphs of their own for 0 and 1
-_BY_ATOM, _BY_FRAME = ("positions", "owned", "masked"), ("cell", "pbc", "volume", "weight", "head")
+_BY_ATOM = ("positions", "owned", "masked")
+_BY_FRAME = ("cell", "pbc", "volume", "weight", "label_weights", "head")
 
 
 class Shape(NamedTuple):

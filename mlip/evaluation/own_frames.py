@@ -7,8 +7,10 @@ from typing import Any
 from mlip.conditions import Conditions
 from mlip.config.fields import field_names
 from mlip.config.schema import UNREAD, DataConfig
+from mlip.data.again import survey_again
 from mlip.data.cache.frames import Frames
-from mlip.data.dataset import Dataset, survey_again
+from mlip.data.cache.store import VERSION
+from mlip.data.dataset import Dataset
 from mlip.data.sampling.heads import check_heads, numbered
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
@@ -34,8 +36,11 @@ def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Condi
     if changed := _changed_sets(splits, recorded):
         raise UserError(
             f"{config.path} no longer gives the run's own frames for {', '.join(changed)}: the files or the data.* "
-            "keys have changed. To evaluate what is there now, give it with --datadir"
+            "keys have changed, or this release reads them differently. To evaluate what is there now, give it "
+            "with --datadir"
         )
+    if splits.frames.store.version != VERSION:
+        log.warning("%s", splits.warnings[0])
     for note in splits.notes:
         log.info("%s", note)
     fallback = "valid" if len(splits.valid) else "train"

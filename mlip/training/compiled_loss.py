@@ -9,6 +9,7 @@ from mlip.data.batch import Batch
 from mlip.models.compiled import SIZES, CompiledPotential
 from mlip.models.potential import Prediction
 from mlip.models.tracing import Compiled, Named, results_of, trace
+from mlip.quantities import LABELS
 from mlip.training.loss import BatchLoss, PieceLoss
 
 
@@ -17,6 +18,9 @@ class CompiledLoss:
 
     def __init__(self, loss: BatchLoss, potential: CompiledPotential, has_masks: bool) -> None:
         batch = potential.example
+        batch = dataclasses.replace(
+            batch, label_weights=batch.weight[:, None] + torch.arange(len(LABELS), device=batch.weight.device)
+        )
         if has_masks:
             batch = dataclasses.replace(batch, masked=batch.numbers > batch.numbers.roll(1))
         prediction = {name: values.clone().requires_grad_() for name, values in potential.example_prediction.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlip.config.overrides import Request
 from mlip.config.schema import Config, ParallelConfig, dotted
-from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, load_dataset
+from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, load_dataset, ready_to_train
 from mlip.data.readers.sources import Structures
 from mlip.errors import UserError
 from mlip.guest import tf32
@@ -23,6 +23,7 @@ from mlip.signals import stop_request
 from mlip.training.log import log_file
 from mlip.training.records import SOURCE_CHECKSUM
 from mlip.training.replay import load_replay, with_replay
+from mlip.training.resumed_data import resumed_data
 from mlip.training.run import Run
 from mlip.training.run_folder import RunFolder
 from mlip.training.settings import Settings, resolve
@@ -71,12 +72,14 @@ def checked_settings(request: Request, launch: Launch) -> Settings:
 def training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> Dataset:
     config, source = settings.config, settings.source
     elements, known = (source.spec.elements, source.spec.conditions) if source else ((), NOTHING_KNOWN)
-    fingerprint = settings.record.inputs["data fingerprint"] if settings.record else None
     # The cache's builder may be a rank that has fallen silent, which the watchdog can name.
     patience = config.parallel.timeout + (2 * LEAST_SILENCE if has_peers else 0)
-    replay = load_replay(config, source, bool(settings.record), patience) if source and config.replay else None
+    replay = load_replay(config, source, settings.record, patience) if source and config.replay else None
     known = replay.conditions if replay else known
-    dataset = load_dataset(config.data, config.model.cutoff, elements, structures, patience, fingerprint, known)
+    if settings.record and structures is None:
+        dataset = ready_to_train(resumed_data(settings.record, config, patience, known), elements)
+    else:
+        dataset = load_dataset(config.data, config.model.cutoff, elements, structures, patience, known)
     dataset = with_replay(dataset, replay) if replay else dataset
     _check_labels(config, dataset)
     if config.model.electrostatics:

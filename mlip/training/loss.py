@@ -60,5 +60,7 @@ class BatchLoss:
                 # Masked before and after, so that a penalty that is NaN for a missing label reaches no gradient.
                 errors = batch.rows(label, prediction[label.name] - reference).where(labelled[:, None], 0)
                 penalties = self.loss.penalty(label.name, errors, batch.rows(label, reference)).where(labelled, 0)
+                if batch.label_weights is not None:
+                    weight = weight * batch.label_weights[:, LABELS.index(label)]
                 loss = loss + weight * (batch.sum_by_frame(penalties) if label.per_atom else penalties)
         return loss * batch.weight

@@ -34,6 +34,13 @@ _SELECTION = {
     "data.unpaired_key": None,
     **UNREAD,
 }
+_OF_OLDER_RECORDS = {
+    "trainer.best_margin": 0.0,
+    "model.electrostatics": False,
+    "data.stress_unit": None,
+    "data.element_names": None,
+    "data.keep_unconverged": False,
+}
 # Keys, or whole sections, that a resume may not change. With another loss, the best loss so far would mean nothing.
 _FIXED = (
     *("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_"),
@@ -53,22 +60,14 @@ class Record:
     settings: dict[str, Any]  # the whole config, by dotted key
     preset: str | None  # the shipped experiment that the command named; "unknown" in format 1
     inputs: dict[str, Any]  # the data and the starting model
+    cache_version: int = 0  # of the frames, which says how their files were read; 0 if the record is too old to say
 
     @classmethod
     def of_run(cls, config: Config, preset: str | None, dataset: Dataset, source_checksum: int | None) -> "Record":
-        inputs = {
-            SOURCE_CHECKSUM: source_checksum,
-            "training frames": len(dataset.train),
-            "validation frames": len(dataset.valid),
-            "data fingerprint": dataset.fingerprint,
-            "fingerprint of heads, charges and spins": _of_conditions(dataset),
-            REPLAYED: dataset.replay and f"{dataset.replay.fingerprint}-{_of_conditions(dataset.replay)}",
-        }
-        for label in LABELS:
-            if label.name not in IN_CONTENT_HASH and config.loss.weight(label.name):
-                digests = (frames.digest(f"{label.name}_hash") for frames in (dataset.train, dataset.valid))
-                inputs[f"{label.name} fingerprint"] = "-".join(digests)
-        return cls(json.loads(json.dumps(dotted(config))), preset, inputs)  # in the types that a checkpoint gives back
+        replayed = dataset.replay and f"{dataset.replay.fingerprint}-{_of_conditions(dataset.replay)}"
+        inputs = {SOURCE_CHECKSUM: source_checksum, **data_inputs(config, dataset), REPLAYED: replayed}
+        settings = json.loads(json.dumps(dotted(config)))  # in the types that a checkpoint gives back
+        return cls(settings, preset, inputs, dataset.frames.store.version)
 
     @classmethod
     def of_format_1(cls, identity: dict[str, Any], folder: Path) -> "Record":
@@ -92,7 +91,7 @@ class Record:
     def whole_settings(self) -> dict[str, Any]:
         """The run did not train on labels that were declared after it began, nor use keys that came later."""
         unweighted = {f"loss.{label.name}": 0.0 for label in LABELS}
-        return unweighted | _SELECTION | {"trainer.best_margin": 0.0, "model.electrostatics": False} | self.settings
+        return unweighted | _SELECTION | _OF_OLDER_RECORDS | self.settings
 
     def check_resume(self, new: "Record", dataset: Dataset, folder: Path) -> list[str]:
         """Refuse `new` if it is another run. Returns the changes that are allowed, but bear on the result."""
@@ -120,6 +119,21 @@ class Record:
         }
         refused = [text for key, text in changed.items() if key.startswith(_FIXED) or key in inputs]
         return refused, [text for key, text in changed.items() if key.startswith(_REMARKED)]
+
+
+def data_inputs(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """What tells the run's own frames from any others."""
+    inputs = {
+        "training frames": len(dataset.train),
+        "validation frames": len(dataset.valid),
+        "data fingerprint": dataset.fingerprint,
+        "fingerprint of heads, charges and spins": _of_conditions(dataset),
+    }
+    for label in LABELS:
+        if label.name not in IN_CONTENT_HASH and config.loss.weight(label.name):
+            digests = (frames.digest(f"{label.name}_hash") for frames in (dataset.train, dataset.valid))
+            inputs[f"{label.name} fingerprint"] = "-".join(digests)
+    return inputs
 
 
 def _of_conditions(dataset: Dataset) -> str:

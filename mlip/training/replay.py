@@ -1,6 +1,7 @@
 """The old frames that a fine-tune mixes in, so that the model does not forget them."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,13 +9,15 @@ from typing import Any, ClassVar
 from mlip.conditions import DEFAULT_HEAD
 from mlip.config.fields import build, field_names
 from mlip.config.schema import Config, DataConfig
+from mlip.data.again import survey_again
 from mlip.data.cache.frames import Frames
-from mlip.data.dataset import Dataset, load_dataset
+from mlip.data.dataset import Dataset, ready_to_train, survey_dataset
 from mlip.data.sampling.heads import numbered
 from mlip.data.sampling.subsets import subset
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 from mlip.text import first_few, symbols
+from mlip.training.records import REPLAYED, Record
 
 VALIDATED = 200  # of them at most, since an epoch of new frames is often short
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "group_by")
@@ -25,12 +28,17 @@ class _ReplayConfig(DataConfig):
     keys_must_occur: ClassVar[bool] = False
 
 
-def load_replay(config: Config, source: ModelFile, is_resumed: bool, patience: float) -> Dataset:
-    """`source` is the model to start from or, if the run `is_resumed`, its checkpoint's."""
+def load_replay(config: Config, source: ModelFile, record: Record | None, patience: float) -> Dataset:
+    """`source` is the model to start from or, with the `record` of a run that is resumed, its checkpoint's."""
     known, elements = source.spec.conditions, source.spec.elements
     try:
-        settings = _settings(config, source, is_resumed)
-        replay = load_dataset(settings, config.model.cutoff, elements, patience=patience, known=known)
+        settings, began_with = _settings(config, source, bool(record)), record.inputs.get(REPLAYED) if record else None
+
+        def is_same(replay: Dataset) -> bool:
+            return not began_with or began_with.startswith(replay.fingerprint)
+
+        survey = functools.partial(survey_again, is_same=is_same) if record else survey_dataset
+        replay = ready_to_train(survey(settings, config.model.cutoff, patience=patience, known=known), elements)
         if unknown := sorted(set(replay.train.elements) - set(elements)):
             raise UserError(f"the starting model does not know {symbols(unknown)}; put such frames with the new ones")
         if known.heads and DEFAULT_HEAD in set(replay.conditions.heads) - set(known.heads):

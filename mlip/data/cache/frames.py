@@ -63,6 +63,7 @@ class Frames:
         has = {name: table[f"has_{name}"].copy() for name in names}
         head = self.select(indices).column(HEAD).astype(np.int64) if HEAD in extras else None
         masked = gather("fixed", table) if self.masks_fixed else None
+        geometry["label_weights"] = np.stack([table[f"{label.name}_weight"] for label in LABELS], 1)
         return Batch.from_arrays(**geometry, values=values, has=has, masked=masked, head=head)
 
     def read_ahead(self, indices: Indices) -> None:

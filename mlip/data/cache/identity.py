@@ -18,7 +18,7 @@ from mlip.data.cache.store import ROW, VERSION
 from mlip.data.readers.sources import Source
 from mlip.quantities import FORMS, QUANTITIES
 
-_SETTINGS = (
+READING_KEYS = (
     *(f"{form}_key" for form in FORMS),
     *("energy_unit", "length_unit", "stress_unit", "element_names", "skip_invalid", "keep_unconverged", "head_by"),
 )
@@ -39,7 +39,7 @@ def files_of(sources: list[Source]) -> list[tuple[str, str]]:
 def family_of(sources: list[Source], config: DataConfig, cutoff: float) -> Path:
     """The path that the family's caches, drafts and lock start with."""
     layout = [repr(QUANTITIES), ROW.names]
-    key = [files_of(sources), float(cutoff), [getattr(config, name) for name in _SETTINGS], layout]
+    key = [files_of(sources), float(cutoff), [getattr(config, name) for name in READING_KEYS], layout]
     return cache_root(config) / f"v{VERSION}-{_digest(key)}"
 
 

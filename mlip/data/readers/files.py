@@ -67,7 +67,7 @@ def _entries(root: Path, earlier_scan: bool) -> dict[str, Entry]:
         return {root.name: (root, classify(root, alone=True))}
     walk = _Walk(root, earlier_scan)
     entries = walk.arrays(root, known) if (known := format_of_folder(root)) else walk.folder(root)
-    return {walk.name(path): (path, found) for path, found in _one_file_for_each_vasp_run(entries)}
+    return {walk.name(path): (path, found) for path, found in _without_side_files(_one_file_for_each_vasp_run(entries))}
 
 
 def _companions(entries: Iterable[Entry]) -> dict[Path, tuple[Path, ...]]:
@@ -132,6 +132,17 @@ class _Walk:
         if self.earlier_scan and _has_marks_of_output(path):
             return [(path, PassedOver("the output of a run"))]
         return self.folder(path)
+
+
+def _without_side_files(entries: list[Entry]) -> list[Entry]:
+    runs = {path.parent for path, found in entries if isinstance(found, Format) and found.has_own_units}
+    return [
+        (
+            path,
+            NOT_DATA if isinstance(found, PassedOver) and found.is_side_file and runs & {*path.parents[:3]} else found,
+        )
+        for path, found in entries
+    ]
 
 
 def _one_file_for_each_vasp_run(entries: list[Entry]) -> list[Entry]:

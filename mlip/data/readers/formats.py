@@ -12,3 +12,6 @@ FORMATS = [
     *(code.FORMAT for code in (outcar, vasprun, espresso, aims, castep, abacus, gaussian, orca)),
     *(kind.FORMAT for kind in (md17, deepmd, ml_ab, n2p2, mtp, pymatgen_json, hdf5)),
 ]
+
+# Those of the releases whose stopped runs know no others.
+FIRST_FORMATS = {"xyz", "traj", "db", "aselmdb", "outcar", "vasprun", "espresso", "npz", "deepmd"}

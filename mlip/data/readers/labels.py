@@ -7,57 +7,48 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ase import units
 
 from mlip.conditions import DIGITS
 from mlip.config.schema import OFF, DataConfig
+from mlip.data.readers.keys import candidates, spelling_of
 from mlip.data.readers.raw import RawFrame
+from mlip.data.readers.units import Units
 from mlip.errors import UserError
 from mlip.quantities import CHARGE, DIPOLE, ENERGY, FORMS, QUANTITIES, SPIN, Quantity, in_voigt_order
 from mlip.text import printable
 
-ENERGY_UNITS = {"eV": 1.0, "kcal/mol": units.kcal / units.mol, "kJ/mol": units.kJ / units.mol, "Hartree": units.Hartree}
-LENGTH_UNITS = {"Angstrom": 1.0, "Bohr": units.Bohr}
-
-# Words that mark a key as a reference label. A model's name (MACE_energy) or a part (kinetic_energy) is not one.
-_MARK = "ref|reference|dft|qm|true|target|total|tot|potential|pbe|pbe0|pbesol|lda|scan|r2scan|hse|b3lyp|ccsd|ccsdt|mp2"
-_MARK += "|vasp|castep|aims|cp2k|qe|orca|gpaw|xtb|info"
-_KEYS = {form.name: form.keys for quantity in QUANTITIES.values() for form in quantity.forms}
-_CANDIDATE = {form: re.compile(rf"(?:(?:{_MARK})[_-]?)?(?:{keys})(?:[_-](?:{_MARK}))?") for form, keys in _KEYS.items()}
+FRAME_WEIGHT = "config_weight"
+_WEIGHT_OF = {form.name: form.weight_key for quantity in QUANTITIES.values() for form in quantity.forms}
 _FREE = re.compile("free[_-]?", re.IGNORECASE)
 
 Key = tuple[str, str]  # the name of a form, and the file's key
+Weights = dict[str, float]  # by MACE's key
 
 
 @dataclass(frozen=True)
 class Labels:
     values: dict[str, Any]  # of the quantities that the frame has, in their declared shapes and units
     weight: float
+    label_weights: dict[str, float]  # of the labels whose own weight is not 1
+    weight_keys: list[str]  # that gave a weight other than 0 and 1
     keys: list[Key]  # where they came from
     unusable: dict[str, str]  # optional quantities that the frame seems to have, and what is wrong with them
     left_out: list[str]  # those that are sound, and cannot be learned
 
 
-def unit_names(frame: RawFrame, config: DataConfig) -> tuple[str, str]:
-    """The energy and length units of a frame: the user's word, else the format's."""
-    energy, length = config.energy_unit or frame.units[0], config.length_unit or frame.units[1]
-    if energy not in ENERGY_UNITS or length not in LENGTH_UNITS:
-        raise UserError(
-            f"the units {energy!r} and {length!r} are not both known; set data.energy_unit "
-            f"({', '.join(ENERGY_UNITS)}) and data.length_unit ({', '.join(LENGTH_UNITS)})"
-        )
-    return energy, length
-
-
-def read_labels(frame: RawFrame, config: DataConfig, units: tuple[str, str], volume: float) -> Labels:
+def read_labels(frame: RawFrame, config: DataConfig, units: Units, volume: float) -> Labels:
     """`volume` is in Å³; where it is zero the frame has no stress, whatever its keys say."""
     values, keys, unusable, left_out = {}, {}, {}, []
+    weight_keys = _weight_keys(tuple(frame.info))
+    weights = _weights(frame.info, weight_keys)
     for name in _possible(tuple(map(config.key, FORMS)), tuple(frame.info), tuple(frame.arrays)):
         quantity = QUANTITIES[name]
         is_named = any(config.key(form.name) for form in quantity.forms)
         found: dict[Key, Any] = {}
         try:
-            if (volume or not quantity.needs_volume) and (found := _find(quantity, frame, config, units, volume)):
+            if (volume or not quantity.needs_volume) and (
+                found := _find(quantity, frame, config, units, volume, weights)
+            ):
                 value, key = _agreed(_prefer_free_energy(found) if quantity is ENERGY else found, quantity)
                 if quantity.is_optional and quantity.is_label and not is_named and not np.isfinite(value).all():
                     raise UserError(f"{key[1]} is NaN or inf")
@@ -71,7 +62,11 @@ def read_labels(frame: RawFrame, config: DataConfig, units: tuple[str, str], vol
     if DIPOLE.name in values and (frame.pbc.any() or values.get(CHARGE.name)):
         del values[DIPOLE.name], keys[DIPOLE.name]
         left_out.append(DIPOLE.name)
-    return Labels(values, weight_of(frame, "config_weight"), list(keys.values()), unusable, left_out)
+    own = {name: weights.get(_WEIGHT_OF[form], 1.0) for name, (form, _) in keys.items()} if weights else {}
+    label_weights = {name: weight for name, weight in own.items() if weight != 1 and QUANTITIES[name].is_label}
+    weighing = [weight_keys[name] for name, weight in weights.items() if weight not in (0, 1)]
+    frame_weight = weights.get(FRAME_WEIGHT, 1.0)
+    return Labels(values, frame_weight, label_weights, weighing, list(keys.values()), unusable, left_out)
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,7 +77,7 @@ def _possible(named: tuple[str | None, ...], info: tuple[str, ...], arrays: tupl
         name
         for name, quantity in QUANTITIES.items()
         if not quantity.is_optional
-        or any(_candidates(f.name, key_of[f.name], arrays if quantity.per_atom else info) for f in quantity.forms)
+        or any(candidates(f.name, key_of[f.name], arrays if quantity.per_atom else info) for f in quantity.forms)
     ]
 
 
@@ -90,7 +85,7 @@ def read_state(info: Mapping[str, Any]) -> tuple[float | None, float | None]:
     """The total charge and the multiplicity in the `info` of an `Atoms`, under the keys that are found in files."""
     keys, state = tuple(key for key in info if isinstance(key, str)), []
     for quantity in (CHARGE, SPIN):
-        given = [(form, key) for form in quantity.forms for key in _candidates(form.name, None, keys)]
+        given = [(form, key) for form in quantity.forms for key in candidates(form.name, None, keys)]
         found = {(f.name, key): _scalar(key, info[key]) + f.offset for f, key in given if not _is_blank(info[key])}
         if not np.isfinite(values := list(found.values())).all() or (found and np.ptp(values) > quantity.agreement[0]):
             stated = ", ".join(f"{key}={info[key]}" for _, key in found)
@@ -106,42 +101,36 @@ def head_name(info: Mapping[str, Any], head_by: str) -> str:
 
 
 def _find(
-    quantity: Quantity, frame: RawFrame, config: DataConfig, units: tuple[str, str], volume: float
+    quantity: Quantity, frame: RawFrame, config: DataConfig, units: Units, volume: float, weights: Weights
 ) -> dict[Key, Any]:
     """The value under each key that may hold the quantity. Naming the key of one form rules out the other forms."""
-    ev, angstrom = ENERGY_UNITS[units[0]], LENGTH_UNITS[units[1]]
-    energy_power, length_power = quantity.dimension
     store, forms = frame.arrays if quantity.per_atom else frame.info, quantity.forms
     found = {}
     for form in [form for form in forms if config.key(form.name)] or forms:
-        if weight_of(frame, form.mask) == 0:
+        if weights.get(form.weight_key) == 0:
             continue
-        scale = -ev / volume if form.is_virial else ev**energy_power / angstrom**-length_power
-        for key in _candidates(form.name, config.key(form.name) or frame.label_keys.get(form.name), tuple(store)):
+        for key in candidates(form.name, config.key(form.name) or frame.label_keys.get(form.name), tuple(store)):
             if not _is_blank(store[key]):
-                found[form.name, key] = _shaped(quantity, key, store[key]) * scale
+                found[form.name, key] = _shaped(quantity, key, store[key]) * units.scale(form, volume)
                 if form.offset:
                     found[form.name, key] += form.offset
     return found
 
 
-def weight_of(frame: RawFrame, key: str) -> float:
-    weight = _scalar(key, frame.info[key]) if key in frame.info else 1.0
-    if not 0 <= weight < np.inf:
-        raise UserError(f"{key}={weight} must be a finite number of at least 0")
-    return weight
-
-
-@functools.lru_cache(maxsize=1024)
-def is_label_key(key: str) -> bool:
-    """Of a frame's info, which holds no optional label of each atom: there, `charge` is the total."""
-    forms = (form for form, one in FORMS.items() if one.is_label and not (one.is_optional and one.per_atom))
-    return any(_CANDIDATE[form].fullmatch(key.lower()) for form in forms)
+def _weights(info: Mapping[str, Any], keys: Mapping[str, str]) -> Weights:
+    weights = {}
+    for name, key in keys.items():
+        if key == name or not isinstance(info[key], str):  # a bare `weight` may be a word of the user's own
+            weights[name] = _scalar(key, info[key])
+            if not 0 <= weights[name] < np.inf:
+                raise UserError(f"{key}={weights[name]} must be a finite number of at least 0")
+    return weights
 
 
 @functools.lru_cache(maxsize=256)
-def _candidates(form: str, named: str | None, keys: tuple[str, ...]) -> list[str]:
-    return [key for key in keys if (key == named if named else _CANDIDATE[form].fullmatch(key.lower()))]
+def _weight_keys(keys: tuple[str, ...]) -> dict[str, str]:
+    """The frame's key for each weight that it gives."""
+    return {name: key for name in (FRAME_WEIGHT, *_WEIGHT_OF.values()) if (key := spelling_of(name, keys))}
 
 
 def _prefer_free_energy(energies: dict[Key, float]) -> dict[Key, float]:

@@ -9,6 +9,7 @@ from mlip.data.readers.compression import COMPRESSIONS, open_bytes
 from mlip.data.readers.decoding import as_text
 from mlip.data.readers.formats import FORMATS
 from mlip.data.readers.limits import MAX_LINE
+from mlip.data.readers.lookalikes import advice_on
 from mlip.data.readers.raw import Format
 from mlip.errors import UserError
 
@@ -18,6 +19,7 @@ class PassedOver:
     reason: str  # with the mend, if the user may have meant it as data
     may_be_frames: bool = False
     is_copy: bool = False  # of data that is read
+    is_side_file: bool = False  # no loss, if the output of a DFT code is read from its folder, or just above
 
 
 HEAD = 16_384  # characters by which a file is recognised; a job script may have printed its own first
@@ -31,13 +33,6 @@ _NEVER_FRAMES = re.compile(
     r"|(metrics|split|state|manifest)\.json|train\.log|lost\+found"
     r"|(vaspout|vaspwave|charge-density|wfc\w*)\.h(df)?5"
 )
-_UNREAD_FORMATS = {
-    r".+\.(zip|tar|tgz|tbz2?|txz|7z|rar|zst|lz4)": "an archive; unpack it to have its files read",
-    r"coord\.(npy|raw)": "looks like DeePMD data, whose folder needs a type.raw and a type_map.raw",
-    r".+\.(h5|hdf5|lmdb|parquet|castep|lammpstrj)|ml_abn?|input\.data": (
-        "a format that is not read; if it holds frames, convert it to extended XYZ"
-    ),
-}
 
 
 def classify(path: Path, alone: bool = False) -> Format | PassedOver:
@@ -52,11 +47,13 @@ def classify(path: Path, alone: bool = False) -> Format | PassedOver:
         if path.exists():
             return NOT_DATA
         return _doubt(path, f"a broken link to {path.readlink()}; mend or remove it")
-    if found := found or _format_by_content(path, name):
+    head = "" if found else _head(path)
+    if found := found or next((known for known in FORMATS if _has_content_of(known, name, head)), None):
         objection = None if alone else found.objection(path)
         return PassedOver(*objection) if objection else found
-    advice = next((advice for names, advice in _UNREAD_FORMATS.items() if re.fullmatch(names, name)), None)
-    return _doubt(path, advice) if advice and not _NEVER_FRAMES.fullmatch(name) else NOT_DATA
+    if not _NEVER_FRAMES.fullmatch(name) and (advice := advice_on(name, head)):
+        return PassedOver(advice[0], may_be_frames=True, is_side_file=advice[1])
+    return NOT_DATA
 
 
 def format_of_folder(path: Path) -> Format | None:
@@ -91,10 +88,10 @@ def _bare_name(path: Path) -> str:
     return stem if suffix in COMPRESSIONS else stem + suffix
 
 
-def _format_by_content(path: Path, name: str) -> Format | None:
+def _head(path: Path) -> str:
     with as_text(open_bytes(path)) as file:
-        head = file.read(HEAD)
-    for known in FORMATS:
-        if known.content and re.search(known.content[0], name) and re.search(known.content[1], head):
-            return known
-    return None
+        return file.read(HEAD)
+
+
+def _has_content_of(known: Format, name: str, head: str) -> bool:
+    return bool(known.content and re.search(known.content[0], name) and re.search(known.content[1], head))

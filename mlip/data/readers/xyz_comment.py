@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mlip.data.readers.labels import is_label_key
+from mlip.data.readers.keys import is_label_key
 from mlip.data.readers.limits import MAX_FILLER, MAX_UNCLOSED, MAX_WORDS
 from mlip.data.readers.lines import parse_number
+from mlip.data.readers.units import parse_unit
 from mlip.errors import UserError
 
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'(?!\S)"""
@@ -30,21 +31,26 @@ def parse_comment(line: str) -> dict[str, Any]:
     for match in _PAIR.finditer(line):
         key, text = match[1].strip("\"'"), match[2]
         if text is None:
-            if (
-                open_key
-                and len(texts[open_key]) < 400
-                and not isinstance(_parse_value(f"{texts[open_key]} {key}"), str)
-            ):
-                texts[open_key] += f" {key}"
-            else:
-                open_key = ""
+            open_key = _take_up(texts, open_key, key) if open_key else ""
             continue
         if texts.setdefault(key, text) != text:
             raise UserError(f"the key {key[:40]} is given twice, as {texts[key][:40]} and {text[:40]}; keep one")
         if text[:1] == '"' and (len(text) == 1 or text[-1] != '"'):
             raise UserError(f"the quote after {key[:40]}= is never closed")
-        open_key = key if key.lower() in ("pbc", "lattice") or is_label_key(key) else ""
+        open_key = "" if text.startswith(('"', "'", "[", "{")) else key
     return {key: _parse_value(text) for key, text in texts.items()}
+
+
+def _take_up(texts: dict[str, str], key: str, word: str) -> str:
+    """A bare word after an unquoted value may be its next number or flag, or its unit. Returns `key` if more may be."""
+    last, value = _parse_value(texts[key].rpartition(" ")[2]), _parse_value(word)
+    if word == "," or (not isinstance(value, str) and isinstance(value, bool) == isinstance(last, bool)):
+        if not isinstance(last, str) or last in ("", ","):
+            texts[key] += f" {word}"
+            return key
+    elif is_label_key(key) and len(word) > 1 and parse_unit(word):
+        texts.setdefault(f"{key}_unit", word)
+    return ""
 
 
 def _check_limits(line: str) -> None:
