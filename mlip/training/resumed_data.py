@@ -73,6 +73,8 @@ def _changes(record: Record, config: Config, dataset: Dataset) -> Iterator[str]:
     for source in [source for source in dataset.frames.store.manifest["sources"] if source["unused"]][:5]:
         for reason, count in source["unused"].items():
             yield f"{counted(count, 'step')} of {source['name']} left out: {reason}"
+    if outputs := [source.name for source in dataset.sources if source.format.has_own_units]:
+        yield f"which energy goes with which positions, and which steps count, may differ in {first_few(outputs, 5)}"
     yield from conventions_followed(dataset.frames)
     if len(boxed := dataset.isolated.select(dataset.isolated.column("volume") > 0)):
         yield f"an atom alone in a box, as in {boxed.origin(0)}, now sets a reference energy"
