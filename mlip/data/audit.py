@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 from ase.data import chemical_symbols
-from ase.units import GPa
 
 from mlip.conditions import DIGITS
 from mlip.config.schema import OFF, DataConfig
 from mlip.data.cache.frames import Frames
+from mlip.data.plausibility.lone_atoms import check_energy_zero
+from mlip.data.plausibility.units import check_units
 from mlip.data.readers.recognition import PassedOver, own_predictions
 from mlip.data.readers.sources import Source
 from mlip.data.sampling.groups import kind_identities
@@ -20,9 +21,7 @@ from mlip.data.sampling.splits import Splits
 from mlip.quantities import QUANTITIES
 from mlip.text import counted, first_few, printable
 
-SAMPLE = 10_000  # frames that a test of a trend looks at
 SHOWN = 5  # files that a warning names
-NOBLE_GASES = {2, 10, 18, 36, 54, 86}
 _LOOKS_LIKE = {"energy": "energ|^e$|^e_?(tot|pot|dft)", "forces": "forc|grad|^f$|frc", "stress": "stress|viri"}
 
 
@@ -154,7 +153,7 @@ def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
         others = np.unique(rest.column("source"))
         parts[frames.store.names[others[0]] + (f" and {len(others) - 1} more" if len(others) > 1 else "")] = rest
     for name, part in parts.items():
-        for finding in (*_check_stress(part), *_check_forces(part), *_check_lengths(part)):
+        for finding in check_units(part):
             yield f"{name}: {finding}"
 
 
@@ -177,6 +176,8 @@ def audit_splits(splits: Splits, config: DataConfig) -> Iterator[str]:
         if (spread := np.ptp(energies[kinds == kind])) > 1e-3:
             origin = lone.origin(int(np.where(kinds == kind, energies, np.inf).argmin()))
             yield f"Lone atoms of one element differ by {spread:.3g} eV; the lowest, {origin}, is the reference"
+    for head in np.unique(lone.column("head")):
+        yield from check_energy_zero(lone.of_head(head), splits.train.of_head(head))
 
 
 def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:
@@ -199,81 +200,3 @@ def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:
 def _first_few(findings: list[str]) -> str:
     rest = [f"mlip inspect lists {len(findings) - SHOWN:,} more"] if len(findings) > SHOWN else []
     return printable(". ".join([*findings[:SHOWN], *rest]))
-
-
-def _check_stress(frames: Frames) -> Iterator[str]:
-    frames = frames.select(frames.has("stress"))
-    if not len(frames):
-        return
-    stress = frames.column("stress")
-    typical = np.median(np.abs(stress).max(axis=1))
-    if typical > 0.3:
-        yield (
-            f"the typical stress is {typical:.3g} eV/Å³ ({typical / GPa:,.0f} GPa), which looks like GPa, kbar or a "
-            "virial; convert it to eV/Å³ with ASE's sign (from VASP's kbar, divide by -1602.18), or set data.virial_key"
-        )
-    elif not stress.any() and len(frames) > 1:
-        yield "every stress is exactly zero, which looks like a placeholder; remove the key or it is trained on"
-
-    # Frames that are roomier than their composition predicts are in tension. Slabs and gases say nothing of that.
-    volumes = frames.column("volume") / frames.sizes
-    bulk = np.flatnonzero(np.abs(volumes / np.median(volumes) - 1) < 0.3)[:SAMPLE]
-    shares = frames.select(bulk).composition()[:, list(frames.elements)].toarray() / frames.sizes[bulk, None]
-    if len(bulk) >= 10 + len(frames.elements):
-        room = volumes[bulk] - shares @ np.linalg.lstsq(shares, volumes[bulk], rcond=None)[0]
-        tension = stress[bulk, :3].mean(axis=1)
-        if room.std() > 0.01 and _trend(room, tension - tension.mean()) < 0:
-            yield "the stress falls as the volume grows, which looks like a pressure; ASE's sign is positive in tension"
-
-
-def _check_forces(frames: Frames) -> Iterator[str]:
-    moving = frames.select(frames.has("forces") & (frames.sizes > 1))
-    if not len(moving):
-        return
-    mend = "check data.energy_unit and data.length_unit"
-    typical = np.median(np.sqrt(moving.column("force_squares") / (3 * moving.labelled("forces"))))
-    if typical > 10:
-        yield f"the typical force is {typical:.3g} eV/Å, which looks like another unit such as kcal/mol; {mend}"
-
-    # The closest two atoms of a frame repel each other, and the more so the closer they are.
-    bonded = moving.select(np.flatnonzero((moving.sizes > 2) & (moving.column("shortest_ratio") < 1.15))[:SAMPLE])
-    length, push = bonded.column("shortest"), bonded.column("push")
-    kind = np.unique((length / bonded.column("shortest_ratio")).round(3), return_inverse=True)[1]  # by their radii
-    stretch = length - (np.bincount(kind, length) / np.bincount(kind))[kind]
-    stiffness = -_trend(stretch, push - push.mean()) if len(bonded) >= 10 and stretch.std() > 0.003 else 0
-    if stiffness and typical < 0.06:
-        yield f"bonds vary in length but the typical force is only {typical:.2g} eV/Å, which looks like Hartree; {mend}"
-
-    work, change = frames.column("work")[1:], np.diff(frames.column("energy"))
-    steps = np.isfinite(work) & frames.has("energy")[1:] & frames.has("energy")[:-1]
-    steps &= np.diff(kind_identities(frames, DIGITS)) == 0
-    gradients = "so the forces look like gradients; forces are minus the gradient, so change their sign"
-    if steps.sum() >= 5 and abs(_correlation(work[steps], change[steps])) > 0.9:
-        ratio = work[steps] @ change[steps] / (change[steps] @ change[steps])
-        seen = f"between neighbouring frames the forces do {ratio:.3g} times the work that the energies show"
-        if not 0.7 < ratio < 1.4:
-            yield f"{seen}, {gradients if ratio < 0 else 'so forces and energies seem to be in different units'}"
-    elif stiffness < 0:
-        yield f"the closer two atoms are, the more they attract each other, {gradients}"
-    elif stiffness == 0 and len(bonded) >= 10 and (share := (push < -0.01).mean()) > 0.9:
-        yield f"the closest two atoms attract each other in {share:.0%} of the frames, {gradients}"
-
-
-def _check_lengths(frames: Frames) -> Iterator[str]:
-    ratios = frames.column("shortest_ratio")[frames.sizes > 2]
-    if len(ratios) and not NOBLE_GASES & set(frames.elements) and np.quantile(ratios, 0.1, method="lower") > 1.45:
-        yield (
-            "in nine frames of ten even the closest atoms are over 1.45 times a bond length apart, "
-            "which looks like Bohr; if so, set data.length_unit=Bohr"
-        )
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    norms = np.linalg.norm(first) * np.linalg.norm(second)
-    return float(first @ second / norms) if norms else 0.0
-
-
-def _trend(first: np.ndarray, second: np.ndarray) -> int:
-    """1 or -1 if two centred quantities rise together or against each other beyond chance, else 0."""
-    correlation = _correlation(first, second)
-    return int(np.sign(correlation)) if abs(correlation) > max(0.4, 2.7 / len(first) ** 0.5) else 0
