@@ -31,6 +31,7 @@ from mlip.training.adaptation import adapted_model
 from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
 from mlip.training.finetuning_rate import finetuning_rate
+from mlip.training.label_audit import audit_by_model
 from mlip.training.log import StartLog
 from mlip.training.loop import Loop, is_over
 from mlip.training.records import Record, provenance
@@ -46,7 +47,7 @@ log = logging.getLogger(__name__)
 class Run:
     def __init__(self, settings: Settings, preset: str | None, dataset: Dataset, world: World) -> None:
         config, self.dataset, self.source, self.world = settings.config, dataset, settings.source, world
-        self.chooses_rate = settings.chooses_rate
+        self.chooses_rate, self.weighted_labels = settings.chooses_rate, settings.weighted_labels
         self.folder = world.on_main(lambda: RunFolder.create(config.run_dir))
         batch_size = config.data.batch_size or default_batch_size(dataset.train.sizes)
         data = replace(dataset.config, batch_size=batch_size)
@@ -77,7 +78,10 @@ class Run:
                     )
                 log.info("Errors of the best model, from step %d:", best.provenance["step"])
                 calculator = self._calculator(best)
+                doubts = audit_by_model(calculator.committee, self.dataset, world, config.data.max_atoms)
                 evaluate(calculator, self.tests, folder.path, world, config.data.max_atoms, confirm=folder.confirm)
+                for doubt in doubts:  # last, where they are seen
+                    log.warning("%s", doubt)
             except Stopped as stop:
                 reason = str(stop).partition(";")[0]
                 raise type(stop)(f"{reason}; repeat the command with run_dir={folder.path} to resume") from None
@@ -177,6 +181,11 @@ class Run:
         if replay := self.dataset.replay:
             drawn = f"{self.plan.shares[-1][1]:,} of the {len(replay.train):,} training frames of {config.replay}"
             log.info("Replay: each epoch also has %s", drawn)
+        for label in (label for label in self.weighted_labels if label not in self.dataset.mixed.labels):
+            log.warning(
+                f"loss.{label}={config.loss.weight(label):g} has no effect, since no frame that is trained on has "
+                f"that label; name its key with data.{label}_key, or drop the setting"
+            )
         if not len(self.dataset.valid):
             log.warning("there are no validation frames, so the best model is chosen on the training frames")
         if self.plan.batch_size < world.size:

@@ -12,6 +12,7 @@ from mlip.errors import UserError
 from mlip.models.file import MODEL_NAME, ModelFile, find_model, read_model
 from mlip.optim.roles import check_mup
 from mlip.parallel.storage import checksum
+from mlip.quantities import LABELS
 from mlip.training.checkpoints import Checkpoint, glance_at_newest
 from mlip.training.records import SOURCE_CHECKSUM, Record
 from mlip.training.run_folder import RunFolder
@@ -32,6 +33,7 @@ class Settings:
     source: ModelFile | None
     source_checksum: int | None  # of the file that the run began with
     chooses_rate: bool  # a new fine-tune does, unless the user gives one
+    weighted_labels: tuple[str, ...]  # those to which this command's own words give a loss weight above 0
 
 
 def resolve(request: Request) -> Settings:
@@ -50,7 +52,9 @@ def resolve(request: Request) -> Settings:
     config = build_config(_with_architecture_of(source, values, request) if source else values)
     check_mup(config.model, config.optimizer)
     chooses_rate = bool(source) and not checkpoint and "optimizer.lr" not in values.keys() - request.preset_keys
-    return Settings(config, checkpoint.record if checkpoint else None, source, source_checksum, chooses_rate)
+    typed = (label.name for label in LABELS if f"loss.{label.name}" in request.typed)
+    weighted = tuple(label for label in typed if getattr(config.loss, label))
+    return Settings(config, checkpoint.record if checkpoint else None, source, source_checksum, chooses_rate, weighted)
 
 
 def _source(init_from: str, checkpoint: Checkpoint | None) -> tuple[ModelFile, int]:

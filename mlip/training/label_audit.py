@@ -1,0 +1,191 @@
+"""A trained model audits its data: would a group's labels fit it far better in another order, sign or unit?
+
+A model cannot learn such a mistake. It ties stress, forces and energy to each other, and turns with the structure.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlip.data.batch import Batch
+from mlip.data.cache.frames import Frames
+from mlip.data.dataset import Dataset
+from mlip.data.plausibility.sample import group_means, spread_over, substances
+from mlip.data.sampling.hashing import scramble
+from mlip.evaluation.scores import map_pieces
+from mlip.interfaces.committee import Committee
+from mlip.parallel.world import World
+from mlip.quantities import DIPOLE, ENERGY, FORCES, STRESS, Quantity
+from mlip.text import first_few
+from mlip.training.misreadings import MISREADINGS, Misreading
+
+# Frames are grouped by these columns, each time into at most so many groups. What is left goes on to the next line.
+GROUPINGS = ((("source", "type_hash"), 24), (("type_hash",), 8), (("source",), 8), ((), 8))
+LEAST_FRAMES, MOST_FRAMES, MOST_ATOMS = 6, 24, 1_500  # of a group's sample
+FITS = 0.7  # a misfit below this is a fit; unrelated values have 1.4
+FAR_BETTER = 2.0  # the misfit as read, over that as corrected
+CERTAINTY = 2.4  # standard deviations by which the frames that gain outnumber those that lose
+ABOVE_NOISE = 2.0  # the predictions, over the model's error where it fits
+SHOWN = 6  # groups that a warning names
+
+
+@dataclass(frozen=True)
+class _Group:
+    name: str
+    rows: np.ndarray  # of the cache: the sample
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """One label of one group. A row is an atom or a frame."""
+
+    label: Quantity
+    group: _Group
+    frames: Frames  # that of each row
+    given: np.ndarray  # [rows, components]
+    predicted: np.ndarray
+
+    @functools.cached_property
+    def _kinds(self) -> np.ndarray:
+        return substances(self.frames) if self.label is ENERGY else np.zeros(len(self.given))
+
+    def varying(self, values: np.ndarray) -> np.ndarray:
+        """Less their means. A model's constant error is the same in all frames, and would pass for their agreement."""
+        return values - np.stack([group_means(column, self._kinds) for column in values.T], 1)
+
+    def misfit(self, values: np.ndarray, components: np.ndarray | slice = slice(None)) -> float:
+        """The error over the size of both sides, so that it is large if either is much the smaller."""
+        given, predicted = self.varying(values)[:, components], self.varying(self.predicted)[:, components]
+        size = np.sqrt(_rms(given) * _rms(predicted))
+        return _rms(given - predicted) / size if size > 1e-9 else np.inf
+
+    def error(self, values: np.ndarray) -> float:
+        """The RMSE; of energies, without the offset of each composition."""
+        return _rms(self.varying(values - self.predicted) if self.label is ENERGY else values - self.predicted)
+
+    @functools.cached_property
+    def fits(self) -> bool:
+        return self.misfit(self.given) < FITS
+
+
+@dataclass(frozen=True)
+class _Suspicion:
+    comparison: _Comparison
+    corrected: np.ndarray
+
+
+def audit_by_model(committee: Committee, dataset: Dataset, world: World, max_atoms: int) -> list[str]:
+    """Warnings. All ranks call this, and get the same whatever their number."""
+    used = dataset.frames.select(np.sort(np.concatenate([part.rows for part in dataset.named().values()])))
+    groups = list(_groups(used.select(used.weights > 0)))
+    comparisons = list(_comparisons(committee, dataset.frames, groups, world, max_atoms))
+    found: dict[tuple[Quantity, Misreading], list[_Suspicion]] = defaultdict(list)
+    for one in comparisons:
+        if suspected := _best_misreading(one, comparisons):
+            found[one.label, suspected[0]].append(_Suspicion(one, suspected[1]))
+    return [_warning(label, misreading, suspicions) for (label, misreading), suspicions in found.items()]
+
+
+def _groups(frames: Frames) -> Iterator[_Group]:
+    """The largest. No group has frames of two heads."""
+    for columns, most in GROUPINGS:
+        identities = frames.column("head").astype(np.uint64)
+        for column in columns:
+            identities = scramble(identities + np.uint64(1)) ^ frames.column(column).astype(np.uint64)
+        distinct, firsts, counts = np.unique(identities, return_index=True, return_counts=True)
+        largest = np.lexsort((firsts, -counts))[: min(most, np.count_nonzero(counts >= LEAST_FRAMES))]
+        for identity in distinct[largest]:
+            members = frames.select(identities == identity)
+            count = np.clip(MOST_ATOMS // members.sizes.mean(), LEAST_FRAMES + 2, MOST_FRAMES)
+            yield _Group(_name(members), spread_over(members.rows, int(count)))
+        frames = frames.select(~np.isin(identities, distinct[largest]))
+
+
+def _name(members: Frames) -> str:
+    files = first_few([members.store.names[source] for source in np.unique(members.column("source"))], 2)
+    types, details = members.column("type_hash"), []
+    if types[0] and (types == types[0]).all():
+        details.append(f"config_type={members.config_type(0)}")
+    if len(members.heads) > 1:
+        details.append(f"head {members.head_names()[0]}")
+    return f"{files} ({first_few(details, 2)})" if details else files
+
+
+def _comparisons(
+    committee: Committee, whole: Frames, groups: list[_Group], world: World, max_atoms: int
+) -> Iterator[_Comparison]:
+    sample = whole.select([row for group in groups for row in group.rows])
+    mine = list(map_pieces(functools.partial(_predict, committee), sample, world, max_atoms, committee.extras))
+    pieces = [piece for of_rank in world.gather(mine) for piece in of_rank]
+    for label in (label for label in MISREADINGS if pieces and label.name in pieces[0]):
+        indices, given, predicted = map(np.concatenate, zip(*(piece[label.name] for piece in pieces), strict=True))
+        in_order = np.argsort(indices, kind="stable")
+        for group in groups:
+            own = in_order[np.isin(sample.rows[indices[in_order]], group.rows)]
+            if len(np.unique(indices[own])) >= LEAST_FRAMES and np.isfinite(predicted[own]).all():
+                yield _Comparison(label, group, sample.select(indices[own]), given[own], predicted[own])
+
+
+def _predict(committee: Committee, indices: list[int], batch: Batch) -> dict[str, tuple[np.ndarray, ...]]:
+    """By label, for the rows that have it: the frame's index, the label and the prediction."""
+    prediction = {name: values.cpu().double() for name, values in committee(batch).items()}
+    batch, compared = batch.to("cpu"), {}
+    for label in (label for label in MISREADINGS if label.name in prediction and label.name in batch.values):
+        frame = np.repeat(indices, batch.sizes.numpy()) if label.per_atom else np.array(indices)
+        rows = [batch.rows(label, values[label.name]).numpy() for values in (batch.values, prediction)]
+        compared[label.name] = tuple(one[batch.labelled(label).numpy()] for one in (frame, *rows))
+    return compared
+
+
+def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> tuple[Misreading, np.ndarray] | None:
+    """With the labels that it gives."""
+    volumes, is_trusted = one.frames.column("volume"), _is_model_trusted(one, everything)
+    # No model fits the forces on hundreds of atoms in another order by chance.
+    possible = [m for m in MISREADINGS[one.label] if is_trusted or (one.label is FORCES and m.order)]
+    candidates = [(misreading, misreading.corrected(one.given, volumes)) for misreading in possible]
+    best = min(candidates, key=lambda candidate: one.misfit(candidate[1]), default=None)
+    return best if best and _fits_far_better(one, *best) else None
+
+
+def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
+    """Whether it has shown that it knows the size and sign of this label. A barely trained model knows neither."""
+    head = one.frames.column("head")[0]
+    fitting = [other for other in everything if other.frames.column("head")[0] == head and other.fits]
+    witnesses = [other for other in fitting if other.label is one.label and other is not one]
+    if one.label is DIPOLE:  # that of an unknown molecule can be off by any factor
+        witnesses = [other for other in witnesses if np.isin(substances(one.frames), substances(other.frames)).all()]
+    noise = min((_rms(other.varying(other.given - other.predicted)) for other in witnesses), default=0.0)
+    if _rms(one.varying(one.predicted)) < ABOVE_NOISE * noise:
+        return False
+    forces_fit = any(other.label is FORCES and other.group is one.group for other in fitting)
+    if one.label is STRESS:  # it comes from the same forces between atoms
+        return forces_fit or bool(witnesses)
+    return bool(witnesses) and (forces_fit or one.label is not ENERGY)
+
+
+def _fits_far_better(one: _Comparison, misreading: Misreading, corrected: np.ndarray) -> bool:
+    touched = misreading.touched(one.given.shape[1])
+    before, after = one.misfit(one.given, touched), one.misfit(corrected, touched)
+    frame = np.unique(one.frames.rows, return_inverse=True)[1]
+    old, new = (np.bincount(frame, (one.varying(v - one.predicted) ** 2).sum(axis=1)) for v in (one.given, corrected))
+    votes = np.sign(old - new)[np.abs(old - new) > 0.01 * old]
+    is_certain = len(votes) > 0 and votes.sum() > CERTAINTY * len(votes) ** 0.5
+    return is_certain and after < min(FITS, before / FAR_BETTER) and one.error(corrected) < one.error(one.given)
+
+
+def _warning(label: Quantity, misreading: Misreading, suspicions: list[_Suspicion]) -> str:
+    groups = first_few([one.comparison.group.name for one in suspicions], SHOWN)
+    before = _rms(np.array([one.comparison.error(one.comparison.given) for one in suspicions]))
+    after = _rms(np.array([one.comparison.error(one.corrected) for one in suspicions]))
+    return (
+        f"The {label.noun} labels of {groups} fit the model far better {misreading.words}: their RMSE falls from "
+        f"{before:.3g} to {after:.3g} {label.metric_unit}. Check how they were written; if so, {misreading.mend}, "
+        "and train again"
+    )
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
