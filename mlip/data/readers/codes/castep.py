@@ -1,3 +1,80 @@
-from mlip.data.readers.raw import Format
+"""A CASTEP run: its .castep file, completed by the .geom or .md file of the same seed."""
 
-FORMAT = Format("castep", "castep", lambda path: iter(()))
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from mlip.data.readers.codes.castep_log import Result, read_log
+from mlip.data.readers.codes.castep_trajectory import read_trajectory
+from mlip.data.readers.codes.scanning import Step, Steps, beside, plain_name
+from mlip.data.readers.limits import open_text
+from mlip.data.readers.raw import Format, NoFrame, UnfinishedStep
+
+_BANNER = r"\| +CCC +AA +SSS +TTTTT"
+_TRAJECTORY = r"\d +<-- E\s"
+_PRINTED = 10**6  # a .castep file has fractional coordinates to six decimals
+
+
+def read_castep(path: str) -> Steps:
+    if _is_trajectory(Path(path)):
+        yield from (step.frame() for step in read_trajectory(path))
+        return
+    results: list[Result] = []
+    cut = None
+    try:
+        read_log(path, results)
+    except UnfinishedStep as error:
+        cut = error
+    try:
+        _complete(results, (step for file in _trajectories(Path(path)) for step in read_trajectory(file)))
+    except UnfinishedStep as error:
+        cut = error
+    yield from (result if isinstance(result, NoFrame) else result.frame() for result in results)
+    if cut:
+        raise cut
+
+
+def _complete(results: list[Result], trajectory: Iterator[Step]) -> None:
+    """An optimisation prints the forces of its steps only in the trajectory, which knows nothing of convergence.
+
+    Steps are matched by structure, since the .castep file also has trial steps and earlier runs.
+    """
+    printed = defaultdict(list)
+    for result in results:
+        if isinstance(result, Step):
+            printed[_site_key(result)].append(result)
+    for step in trajectory:
+        same = (other for other in reversed(printed[_site_key(step)]) if np.abs(other.cell - step.cell).max() < 1e-5)  # type: ignore[operator]
+        if (twin := next(same, None)) and twin.forces is None:
+            twin.forces = step.forces
+
+
+def _site_key(step: Step) -> bytes:
+    assert step.cell is not None and step.positions is not None
+    with np.errstate(all="ignore"):
+        fractions = np.nan_to_num(step.positions) @ np.linalg.pinv(np.nan_to_num(step.cell))
+        return (np.rint(fractions * _PRINTED).astype(np.int64) % _PRINTED).tobytes()
+
+
+def _is_trajectory(path: Path) -> bool:
+    with open_text(path) as file:
+        return "<-- E" in file.read(4096)
+
+
+def _trajectories(path: Path) -> list[Path]:
+    seed, _, ending = plain_name(path).rpartition(".")
+    found = [beside(path, seed, other) for other in (".geom", ".md")] if ending.lower() == "castep" else []
+    return [file for file in found if file and _is_trajectory(file)]  # .md may be Markdown
+
+
+FORMAT = Format(
+    "castep",
+    "CASTEP output",
+    read_castep,
+    names=r".+\.castep",
+    content=("", rf"{_BANNER}|{_TRAJECTORY}(?s:.*)<-- h"),
+    companions=_trajectories,
+    has_own_units=True,
+)

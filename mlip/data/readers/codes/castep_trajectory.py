@@ -1,0 +1,63 @@
+"""CASTEP's .geom and .md files, which are in atomic units.
+
+ASE's reader depends on their blank lines, and takes the stress of MD, which holds the atoms' motion, as a label.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from ase import units
+
+from mlip.data.readers.codes.scanning import Scanner, Step
+from mlip.data.readers.lines import open_lines
+from mlip.data.readers.raw import UnfinishedStep
+
+_TAGGED = re.compile(r"(.*\s)<-- *(\w+)\s*")
+_COLUMNS = {"E": 2, "h": 3, "S": 3, "R": 3, "F": 3}  # energy, cell, stress, positions and forces
+
+Block = dict[str, list[list[float]]]  # a step's rows, by tag
+
+
+def read_trajectory(path: str | Path) -> Iterator[Step]:
+    with open_lines(path, "<-- E") as lines:
+        scanner, atoms = Scanner(lines), 0
+        for block, is_last in _blocks(scanner):
+            atoms = atoms or len(block["R"])
+            counts = [len(block[tag]) for tag in "EhRF"]
+            if not atoms or counts != [1, 3, atoms, atoms] or len(block["S"]) not in (0, 3):
+                if is_last and len(block["F"]) < max(atoms, 1):
+                    raise UnfinishedStep()
+                raise lines.error("the step that ends here has too few or too many lines")
+            yield _step(block)
+
+
+def _blocks(scanner: Scanner) -> Iterator[tuple[Block, bool]]:
+    """With each, whether the file ends there."""
+    block: Block = defaultdict(list)
+    while (line := scanner.take()).endswith("\n"):
+        if not (match := _TAGGED.fullmatch(line)):  # the header, or the time
+            continue
+        text, tag = match.groups()
+        if tag == "E" and block["E"] + block["h"]:
+            yield block, False
+            block = defaultdict(list)
+        if tag in ("R", "F"):
+            kind, _, text = [*text.split(None, 2), "", "", ""][:3]
+            block[f"{tag} elements"].append([scanner.element(kind)])
+        block[tag].append(scanner.lines.values(text, _COLUMNS[tag]) if tag in _COLUMNS else [])
+    yield block, True
+
+
+def _step(block: Block) -> Step:
+    is_dynamics = block["V"] or block["T"]
+    return Step(
+        numbers=np.array(block["R elements"]).ravel(),
+        positions=units.Bohr * np.array(block["R"]),
+        cell=units.Bohr * np.array(block["h"]),
+        energy=units.Hartree * block["E"][0][0],
+        forces=units.Hartree / units.Bohr * np.array(block["F"]),
+        stress=units.Hartree / units.Bohr**3 * np.array(block["S"]) if block["S"] and not is_dynamics else None,
+    )

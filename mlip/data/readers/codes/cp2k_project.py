@@ -1,0 +1,85 @@
+"""Which files in a folder belong to one CP2K project."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlip.data.readers.codes.scanning import beside, plain_name
+from mlip.data.readers.compression import READ_ERRORS
+from mlip.data.readers.limits import open_text
+from mlip.errors import UserError
+
+TRAJECTORY_NAME = r"(.+)-(pos|frc|vel)-((?:replica_nr_\d+-)?1)\.xyz"
+
+_HEAD = 16_384  # characters, in which an output names its project
+_LONGEST_NAME = 40  # CP2K prints no more of it
+_NO_OUTPUT = re.compile(r"\.(xyz|wfn|kp|restart|ener|cell|stress|inp|cube|pdos|dcd|pdb|hessian)(\.bak-\d+)?$")
+
+
+@dataclass(frozen=True)
+class Project:
+    outputs: list[Path]  # one for each restart
+    positions: Path | None = None
+    forces: Path | None = None
+    velocities: Path | None = None
+    cells: Path | None = None
+    stresses: Path | None = None
+    restart: Path | None = None
+    force_table: Path | None = None  # of a single point
+
+    def companions_of(self, path: Path) -> list[Path]:
+        """In a folder, the positions stand for the project, so they are nobody's companion."""
+        beside_it = [self.forces, self.velocities, self.cells, self.stresses, self.restart, self.force_table]
+        if path == self.positions:
+            return [*self.outputs, *filter(None, beside_it)]
+        return list(filter(None, beside_it)) if path in self.outputs else []
+
+
+def project_of(path: Path) -> Project:
+    """For any of its outputs or trajectories. An output is taken without those of other restarts."""
+    if not (match := re.fullmatch(TRAJECTORY_NAME, plain_name(path), re.IGNORECASE)):
+        return _files(path, _project_name(path), [path])
+    name, _, number = match.groups()
+    if number != "1":  # an image of a band, whose cell and convergence no file tells
+        return Project([])
+    return _files(path, name, _outputs(path.parent, name))
+
+
+def _files(path: Path, name: str, outputs: list[Path]) -> Project:
+    positions = beside(path, name, "-pos-1.xyz")
+    tables = (beside(path, name, f"{middle}-1_0.xyz") for middle in ("", "-forces", "-force"))
+    return Project(
+        outputs,
+        positions,
+        forces=beside(path, name, "-frc-1.xyz"),
+        velocities=beside(path, name, "-vel-1.xyz"),
+        cells=beside(path, name, "-1.cell"),
+        stresses=beside(path, name, "-1.stress"),
+        restart=beside(path, name, "-1.restart"),
+        force_table=next(filter(None, tables), None),
+    )
+
+
+def _outputs(folder: Path, name: str) -> list[Path]:
+    """Those that name the project. Failing that, its files were renamed: then those whose own are missing."""
+    files = sorted(file for file in folder.iterdir() if not _NO_OUTPUT.search(plain_name(file).lower()))
+    projects = {file: project for file in files if file.name[0] != "." and (project := _project_name(file))}
+    own = [file for file, project in projects.items() if project.lower() == name[:_LONGEST_NAME].lower()]
+    return own or [file for file, project in projects.items() if not beside(file, project, "-pos-1.xyz")]
+
+
+def _project_name(path: Path) -> str:
+    """Empty for a file that is no output of CP2K."""
+    try:
+        return _name_in(path, path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else ""
+    except (*READ_ERRORS, UserError):  # the walk through the folder reports it
+        return ""
+
+
+@functools.lru_cache(maxsize=65_536)
+def _name_in(path: Path, *_version: int) -> str:
+    """Remembered, since each trajectory in a folder asks about each output."""
+    with open_text(path) as file:
+        match = re.search(r"GLOBAL\| Project name +([^\s\0][^\n\0]{0,99})", file.read(_HEAD))
+    return match[1].strip().rpartition("/")[2] if match else ""
