@@ -164,3 +164,21 @@ def test_deepmd_folders_name_their_splits_and_say_what_is_missing(tmp_path):
     assert "training_data/Cu3Au frame 2: set.001/energy.npy has 2 values" in refusal(tmp_path)
     (system / "type_map.raw").unlink()
     assert "type_map.raw is missing" in refusal(tmp_path)
+
+
+def test_deepmd_kinds_are_their_elements(tmp_path):
+    system = write_deepmd(tmp_path / "system", FRAMES)
+    (system / "type_map.raw").write_text("Cu1\nAu_sv\n")
+    assert_same(read(system), FRAMES, 1e-12)
+    (system / "type_map.raw").write_text("Cu\nCu_spin\n")
+    assert "must name a chemical element" in refusal(system)
+
+
+def test_the_setting_names_the_elements_where_a_deepmd_folder_does_not(tmp_path):
+    system = write_deepmd(tmp_path / "system", FRAMES)
+    assert_same(read(system, element_names=["H", "O"]), FRAMES, 1e-12)
+    (system / "type_map.raw").write_text("Type_0\nType_1\n")
+    assert_same(read(system, element_names=["Cu", "Au"]), FRAMES, 1e-12)
+    (system / "type_map.raw").unlink()
+    assert_same(read(system, element_names=["Cu", "Au"]), FRAMES, 1e-12)
+    assert "data.element_names (Cu) must name" in refusal(system, element_names=["Cu"])

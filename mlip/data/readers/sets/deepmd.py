@@ -1,22 +1,21 @@
 """DeePMD's folders of arrays. Nothing in them is unpickled."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from ase.data import atomic_numbers
 
+from mlip.data.readers.lines import element_of
 from mlip.data.readers.raw import Format, RawFrame
 from mlip.errors import UserError
 
 
-def read_deepmd(path: str) -> Iterator[RawFrame]:
+def read_deepmd(path: str, element_names: list[str] | None) -> Iterator[RawFrame]:
     """eV and Å. The box's rows are lattice vectors; the virial is in eV, in the order xx xy xz yx ... zz."""
     system = Path(path)
-    if not (system / "type_map.raw").is_file():
-        raise UserError("type_map.raw is missing; write it with the element of each type, one a line")
-    names = (system / "type_map.raw").read_text("utf-8-sig").split()
-    elements = np.array([atomic_numbers.get(name.capitalize(), 0) for name in names])
+    names, named_by = _kinds(system, element_names)
+    elements = np.array([_element(name) for name in names], int)
     fixed_types = np.array((system / "type.raw").read_text("utf-8-sig").split(), float).astype(int)
     periodic = not (system / "nopbc").exists()
 
@@ -27,11 +26,30 @@ def read_deepmd(path: str) -> Iterator[RawFrame]:
             types = frame["real_atom_types"].astype(int) if "real_atom_types" in frame else fixed_types
             real = types >= 0  # the mixed format pads with virtual atoms
             if types.max() >= len(elements) or not elements[types[real]].all():
-                raise UserError(f"type_map.raw ({' '.join(names)[:400]}) must name a chemical element for every type")
+                raise UserError(f"{named_by} ({' '.join(names)[:400]}) must name a chemical element for every type")
             cell = frame["box"].reshape(3, 3) if periodic else np.zeros((3, 3))
             info = {name: frame[name] for name in frame.keys() & {"energy", "virial"}}
             by_atom = {name: frame[name].reshape(-1, 3)[real] for name in frame.keys() & {"coord", "force"}}
             yield RawFrame(elements[types[real]], by_atom.pop("coord"), cell, np.full(3, periodic), info, by_atom)
+
+
+def _element(kind: str) -> int:
+    """A spin model's virtual atoms, such as Fe_spin, are none."""
+    return 0 if kind.lower().endswith("_spin") else element_of(kind)
+
+
+def _kinds(system: Path, element_names: list[str] | None) -> tuple[list[str], str]:
+    """The name of each type, such as Fe or Fe1, and where the names are from."""
+    if (file := system / "type_map.raw").is_file():
+        names = file.read_text("utf-8-sig").split()
+        if not all(re.fullmatch(r"Type_\d+", name) for name in names) or not element_names:  # dpdata's placeholders
+            return names, "type_map.raw"
+    if not element_names:
+        raise UserError(
+            'type_map.raw is missing; write it with the element of each type, one a line, or set "data.element_names='
+            '[Si,O]"'
+        )
+    return element_names, "data.element_names"
 
 
 def _load_set(folder: Path, atoms: int, periodic: bool) -> dict[str, np.ndarray]:
@@ -57,4 +75,11 @@ def _load_set(folder: Path, atoms: int, periodic: bool) -> dict[str, np.ndarray]
     return arrays
 
 
-FORMAT = Format("deepmd", "DeePMD folders", read_deepmd, marker="type.raw", members=("*.raw", "set.*/*.npy"))
+FORMAT = Format(
+    "deepmd",
+    "DeePMD folders",
+    read_deepmd,
+    marker="type.raw",
+    members=("*.raw", "set.*/*.npy"),
+    settings=("element_names",),
+)
