@@ -54,7 +54,10 @@ class _Comparison:
 
     def varying(self, values: np.ndarray) -> np.ndarray:
         """Less their means. A model's constant error is the same in all frames, and would pass for their agreement."""
-        return values - np.stack([group_means(column, self._kinds) for column in values.T], 1)
+        values = values - np.stack([group_means(column, self._kinds) for column in values.T], 1)
+        if self.label is STRESS:  # forces teach a model the shear early, but hardly the pressure
+            values[:, :3] -= values[:, :3].mean(axis=1, keepdims=True)
+        return values
 
     def misfit(self, values: np.ndarray, components: np.ndarray | slice = slice(None)) -> float:
         """The error over the size of both sides, so that it is large if either is much the smaller."""
@@ -62,9 +65,8 @@ class _Comparison:
         size = np.sqrt(_rms(given) * _rms(predicted))
         return _rms(given - predicted) / size if size > 1e-9 else np.inf
 
-    def error(self, values: np.ndarray) -> float:
-        """The RMSE; of energies, without the offset of each composition."""
-        return _rms(self.varying(values - self.predicted) if self.label is ENERGY else values - self.predicted)
+    def scatter(self, values: np.ndarray) -> float:
+        return _rms(self.varying(values - self.predicted))
 
     @functools.cached_property
     def fits(self) -> bool:
@@ -157,7 +159,7 @@ def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
     witnesses = [other for other in fitting if other.label is one.label and other is not one]
     if one.label is DIPOLE:  # that of an unknown molecule can be off by any factor
         witnesses = [other for other in witnesses if np.isin(substances(one.frames), substances(other.frames)).all()]
-    noise = min((_rms(other.varying(other.given - other.predicted)) for other in witnesses), default=0.0)
+    noise = min((other.scatter(other.given) for other in witnesses), default=0.0)
     if _rms(one.varying(one.predicted)) < ABOVE_NOISE * noise:
         return False
     forces_fit = any(other.label is FORCES and other.group is one.group for other in fitting)
@@ -173,17 +175,17 @@ def _fits_far_better(one: _Comparison, misreading: Misreading, corrected: np.nda
     old, new = (np.bincount(frame, (one.varying(v - one.predicted) ** 2).sum(axis=1)) for v in (one.given, corrected))
     votes = np.sign(old - new)[np.abs(old - new) > 0.01 * old]
     is_certain = len(votes) > 0 and votes.sum() > CERTAINTY * len(votes) ** 0.5
-    return is_certain and after < min(FITS, before / FAR_BETTER) and one.error(corrected) < one.error(one.given)
+    return is_certain and after < min(FITS, before / FAR_BETTER)
 
 
 def _warning(label: Quantity, misreading: Misreading, suspicions: list[_Suspicion]) -> str:
     groups = first_few([one.comparison.group.name for one in suspicions], SHOWN)
-    before = _rms(np.array([one.comparison.error(one.comparison.given) for one in suspicions]))
-    after = _rms(np.array([one.comparison.error(one.corrected) for one in suspicions]))
+    before = _rms(np.array([one.comparison.scatter(one.comparison.given) for one in suspicions]))
+    after = _rms(np.array([one.comparison.scatter(one.corrected) for one in suspicions]))
     return (
-        f"The {label.noun} labels of {groups} fit the model far better {misreading.words}: their RMSE falls from "
-        f"{before:.3g} to {after:.3g} {label.metric_unit}. Check how they were written; if so, {misreading.mend}, "
-        "and train again"
+        f"The {label.noun} labels of {groups} fit the model far better {misreading.words}: their scatter about its "
+        f"predictions falls from {before:.2g} to {after:.2g} {label.metric_unit}. Check how they were written; if it "
+        f"is so, {misreading.mend}, and train again"
     )
 
 

@@ -1,10 +1,22 @@
+from pathlib import Path
+
+import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.build import bulk
+from ase.build import bulk, fcc111
 from ase.calculators.emt import EMT
+from ase.calculators.lj import LennardJones
+from ase.calculators.morse import MorsePotential
 
-from tests.data.samples import crystals, labelled, load, molecules, rekeyed, write
+from mlip.config.schema import DataConfig
+from mlip.data.audit import audit_labels
+from mlip.data.dataset import survey_dataset
+from tests.data.samples import CUTOFF, crystals, labelled, load, lone_atom, molecules, rekeyed, write
+
+CASES = Path(__file__).parent / "cases"
+SHIPPED = Path(__file__).parents[2] / "data"
+PUBLIC = Path(__file__).parents[3] / "shared" / "datasets"
 
 
 def changed(frames, length=1.0, **factors):
@@ -32,6 +44,25 @@ def copper():
     return frames
 
 
+def computed(frames, calculator=EMT):
+    for atoms in frames:
+        atoms.calc, atoms.info = calculator(), {}
+    labels = ["energy", "forces", "stress"] if frames[0].pbc.all() else ["energy", "forces"]
+    return [labelled(atoms, **{label: atoms.calc.get_property(label, atoms) for label in labels}) for atoms in frames]
+
+
+def cells(symbol, constants, rattles):
+    frames = []
+    for seed, (constant, rattle) in enumerate(np.broadcast(constants, rattles)):
+        frames.append(bulk(symbol, "fcc", a=constant, cubic=True))
+        frames[-1].rattle(rattle, seed=seed)
+    return frames
+
+
+def without(label, frames):
+    return [labelled(a, **{name: value for name, value in a.calc.results.items() if name != label}) for a in frames]
+
+
 def warnings(tmp_path, frames):
     return load(write(tmp_path / "a.xyz", frames)).warnings
 
@@ -43,8 +74,12 @@ def test_sound_data_gives_no_warning(tmp_path, copper):
 @pytest.mark.parametrize(
     ("factors", "seen"),
     [
-        ({"stress": 1 / units.GPa}, "looks like GPa, kbar"),
-        ({"stress": 10 / units.GPa}, "looks like GPa, kbar"),
+        ({"stress": 1 / units.GPa}, "looks like GPa, kbar or a virial; for GPa, set data.stress_unit=GPa"),
+        ({"stress": 10 / units.GPa}, "for kbar, set data.stress_unit=kbar"),
+        ({"stress": -10 / units.GPa}, "for a pressure in kbar, change its sign"),
+        ({"stress": -(3.6**3)}, "for a virial, name its key with data.virial_key"),
+        ({"stress": units.Bohr**3 / units.Hartree}, "another unit such as Hartree/Bohr³"),
+        ({"forces": 1 / 27.2, "energy": 1 / 27.2, "stress": 1 / 27.2}, "set data.energy_unit=Hartree"),
         ({"stress": -1}, "looks like a pressure"),
         ({"stress": 0}, "looks like a placeholder"),
         ({"forces": -1}, "attract each other, so the forces look like gradients"),
@@ -84,6 +119,103 @@ def test_gradients_in_rotated_molecules_whose_bonds_are_as_often_long_as_short(t
     assert warnings(tmp_path, frames) == []
     (warning,) = warnings(tmp_path, changed(frames, forces=-1))
     assert "look like gradients" in warning
+
+
+def test_gradients_in_hartree_get_both_warnings(tmp_path):
+    frames = changed(ase.io.read(SHIPPED / "methanol/test.xyz", ":"), energy=1 / 27.2, forces=-1 / 51.4)
+    of_sign, of_unit = warnings(tmp_path, frames)
+    assert "look like gradients" in of_sign and "looks like Hartree" in of_unit
+
+
+@pytest.mark.parametrize(
+    ("factor", "by_work", "by_volume"),
+    [(-1, "does -1 times the work", "falls as the volume grows"), (1 / units.GPa, "does 160 times", "stress_unit=GPa")],
+)
+def test_a_wrong_stress_in_perfect_crystals(tmp_path, factor, by_work, by_volume):
+    frames = changed(computed(cells("Cu", np.linspace(3.5, 3.7, 12), 0)), stress=factor)
+    assert by_work in warnings(tmp_path, frames)[0]
+    assert by_volume in warnings(tmp_path, without("energy", frames))[0]
+
+
+def test_only_the_wrong_file_is_named(tmp_path, copper):
+    write(tmp_path / "right.xyz", computed(cells("Cu", 3.6, [0.11] * 20)))
+    write(tmp_path / "wrong.xyz", changed(copper, stress=-1))
+    (warning,) = load(tmp_path).warnings
+    assert warning.startswith("wrong.xyz: ")
+
+
+def nitrogen(lengths):
+    dimers = [Atoms("N2", [[n, 0, 0], [n, 0, length]]) for n, length in enumerate(lengths)]
+    return computed(dimers, lambda: MorsePotential(epsilon=9.9, r0=1.1, rho0=2.95, rcut1=5, rcut2=6))
+
+
+def argon(frames):
+    return computed(frames, lambda: LennardJones(sigma=3.4, epsilon=0.0104, rc=6, smooth=True))
+
+
+SOUND = {
+    "near equilibrium": lambda: computed(cells("Cu", 3.59, [0.01] * 12)),
+    "compressed": lambda: computed(cells("Pt", 3.1, [0.05] * 10)),
+    "stretched until soft": lambda: computed(cells("Cu", 3.97, [0.04] * 12)),
+    "stretched until unstable": lambda: computed(cells("Pt", 4.45, [0.08] * 12)),
+    "unstable, with no stress": lambda: without("stress", computed(cells("Cu", 4.15, [0.03] * 12))),
+    "pulled apart": lambda: without("energy", computed(cells("Cu", np.linspace(4.1, 4.6, 12), 0))),
+    "as far apart as in Bohr": lambda: computed(cells("Cu", np.linspace(5.45, 5.6, 10), 0.02)),
+    "roomier when hotter": lambda: computed(cells("Cu", np.linspace(3.57, 3.63, 14), np.linspace(0.02, 0.25, 14))),
+    "slabs": lambda: computed([fcc111("Pt", (1, 1, 3), vacuum=gap, periodic=True) for gap in np.linspace(4, 9, 12)]),
+    "a breaking bond": lambda: nitrogen(np.linspace(1.4, 1.7, 14)),
+    "a breaking bond, sampled unevenly": lambda: nitrogen([*np.linspace(1.42, 1.46, 12), 1.69, 1.7]),
+    "solid argon": lambda: argon(cells("Ar", np.linspace(5.1, 5.4, 10), 0.08)),
+    "crushed argon": lambda: argon(cells("Ar", 3.3, [0.03] * 10)),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_data_far_from_the_usual_gives_no_warning(tmp_path, name):
+    assert warnings(tmp_path, SOUND[name]()) == []
+
+
+@pytest.mark.parametrize("name", ["gradient", "hartree", "gpa"])
+def test_the_size_of_labels_gives_no_warning(name):
+    dataset = load(CASES / f"false_{name}_warning.xyz")
+    assert dataset.warnings == [] and not len(dataset.outliers.frames)
+
+
+def test_lone_atoms_with_another_energy_zero(tmp_path):
+    (warning,) = load(CASES / "e0_other_zero.xyz").warnings
+    assert "H, O lie 684.9 eV/atom above their lone atoms, such as e0_other_zero.xyz frame 12" in warning
+    (warning,) = warnings(tmp_path, [*molecules(5), *(lone_atom(symbol, -1.0) for symbol in "CHO")])
+    assert "below their lone atoms" in warning
+
+
+@pytest.mark.parametrize(("symbol", "lone", "bound"), [("W", -4.5, -13.0), ("W", -2.0, -13.0), ("C", -1.3, -9.2)])
+def test_true_lone_atoms_give_no_warning(tmp_path, symbol, lone, bound):
+    frames = [labelled(bulk(symbol).repeat((n, 1, 1)), energy=bound * n * len(bulk(symbol))) for n in range(2, 6)]
+    assert warnings(tmp_path, [*frames, lone_atom(symbol, lone)]) == []
+
+
+def test_compression_explains_energies_above_the_lone_atoms(tmp_path):
+    frames = computed(cells("Cu", 2.75, [0.01] * 3))
+    assert frames[0].get_potential_energy() / 4 > 3.51 + 1
+    assert warnings(tmp_path, [*frames, lone_atom("Cu", 3.51)]) == []
+
+
+def test_each_head_has_its_own_energy_zero(tmp_path):
+    frames = []
+    for seed, (head, zero) in enumerate({"low": -100.0, "high": 0.0}.items()):
+        own = [*molecules(5, seed, offset=6 * (zero - 4)), *(lone_atom(symbol, zero) for symbol in "CHO")]
+        for atoms in own:
+            atoms.info["head"] = head
+        frames += own
+    assert warnings(tmp_path, frames) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.parametrize("name", sorted(folder.name for folder in PUBLIC.glob("*/") if folder.is_dir()))
+def test_no_public_set_seems_to_have_a_wrong_unit_or_sign(name):
+    dataset = survey_dataset(DataConfig(path=str(PUBLIC / name)), CUTOFF)
+    assert list(audit_labels(dataset.frames, dataset.sources)) == []
 
 
 def test_outliers_are_named_and_kept(tmp_path):

@@ -15,7 +15,7 @@ from mlip.data.sampling.hashing import scramble
 from mlip.quantities import in_voigt_order
 
 NOBLE_GASES = [2, 10, 18, 36, 54, 86]
-MOST_FRAMES, MOST_PAIRS = 200, 100_000  # that are read; of large frames, up to ten times those pairs
+MOST_FRAMES, MOST_PAIRS = 200, 60_000  # that are read; of large frames, up to ten times those pairs
 LEAST_FRAMES = 8
 RUN = 4  # frames in a row are read, since a file of many molecules tends to have those of each together
 # A frame's shortest bond over its covalent radii. Below, it is far up a repulsive wall; above, it is hardly a bond.
@@ -24,6 +24,8 @@ REACH = 1.25  # a pair is a bond if it is at most so much longer than the shorte
 WALL = 6  # a spring pushes as the inverse of this power of its length
 LEAST_STRETCH = 0.004  # of a bond's length; relaxed structures differ by as much with no force to show for it
 LEAST_COSINE, QUORUM = 0.4, 0.75  # in the median frame the labels follow the springs, and in this share with one sign
+TENSE = 0.05  # a cell's tension over its stiffness, above which it counts as stretched
+MAY_BE_STRETCHED = 1.04  # or with no stress to tell, its bonds over their covalent radii
 
 MOST_CELLS = 2_000
 LEAST_EXPANSION = 0.005  # spread of the logarithm of the volume
@@ -33,7 +35,6 @@ LEAST_CORRELATION, MOST_HEATING = (
 )  # correlations of the volume with the stress, and with the size of the forces
 # Stress over modulus. It is less for a compressed solid, and more for a gas, a slab or a solid that is pulled apart.
 MOST_STRAIN = 0.25
-MAY_BE_STRETCHED = 1.04  # bonds over their covalent radii, in cells with no stress to tell
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def bond_stiffness(frames: Frames) -> Stiffness:
 
     ratios = bonds.frame_means(bonds.ratios)
     tensions = -true_virials[:, :3].mean(axis=1) / sample.sizes * bonds.frame_means(bonds.lengths)  # also in eV·Å
-    is_tense = tensions > MOST_STRAIN * abs(by_stress or by_forces or 0)
+    is_tense = tensions > TENSE * abs(by_stress or by_forces or 0)
     is_stretched = np.where(sample.has("stress"), is_tense, ratios > MAY_BE_STRETCHED) & (sample.column("volume") > 0)
     return Stiffness(by_forces, by_stress, float(np.median(ratios)), bool(is_stretched.mean() > 1 / 3))
 

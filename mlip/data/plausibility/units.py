@@ -23,7 +23,7 @@ COMPRESSED, LOOSE = 0.88, 1.1  # bonds over their covalent radii: shorter ones m
 TYPICAL_MODULUS, MODULUS_RANGE = 10.0, 50.0
 
 BOHR_BONDS = (1.45, 2.3)  # a frame's shortest bond over its covalent radii, if Bohr are read as Å
-LONG_BONDED = {1, 4, 12, 30, 48, 80, *NOBLE_GASES}  # among themselves, these elements are truly so far apart
+LONG_BONDED = {1, 4, 12, 30, 48, 80}  # among themselves, these elements are truly so far apart
 MOST_FRAMES = 10_000
 
 GRADIENTS = "so the forces look like gradients; forces are minus the gradient, so change their sign in the file"
@@ -46,12 +46,14 @@ def check_units(frames: Frames) -> list[str]:
 
 def _check_lengths(frames: Frames) -> Iterator[str]:
     frames = frames.select(spread_over(np.flatnonzero(frames.sizes > 2), MOST_FRAMES))
+    frames = frames.select(frames.composition()[:, NOBLE_GASES].sum(axis=1) == 0)
     if set(frames.elements) <= LONG_BONDED:
         return
     ratios, pushes = frames.column("shortest_ratio"), frames.column("push")
     is_long = (BOHR_BONDS[0] < ratios) & (ratios < BOHR_BONDS[1])
-    # Bonds that are truly so long pull. Where symmetry hides that from the forces, the stress shows it.
-    pulls = np.where(np.abs(pushes) > 1e-6, pushes < 0, frames.column("stress")[:, :3].sum(axis=1) > 0)
+    # Bonds that are truly so long pull. Where symmetry hides that from the forces, only a stress can deny it.
+    is_tense = np.where(frames.has("stress"), frames.column("stress")[:, :3].sum(axis=1) > 0, frames.has("forces"))
+    pulls = np.where(np.abs(pushes) > 1e-6, pushes < 0, is_tense)
     if is_long.mean() >= 0.9 and (~pulls[is_long]).mean() >= 0.1:
         yield (
             f"even the closest atoms of a frame are about {np.median(ratios):.2g} times a bond length apart, and not "

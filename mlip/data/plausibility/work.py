@@ -9,7 +9,7 @@ from mlip.quantities import in_voigt_order
 
 LEAST_STEPS = 5
 MOST_STEPS = 10_000  # that are looked at in the cache's table
-MOST_STRAINS, MOST_ATOMS = 60, 50_000  # of those whose frames are read
+MOST_STRAINS, MOST_ATOMS = 30, 50_000  # of those whose frames are read
 LEAST_CHANGE = 1e-4  # of the energy; less may be rounding, or a loose SCF cycle
 LONGEST_MOVE, LARGEST_STRAIN = 0.3, 0.1  # beyond these the trapezoid rule fails; Å, and a fraction
 STEEPEST = 5.0  # and so it does on a wall, where the forces grow by more than this factor in a step
