@@ -11,7 +11,8 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.data.codes.test_vasp import espresso, outcar
+from tests.data.codes.test_espresso import espresso
+from tests.data.codes.test_vasp import outcar
 from tests.data.commands import run_commands
 from tests.data.samples import assert_same, crystals, molecules, read, refusal, write
 from tests.ranks import run
@@ -63,17 +64,18 @@ ABSURD = {
     "long.xyz.gz": (lambda: bomb(LONG_ATOM, b"9000\n\n"), "the line of atom 0 is beyond the limit"),
     "wide.xyz.gz": (lambda: bomb(LONG_ATOM, WIDE), "limit of 20,000,000 values"),
     "OUTCAR.gz": (lambda: bomb(b"\n", OUTCAR), "limit of 10,000,000 lines"),
-    "line.outcar.gz": (lambda: bomb(b"x"), "200 times its compressed size"),
-    "vasprun.xml.gz": (lambda: bomb(b"<calculation></calculation>", b"<modeling>"), "200 times its compressed size"),
+    "line.outcar.gz": (lambda: bomb(b"x"), "limit of 1,000,000 characters"),
+    "vasprun.xml.gz": (lambda: bomb(b"x" * 99 + b"\n", b"<modeling>"), "200 times its compressed size"),
+    "empty.vasprun.xml.gz": (lambda: bomb(b"<calculation></calculation>", b"<modeling>"), "no list of atoms"),
     "blank.pwo.gz": (lambda: bomb(b"\n", PW), "limit of 10,000,000 lines"),
-    "steps.pwo": (lambda: PW + b"ATOMIC_POSITIONS\n!    total energy\n" * 200_000, "limit of 100,000 steps"),
-    "line.pwo": (lambda: b" Program PWSCF v\n" + b"!    total energy" * 240_000, "truncated"),
+    "steps.pwo": (lambda: PW.replace(b"JOB DONE", b"ATOMIC_POSITIONS\n" * 200_000), "has 0 rows"),
+    "line.pwo": (lambda: b" Program PWSCF v\n" + b"!    total energy" * 240_000, "limit of 1,000,000 characters"),
     "zeros.traj.gz": (lambda: bomb(b"\0"), "200 times its compressed size"),
     "endless.db": (endless_database, "not an ASE database"),
     "zeros.npz": (lambda: archive(z=((8_000_000,), 64), R=((1, 3), 1)), "200 times its compressed size"),
     "claims.npz": (lambda: archive(z=((10**12,), 1), R=((1, 3), 1)), "z claims the shape"),
 }
-SLOW = {"OUTCAR.gz", "blank.pwo.gz", "zeros.npz", "vasprun.xml.gz", "line.outcar.gz"}
+SLOW = {"OUTCAR.gz", "blank.pwo.gz", "zeros.npz", "vasprun.xml.gz"}
 
 
 @pytest.fixture(scope="module")
