@@ -33,7 +33,7 @@ NO_STRUCTURE = NoFrame("ABACUS did not print the structure of the step; relax wi
 NOT_DUMPED = NoFrame("the step is not in an MD_dump beside the log; keep that file, and set md_dumpfreq 1")
 NO_LOG = NoFrame("an MD_dump has no energies; put the running_md.log of its run beside it")
 
-_FIRST_COLUMN = r"[A-Za-z]\S* +(?=[-+]?\d|-?nan)"
+_FIRST_COLUMN = r"[A-Za-z]\S* +(?=(?:[-+]?(?:\d|nan)\S* +){2})"  # of a row with an atom's label and numbers
 
 
 @dataclass

@@ -181,7 +181,8 @@ class _Output(Scanner):
         run = self.run
         if run.step and not run.has_converged and not run.step.unconverged:
             # After sc_init_iter iterations, FHI-aims prints results as if it were done, and starts over.
-            run.step, run.is_announced = None, run.step.positions is not None
+            run.is_announced = run.step.positions is not None
+            run.step = None
         yield from self._end_step()
         run.in_scf, run.has_converged, run.coming.unconverged = True, False, ""
 

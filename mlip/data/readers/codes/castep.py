@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from mlip.data.readers.codes.castep_log import Result, read_log
+from mlip.data.readers.codes.castep_log import IMAGES, MIXTURE, Result, read_log
 from mlip.data.readers.codes.castep_trajectory import read_trajectory
 from mlip.data.readers.codes.scanning import Step, Steps, beside, plain_name
 from mlip.data.readers.limits import open_text
@@ -41,14 +42,24 @@ def _complete(results: list[Result], trajectory: Iterator[Step]) -> None:
 
     Steps are matched by structure, since the .castep file also has trial steps and earlier runs.
     """
-    printed = defaultdict(list)
+    if MIXTURE in results or IMAGES in results:
+        return
+    printed, state = defaultdict(list), {}
     for result in results:
         if isinstance(result, Step):
             printed[_site_key(result)].append(result)
+            state = result.state
     for step in trajectory:
-        same = (other for other in reversed(printed[_site_key(step)]) if np.abs(other.cell - step.cell).max() < 1e-5)  # type: ignore[operator]
-        if (twin := next(same, None)) and twin.forces is None:
-            twin.forces = step.forces
+        twin = next((other for other in reversed(printed[_site_key(step)]) if _have_one_cell(step, other)), None)
+        if twin is None:
+            results.append(replace(step, state=state))
+        elif twin.forces is None:
+            twin.forces, twin.move_mask = step.forces, step.move_mask
+
+
+def _have_one_cell(first: Step, second: Step) -> bool:
+    assert first.cell is not None and second.cell is not None
+    return np.allclose(first.cell, second.cell, rtol=0, atol=1e-5)
 
 
 def _site_key(step: Step) -> bytes:

@@ -67,7 +67,7 @@ class _Output(Scanner):
             r"x +Element +Atom +Fractional coordinates": self._atoms,
             r"Calculating total energy with cut-off": self._another_cutoff,
             r"SCF loop +Energy": self._start_scf,
-            r"\*Warning\* max\. SCF cycles performed|Warning: electronic minimi[sz]ation did not conv": self._scf_failed,
+            r"\*Warning\* max\. SCF cycles performed|Warning: electronic minimi[sz]ation did not": self._scf_failed,
             r"Final energy *=": self._energy,
             r"Final energy, E *=": self._smeared_energy,
             r"Final free energy \(E-TS\) *=": lambda text: self._better_energy(text, "entropy"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from ase import units
 
-from mlip.data.readers.codes.scanning import Scanner, Step
+from mlip.data.readers.codes.scanning import Scanner, Step, mask_from_zeros
 from mlip.data.readers.lines import open_lines
 from mlip.data.readers.raw import UnfinishedStep
 
@@ -53,11 +53,13 @@ def _blocks(scanner: Scanner) -> Iterator[tuple[Block, bool]]:
 
 def _step(block: Block) -> Step:
     is_dynamics = block["V"] or block["T"]
+    forces = units.Hartree / units.Bohr * np.array(block["F"])
     return Step(
         numbers=np.array(block["R elements"]).ravel(),
         positions=units.Bohr * np.array(block["R"]),
         cell=units.Bohr * np.array(block["h"]),
         energy=units.Hartree * block["E"][0][0],
-        forces=units.Hartree / units.Bohr * np.array(block["F"]),
+        forces=forces,
+        move_mask=mask_from_zeros(forces),
         stress=units.Hartree / units.Bohr**3 * np.array(block["S"]) if block["S"] and not is_dynamics else None,
     )

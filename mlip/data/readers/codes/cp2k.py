@@ -18,7 +18,7 @@ from mlip.data.readers.codes.cp2k_files import Moment, Restart, Snapshot
 from mlip.data.readers.codes.cp2k_log import Evaluation, Run, read_log
 from mlip.data.readers.codes.cp2k_project import TRAJECTORY_NAME, Project, project_of
 from mlip.data.readers.codes.cp2k_runs import complete, conditions
-from mlip.data.readers.codes.scanning import STOPPED, Step, Steps, size_of_unit
+from mlip.data.readers.codes.scanning import STOPPED, Step, Steps, mask_from_zeros, size_of_unit
 from mlip.data.readers.limits import MAX_LINE, open_text
 from mlip.data.readers.lines import element_of
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
@@ -101,8 +101,8 @@ class _Reader:
     def _first_step(self, run: Run) -> Steps:
         """The step whose structure is in the main output. An optimisation does not write it to its trajectory."""
         self.is_cut |= run.is_cut
-        if run.kind in _SINGLE_POINTS and run.evaluations and (run.has_ended or run.start):
-            evaluation = run.start or run.evaluations[-1]
+        if run.kind in _SINGLE_POINTS and _is_whole(run):
+            evaluation = run.evaluations[-1]  # any before it are of strained cells, for a numerical stress
             if evaluation.forces is None:
                 evaluation.forces = self._force_table(run)
             yield NO_COORDINATES if run.positions is None else _frame(run, replace(evaluation, positions=run.positions))
@@ -204,6 +204,11 @@ class _Reader:
         return size
 
 
+def _is_whole(run: Run) -> bool:
+    """Of a single point."""
+    return bool(run.evaluations) and (run.has_ended or (run.evaluations[-1].forces is not None and not run.is_cut))
+
+
 def _energy(match: _Match) -> float:
     return float(np.nan_to_num(match.evaluation.energy or 0.0))
 
@@ -225,15 +230,7 @@ def _frame(run: Run, step: Step) -> RawFrame | NoFrame:
         return NO_COORDINATES if run.kind in _SINGLE_POINTS else NO_CELL
     if len({len(part) for part in (step.numbers, step.positions, step.forces) if part is not None}) > 1:
         raise UserError("the structure and the forces differ in their atoms; check that the files are of one run")
-    return replace(step, move_mask=None if step.forces is None else _move_mask(step.forces)).frame()
-
-
-def _move_mask(forces: np.ndarray) -> np.ndarray | None:
-    """CP2K prints zeros for fixed atoms, and marks none. Symmetry makes zeros too, but then the net force is zero."""
-    is_zero = forces == 0
-    is_meant = is_zero.all(axis=1, keepdims=True) | (is_zero.sum(axis=0) > 1)  # not just a small number, rounded
-    is_fixed = is_zero & is_meant & (np.abs(forces.sum(axis=0)) > 1e-4)
-    return ~is_fixed if is_fixed.any() else None
+    return replace(step, move_mask=None if step.forces is None else mask_from_zeros(step.forces)).frame()
 
 
 def _is_other_xyz(path: Path) -> bool:

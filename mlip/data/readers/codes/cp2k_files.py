@@ -104,7 +104,8 @@ def read_force_tables(path: Path) -> list[np.ndarray]:
 
 
 def read_restart(path: Path) -> Restart:
-    restart, sections = Restart(), []
+    restart = Restart()
+    sections: list[str] = []
     with open_lines(path) as lines:
         for line in lines:
             key, _, value = line.strip().partition(" ")

@@ -41,7 +41,7 @@ class Run:
     has_free_spin: bool = False
     objection: NoFrame | None = None
     evaluations: list[Evaluation] = field(default_factory=list)
-    start: Evaluation | None = None  # the evaluation at `positions`
+    start: Evaluation | None = None  # the evaluation at `positions`, in an optimisation
     unconverged: str = ""
     has_ended: bool = False
     is_cut: bool = False  # inside a table or a line
@@ -58,8 +58,6 @@ class Log(Scanner):
             list(self.scan(self._handlers()))
         except UnfinishedStep:
             self.run.is_cut = True
-            if self.run.evaluations and not self.run.evaluations[-1].ends_step:
-                self.run.evaluations.pop()
         return self.runs
 
     def _handlers(self) -> dict[str, Handler]:
@@ -160,19 +158,21 @@ class Log(Scanner):
         run, match = self.run, re.match(r" *\( *(\S+) *\) +energy +([(\[]\S+[)\]]):?(.*)", text, re.DOTALL)
         if not match:
             raise self.lines.error("expected a method, a unit and an energy") if "\n" in text else UnfinishedStep()
+        if not run.kind:
+            raise self.lines.error("the run type is missing above")
         if match[1] != "QS":
             run.objection = OTHER_METHOD
         energy = self.unit_in_brackets(f"{match[2]}\n", atomic="hartree") * self.number(match[3])
         run.evaluations.append(Evaluation(cell=run.cell, energy=energy, unconverged=run.unconverged))
-        run.unconverged = ""
+        run.start, run.unconverged = run.start or run.evaluations[0], ""
 
     def _forces(self, text: str) -> None:
         run = self.run
         forces = read_forces(self, text, None if run.numbers is None or run.objection else len(run.numbers))
-        if run.evaluations and run.evaluations[-1].forces is None:
+        if not run.evaluations:
+            raise self.lines.error("the energy is missing above these forces")
+        if run.evaluations[-1].forces is None:
             run.evaluations[-1].forces = forces
-            # A numerical stress comes from evaluations of strained cells, which precede this one and have no forces.
-            run.start = run.start or run.evaluations[-1]
 
     def _stress(self, text: str) -> None:
         """CP2K gives it the sign of a pressure."""
@@ -192,7 +192,7 @@ class Log(Scanner):
         if self.run.evaluations:
             last = self.run.evaluations[-1]
             last.ends_step = True
-            if text.split()[:1] == ["0"]:
+            if text.split()[:1] == ["0"]:  # strained cells may precede it, for a numerical stress
                 self.run.start = last
 
 

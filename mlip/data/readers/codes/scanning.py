@@ -152,6 +152,14 @@ def electronic_state(charge: float | None, multiplicity: float | None, is_molecu
     }
 
 
+def mask_from_zeros(forces: np.ndarray) -> np.ndarray | None:
+    """For files in which fixed atoms show only by their zeros. Symmetry makes zeros too, but leaves no net force."""
+    is_zero = forces == 0
+    is_meant = is_zero.all(axis=1, keepdims=True) | (is_zero.sum(axis=0) > 1)  # not just a small number, rounded
+    is_fixed = is_zero & is_meant & (np.abs(forces.sum(axis=0)) > 1e-4)
+    return ~is_fixed if is_fixed.any() else None
+
+
 def plain_name(path: Path) -> str:
     """Without a suffix of compression."""
     return path.stem if path.suffix.lower() in COMPRESSIONS else path.name
