@@ -135,6 +135,12 @@ def test_without_the_input_orientation_only_the_first_forces_are_known(tmp_path)
     assert "PrintInputOrient" in reasons(tmp_path, text)[0]
 
 
+def test_forces_in_the_standard_orientation_serve_where_no_other_is_printed(tmp_path):
+    both = " Forces in standard orientation:\n" + forces(FORCES @ TURN) + forces()
+    (frame,) = raw_frames(log(tmp_path, job() + structure(WATER * 1.1, ["Standard"]) + scf() + both + END))
+    np.testing.assert_allclose(frame.arrays["forces"], FORCES @ TURN / BOHR, atol=1e-7)
+
+
 @pytest.mark.parametrize("basis", ["cc-pVTZ", "6-31G(d)"], ids=["another basis", "a solvent"])
 def test_levels_of_theory_are_not_mixed(tmp_path, basis):
     text = relaxation() + job("b3lyp", basis) + structure(WATER * 1.01) + scf(-76.5) + END

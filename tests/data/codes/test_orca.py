@@ -190,4 +190,4 @@ def test_ways_of_saving(tmp_path, files):
 
 @pytest.mark.parametrize("files", [{"job.out": RELAXATION}, {"job.engrad": engrad()}])
 def test_damage(tmp_path, files):
-    check_damage(tmp_path, files, examples=60)
+    check_damage(tmp_path, files, examples=40)

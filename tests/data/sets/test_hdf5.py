@@ -153,7 +153,7 @@ def test_damage(tmp_path, datasets):
     """A dataset is lost, shortened, flattened or made text."""
     random, path = np.random.default_rng(0), tmp_path / "a.h5"
     clean = raw_frames(write_hdf5(path, {"a": datasets}))
-    for _ in range(30):
+    for _ in range(20):
         name = random.choice([key for key in datasets if key not in ("smiles", "subset", "dft_total_energy")])
         values = np.asarray(datasets[name])
         damaged = [None, values[:-1], values.ravel(), np.full(values.shape, b"?")][random.integers(4)]

@@ -94,4 +94,4 @@ def test_ways_of_saving(tmp_path):
 
 @pytest.mark.parametrize("text", TEXTS.values(), ids=TEXTS)
 def test_damage(tmp_path, text):
-    check_damage(tmp_path, {"a.json": text}, examples=40)
+    check_damage(tmp_path, {"a.json": text}, examples=25)

@@ -91,6 +91,7 @@ class _Step:
     excited_energy: float | None = None
     dipole: np.ndarray | None = None  # e·Å
     forces: _Table | None = None
+    standard_forces: _Table | None = None  # which are printed only on request
     unusable: NoFrame | None = None
 
 
@@ -196,8 +197,7 @@ class _Log:
         self.step.dipole = np.array(self.lines.values(values, 4)[:3]) * units.Debye
 
     def standard_forces(self, _: str) -> None:
-        """They are printed again in the input orientation."""
-        _table(self.lines, heading_lines=4)
+        self.step.standard_forces = _table(self.lines, heading_lines=4)
 
     def forces(self, _: str) -> None:
         forces, table = _table(self.lines, heading_lines=2), self.step.original or self.step.standard
@@ -293,13 +293,12 @@ def _result(job: _Job, step: _Step) -> Result | NoFrame:
     # Without forces, the excited states are a spectrum of the ground state.
     if step.forces and step.excited_energy is not None:
         method, energy = "excited state", step.excited_energy
-    original = step.original.vectors if step.original else _input_orientation(job, step, table)
-    positions = table.vectors if original is None else original
+    positions, forces = _in_one_orientation(job, step, table)
     info = job.state | {"energy": energy} | (_dipole(step, positions) if method == "SCF" else {})
     arrays, lost = {}, ""
     if step.forces:
-        lost = _UNKNOWN_AXES if original is None else _NUMERICAL if method in _NO_ANALYTIC_FORCES else ""
-        arrays = {} if lost else _force_arrays(job, step.forces.vectors)
+        lost = _UNKNOWN_AXES if forces is None else _NUMERICAL if method in _NO_ANALYTIC_FORCES else ""
+        arrays = {} if lost or forces is None else _force_arrays(job, forces.vectors)
     periodic = len(table.cell_vectors)
     cell, pbc = np.pad(table.cell_vectors, ((0, 3 - periodic), (0, 0))), np.arange(3) < periodic
     why = _why_unconverged(job.route, step)
@@ -310,7 +309,7 @@ def _result(job: _Job, step: _Step) -> Result | NoFrame:
 
 def _force_arrays(job: _Job, forces: np.ndarray) -> dict[str, np.ndarray]:
     """Gaussian prints zeros on frozen atoms. They are frozen in the input, or it shows in a net force."""
-    is_free = forces.any(axis=1)
+    is_free = np.abs(forces).max(axis=1) != 0
     is_frozen_in_part = job.has_frozen_atoms or np.abs(forces.sum(axis=0)).max() > _NET_FORCE
     return {"forces": forces / units.Bohr} | ({"move_mask": is_free} if is_frozen_in_part and not is_free.all() else {})
 
@@ -324,11 +323,15 @@ def _has_energy_of_route(route: str, step: _Step) -> bool:
     return bool(step.energies) and all(method in step.energies for method in asked[-1:])
 
 
-def _input_orientation(job: _Job, step: _Step, standard: _Table) -> np.ndarray | None:
-    """Beyond 50 atoms it is not printed, but a job's first structure is in the echo of its input."""
+def _in_one_orientation(job: _Job, step: _Step, table: _Table) -> tuple[np.ndarray, _Table | None]:
+    """The positions, and the forces if they are known along the same axes."""
+    if step.original or not step.forces:
+        return table.vectors, step.forces
+    # Beyond 50 atoms the input orientation is not printed, but a job's first structure is in the echo of its input.
     echo = np.array(job.input_positions).reshape(-1, 3)
-    turn = rotation(standard.vectors, echo) if step.forces and not len(standard.cell_vectors) else None
-    return None if turn is None else (standard.vectors - standard.vectors.mean(axis=0)) @ turn + echo.mean(axis=0)
+    if len(table.cell_vectors) or (turn := rotation(table.vectors, echo)) is None:
+        return table.vectors, step.standard_forces
+    return (table.vectors - table.vectors.mean(axis=0)) @ turn + echo.mean(axis=0), step.forces
 
 
 def _dipole(step: _Step, positions: np.ndarray) -> dict[str, np.ndarray]:

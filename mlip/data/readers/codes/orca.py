@@ -136,10 +136,12 @@ class _Output:
             rows.append(words)
         if not line.endswith("\n"):
             raise UnfinishedStep()
-        self.unread, symbols = line, self.step.symbols
-        if symbols and [element_of(words[1]) for words in rows] != list(map(element_of, symbols)):
+        self.unread, elements = line, list(map(element_of, self.step.symbols))
+        nuclei = [element_of(words[1]) if words[2].strip("0.") else None for words in rows]
+        pairs = list(zip(elements, nuclei, strict=False))
+        if elements and (len(elements) != len(nuclei) or any(nucleus not in (None, one) for one, nucleus in pairs)):
             raise self.lines.error("the structure in Å and that in atomic units have different atoms")
-        self.step.has_ghosts = any(words[1] not in _DUMMIES and not words[2].strip("0.") for words in rows)
+        self.step.has_ghosts = any(element and nucleus is None for element, nucleus in pairs)
 
     def charge_or_spin(self, text: str) -> None:
         key = "charge" if text.startswith("Total") else "spin"
@@ -249,7 +251,7 @@ def _why_unusable(job: _Job, step: _Step) -> NoFrame | None:
         return molecular.SURROUNDINGS
     if step.has_ghosts or any(":" in symbol for symbol in step.symbols):
         return molecular.GHOSTS
-    has_roots = re.search(r"\bnroots[ =]+(?!1\s*$|1\s+[a-z])", job.text, re.MULTILINE)
+    has_roots = re.search(r"\bnroots[ =]+(?![ =]|1\s*$|1\s+[a-z])", job.text, re.MULTILINE)
     return _SEVERAL_STATES if has_roots and not re.search(r"% *(?:tddft|cis)\b", job.text) else None
 
 

@@ -21,6 +21,11 @@ Datasets = dict[str, Any]  # of one group, by name
 
 _INSTALL = "reading HDF5 needs the hdf5 extra: pip install h5py"
 _OF_A_DFT_RUN = re.compile(r"(vaspout|vaspwave|charge-density|wfc\w*)\.h(df)?5", re.IGNORECASE)
+# In other layouts: of positions, and of labels in the same group.
+_NAMES_OF_FRAMES = (
+    re.compile(r"pos(itions?)?|coord(s|inates)?|(at)?xyz|geometry|conformations|r", re.IGNORECASE),
+    re.compile(r"(.+\.|dft_|ref_)?(total_)?(energy|energies|forces?|gradients?)|totfor|[ef]", re.IGNORECASE),
+)
 _DAMAGE = (OSError, KeyError, RuntimeError, ValueError, TypeError)  # h5py's words for the library's errors
 _BLOCK = 100_000  # atoms that are read at a time
 
@@ -47,16 +52,15 @@ class _Keys:
 def why_not_frames(path: Path) -> tuple[str, bool] | None:
     if _OF_A_DFT_RUN.match(path.name):
         return "not a data format", False
-    names: set[str] = set()
+    may_be_frames = False
     try:
         with uncompressed(str(path)) as plain, _open(plain) as file:
             for _, datasets in _groups(file):
                 if _is_molecule(datasets):
                     return None
-                names.update(datasets)
+                may_be_frames |= all(any(map(names.fullmatch, datasets)) for names in _NAMES_OF_FRAMES)
     except UserError as error:
         return str(error), True
-    may_be_frames = all(re.search(words, " ".join(names).lower()) for words in ("pos|coord|xyz|geom", "energ|forc"))
     return "HDF5, but not laid out as ANI or SPICE; if it holds frames, convert it to extended XYZ", may_be_frames
 
 
@@ -156,7 +160,7 @@ def _frames(name: str, datasets: Datasets, keys: _Keys) -> Iterator[RawFrame | N
     if keys.positions not in datasets or not datasets[keys.positions].size:  # SPICE has filtered some groups empty
         return
     count, atoms = _check_shapes(name, datasets, keys)
-    species = datasets.get("atomic_numbers", datasets.get("species"))
+    species = datasets["atomic_numbers" if "atomic_numbers" in datasets else "species"]
     units, common = _units(name, datasets, keys), _common_info(name, datasets)
     state = [key for key in _STATE if key in datasets and datasets[key].shape == (count,)]
     wanted = [key for key in (keys.positions, keys.energy, keys.forces, *keys.others, *state) if key in datasets]

@@ -127,7 +127,7 @@ def _frame(lines: Lines, found: _Configuration, element_names: list[str]) -> Raw
         arrays["forces"] = np.transpose([columns[name] for name in _FORCES])
     numbers = _numbers(columns.get("type", np.zeros(len(positions))), element_names)
     positions = positions @ cell if is_direct else positions
-    return RawFrame(numbers, positions, cell, cell.any(axis=1), found.features | found.labels, arrays)
+    return RawFrame(numbers, positions, cell, np.abs(cell).max(axis=1) > 0, found.features | found.labels, arrays)
 
 
 def _numbers(types: np.ndarray, element_names: list[str]) -> np.ndarray:
