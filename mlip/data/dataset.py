@@ -48,7 +48,7 @@ from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
 from mlip.data.summary import (
     conventions_followed,
-    doubted_units,
+    doubts_in_reading,
     left_out_dipoles,
     weightless_frames,
 )
@@ -243,7 +243,7 @@ def found_sources(
 def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> Iterator[str]:
     yield from audit_predictions(sources, config)
     yield from audit_reading(frames, keys_used(frames))
-    yield from doubted_units(frames)
+    yield from doubts_in_reading(frames)
     yield from audit_fixed_atoms(frames)
     yield from audit_states(frames)
     yield from audit_labels(frames, sources)

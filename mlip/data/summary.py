@@ -84,7 +84,7 @@ def conventions_followed(frames: Frames) -> Iterator[str]:
         yield f"Units and weights that the frames give: {first_few(entries, 10)}"
 
 
-def doubted_units(frames: Frames) -> Iterator[str]:
+def doubts_in_reading(frames: Frames) -> Iterator[str]:
     files = defaultdict(list)
     for record in frames.store.manifest["sources"]:
         for doubt in record["doubts"]:

@@ -52,7 +52,7 @@ class Tally:
     unused: Counter[str] = field(default_factory=Counter)  # steps that are sound and no frames, by reason
     used: Counter[str] = field(default_factory=Counter)  # "label=key" or "energy_unit=eV": frames
     conventions: Counter[str] = field(default_factory=Counter)  # keys that gave a unit or a weight: frames
-    doubts: Counter[str] = field(default_factory=Counter)  # about units: frames
+    doubts: Counter[str] = field(default_factory=Counter)  # about a unit, or a label that was lost: frames
     present: list[str] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # quantity: frames; see `Labels`
     unusable: dict[str, tuple[int, str]] = field(default_factory=dict)  # quantity: the first such frame, and why
@@ -72,14 +72,14 @@ class Tally:
         else:
             self.error = str(error)
 
-    def count(self, labels: Labels, units: Units) -> None:
+    def count(self, frame: RawFrame, labels: Labels, units: Units) -> None:
         """A frame that was written."""
         for label, key in (*labels.keys, ("energy_unit", units.energy), ("length_unit", units.length)):
             self.used[f"{label}={key}"] += 1
         for counter, entries in (
             (self.left_out, labels.left_out),
             (self.conventions, (*units.from_header, *labels.weight_keys)),
-            (self.doubts, units.doubts),
+            (self.doubts, filter(None, (*units.doubts, frame.lost))),
         ):
             for entry in entries:
                 counter[entry] += 1
@@ -139,7 +139,7 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
                 previous = frame, labels
                 work = work_between(before, previous)
                 writer.add(row | {"source": 0, "frame": tally.read, "volume": volume, "work": work}, arrays)
-                tally.count(labels, units)
+                tally.count(frame, labels, units)
         except UnfinishedStep as error:
             if config.skip_invalid:
                 tally.skip(error)

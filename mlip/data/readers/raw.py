@@ -24,6 +24,7 @@ class RawFrame:
     label_keys: dict[str, str] = field(default_factory=dict)  # where the format names them
     # Why the labels are not those of a converged density, if they are not. As in "Left out 3 steps of X: WHY".
     unconverged: str = ""
+    lost: str = ""  # a warning of a label that the file has and that cannot be used, with the mend
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ def test_without_the_input_orientation_only_the_first_forces_are_known(tmp_path)
     np.testing.assert_allclose(first.positions, WATER, atol=1e-5)
     np.testing.assert_allclose(first.arrays["forces"], FORCES / BOHR, atol=1e-7)
     assert (second.info["energy"], second.arrays) == (-76.41, {})
-    assert "PrintInputOrient" in reasons(tmp_path, text)[0]
+    assert "PrintInputOrient" in second.lost
 
 
 def test_forces_in_the_standard_orientation_serve_where_no_other_is_printed(tmp_path):

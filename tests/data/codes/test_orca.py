@@ -111,7 +111,7 @@ def test_a_spectrum_gives_the_ground_state(tmp_path):
 def test_a_gradient_without_the_dispersion_needs_the_engrad_of_that_run(tmp_path, its_energy, has_forces):
     text = header("! B2PLYP D3 EnGrad") + structure() + MP2_GRADIENT + DISPERSION + energy() + DIPOLE + END
     (frame,) = raw_frames(write_files(tmp_path, {"job.out": text, "input.engrad": engrad(its_energy)}))
-    assert ("forces" in frame.arrays) == has_forces != bool(reasons(tmp_path)) and "dipole" not in frame.info
+    assert ("forces" in frame.arrays) == has_forces != bool(frame.lost) and "dipole" not in frame.info
 
 
 def test_a_run_counts_once_and_the_users_own_frames_are_no_part_of_it(tmp_path):

@@ -6,7 +6,7 @@ from ase import Atoms
 
 from mlip.data.readers.files import find_sources
 from tests.data.mishaps import check_damage, check_ways_of_saving, raw_frames, steps, write_files
-from tests.data.samples import assert_same, labelled, read, refusal
+from tests.data.samples import assert_same, labelled, load, read, refusal
 
 NAMES = {"element_names": ["O", "Si"]}
 CELL = [[4, 0, 0], [1, 5, 0], [0, 0, 5]]  # of 100 Å³
@@ -54,9 +54,10 @@ def test_the_elements_must_be_named(tmp_path):
     assert "names no element for type 1" in refusal(tmp_path, element_names=["O"])
 
 
-def test_the_older_stress_is_left_out_and_counted(tmp_path):
-    frame, note = steps(cfg(tmp_path, CRYSTAL.replace("PlusStress", "Stress")), **NAMES)
-    assert frame.info.keys() == {"energy", "EFS_by"} and "PlusStress" in note.reason
+def test_the_older_stress_is_left_out_with_a_warning(tmp_path):
+    dataset = load(cfg(tmp_path, CRYSTAL.replace("PlusStress", "Stress")), **NAMES)
+    assert dataset.frames.labels == ["energy", "forces"]
+    assert any(text.startswith("a.cfg: the stress is not used") and "PlusStress" in text for text in dataset.warnings)
 
 
 def test_other_cfg_files_are_not_taken_for_it(tmp_path):

@@ -45,8 +45,11 @@ _UNUSABLE_ROUTES = {
     r"(?<![=(,])\b(?:charge|field)\b": molecular.SURROUNDINGS,
 }
 _STOPPED = NoFrame("Gaussian stopped with an error before they had their results; see the end of the log")
-_UNKNOWN_AXES = "which are in the input orientation, and that is not printed; run with Geom=PrintInputOrient or NoSymm"
-_NUMERICAL = "which are numerical and follow displaced structures; convert them to extended XYZ"
+_UNKNOWN_AXES = (
+    "some forces are not used, since they are in the input orientation, which is not printed; "
+    "run with Geom=PrintInputOrient or NoSymm"
+)
+_NUMERICAL = "numerical forces are not used, since they follow displaced structures; convert them to extended XYZ"
 
 
 @dataclass(frozen=True)
@@ -302,9 +305,11 @@ def _result(job: _Job, step: _Step) -> Result | NoFrame:
     periodic = len(table.cell_vectors)
     cell, pbc = np.pad(table.cell_vectors, ((0, 3 - periodic), (0, 0))), np.arange(3) < periodic
     why = _why_unconverged(job.route, step)
-    frame = RawFrame(table.numbers, positions, cell, pbc, info, arrays, ("Hartree", "Angstrom"), unconverged=why)
+    frame = RawFrame(
+        table.numbers, positions, cell, pbc, info, arrays, ("Hartree", "Angstrom"), unconverged=why, lost=lost
+    )
     level = f"{step.scf_method}/{job.basis}" + ("" if method == "SCF" else f" {method}")
-    return Result(frame, job.number, level, lost)
+    return Result(frame, job.number, level)
 
 
 def _force_arrays(job: _Job, forces: np.ndarray) -> dict[str, np.ndarray]:

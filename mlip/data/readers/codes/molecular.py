@@ -32,7 +32,6 @@ class Result:
     frame: RawFrame  # in Hartree and Å
     job: int
     level: str
-    lost_forces: str = ""  # why the forces that were computed cannot be used, with the mend
 
 
 class Parser(Protocol):
@@ -99,9 +98,8 @@ def _has_forces(step: Result) -> bool:
 def _of_one_level(steps: list[Result | NoFrame], head_by: str) -> Iterator[RawFrame | NoFrame]:
     """The level with the most forces, and of equals the last: earlier jobs tend to prepare later ones."""
     results = [step for step in steps if isinstance(step, Result)]
-    forces = Counter(step.level for step in results if _has_forces(step) or step.lost_forces)
+    forces = Counter(step.level for step in results if _has_forces(step) or step.frame.lost)
     chosen = max((step.level for step in reversed(results)), key=forces.__getitem__, default="")
-    lost = []
     for step in steps:
         if isinstance(step, NoFrame):
             yield step
@@ -109,6 +107,3 @@ def _of_one_level(steps: list[Result | NoFrame], head_by: str) -> Iterator[RawFr
             yield _OTHER_LEVEL
         else:
             yield replace(step.frame, info=step.frame.info | ({LEVEL: step.level} if head_by == LEVEL else {}))
-            if step.lost_forces:
-                lost.append(NoFrame(f"only their forces, {step.lost_forces}"))
-    yield from lost  # last, so that they do not shift the numbers of the frames

@@ -35,7 +35,10 @@ _TASK = re.compile(
 _SURROUNDINGS = re.compile(r"%\s*pointcharges|\befield\b|qmmm|\bqm/")
 _STOPPED = NoFrame("ORCA stopped with an error before they had their results; see the end of the output")
 _SEVERAL_STATES = NoFrame("the energy is that of one of several roots, or their mean; compute the wanted state alone")
-_NO_WHOLE_GRADIENT = "since the output has no one whole gradient; compute single points, and keep their .engrad files"
+_NO_WHOLE_GRADIENT = (
+    "some forces are not used, since the output has no one whole gradient; "
+    "compute single points, and keep their .engrad files"
+)
 
 
 @dataclass
@@ -288,8 +291,9 @@ def _result(job: _Job, step: _Step, energy: float, state: dict[str, float]) -> R
         info["dipole"] = np.array(step.dipoles[0]) * units.Bohr
     why = "" if step.is_converged else molecular.UNCONVERGED
     cell, pbc = np.zeros((3, 3)), np.zeros(3, bool)
-    frame = RawFrame(*_atoms(step), cell, pbc, info, arrays, ("Hartree", "Angstrom"), unconverged=why)
-    return Result(frame, job.number, level, _NO_WHOLE_GRADIENT if has_gradient and not is_clear else "")
+    lost = _NO_WHOLE_GRADIENT if has_gradient and not is_clear else ""
+    frame = RawFrame(*_atoms(step), cell, pbc, info, arrays, ("Hartree", "Angstrom"), unconverged=why, lost=lost)
+    return Result(frame, job.number, level)
 
 
 FORMAT = Format(

@@ -18,8 +18,8 @@ _NO_NAMES = NoFrame(
     '[Si,O]"'
 )
 # MLIP reads it as minus PlusStress, whereas converters write the same numbers under either heading.
-_OLD_STRESS = NoFrame(
-    "only their stress, since programs differ on the sign and unit of `Stress:` and `Virial:`; write it as "
+_OLD_STRESS = (
+    "the stress is not used, since programs differ on the sign and unit of `Stress:` and `Virial:`; write it as "
     "`PlusStress:`, in eV and positive under compression"
 )
 
@@ -36,18 +36,15 @@ class _Configuration:
 
 def read_mtp(path: str, element_names: list[str] | None) -> Iterator[RawFrame | NoFrame]:
     """eV and Å. PlusStress is the virial: minus the stress, times the volume."""
-    old_stresses = 0
     with open_lines(path) as lines:
         for line in lines:
             if line.strip().upper() == "BEGIN_CFG":
                 configuration = _configuration(lines)
-                old_stresses += bool(configuration.has_old_stress and element_names)
                 yield _frame(lines, configuration, element_names) if element_names else _NO_NAMES
             elif not line.endswith("\n") and "BEGIN_CFG".startswith(line.strip()):
                 raise UnfinishedStep()
             elif not line.lstrip().startswith("#"):
                 raise lines.error(f"expected BEGIN_CFG but found {line.strip()[:80]!r}")
-    yield from [_OLD_STRESS] * old_stresses
 
 
 def _configuration(lines: Lines) -> _Configuration:
@@ -127,7 +124,8 @@ def _frame(lines: Lines, found: _Configuration, element_names: list[str]) -> Raw
         arrays["forces"] = np.transpose([columns[name] for name in _FORCES])
     numbers = _numbers(columns.get("type", np.zeros(len(positions))), element_names)
     positions = positions @ cell if is_direct else positions
-    return RawFrame(numbers, positions, cell, np.abs(cell).max(axis=1) > 0, found.features | found.labels, arrays)
+    pbc, lost = np.abs(cell).max(axis=1) > 0, _OLD_STRESS if found.has_old_stress else ""
+    return RawFrame(numbers, positions, cell, pbc, found.features | found.labels, arrays, lost=lost)
 
 
 def _numbers(types: np.ndarray, element_names: list[str]) -> np.ndarray:
