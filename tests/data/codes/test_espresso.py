@@ -85,6 +85,11 @@ def test_energy_forces_stress_and_cell_in_every_unit(tmp_path, cell, positions):
     assert_gives(tmp_path, espresso(FRAMES, cell=cell, positions=positions), FRAMES)
 
 
+def test_the_lattice_parameter_of_a_remade_cell_is_not_the_unit_alat(tmp_path):
+    text = espresso(FRAMES, cell="alat", positions="alat")
+    assert_gives(tmp_path, text.replace("CELL_P", "ibrav =      2\n celldm(1) =     10.30000000\nCELL_P"), FRAMES)
+
+
 def test_the_flags_of_a_card_mark_fixed_atoms(tmp_path):
     first, second = steps_of(tmp_path, espresso(FRAMES[:2]))
     assert "move_mask" not in first.arrays
@@ -145,6 +150,7 @@ def test_the_elements_of_kinds(tmp_path, kinds, potentials, numbers):
 
 
 RESTART = "     Atomic positions and unit cell read from directory:\n     ./out/pwscf.save/\n"
+VARIABLE_CELL = "     press convergence thresh. = 5.0E-01\n"
 MOVED = RESTART + "     Atomic positions from file used, from input discarded\n"
 
 
@@ -154,7 +160,8 @@ MOVED = RESTART + "     Atomic positions from file used, from input discarded\n"
         (MOVED, "     number of atoms", True),
         (MOVED, SCF, False),
         (RESTART, SCF, True),
-        ("     press convergence thresh. = 5.0E-01\n" + RESTART, SCF, False),  # the cell may have changed alone
+        (VARIABLE_CELL + RESTART, SCF, False),  # the cell may have changed alone
+        (VARIABLE_CELL + RESTART + "     Nothing found: using input atomic positions and unit cell\n", SCF, True),
         ("  @ DRIVER MODE: Message from server: POSDATA\n", SCF, False),
     ],
 )

@@ -25,11 +25,12 @@ _MARKS = re.compile(
     r"|(?P<threshold>(scf )?convergence threshold *=)"
     r"|(?P<variable_cell>press convergence thresh)"
     r"|(?P<hybrid>EXX-fraction *=)"
-    r"|(?P<alat>celldm\(1\) *=)"
+    r"|(?P<alat>celldm\(1\)=)"
     r"|(?P<axes>crystal axes:)"
     r"|(?P<species>atomic species +valence)"
     r"|(?P<sites>site n\. +atom +positions \((alat|a_0) units\))"
     r"|(?P<restart>Atomic positions and unit cell read from)"
+    r"|(?P<no_restart>Nothing found)"
     r"|(?P<moved>Atomic positions (read from|from file used)|@ DRIVER MODE.*POSDATA)"
     r"|(?P<cell>CELL_PARAMETERS(?= *(\(|$)))"
     r"|(?P<positions>ATOMIC_POSITIONS(?= *(\(|$)))"
@@ -83,6 +84,7 @@ class _Table:
 class _Step:
     positions: np.ndarray | None = None  # None where the file does not say
     move_mask: np.ndarray | None = None
+    is_cell_unknown: bool = False
     has_begun: bool = False
     energy: float | None = None  # the last, in Ry
     is_marked: bool = False  # with "!", which a low `iprint` puts on iterations that are not the last, too
@@ -152,7 +154,7 @@ class _Run:
                 self.has_variable_cell = True
             case "hybrid":
                 self.is_hybrid = self.lines.values(rest, 1)[0] > 0
-            case "alat" if is_needed:
+            case "alat" if is_needed:  # not the `celldm(1) = ` that cell_dofree = 'ibrav' prints, which is no unit
                 self.alat = self.lines.values(rest, 1)[0] * _BOHR
             case "axes" if is_needed:
                 self.table = _Table("crystal axes", _AXIS, 3, lambda rows: self._take_cell(rows, self.alat))
@@ -170,8 +172,8 @@ class _Run:
             # The geometry of a restart, or one from a socket, may be read after that of the input was printed.
             case "moved":
                 self.step.positions = None
-            case "restart" if self.has_variable_cell:
-                self.step.positions = None
+            case "restart" | "no_restart":  # pw.x says when the positions differ, but not when the cell does
+                self.step.is_cell_unknown = mark == "restart" and self.has_variable_cell
             case "cell" if self.atoms:  # before the header, a card is an echo of the input
                 unit = self._unit(rest)
                 self.table = _Table("CELL_PARAMETERS", _NUMBERS, 3, lambda rows: self._take_cell(rows, unit))
@@ -247,7 +249,7 @@ class _Run:
         """[3, 3], in Å. A card of positions also puts into force the cell before it."""
         if self.new_cell is not None:
             self.cell, self.new_cell = self.new_cell, None
-        elif _NUMBERS.match(self.previous):
+        elif _NUMBERS.match(self.previous) and len(self.previous.split()) == 3:
             raise self.lines.error("the numbers before ATOMIC_POSITIONS have no heading")
         if self.cell is None:
             raise self.lines.error("there are positions, but no crystal axes before them")
@@ -303,7 +305,7 @@ class _Run:
             return _NO_RESULTS
         if not self.kinds:
             raise self.lines.error("there is an energy, but no table of positions before it")
-        if step.positions is None or self.cell is None:
+        if step.positions is None or step.is_cell_unknown or self.cell is None:
             return _NO_POSITIONS
         energy = step.energy * _RYDBERG  # with smearing, it is the free energy
         info = _present(energy=energy, free_energy=energy, stress=step.stress)

@@ -137,7 +137,7 @@ class _Run:
         self.step.ionic, self.step.iterations = ionic, electronic
 
     def _cell(self) -> np.ndarray:
-        cell = np.array([self.lines.values(_parted(self.lines.following(), 9), 6)[:3] for _ in range(3)])
+        cell = np.array([self.lines.values(_parted(self.lines.following(), 9), 3) for _ in range(3)])
         if len(np.unique(cell, axis=0)) < 3:
             raise self.lines.error("two lattice vectors are the same")
         return cell
@@ -147,7 +147,7 @@ class _Run:
             raise self.lines.error("there are forces, but no line 'ions per type' before them")
         self._expect("--")
         table = self.lines.table(len(self.numbers), 6)
-        if len(table) > 1 and (table[1:, :3] == table[:-1, :3]).all(axis=1).any():
+        if len(table) > 1 and (table[1:] == table[:-1]).all(axis=1).any():
             raise self.lines.error("the line of an atom is there twice")
         return table
 

@@ -200,7 +200,7 @@ def _energies(step: Element, iterations: list[Element], pstress: float, cell: np
     if step.find("energy/i[@name='e_fr_energy']") is None:
         raise _damaged("the step has no energy")
     free, last = _energy(step, "e_fr_energy"), iterations[-1] if iterations else Element("scstep")
-    if abs(pstress) > 0 and free != _energy(last, "e_fr_energy"):
+    if abs(pstress) > 0 and np.isfinite(cell).all() and free != _energy(last, "e_fr_energy"):
         free -= pstress * _KILOBAR * abs(float(np.linalg.det(cell)))
     extrapolated = free + (_energy(last, "e_0_energy") - _energy(last, "e_fr_energy"))
     return {"free_energy": free} if np.isnan(extrapolated) else {"energy": extrapolated, "free_energy": free}
