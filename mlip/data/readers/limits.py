@@ -22,12 +22,11 @@ MAX_WORDS = 10_000  # keys and bare words in a comment line
 MAX_FILLER = 10_000  # in a row with no letter or digit, in a comment line
 MAX_UNCLOSED = 1_000  # braces or brackets in a comment line
 
-# Formats whose parsers hold a whole step, or a whole file.
+# The other formats.
 MAX_EXPANSION = 200  # times the compressed size
 FREE_EXPANSION = 50_000_000  # bytes that do not count against it
 MAX_STEP_LINES = 10_000_000
 MAX_STEP_BYTES = 1_000_000_000
-MAX_PW_STEPS = 100_000
 MAX_DELETED_ROWS = 10_000_000  # of an .aselmdb
 
 
