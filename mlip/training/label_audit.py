@@ -29,12 +29,14 @@ FITS = 0.7  # a misfit below this is a fit; unrelated values have 1.4
 FAR_BETTER = 2.0  # the misfit as read, over that as corrected
 CERTAINTY = 2.4  # standard deviations by which the frames that gain outnumber those that lose
 ABOVE_NOISE = 2.0  # the predictions, over the model's error where it fits
+LEAST_WITNESSES = 1 / 3  # the share of the other groups that it must fit
 SHOWN = 6  # groups that a warning names
 
 
 @dataclass(frozen=True)
 class _Group:
     name: str
+    head: int
     rows: np.ndarray  # of the cache: the sample
 
 
@@ -102,7 +104,7 @@ def _groups(frames: Frames) -> Iterator[_Group]:
         for identity in distinct[largest]:
             members = frames.select(identities == identity)
             count = np.clip(MOST_ATOMS // members.sizes.mean(), LEAST_FRAMES + 2, MOST_FRAMES)
-            yield _Group(_name(members), spread_over(members.rows, int(count)))
+            yield _Group(_name(members), int(members.column("head")[0]), spread_over(members.rows, int(count)))
         frames = frames.select(~np.isin(identities, distinct[largest]))
 
 
@@ -122,8 +124,10 @@ def _comparisons(
     sample = whole.select([row for group in groups for row in group.rows])
     mine = list(map_pieces(functools.partial(_predict, committee), sample, world, max_atoms, committee.extras))
     pieces = [piece for of_rank in world.gather(mine) for piece in of_rank]
-    for label in (label for label in MISREADINGS if pieces and label.name in pieces[0]):
-        indices, given, predicted = map(np.concatenate, zip(*(piece[label.name] for piece in pieces), strict=True))
+    for label in MISREADINGS:
+        if not (parts := [piece[label.name] for piece in pieces if label.name in piece]):
+            continue
+        indices, given, predicted = map(np.concatenate, zip(*parts, strict=True))
         in_order = np.argsort(indices, kind="stable")
         for group in groups:
             own = in_order[np.isin(sample.rows[indices[in_order]], group.rows)]
@@ -146,7 +150,7 @@ def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> tuple[M
     """With the labels that it gives."""
     volumes, is_trusted = one.frames.column("volume"), _is_model_trusted(one, everything)
     # No model fits the forces on hundreds of atoms in another order by chance.
-    possible = [m for m in MISREADINGS[one.label] if is_trusted or (one.label is FORCES and m.order)]
+    possible = [way for way in MISREADINGS[one.label] if is_trusted or (one.label is FORCES and way.order)]
     candidates = [(misreading, misreading.corrected(one.given, volumes)) for misreading in possible]
     best = min(candidates, key=lambda candidate: one.misfit(candidate[1]), default=None)
     return best if best and _fits_far_better(one, *best) else None
@@ -154,26 +158,33 @@ def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> tuple[M
 
 def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
     """Whether it has shown that it knows the size and sign of this label. A barely trained model knows neither."""
-    head = one.frames.column("head")[0]
-    fitting = [other for other in everything if other.frames.column("head")[0] == head and other.fits]
-    witnesses = [other for other in fitting if other.label is one.label and other is not one]
-    if one.label is DIPOLE:  # that of an unknown molecule can be off by any factor
-        witnesses = [other for other in witnesses if np.isin(substances(one.frames), substances(other.frames)).all()]
+    witnesses = _witnesses(one, everything)
     noise = min((other.scatter(other.given) for other in witnesses), default=0.0)
     if _rms(one.varying(one.predicted)) < ABOVE_NOISE * noise:
         return False
-    forces_fit = any(other.label is FORCES and other.group is one.group for other in fitting)
+    forces_fit = any(other.label is FORCES and other.group is one.group and other.fits for other in everything)
     if one.label is STRESS:  # it comes from the same forces between atoms
         return forces_fit or bool(witnesses)
     return bool(witnesses) and (forces_fit or one.label is not ENERGY)
+
+
+def _witnesses(one: _Comparison, everything: list[_Comparison]) -> list[_Comparison]:
+    """The other groups in which the model fits this label as it was read; none if they are so few as to be luck."""
+    others = [other for other in everything if other.label is one.label and other is not one]
+    others = [other for other in others if other.group.head == one.group.head]
+    if one.label is DIPOLE:  # that of an unknown molecule can be off by any factor
+        others = [other for other in others if np.isin(substances(one.frames), substances(other.frames)).all()]
+    fitting = [other for other in others if other.fits]
+    return fitting if len(fitting) >= LEAST_WITNESSES * len(others) else []
 
 
 def _fits_far_better(one: _Comparison, misreading: Misreading, corrected: np.ndarray) -> bool:
     touched = misreading.touched(one.given.shape[1])
     before, after = one.misfit(one.given, touched), one.misfit(corrected, touched)
     frame = np.unique(one.frames.rows, return_inverse=True)[1]
-    old, new = (np.bincount(frame, (one.varying(v - one.predicted) ** 2).sum(axis=1)) for v in (one.given, corrected))
-    votes = np.sign(old - new)[np.abs(old - new) > 0.01 * old]
+    errors = (one.varying(values - one.predicted) for values in (one.given, corrected))
+    old, new = (np.bincount(frame, np.square(error).sum(axis=1)) for error in errors)
+    votes = np.sign(old - new)[np.abs(old - new) > 0.01 * old]  # a frame that it hardly changes abstains
     is_certain = len(votes) > 0 and votes.sum() > CERTAINTY * len(votes) ** 0.5
     return is_certain and after < min(FITS, before / FAR_BETTER)
 
