@@ -99,6 +99,15 @@ def test_an_unconverged_step_is_left_out_unless_it_is_kept(tmp_path):
     assert len(read(tmp_path, keep_unconverged=True)) == 2
 
 
+def test_a_failed_cycle_of_md_is_counted_though_it_prints_no_energy(tmp_path):
+    cycles = re.sub(r".*E_KohnSham.*\n", "", MD["running_md.log"])
+    log = re.sub(
+        r"charge density convergence is achieved\n.*", "!! convergence has not been achieved @_@", cycles, count=2
+    )
+    found = steps(write_files(tmp_path, MD | {"running_md.log": log}))
+    assert [bool(step.unconverged) for step in found] == [True, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("files", "mend"),
     [

@@ -125,6 +125,12 @@ def test_md_without_its_main_output_needs_forces_and_cells(tmp_path):
     assert "MOTION/PRINT/CELL" in steps(tmp_path / "c")[0].reason
 
 
+def test_renamed_trajectories_find_their_output_and_leave_other_projects_alone(tmp_path):
+    renamed = {name.replace("npt-", "hot-"): text for name, text in NPT.items()}
+    expected = frames_of(tmp_path / "a", NPT | {"sp.out": POINT})
+    assert_all_agree(expected, frames_of(tmp_path / "b", renamed | {"sp.out": POINT}))
+
+
 def test_forces_alone_are_never_read_as_positions(tmp_path):
     (step,) = steps(write_files(tmp_path, {"npt-frc-1.xyz": NPT["npt-frc-1.xyz"]}))
     assert "PROJECT-pos-1.xyz" in step.reason

@@ -5,6 +5,7 @@ counting them, which goes wrong after a restart.
 """
 
 import re
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from mlip.data.readers.codes.scanning import (
     plain_name,
 )
 from mlip.data.readers.lines import Lines, open_lines
-from mlip.data.readers.raw import Format, NoFrame, UnfinishedStep
+from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 from mlip.errors import UserError
 
 NO_SCF = NoFrame("the run is not self-consistent; use the output of the SCF run")
@@ -168,8 +169,8 @@ class _Log(Scanner):
         counts_from_one = text.startswith(":")  # the space before the colon went when the count changed
         self.run.md_step = number - 1 if counts_from_one else number
 
-    def _energy(self, text: str) -> Steps:
-        """Of each iteration too, since a cycle that fails has no final one."""
+    def _open_step(self) -> Generator[RawFrame | NoFrame, None, Step]:
+        """The step of the SCF cycle at hand. A hybrid functional has several cycles before the forces."""
         run = self.run
         if run.step and run.step.forces is not None:
             yield from self._end_step()
@@ -177,7 +178,12 @@ class _Log(Scanner):
                 run.md_step += 1
         if run.step is None:
             run.step, run.is_announced = self._structure(), False
-        run.step.energy = self.number(text)
+        return run.step
+
+    def _energy(self, text: str) -> Steps:
+        """Of each iteration too, since a cycle that fails has no final one."""
+        step = yield from self._open_step()
+        step.energy = self.number(text)
 
     def _structure(self) -> Step:
         run = self.run
@@ -187,9 +193,9 @@ class _Log(Scanner):
         positions = run.coordinates @ cell if run.is_direct else run.lattice_constant * run.coordinates
         return Step(run.numbers, positions if run.is_announced else None, cell)
 
-    def _judge(self, unconverged: str) -> None:
-        if self.run.step:
-            self.run.step.unconverged = unconverged
+    def _judge(self, unconverged: str) -> Steps:
+        step = yield from self._open_step()
+        step.unconverged = unconverged
 
     def _forces(self, text: str) -> None:
         unit = self.unit_in_brackets(re.sub(r" +/", "/", text))
@@ -207,7 +213,7 @@ def read_abacus(path: str) -> Steps:
     if log is None:
         yield NO_LOG
         return
-    with open_lines(log, "E_KohnSham") as lines:
+    with open_lines(log, "TOTAL") as lines:
         yield from _Log(lines, beside(log, "MD_dump")).steps()
 
 
@@ -226,7 +232,7 @@ FORMAT = Format(
     "ABACUS output",
     read_abacus,
     names=r"running_(scf|nscf|relax|cell-relax|md)\.log|md_dump",
-    content=("", r"(?m)^ *READING GENERAL INFORMATION\s+global_out_dir"),
+    content=("", r"(?m)^ *READING (GENERAL|UNITCELL) INFORMATION *$"),
     companions=_dump_of,
     has_own_units=True,
 )

@@ -153,9 +153,10 @@ class _Reader:
             if step.forces is None and (snapshot.is_dynamics or match.evaluation.ends_step):
                 step.forces = forces
         elif snapshot.is_dynamics and forces is not None and not any(run.objection for run in self.runs):
-            pbc, state = conditions(self.runs[0] if self.runs else Run(), self.restart)
+            elements = [element_of(kind) for kind in snapshot.kinds]
+            alike = (run for run in self.runs if run.numbers is not None and run.numbers.tolist() == elements)
+            pbc, state = conditions(next(alike, Run()), self.restart)
             step = Step(energy=snapshot.energy, forces=forces, pbc=snapshot.pbc or pbc, state=state)
-            step.numbers = self.runs[0].numbers if self.runs else None
         else:
             return None
         if step.numbers is None:  # the main output's come first, since a kind's name need not be an element's

@@ -18,6 +18,12 @@ _NO_OUTPUT = re.compile(r"\.(xyz|wfn|kp|restart|ener|cell|stress|inp|cube|pdos|d
 
 
 @dataclass(frozen=True)
+class _Header:
+    project: str = ""  # empty for a file that is no output of CP2K
+    moves_atoms: bool = False
+
+
+@dataclass(frozen=True)
 class Project:
     outputs: list[Path]  # one for each restart
     positions: Path | None = None
@@ -39,7 +45,7 @@ class Project:
 def project_of(path: Path) -> Project:
     """For any of its outputs or trajectories. An output is taken without those of other restarts."""
     if not (match := re.fullmatch(TRAJECTORY_NAME, plain_name(path), re.IGNORECASE)):
-        return _files(path, _project_name(path), [path])
+        return _files(path, _header(path).project, [path])
     name, _, number = match.groups()
     if number != "1":  # an image of a band, whose cell and convergence no file tells
         return Project([])
@@ -62,24 +68,27 @@ def _files(path: Path, name: str, outputs: list[Path]) -> Project:
 
 
 def _outputs(folder: Path, name: str) -> list[Path]:
-    """Those that name the project. Failing that, its files were renamed: then those whose own are missing."""
+    """Those that name the project. Failing that, it was renamed: then those whose own trajectory is missing."""
     files = sorted(file for file in folder.iterdir() if not _NO_OUTPUT.search(plain_name(file).lower()))
-    projects = {file: project for file in files if file.name[0] != "." and (project := _project_name(file))}
-    own = [file for file, project in projects.items() if project.lower() == name[:_LONGEST_NAME].lower()]
-    return own or [file for file, project in projects.items() if not beside(file, project, "-pos-1.xyz")]
+    headers = {file: _header(file) for file in files if not file.name.startswith(".")}
+    own = [file for file, header in headers.items() if header.project.lower() == name[:_LONGEST_NAME].lower()]
+    moving = (file for file, header in headers.items() if header.moves_atoms)
+    return own or [file for file in moving if not beside(file, headers[file].project, "-pos-1.xyz")]
 
 
-def _project_name(path: Path) -> str:
-    """Empty for a file that is no output of CP2K."""
+def _header(path: Path) -> _Header:
     try:
-        return _name_in(path, path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else ""
+        return _read_header(path, path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else _Header()
     except (*READ_ERRORS, UserError):  # the walk through the folder reports it
-        return ""
+        return _Header()
 
 
 @functools.lru_cache(maxsize=65_536)
-def _name_in(path: Path, *_version: int) -> str:
+def _read_header(path: Path, *_version: int) -> _Header:
     """Remembered, since each trajectory in a folder asks about each output."""
     with open_text(path) as file:
-        match = re.search(r"GLOBAL\| Project name +([^\s\0][^\n\0]{0,99})", file.read(_HEAD))
-    return match[1].strip().rpartition("/")[2] if match else ""
+        head = file.read(_HEAD)
+    if not (match := re.search(r"GLOBAL\| Project name +(\S.*)", head)):
+        return _Header()
+    project = match[1].strip()[:_LONGEST_NAME].rpartition("/")[2]
+    return _Header(project, moves_atoms=bool(re.search(r"GLOBAL\| Run type +(MD|GEO|CELL_OPT)", head)))
