@@ -152,3 +152,9 @@ def test_what_looks_like_frames_is_named_with_its_mend(tmp_path, name):
     (tmp_path / name).write_text(LOOKALIKES[name][0])
     (warning,) = load(tmp_path).warnings
     assert f"{name}: " in warning and LOOKALIKES[name][1] in warning
+
+
+def test_a_trajectory_of_cp2k_is_told_from_extended_xyz_whatever_its_name(tmp_path):
+    assert scales(dimer(tmp_path, "energy=1", "a-pos-1.xyz"), energy_unit="Hartree")[0] == pytest.approx(HARTREE)
+    (tmp_path / "pos.xyz").write_text("1\n i =    0, time =    0.000, E =  -0.4999999999\nH 0.0 0.0 0.0\n")
+    assert any(text.startswith("pos.xyz: looks like CP2K's") for text in load(tmp_path).warnings)

@@ -47,6 +47,7 @@ class Format:
     title: str  # in messages
     read: Callable[..., Iterator[RawFrame | NoFrame]]  # from a path
     names: str = ""  # a pattern for a file's whole name, in lower case and without a suffix of compression
+    disclaims: Callable[[Path], bool] = lambda path: False  # a file of such a name, which a later format then takes
     # Where no format knows the name: a pattern that the name must still hold, and one for the start of the text.
     content: tuple[str, str] | None = None
     # Why a file that was recognised is passed over, unless the user names that very file. With it, whether

@@ -38,15 +38,16 @@ _NEVER_FRAMES = re.compile(
 def classify(path: Path, alone: bool = False) -> Format | PassedOver:
     """A file's format, or the reason to pass it over. `alone`: the user named this very file."""
     name = _bare_name(path)
-    found = next((known for known in FORMATS if re.fullmatch(known.names, name, re.DOTALL)), None)
+    by_name = [known for known in FORMATS if re.fullmatch(known.names, name, re.DOTALL)]
     if not path.is_file():
         if not os.path.lexists(path):
             raise FileNotFoundError(path)
-        if found:
+        if by_name:
             raise UserError(f"{path} is a broken link or not a regular file; mend or remove it")
         if path.exists():
             return NOT_DATA
         return _doubt(path, f"a broken link to {path.readlink()}; mend or remove it")
+    found = next((known for known in by_name if not known.disclaims(path)), None)
     head = "" if found else _head(path)
     if found := found or next((known for known in FORMATS if _has_content_of(known, name, head)), None):
         objection = None if alone else found.objection(path)

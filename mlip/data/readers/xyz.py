@@ -25,6 +25,10 @@ from mlip.data.readers.xyz_comment import parse_comment
 from mlip.errors import UserError
 
 _LONG_LINE = f"a line is beyond the limit of {MAX_LINE:,} characters"
+_OF_CP2K = (
+    "looks like CP2K's positions or forces, whose E is in Hartree; to have them read as one run, name them "
+    "PROJECT-pos-1.xyz and PROJECT-frc-1.xyz"
+)
 _FRAME_START = re.compile(rb"\n([ \t]*\d+[ \t\r]*\n[^\n]*=)")
 # A count and a comment line, and then either the keys of extended XYZ or a line with an atom.
 _XYZ_START = (
@@ -141,7 +145,9 @@ def _read_frame(file: IO[str], atoms: int) -> RawFrame:
     pbc = np.asarray(special.get("pbc", cell.any()))
     if pbc.dtype.kind not in "bif" or pbc.size not in (1, 3):
         raise UserError('pbc must be three flags in quotes, such as pbc="T T F"')
-    return RawFrame(numbers, positions, cell.reshape(3, 3).astype(float), np.ones(3, bool) & (pbc != 0), info, arrays)
+    cell, pbc = cell.reshape(3, 3).astype(float), np.ones(3, bool) & (pbc != 0)
+    is_cp2ks = not special and "i" in info and "E" in info
+    return RawFrame(numbers, positions, cell, pbc, info, arrays, lost=_OF_CP2K if is_cp2ks else "")
 
 
 def _parse_reals(name: str, columns: list[tuple[str, ...]]) -> np.ndarray:

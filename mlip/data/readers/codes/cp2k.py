@@ -22,7 +22,6 @@ from mlip.data.readers.codes.scanning import STOPPED, Step, Steps, mask_from_zer
 from mlip.data.readers.limits import MAX_LINE, open_text
 from mlip.data.readers.lines import element_of
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
-from mlip.data.readers.xyz import read_xyz
 from mlip.errors import UserError
 
 NO_POSITIONS = NoFrame("there is no PROJECT-pos-1.xyz with the step; keep that file, in the format XMOL")
@@ -41,9 +40,6 @@ _SAME_ENERGY = 1e-10 * units.Hartree  # the last digit in a trajectory
 
 
 def read_cp2k(path: str) -> Steps:
-    if _is_other_xyz(Path(path)):
-        yield from read_xyz(path)
-        return
     project = project_of(Path(path))
     if Path(path) not in project.outputs and not project.positions:
         yield NO_POSITIONS if "-pos-" not in Path(path).name.lower() else OTHER_KIND
@@ -246,6 +242,7 @@ FORMAT = Format(
     "CP2K output",
     read_cp2k,
     names=TRAJECTORY_NAME,
+    disclaims=_is_other_xyz,
     content=("", r"(?m)^ +(CP2K\| version string|GLOBAL\| Run type)"),
     companions=lambda path: project_of(path).companions_of(path),
     has_own_units=True,
