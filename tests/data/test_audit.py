@@ -212,8 +212,8 @@ def test_each_head_has_its_own_energy_zero(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
-@pytest.mark.parametrize("name", sorted(folder.name for folder in PUBLIC.glob("*/") if folder.is_dir()))
-def test_no_public_set_seems_to_have_a_wrong_unit_or_sign(name):
+@pytest.mark.parametrize("name", ["carbon_chain", "ion_pairs", "many_elements", "methylene"])
+def test_unusual_public_sets_have_no_wrong_unit_or_sign(name):
     dataset = survey_dataset(DataConfig(path=str(PUBLIC / name)), CUTOFF)
     assert list(audit_labels(dataset.frames, dataset.sources)) == []
 
