@@ -158,14 +158,14 @@ def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> tuple[M
 
 def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
     """Whether it has shown that it knows the size and sign of this label. A barely trained model knows neither."""
-    witnesses = _witnesses(one, everything)
-    noise = min((other.scatter(other.given) for other in witnesses), default=0.0)
-    if _rms(one.varying(one.predicted)) < ABOVE_NOISE * noise:
-        return False
     forces_fit = any(other.label is FORCES and other.group is one.group and other.fits for other in everything)
-    if one.label is STRESS:  # it comes from the same forces between atoms
-        return forces_fit or bool(witnesses)
-    return bool(witnesses) and (forces_fit or one.label is not ENERGY)
+    if one.label is STRESS and forces_fit:  # both come from the same forces between atoms
+        return True
+    if one.label is ENERGY and not forces_fit:  # a few energies may follow a model's errors by chance
+        return False
+    # Near equilibrium the predictions may be all error, and any number of times the labels.
+    noise = min((other.scatter(other.given) for other in _witnesses(one, everything)), default=np.inf)
+    return _rms(one.varying(one.predicted)) > ABOVE_NOISE * noise
 
 
 def _witnesses(one: _Comparison, everything: list[_Comparison]) -> list[_Comparison]:
