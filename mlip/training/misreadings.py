@@ -8,16 +8,12 @@ import numpy as np
 from ase import units
 
 from mlip.data.plausibility.units import STRESS_UNITS
+from mlip.data.readers.units import ENERGY_UNITS
 from mlip.quantities import DIPOLE, ENERGY, FORCES, STRESS
 
 AXES, VOIGT_NAMES = ("x", "y", "z"), ("xx", "yy", "zz", "yz", "xz", "xy")
 TRIANGLES = (("xx", "xy", "xz", "yy", "yz", "zz"), ("xx", "xy", "yy", "xz", "yz", "zz"))  # of the matrix, by rows
-ENERGY_UNITS = {
-    "Hartree": units.Hartree,
-    "Rydberg": units.Rydberg,
-    "kcal/mol": units.kcal / units.mol,
-    "kJ/mol": units.kJ / units.mol,
-}
+OTHER_ENERGY_UNITS = {name: ENERGY_UNITS[name] for name in ("Hartree", "Rydberg", "kcal/mol", "kJ/mol")}
 FORCE_UNITS = {
     "Hartree/Bohr": units.Hartree / units.Bohr,
     "Hartree/Å or Rydberg/Bohr": units.Hartree,  # too alike for a model to tell
@@ -79,7 +75,7 @@ _OTHER_AXES = list(_orders(AXES, list(itertools.permutations(AXES))))
 _REVERSED = Misreading("with the other sign", "change the sign", factor=-1.0)
 
 MISREADINGS = {
-    ENERGY: [_REVERSED, *_units(ENERGY_UNITS, ENERGY.unit)],
+    ENERGY: [_REVERSED, *_units(OTHER_ENERGY_UNITS, ENERGY.unit)],
     FORCES: [
         *_OTHER_AXES,
         Misreading("with the other sign", "change the sign, since forces are minus the gradient", factor=-1.0),

@@ -165,7 +165,7 @@ def test_damage_is_found_as_a_frame_is_read_and_the_next_start_rebuilds(tmp_path
 def test_a_large_cache_is_not_read_whole_at_the_start(tmp_path, monkeypatch, builds):
     monkeypatch.setattr(integrity, "SMALL_BYTES", 0)
     folder = read(write(tmp_path / "a.xyz", FRAMES)).store.folder
-    for name, expected in (("forces", 1), ("table", 2), ("composition", 3)):
+    for name, expected in (("charges", 1), ("table", 2), ("composition", 3)):
         spoil(folder / f"{name}.bin")
         read(tmp_path)
         assert len(builds) == expected

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,7 @@ def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:
             value = np.zeros(shape) if shape else quantity.default
         elif quantity.per_atom and len(value) != atoms:
             raise UserError(f"there are {len(value)} {name} for {atoms} atoms")
-        elif not np.isfinite(value).all():
+        elif not (math.isfinite(value) if type(value) is float else np.isfinite(value).all()):
             bad = np.unique(np.nonzero(~np.isfinite(value))[0])[:5] if quantity.per_atom else ()
             place = f" on atom {', '.join(map(str, bad))}" if len(bad) else ""
             raise UserError(f"the {quantity.noun}{place} is NaN or inf")

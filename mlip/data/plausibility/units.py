@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from ase import units
 
 from mlip.data.cache.frames import Frames
 from mlip.data.plausibility.sample import spread_over
 from mlip.data.plausibility.stiffness import NOBLE_GASES, Stiffness, bond_stiffness, bulk_modulus
 from mlip.data.plausibility.work import force_work_ratio, stress_work_ratio
+from mlip.data.readers.units import PRESSURE_UNITS
 
-STRESS_UNITS = {"GPa": units.GPa, "kbar": 1000 * units.bar, "bar": units.bar}  # in eV/Å³
+STRESS_UNITS = {name: PRESSURE_UNITS[name] for name in ("GPa", "kbar", "bar")}  # those of data.stress_unit
 
 # Work over the change of energy. A long step is off by a third at most, and the Bohr by a factor of 1.89.
 SOUND_FORCE_WORK = (0.62, 1.7)
