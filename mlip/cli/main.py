@@ -19,6 +19,9 @@ from mlip.training.log import show_messages
 COMMANDS = {
     "train": "train a potential",
     "evaluate": "errors, predictions and a report for a model",
+    "calibrate": "give an uncertainty to a model file that has none",
+    "select": "pick the frames that are most worth labelling",
+    "learn": "train, explore, select and label, in rounds",
     "inspect": "show what would be read from a data folder, and cache it",
     "cache": "list the data caches, or remove the stale ones",
     "doctor": "check that a training job would work on this machine",
@@ -28,7 +31,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    listing = "commands:\n" + "\n".join(f"  {name:10}{job}" for name, job in COMMANDS.items())
+    listing = "commands:\n" + "\n".join(f"  {name:11}{job}" for name, job in COMMANDS.items())
     parser = argparse.ArgumentParser("mlip", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=mlip.__version__)
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
