@@ -16,6 +16,7 @@ from mlip.interfaces.skin import SKIN, SkinList
 from mlip.interfaces.tabulated.images import Images
 from mlip.interfaces.tabulated.kernel import Tabulated
 from mlip.memory import explained
+from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY
 
 
 class MLIPCalculator(Calculator):
@@ -27,6 +28,8 @@ class MLIPCalculator(Calculator):
     dtype: "float32" or "float64", for the network. Positions and the sum of energies are always float64.
     compile: spend a minute or so now, once for all structures, on faster steps.
     head: the level of theory, for a model that has several.
+    uncertainty: also give `forces_uncertainty` [atoms], the expected length of each atom's force error in eV/Å, and
+        `energy_uncertainty`, the expected size of the energy's error in eV.
 
     The total charge and the multiplicity come from `atoms.info["charge"]` and `atoms.info["spin"]`. A model that was
     trained on dipoles or atomic charges also gives `charges`, and the `dipole` of a molecule.
@@ -43,13 +46,15 @@ class MLIPCalculator(Calculator):
         dtype: str = "float32",
         compile: bool = False,
         head: str | None = None,
+        uncertainty: bool = False,
     ) -> None:
         super().__init__()
-        self.committee = Committee(model, device, dtype)
+        self.committee = Committee(model, device, dtype, uncertainty)
         self.head_index = self.committee.conditions.head_index(head)
         outputs = self.committee.members[0].spec.outputs
         dipole = ["dipole"] if "charges" in outputs else []
-        self.implemented_properties = [*self.implemented_properties, *outputs, *dipole]
+        expected_errors = [FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY] if uncertainty else []
+        self.implemented_properties = [*self.implemented_properties, *outputs, *dipole, *expected_errors]
         self._state: State | None = None
         self._neighbors = SkinList(self.committee.cutoff)
         # For the tables, a pair beyond the cutoff costs so little that a thicker skin pays.

@@ -20,6 +20,7 @@ from mlip.interfaces.tabulated.tables import MOST_ELEMENTS, can_tabulate
 from mlip.models.file import ModelFile, read_model
 from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
+from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY, features_of
 from mlip.parallel.devices import choose_device
 from mlip.quantities import in_voigt_order
 from mlip.text import symbols
@@ -53,7 +54,7 @@ def shared_conditions(files: Sequence[ModelFile]) -> Conditions:
 class Committee:
     """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own."""
 
-    def __init__(self, models: Any, device: object, dtype: object) -> None:
+    def __init__(self, models: Any, device: object, dtype: object, uncertainty: bool = False) -> None:
         self.precision, self.device = str(dtype).removeprefix("torch."), choose_device(str(device))
         if self.precision not in ("float32", "float64"):
             raise UserError(f"dtype={dtype!r} is not possible; allowed: 'float32', 'float64'")
@@ -65,10 +66,16 @@ class Committee:
         self.extras = max((file.spec.extras for file in self.files), key=len)
         self._has_warned = False
         is_plain = (len(self.files), self.precision, self.device.type) == (1, "float32", "cpu")
-        self._can_tabulate = is_plain and can_tabulate(self.files[0].spec)
+        self._can_tabulate = is_plain and can_tabulate(self.files[0].spec) and not uncertainty
         self._tables: dict[tuple[Any, ...], Tabulated] = {}
-        for member in self.members:
-            member.gives_virials = True
+        self.gives_uncertainty = bool(uncertainty)
+        for file, member in zip(self.files, self.members, strict=True):
+            member.gives_virials, member.gives_descriptors = True, self.gives_uncertainty
+            if uncertainty and not file.uncertainty:
+                raise UserError(
+                    f"{file.path or 'the model'} holds no uncertainty: it is from an older mlip, or its run has not "
+                    f"ended. Add one with `mlip calibrate {file.path or 'MODEL'} --output FILE`"
+                )
 
     def compile(self) -> None:
         """Unless the model runs from tables, which are faster."""
@@ -123,13 +130,33 @@ class Committee:
 
     def __call__(self, batch: Batch) -> Prediction:
         """Of several models, also `energy_std` and `forces_std`: standard deviations with no Bessel correction."""
-        first, *others = (member(self._for_member(n, batch)) for n, member in enumerate(self.members))
+        first, *others = (self._of_member(n, self._for_member(n, batch)) for n in range(len(self.members)))
         if not others:
             return first
         shared = [name for name in first if all(name in other for other in others)]
         stacked = {name: torch.stack([one[name] for one in (first, *others)]).double() for name in shared}
         spreads = {f"{name}_std": stacked[name].std(0, correction=0) for name in ("energy", "forces")}
         return {name: values.mean(0) for name, values in stacked.items()} | spreads
+
+    def _of_member(self, member: int, batch: Batch) -> Prediction:
+        prediction = self.members[member](batch)
+        # A part of a frame has only a part of each force, so its uncertainty must wait for the sum.
+        return self._with_uncertainty(member, prediction, batch) if batch.owned is None else prediction
+
+    def _with_uncertainty(self, member: int, prediction: Prediction, batch: Batch) -> Prediction:
+        """In place of the descriptors."""
+        uncertainty = self.files[member].uncertainty
+        if not (self.gives_uncertainty and uncertainty):
+            return prediction
+        features, forces = features_of(prediction.pop("descriptors")), prediction["forces"]
+        numbers, frame_of_atom = batch.numbers.cpu(), batch.frame_of_atom.cpu().numpy()
+        species = self.members[member].species_of_number.cpu()[numbers].numpy()
+        heads = np.zeros(len(batch.sizes), int) if batch.head is None else batch.head.cpu().numpy()
+        arrays = (values.cpu().double().numpy() for values in (features, forces))
+        of_atoms = uncertainty.of_atoms(next(arrays), next(arrays), species, heads[frame_of_atom])
+        of_frames = uncertainty.lengths[heads] * np.bincount(frame_of_atom, of_atoms, len(heads))
+        found = {FORCES_UNCERTAINTY: of_atoms, ENERGY_UNCERTAINTY: of_frames}
+        return prediction | {name: torch.from_numpy(values) for name, values in found.items()}
 
     def _for_member(self, member: int, batch: Batch) -> Batch:
         if batch.head is None or self.files[member].spec.conditions.heads == self.conditions.heads:
@@ -144,7 +171,8 @@ class Committee:
         spec = self.files[0].spec
         if len(self.files) == 1 and (most := atoms_in_piece(batch, spec, self.precision, self.device)):
             # Uncompiled, since a compiled graph would count the energy of all atoms in a piece.
-            return in_pieces(lambda piece: self(piece.to(self.device)), batch, spec.arguments.layers, most)
+            whole = in_pieces(lambda piece: self(piece.to(self.device)), batch, spec.arguments.layers, most)
+            return self._with_uncertainty(0, whole, batch)
         return self((padded(batch, self.elements[0]) if self.is_compiled and not by_atom else batch).to(self.device))
 
     @property
@@ -158,8 +186,17 @@ class Committee:
     def results_and_virials(self, batch: Batch, by_atom: bool = False) -> list[tuple[dict[str, Any], np.ndarray]]:
         prediction = self.predicted(batch, by_atom)
         virials = batch.split({"rows": prediction.pop("virials").flatten(1)})
-        frames = zip(batch.split(prediction), virials, batch.volume.tolist(), strict=True)
+        frames = zip(by_frame(prediction, batch), virials, batch.volume.tolist(), strict=True)
         return [as_results(found, own["rows"], volume) for found, own, volume in frames]
+
+
+def by_frame(prediction: Prediction, batch: Batch) -> list[dict[str, Any]]:
+    """As `Batch.split`, which would take the energy's uncertainty for a value of each atom."""
+    frames = batch.split({name: values for name, values in prediction.items() if name != ENERGY_UNCERTAINTY})
+    if ENERGY_UNCERTAINTY in prediction:
+        for frame, value in zip(frames, prediction[ENERGY_UNCERTAINTY].tolist(), strict=False):  # then padding
+            frame[ENERGY_UNCERTAINTY] = value
+    return frames
 
 
 def as_results(found: dict[str, Any], virials: np.ndarray, volume: float) -> tuple[dict[str, Any], np.ndarray]:

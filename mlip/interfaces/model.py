@@ -47,9 +47,17 @@ class Model:
     def __repr__(self) -> str:
         return f"<mlip.Model: {self._file.spec.arguments.name} for {' '.join(self.elements)}, from {self.path}>"
 
-    def predict(self, structures: Atoms | Iterable[Atoms], *, head: str | None = None) -> Any:
+    def predict(
+        self, structures: Atoms | Iterable[Atoms], *, head: str | None = None, uncertainty: bool = False
+    ) -> Any:
         """A dict for each structure, with the keys of the calculator's results. One `Atoms` gives one dict."""
-        return self._for_each(structures, self._committee.results, head)
+        committee = self._with_uncertainty if uncertainty else self._committee
+        return self._for_each(structures, committee.results, head)
+
+    @functools.cached_property
+    @ordinary_torch()
+    def _with_uncertainty(self) -> Committee:
+        return Committee(self._file, self.device, self.dtype, uncertainty=True)
 
     def descriptors(self, structures: Atoms | Iterable[Atoms], *, head: str | None = None) -> Any:
         """For each structure, the invariant features [atoms, width] from which its atoms' energies are read."""
@@ -75,8 +83,11 @@ class Model:
 
         return self._for_each([atoms], of_batch, head)[0]
 
-    def calculator(self, *, compile: bool = False, head: str | None = None) -> MLIPCalculator:
-        return MLIPCalculator(self, device=self.device, dtype=self.dtype, compile=compile, head=head)
+    def calculator(
+        self, *, compile: bool = False, head: str | None = None, uncertainty: bool = False
+    ) -> MLIPCalculator:
+        options: dict[str, Any] = {"compile": compile, "head": head, "uncertainty": uncertainty}
+        return MLIPCalculator(self, device=self.device, dtype=self.dtype, **options)
 
     def torch_sim(self, *, head: str | None = None) -> Any:
         """A model for torch-sim, which relaxes or moves many structures at once. It needs the extra `torch-sim`."""

@@ -19,6 +19,7 @@ from mlip.memory import explained, is_out_of_memory
 from mlip.models.backbone import ModelSpec
 from mlip.models.metadata import read_metadata, write_spec
 from mlip.models.potential import Potential
+from mlip.models.uncertainty import PREFIX, Uncertainty
 
 MODEL_NAME = "model.safetensors"
 SPARE = 50_000_000  # elements that a model may allocate beyond what its file could hold
@@ -32,6 +33,7 @@ class ModelFile:
     tensors: Mapping[str, Tensor]
     provenance: Mapping[str, Any]
     path: Path | None = None  # from which it was read
+    uncertainty: Uncertainty | None = None  # it is true of these very weights, and of no others
 
     def potential(self, precision: str = "float32", device: torch.device | str = "cpu") -> Potential:
         """Ready to predict: in evaluation mode, with frozen weights."""
@@ -42,7 +44,8 @@ class ModelFile:
 
     def save(self, path: Path) -> None:
         metadata = write_spec(self.spec) | {"provenance": self.provenance}
-        tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
+        tensors = {**self.tensors, **(self.uncertainty.tensors() if self.uncertainty else {})}
+        tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         write_atomically(path, save(tensors, {"mlip": json.dumps(metadata)}))
 
 
@@ -73,9 +76,14 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
                 raise
             cause = error if isinstance(error, ValueError) else repr(error)
             raise UserError(f"{path}: the model's metadata is damaged ({cause}); {_MEND}") from error
+        fitted = {name: tensors.pop(name) for name in list(tensors) if name.startswith(PREFIX)}
         if fault := _fault(tensors, expected):
             raise UserError(f"{path} is damaged: {fault}; {_MEND}")
-    return ModelFile(spec, tensors, provenance, path.resolve())
+        try:
+            uncertainty = Uncertainty.read(fitted, spec) if fitted else None
+        except ValueError as error:
+            raise UserError(f"{path} is damaged: {error}; {_MEND}") from None
+    return ModelFile(spec, tensors, provenance, path.resolve(), uncertainty)
 
 
 def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:

@@ -18,7 +18,7 @@ from mlip.periodic_table import LAST_ELEMENT
 from mlip.quantities import QUANTITIES
 from mlip.registry import ARCHITECTURES
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 UNITS = {"energy": "eV", "length": "Angstrom"}
 MAX_KNOTS, MAX_LONE_ATOMS = 10_000, 100_000
 MAX_CHARACTERS, MAX_DEPTH = 10_000_000, 32  # of the JSON
@@ -98,7 +98,7 @@ def read_metadata(text: str) -> tuple[ModelSpec, dict[str, Any]]:
         raise UserError(
             f"it has format version {version}, and this mlip reads up to {FORMAT_VERSION}; install a newer mlip"
         )
-    for upgrade in (_from_format_1, _from_format_2)[version - 1 :]:
+    for upgrade in (_from_format_1, _from_format_2)[version - 1 :]:  # format 4 only added tensors
         metadata = upgrade(metadata)
     return _spec(metadata), _provenance(metadata["provenance"])
 

@@ -57,6 +57,7 @@ class Potential(Layer):
         self.compiled: CompiledPotential | None = None  # it takes the batches that are padded for it
         self.neighborhood_kind = Neighborhood
         self.gives_virials = False  # by atom, as `Geometry.differentiate` has them
+        self.gives_descriptors = False  # beside the forces, from the same pass
         self.side_outputs: Collection[str] = ()  # those of `spec.outputs` whose loss trains only their own readout
 
         species = torch.full((len(chemical_symbols),), len(spec.elements))
@@ -105,7 +106,10 @@ class Potential(Layer):
             geometry, outputs = self._terms(batch)
             energies = outputs["energies"] if batch.owned is None else outputs["energies"].where(batch.owned, 0)
             forces, stress, virials = geometry.differentiate(energies.sum(), keep_graph)
-        outputs.pop("descriptors", None)
+        descriptors = outputs.pop("descriptors", None)
+        if self.gives_descriptors and descriptors is not None:
+            is_owned = batch.owned
+            outputs["descriptors"] = descriptors if is_owned is None else descriptors.where(is_owned[:, None], 0)
         outputs |= {"energy": batch.sum_by_frame(energies), "energies": energies, "forces": forces, "stress": stress}
         outputs |= {"virials": virials} if self.gives_virials else {}
         return outputs if keep_graph else {name: values.detach() for name, values in outputs.items()}

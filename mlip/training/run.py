@@ -28,6 +28,7 @@ from mlip.optim.schedule import Schedule
 from mlip.parallel.storage import load_slices, stored_names
 from mlip.parallel.world import World
 from mlip.training.adaptation import adapted_model
+from mlip.training.calibration import calibrated
 from mlip.training.checkpoints import Checkpoint, Progress, newest_checkpoint
 from mlip.training.compiling import compile_if_wanted
 from mlip.training.finetuning_rate import finetuning_rate
@@ -69,7 +70,8 @@ class Run:
                 for line in summary_lines(self.dataset):
                     log.info(line)
                 self._loop(checkpoint, is_command).run()
-                best = world.on_main(self._best_model)
+                best = calibrated(world.on_main(self._best_model), self.dataset, world, config.inference_precision)
+                world.on_main(lambda: folder.keep(best))
                 if not best.provenance["step"]:
                     log.warning(
                         "no step beat the starting model on the validation frames, so that model is kept, with "
