@@ -1,0 +1,53 @@
+"""`mlip learn`: rounds of training, exploring, selecting and labelling."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from mlip.cli.train import compose_jobs
+from mlip.config.learning import LearnConfig, split_learn_words
+from mlip.errors import UserError
+from mlip.parallel.launcher import detect_launch
+
+_KEYS = f"""keys, beside all those of mlip train:
+  run_dir=DIR                the loop's folder; the same command carries on in it
+  learn.calculator=PATH      an ASE calculator, such as ase.calculators.emt.EMT. With none,
+                             the frames to label are written to a file, and the loop waits
+  learn.calculator_options=  its keyword arguments, as "{{NAME:VALUE,...}}"
+  learn.rounds={LearnConfig.rounds:<14}how many times to label and train again
+  learn.frames={LearnConfig.frames:<14}frames labelled in a round
+  learn.temperature={LearnConfig.temperature:<9g}of the dynamics, in kelvin
+  learn.steps={LearnConfig.steps:<15}steps of dynamics for each frame that is labelled
+  learn.align_energies=true  shift the calculator's energies to the zero of your frames"""
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "mlip learn",
+        description="Train, explore by dynamics, select, label, and train again. Leaves DIR/model.safetensors.",
+        epilog=_KEYS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", metavar="KEY=VALUE", help="see below")
+    parser.add_argument("--datadir", metavar="PATH", help="the labelled frames to begin with: a file or a folder")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder with presets of your own, as in mlip train")
+    options = parser.parse_intermixed_args(arguments)
+    if (ranks := detect_launch(os.environ).size) > 1:
+        raise UserError(
+            f"mlip learn runs in one process, and was started as {ranks}; start it with no launcher, "
+            "and let the calculator start the ranks of its DFT code"
+        )
+    if strays := [word for word in options.words if "=" not in word and not word.startswith("~")]:
+        raise UserError(f"cannot use {strays[0]!r} here; an override is text of the form KEY=VALUE")
+    learn, words = split_learn_words(options.words)
+    (request,) = compose_jobs(
+        words + ([f"--config-dir={options.config_dir}"] if options.config_dir else []), options.datadir
+    )
+    if not request.values.get("data.path"):
+        raise UserError("mlip learn needs labelled frames to begin with; give --datadir PATH")
+    if not request.values.get("run_dir"):
+        raise UserError("mlip learn needs a folder in which it can carry on; give run_dir=DIR")
+    from mlip.learning.job import run_learning  # torch takes seconds to import
+
+    run_learning(request, learn)

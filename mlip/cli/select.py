@@ -1,0 +1,39 @@
+"""`mlip select`: the frames of a pool that are most worth labelling."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import mlip
+from mlip.config.overrides import compose_data
+from mlip.config.schema import build_section
+from mlip.errors import UserError
+from mlip.parallel.launcher import detect_launch
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "mlip select",
+        description="Pick frames that the model is uncertain of and that are unlike each other, and write them with "
+        "no labels.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a model file, run folder or checkpoint folder")
+    add("overrides", nargs="*", default=[], metavar="data.KEY=VALUE", help="how to read the frames, as in training")
+    add("--datadir", required=True, metavar="PATH", help="the pool: a file or a folder of frames, which need no labels")
+    add("--count", required=True, type=int, metavar="N", help="how many to pick")
+    add("--output", required=True, metavar="FILE", help="a new file, for extended XYZ")
+    add("--head", metavar="NAME", help="the head for frames that name none")
+    options = parser.parse_intermixed_args(arguments)
+    if options.count < 1:
+        raise UserError(f"--count {options.count} is not possible; allowed: a whole number of at least 1")
+    if (ranks := detect_launch(os.environ).size) > 1:
+        raise UserError(f"mlip select runs in one process, and was started as {ranks}; start it with no launcher")
+    values = compose_data(options.overrides).with_path(options.datadir).values
+    config = build_section("data", ({"data.head": options.head} if options.head else {}) | dict(values))
+    from mlip.learning.pool import select_from_pool  # torch takes seconds to import
+
+    mlip.keep_freed_memory()
+    select_from_pool(options.model, config, options.count, Path(options.output).expanduser())

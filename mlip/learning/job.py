@@ -1,0 +1,90 @@
+"""From a command to a loop: refuse what can be refused, claim the folder, and copy the user's frames into it."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from mlip.conditions import DEFAULT_HEAD
+from mlip.config.learning import LearnConfig
+from mlip.config.overrides import Request
+from mlip.data.dataset import Dataset
+from mlip.errors import Stopped, UserError
+from mlip.learning.folder import LoopFolder
+from mlip.learning.labelling import Labeller, make_calculator
+from mlip.learning.loop import Loop, Selector
+from mlip.learning.selection import select
+from mlip.parallel.launcher import detect_launch
+from mlip.text import first_few
+from mlip.training.job import checked_settings, training_data
+from mlip.training.log import log_file
+
+log = logging.getLogger(__name__)
+
+_OF_THE_JOB = ("run_dir", "data.path", "data.cache_dir", "trainer.device", "parallel.")
+
+
+def run_learning(request: Request, learn: LearnConfig, selector: Selector = select) -> None:
+    """`request` has a `run_dir` and a `data.path`."""
+    folder = LoopFolder(Path(request.values["run_dir"]).expanduser())
+    if folder.path.resolve().is_relative_to(Path(request.values["data.path"]).resolve()):
+        raise UserError(f"run_dir={folder.path} is inside --datadir, where its frames would be read as yours; move it")
+    folder.read_record()
+    try:
+        with log_file() as start_log:
+            settings = checked_settings(request.with_values({"run_dir": None}), detect_launch(os.environ))
+            calculator = make_calculator(learn) if learn.calculator else None
+            dataset = training_data(settings, None)
+            head = _labelled_head(dataset)
+            with folder.locked():
+                _begin_or_resume(folder, dataset, request, learn)
+                start_log(folder.path / "learn.log")
+                labeller = Labeller(calculator, dataset.train.labels, folder.confirm) if learn.calculator else None
+                Loop(folder, request, learn, dataset, head, labeller, selector).run()
+    except Stopped as stop:  # a round's training would name its own folder
+        raise Stopped(f"{str(stop).partition(';')[0]}; the same command carries on") from None
+
+
+def _labelled_head(dataset: Dataset) -> str:
+    """New labels name no head, so they get that of all such frames."""
+    heads = dataset.train.head_names()
+    if len(heads) > 1 and dataset.config.head not in heads:
+        raise UserError(
+            f"the training frames have the heads {first_few(heads, 20)}; "
+            "name the one that new labels belong to with data.head=NAME"
+        )
+    return heads[0] if len(heads) == 1 else dataset.config.head or DEFAULT_HEAD
+
+
+def _begin_or_resume(folder: LoopFolder, dataset: Dataset, request: Request, learn: LearnConfig) -> None:
+    record, fingerprint, settings = folder.read_record(), _fingerprint(dataset), _recorded_settings(request, learn)
+    if record and folder.data.exists():
+        if record["data"] != fingerprint:
+            raise UserError(
+                f"{folder.path} is a loop that began with other frames: --datadir, its files or the data.* keys have "
+                f"changed. Undo that, or choose a new run_dir; the labels so far are in {folder.data}"
+            )
+        before = record["settings"]
+        if changed := [key for key in sorted(before.keys() | settings.keys()) if before.get(key) != settings.get(key)]:
+            changes = (f"{key}: was {before.get(key, 'unset')}, now {settings.get(key, 'unset')}" for key in changed)
+            log.warning("the loop carries on with other settings (%s)", "; ".join(changes))
+    folder.write_record(fingerprint, settings)
+    if not folder.data.exists():
+        folder.copy_data(dataset)
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    sets = [*dataset.named().values(), dataset.isolated]
+    digests = "".join(frames.fingerprint + frames.conditions_fingerprint for frames in sets if len(frames))
+    return hashlib.sha256(digests.encode()).hexdigest()[:16]
+
+
+def _recorded_settings(request: Request, learn: LearnConfig) -> dict[str, Any]:
+    """Only so that a change can be pointed out. A calculator's options may hold a password, and are left out."""
+    own = {f"learn.{name}": value for name, value in dataclasses.asdict(learn).items() if value is not None}
+    del own["learn.rounds"], own["learn.calculator_options"]
+    said = {key: value for key, value in request.values.items() if not key.startswith(_OF_THE_JOB)}
+    return json.loads(json.dumps(said | own))

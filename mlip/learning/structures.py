@@ -1,0 +1,105 @@
+"""Cached frames as `Atoms`, with or without their labels, and `Atoms` as files."""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms
+from ase.io.extxyz import read_extxyz, write_extxyz
+from ase.io.trajectory import TrajectoryReader, TrajectoryWriter
+
+from mlip.atomic import naming, write_atomically
+from mlip.conditions import DEFAULT_HEAD
+from mlip.data.cache.frames import Frames
+from mlip.quantities import INPUTS, LABELS
+from mlip.text import printable
+
+# Keys of `info`. No reader takes them for a label.
+ORIGIN = "MLIP_origin"
+UNCERTAINTY = "MLIP_uncertainty"  # eV/Å: the mean over the frame's atoms
+
+_PLAIN_KEY = re.compile(r"[\w.:/+-]+")
+# Results under any name, their weights, and other spellings of what is written under a standard key.
+_NOT_COPIED = re.compile(
+    r"energ|forc|stress|virial|dipole|magmom|uncertain|charge|spin|mult|uhf|unpaired|^config_.*weight$"
+    r"|^mlip_|^(head|lattice|properties|pbc)$",
+    re.IGNORECASE,
+)
+
+
+def bare_structure(frames: Frames, index: int) -> Atoms:
+    """With its head, charge, spin, fixed atoms and origin, and with no label."""
+    atoms, frame = frames.atoms(index), frames.select([index])
+    info = {key: item for key, item in atoms.info.items() if _PLAIN_KEY.fullmatch(key) and not _NOT_COPIED.search(key)}
+    if frames.heads != (DEFAULT_HEAD,):
+        info["head"] = frames.heads[frame.column("head")[0]]
+    for quantity in INPUTS:
+        value = float(frame.column(quantity.name)[0])
+        if frame.has(quantity.name)[0] or value != quantity.default:
+            info[quantity.name] = int(value) if value.is_integer() else value
+    atoms.info = info | {ORIGIN: frames.origin(index)}
+    if frame.column("fixed_atoms")[0]:
+        is_fixed = frame.changed({}, masks_fixed=True).batch([0]).masked
+        assert is_fixed is not None
+        atoms.set_constraint(FixAtoms(mask=is_fixed.numpy()))
+    return atoms
+
+
+def labelled_structure(frames: Frames, index: int) -> Atoms:
+    """In eV and Å and under ASE's keys, whatever its file had."""
+    atoms, batch = bare_structure(frames, index), frames.batch([index], [one.name for one in LABELS if one.is_optional])
+    if (weight := float(batch.weight[0])) != 1:
+        atoms.info["config_weight"] = weight
+    (values,) = batch.split({label.name: batch.values[label.name] for label in LABELS if batch.has[label.name][0]})
+    return with_labels(atoms, values)
+
+
+def with_labels(atoms: Atoms, labels: Mapping[str, Any]) -> Atoms:
+    labelled = atoms.copy()
+    labelled.calc = SinglePointCalculator(labelled, **labels)
+    return labelled
+
+
+def as_xyz(structures: Iterable[Atoms]) -> str:
+    text = io.StringIO()
+    for atoms in structures:
+        written = with_labels(atoms, atoms.calc.results) if atoms.calc else atoms.copy()
+        # ASE escapes neither line breaks nor backslashes, and would not read its own file back.
+        written.info = {
+            key: printable(value).replace("\\", "\\\\") if isinstance(value, str) else value
+            for key, value in atoms.info.items()
+            if value != ""
+        }
+        write_extxyz(text, [written])
+    return text.getvalue()
+
+
+def write_xyz(path: Path, structures: Iterable[Atoms]) -> None:
+    write_atomically(path, as_xyz(structures))
+
+
+def read_first_of_xyz(path: Path) -> Atoms:
+    with path.open(encoding="utf-8") as file:
+        return next(read_extxyz(file, 0))
+
+
+def write_trajectory(path: Path, structures: Iterable[Atoms]) -> None:
+    """Whole or not at all. Unlike XYZ, ASE's own format keeps every digit, and text that looks like a number."""
+    partial = path.with_name(f".{path.name}.partial")
+    with naming(path):
+        with TrajectoryWriter(partial, "w", master=True) as writer:
+            for atoms in structures:
+                writer.write(atoms)
+        with partial.open("ab") as file:
+            os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def read_trajectory(path: Path) -> list[Atoms]:
+    with TrajectoryReader(path) as reader:
+        return list(reader)
