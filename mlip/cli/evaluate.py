@@ -12,7 +12,7 @@ from mlip.errors import UserError
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "mlip evaluate",
-        description="Print a model's errors, and write metrics.json, predictions.xyz and report.html.",
+        description="Print a model's errors, and write metrics.json, verdict.json, predictions.xyz and report.html.",
         epilog="Words of the form data.KEY=VALUE say how to read the frames, as in training.",
         allow_abbrev=False,
     )
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--datadir", metavar="PATH", help="a file or a folder, each file a set (default: the run's own test frames)")
     add("--output", metavar="DIR", default="evaluation", help="the folder to write (default: ./evaluation)")
     add("--head", metavar="NAME", help="the head for frames that name none, and for the checks")
-    add("--checks", action="store_true", help="add dimer curves, dynamics and an equation of state")
+    add("--checks", action="store_true", help="add dimer curves, dynamics, and a crystal's or molecule's properties")
     add("--check-seconds", type=float, metavar="S", help="the time for all checks together (default: 120)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if there is one")
     add("--dtype", choices=("float32", "float64"), default="float32", help="default: float32")

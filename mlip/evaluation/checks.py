@@ -1,5 +1,6 @@
 """The physical checks: where they start, and how long each may take."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -7,26 +8,48 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
+from ase.calculators.calculator import BaseCalculator
 
 from mlip.conditions import State
 from mlip.data.cache.frames import Frames
 from mlip.evaluation.dimers import check_dimers
-from mlip.evaluation.dynamics import check_conservation, check_heating, has_vacuum
+from mlip.evaluation.dynamics import check_conservation, check_heating
 from mlip.evaluation.elements import short_formula
 from mlip.evaluation.eos import check_state
 from mlip.evaluation.plots import Chart
+from mlip.evaluation.properties.crystal import idealized
+from mlip.evaluation.properties.probe import Probe
+from mlip.evaluation.properties.shapes import has_vacuum
+from mlip.evaluation.property_checks import (
+    MISHAPS,
+    OF_A_CRYSTAL,
+    Result,
+    Solid,
+    check_vibrations,
+    guarded,
+    of_mishap,
+    settle,
+)
 from mlip.evaluation.scores import Scores, reference_energy
+from mlip.evaluation.subjects import STRAINED, as_sample, crystal_candidates, molecule_candidate, related_samples
 from mlip.evaluation.verdict import Finding, Level
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.memory import explained
 
 log = logging.getLogger(__name__)
 
-SECONDS = 30.0  # for each of the four checks
+SECONDS = 120.0  # for all checks together
+# Each check's share of the time, in the order in which they run. The quick ones go first, and leave the rest theirs.
+SHARES = {
+    "dimers": 0.18,
+    "equation_of_state": 0.07,
+    **dict.fromkeys(("crystal", "elastic", "phonons", "vacancy", "surfaces", "vibrations"), 0.06),
+    "nve": 0.14,
+    "heating": 0.25,
+}
 NVE_STEPS, HEATED_STEPS = 2000, 4000
 FEWEST_ATOMS, MOST_ATOMS = 24, 250  # a smaller crystal is repeated; a larger frame is the last choice
-STRAINED = 5 * units.GPa  # in any component of the stress
 COMPOUND = 6  # elements: a frame with more is likely to be a random mixture
 _MEND = "use more memory, or leave out --checks"
 
@@ -40,40 +63,94 @@ class Checks:
     charts: list[Chart]
 
 
-def run_checks(calculator: MLIPCalculator, scores: Sequence[Scores], seconds: float | None = None) -> Checks:
-    """`seconds` are for all four together."""
-    share = SECONDS if seconds is None else seconds / 4
-    log.info("Running the physical checks, for up to %.0f s", 4 * share)
-    began = time.monotonic()
+class Schedule:
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self.began = seconds, time.monotonic()
 
-    def allowed(place: int) -> float:
-        """The first to fourth check has its share, and what those before it left. The quick ones go first."""
-        return max(share, began + place * share - time.monotonic())
+    def allowed(self, check: str) -> float:
+        """Seconds: the check's share, and what those before it left."""
+        until_its_end = sum(list(SHARES.values())[: list(SHARES).index(check) + 1])
+        return max(SHARES[check] * self.seconds, self.began + until_its_end * self.seconds - time.monotonic())
 
+
+def run_checks(
+    calculator: MLIPCalculator, scores: Sequence[Scores], related: Frames, seconds: float | None = None
+) -> Checks:
+    """Properties are compared with the `related` frames. `seconds` are for all checks together."""
+    schedule = Schedule(SECONDS if seconds is None else seconds)
+    log.info("Running the physical checks, for up to %.0f s", schedule.seconds)
     present = {element for one in scores for element in one.frames.elements}
     with explained(lambda: f"in the check of dimer curves; {_MEND}"):
-        results = {"dimers": check_dimers(calculator.committee, present, allowed(1), calculator.head_index)}
-    if starts := list(starting_frames(calculator, scores)):
-        if solid := next((start for start in starts if not has_vacuum(start[1]).any()), None):
-            with _starting_at(*solid):
-                results["equation_of_state"] = check_state(_with(calculator, solid[1]), allowed(2))
-        origin, atoms = starts[0]
-        # A larger cell would have another total charge or spin.
-        while not has_vacuum(atoms).any() and len(atoms) < FEWEST_ATOMS and State(**atoms.info) == State():
-            atoms = atoms.repeat(1 + (np.arange(3) == atoms.cell.lengths().argmin()))
+        dimers = check_dimers(calculator.committee, present, schedule.allowed("dimers"), calculator.head_index)
+    results, starts = {"dimers": dimers}, list(starting_frames(calculator, scores))
+    if solid := next((start for start in starts if not has_vacuum(start[1]).any()), None):
+        with _starting_at(*solid):
+            state = check_state(_with(calculator, solid[1]), schedule.allowed("equation_of_state"))
+        results["equation_of_state"] = state
+    related = related.of_head(calculator.head_index)
+    results |= check_crystal(calculator, related, schedule) | check_molecule(calculator, related, schedule)
+    if starts:
+        origin, atoms = starts[0][0], _large_enough(starts[0][1])
         with _starting_at(origin, atoms):
-            results["nve"] = check_conservation(_with(calculator, atoms), NVE_STEPS, allowed(3))
-            results["heating"] = check_heating(_with(calculator, atoms), HEATED_STEPS, allowed(4))
-        remark = _where_they_began((origin, atoms), solid, len(calculator.committee.elements))
+            results["nve"] = check_conservation(_with(calculator, atoms), NVE_STEPS, schedule.allowed("nve"))
+            results["heating"] = check_heating(_with(calculator, atoms), HEATED_STEPS, schedule.allowed("heating"))
+        remarks = [_where_they_began((origin, atoms), solid, len(calculator.committee.elements))]
     else:
-        remark = Finding(Level.CAUTION, "No frame has neighbouring atoms, so no dynamics was run.")
+        remarks = [Finding(Level.CAUTION, "No frame has neighbouring atoms, so no dynamics was run.")]
     findings = {name: finding for name, (finding, _) in results.items()}
-    remarks, heads = [remark], calculator.committee.conditions.heads
-    if len(heads) > 1:
+    if solid and "crystal" not in findings:
+        remarks.append(Finding(Level.NOTE, "No crystal was found in the frames, so none had its properties checked."))
+    if len(heads := calculator.committee.conditions.heads) > 1:
         remarks.append(Finding(Level.NOTE, f"The checks are of the head {heads[calculator.head_index]} alone."))
     if any(finding.level == Level.INCOMPLETE for finding in findings.values()):
-        remarks.append(Finding(Level.NOTE, f"The checks had {4 * share:g} s; --check-seconds gives them more."))
+        remarks.append(Finding(Level.NOTE, f"The checks had {schedule.seconds:g} s; --check-seconds gives them more."))
     return Checks(findings, remarks, [chart for _, charts in results.values() for chart in charts])
+
+
+def check_crystal(calculator: BaseCalculator, frames: Frames, schedule: Schedule) -> dict[str, Result]:
+    def probe(check: str) -> Probe:
+        return Probe(calculator, schedule.allowed(check), State()._asdict())
+
+    with explained(lambda: f"in the checks of a crystal; {_MEND}"):
+        try:
+            if not (found := _find_solid(frames, probe("crystal"))):
+                return {}
+        except MISHAPS as mishap:
+            return {"crystal": (of_mishap(mishap, "the crystal and its properties"), [])}
+        finding, solid = found
+        results: dict[str, Result] = {"crystal": (finding, [])}
+        for name, (subject, check) in OF_A_CRYSTAL.items() if solid else ():
+            results[name] = guarded(subject, functools.partial(check, solid, probe(name)))
+        return results
+
+
+def _find_solid(frames: Frames, probe: Probe) -> tuple[Finding, Solid | None] | None:
+    for index in crystal_candidates(frames):
+        probe.check_time()
+        sample = as_sample(frames, index)
+        if ideal := idealized(sample, probe):
+            finding, solid = settle(ideal, sample.origin, related_samples(frames, index), probe)
+            # A crystal that the data has only under pressure need not exist without it.
+            if solid or sample.stress is None or np.abs(sample.stress).max() < STRAINED:
+                return finding, solid
+    return None
+
+
+def check_molecule(calculator: BaseCalculator, frames: Frames, schedule: Schedule) -> dict[str, Result]:
+    if (index := molecule_candidate(frames)) is None:
+        return {}
+    start = as_sample(frames, index)
+    probe = Probe(calculator, schedule.allowed("vibrations"), start.atoms.info)
+    with _starting_at(start.origin, start.atoms):
+        check = functools.partial(check_vibrations, start, related_samples(frames, index), probe)
+        return {"vibrations": guarded("the vibrations", check)}
+
+
+def _large_enough(atoms: Atoms) -> Atoms:
+    # A larger cell would have another total charge or spin.
+    while not has_vacuum(atoms).any() and len(atoms) < FEWEST_ATOMS and State(**atoms.info) == State():
+        atoms = atoms.repeat(1 + (np.arange(3) == atoms.cell.lengths().argmin()))
+    return atoms
 
 
 def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Iterator[Start]:

@@ -11,6 +11,7 @@ from ase.data import chemical_symbols, covalent_radii
 
 from mlip.evaluation.dimer_scan import ROUGH_STRIDE, Pair, scan
 from mlip.evaluation.plots import Chart
+from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.verdict import Finding, Level, cut_short
 from mlip.interfaces.committee import Committee
 from mlip.text import counted
@@ -86,9 +87,10 @@ def check_dimers(
 def _finding(ranked: Sequence[Dimer], has_lone_atoms: bool) -> Finding:
     count = counted(len(ranked), "element pair")
     holes = [(dimer, dimer.curve[dimer.hole, 0]) for dimer in ranked if dimer.hole is not None]
+    values = [Value("holes", "pairs", len(holes))]
     if not holes:
         caveat = "" if has_lone_atoms else " With no lone atoms in training, their depths mean little."
-        return Finding(Level.PASS, f"No holes in the dimer curves of {count}.{caveat}")
+        return Finding(Level.PASS, f"No holes in the dimer curves of {count}.{caveat}", values)
     listed = ", ".join(f"{dimer.name} at {distance:.2f} Å" for dimer, distance in holes[:NAMED])
     if len(holes) > NAMED:
         # Where pairs are too many to name, their elements say which frames to add.
@@ -96,7 +98,7 @@ def _finding(ranked: Sequence[Dimer], has_lone_atoms: bool) -> Finding:
         elements = ", ".join(f"{chemical_symbols[element]} ({pairs:,})" for element, pairs in often)
         listed += f", and {len(holes) - NAMED:,} more. The elements with the most are {elements}"
     text = f"Dimer curves have holes that atoms could fall into, in {len(holes):,} of {count}: {listed}."
-    return Finding(Level.FAIL, f"{text} Train on frames with closer contacts.")
+    return Finding(Level.FAIL, f"{text} Train on frames with closer contacts.", values)
 
 
 def _charts(ranked: Sequence[Dimer]) -> list[Chart]:

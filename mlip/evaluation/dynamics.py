@@ -11,11 +11,12 @@ from ase.data import covalent_radii
 from mlip.data.neighbors import search_pairs
 from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
+from mlip.evaluation.properties.samples import Value
+from mlip.evaluation.properties.shapes import has_vacuum
 from mlip.evaluation.verdict import Finding, Level, cut_short, grade
 
 COLLAPSED, BONDED, BROKEN = 0.5, 1.25, 1.6  # distances over the sum of two covalent radii
 DRIFT_LIMITS = (1.0, 10.0)  # meV/atom/ps
-VACUUM = 4.5  # Å with no atom
 WATCH_EVERY = 10  # steps
 ENOUGH_STEPS = 200  # in fewer, the energy's fluctuation would be taken for a drift
 
@@ -34,7 +35,7 @@ def check_conservation(atoms: Atoms, steps: int, seconds: float, kelvin: float =
     else:
         drift, span = np.polyfit(trace[:, 0], trace[:, 1], 1)[0], f"{trace[-1, 0]:.3g} ps"
         text = f"The energy drifts by {drift:.2g} meV/atom/ps in {span} of NVE dynamics from {kelvin:g} K."
-        finding = Finding(grade(abs(drift), DRIFT_LIMITS), text)
+        finding = Finding(grade(abs(drift), DRIFT_LIMITS), text, [Value("drift", "meV/atom/ps", drift)])
     return _unless_cut_short(finding, trace, steps), charts
 
 
@@ -45,22 +46,17 @@ def check_heating(atoms: Atoms, steps: int, seconds: float, kelvin: float = 600)
     dynamics = Langevin(atoms, timestep(atoms), temperature_K=kelvin, friction=friction, fixcm=False, rng=random)
     trace, mishap = _run(dynamics, kelvin, steps, seconds, atoms.get_temperature)
     charts = [Chart(f"Dynamics at {kelvin:g} K", "time (ps)", "temperature (K)", {"": trace})]
+    survived = [Value("time", "ps", trace[-1, 0])]
     if mishap:
-        return Finding(mishap.level, f"Dynamics at {kelvin:g} K {mishap.text}."), charts
-    finding = Finding(Level.PASS, f"No collapse and no broken bond in {trace[-1, 0]:.3g} ps at {kelvin:g} K.")
+        return Finding(mishap.level, f"Dynamics at {kelvin:g} K {mishap.text}.", survived), charts
+    text = f"No collapse and no broken bond in {trace[-1, 0]:.3g} ps at {kelvin:g} K."
+    finding = Finding(Level.PASS, text, survived)
     return _unless_cut_short(finding, trace, steps), charts
 
 
 def _unless_cut_short(finding: Finding, trace: np.ndarray, steps: int) -> Finding:
     taken = len(trace) - 1
     return finding if taken == steps else cut_short(finding, f"time ran out after {taken:,} of {steps:,} steps")
-
-
-def has_vacuum(atoms: Atoms) -> np.ndarray:
-    """[3]: whether the structure ends along each cell vector, by its boundary or by an empty layer."""
-    fractions = np.sort(atoms.get_scaled_positions(), axis=0)
-    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(0)
-    return ~atoms.pbc | (gaps > VACUUM * atoms.cell.complete().reciprocal().lengths())
 
 
 class Watch:

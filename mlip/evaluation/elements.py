@@ -18,9 +18,9 @@ IN_FORMULA = 6  # elements
 FEW_ATOMS = 10  # evaluated: the error of fewer is mostly chance
 
 
-def short_formula(atoms: Atoms) -> str:
+def short_formula(atoms: Atoms, is_reduced: bool = False) -> str:
     elements = len(set(atoms.numbers))
-    return atoms.get_chemical_formula() if elements <= IN_FORMULA else f"{elements} elements"
+    return atoms.get_chemical_formula(empirical=is_reduced) if elements <= IN_FORMULA else f"{elements} elements"
 
 
 @dataclass(frozen=True)

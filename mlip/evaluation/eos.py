@@ -8,6 +8,7 @@ from ase import Atoms, units
 
 from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
+from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.verdict import Finding, Level, cut_short
 
 SCALES = np.linspace(0.94, 1.06, 9)  # of the relaxed volume
@@ -71,5 +72,7 @@ def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
     else:
         lengths = " × ".join(f"{length:.3f}" for length in atoms.cell.lengths())
         volume = f"{state.volume:.2f} Å³/atom (cell {lengths} Å)"
-        finding = Finding(Level.PASS, f"Equation of state: {volume}, bulk modulus {state.bulk_modulus:.0f} GPa.")
+        values = [Value("volume", "Å³/atom", state.volume), Value("bulk modulus", "GPa", state.bulk_modulus)]
+        text = f"Equation of state: {volume}, bulk modulus {state.bulk_modulus:.0f} GPa."
+        finding = Finding(Level.PASS, text, values)
     return finding if relaxed else cut_short(finding, "the relaxation ran out of time or of steps"), charts

@@ -1,21 +1,29 @@
 """Evaluate a model or a committee on sets of frames, and write the results."""
 
 import contextlib
-import json
+import functools
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from mlip.atomic import naming, write_atomically
+from mlip.data.cache.frames import Frames
 from mlip.evaluation.checks import Checks, run_checks
+from mlip.evaluation.config_types import errors_by_type, judge_types
+from mlip.evaluation.differences import CLEAR_GAP, Differences, difference_table, energy_differences, judge_differences
 from mlip.evaluation.elements import Coverage
+from mlip.evaluation.grouping import read_together
 from mlip.evaluation.output import draft_in, publish
 from mlip.evaluation.periodic import periodic_tables
-from mlip.evaluation.report import render_report
+from mlip.evaluation.property_checks import value_table
+from mlip.evaluation.report import Section, render_report
 from mlip.evaluation.scores import Scores, Sets, by_head, score_sets
+from mlip.evaluation.slabs import Slab, judge_slabs, slab_table, surface_energies
+from mlip.evaluation.summary import metrics_json, overall_level, verdict_json
 from mlip.evaluation.tables import disagreement, element_table, error_tables, narrowed, with_heads
 from mlip.evaluation.verdict import Finding, Level, headline, judge_errors
 from mlip.interfaces.calculator import MLIPCalculator
@@ -25,7 +33,7 @@ from mlip.text import printable
 log = logging.getLogger(__name__)
 
 _UNCHECKED = Checks(
-    {}, [Finding(Level.NOTE, "To test dimer curves and dynamics too, run mlip evaluate with --checks.")], []
+    {}, [Finding(Level.NOTE, "To test properties and dynamics too, run mlip evaluate with --checks.")], []
 )
 
 
@@ -64,11 +72,25 @@ def evaluate(
         if file:
             file.flush()
             os.fsync(file.fileno())
-        return world.on_main(lambda: _conclude(calculator, scores, checks, check_seconds, draft))
+
+        def predict(frames: Frames) -> np.ndarray:
+            return score_sets(calculator.committee, {"slabs": frames}, world, max_atoms)[0].energy
+
+        related = functools.partial(read_together, list(sets.values()), calculator.committee.elements)
+        has_cells = any(frames.column("pbc").any() for frames in sets.values())
+        slabs = surface_energies(related(), predict) if has_cells else []
+        check = functools.partial(run_checks, calculator, scores, seconds=check_seconds)
+        return world.on_main(
+            lambda: _conclude(calculator, scores, slabs, lambda: check(related()) if checks else _UNCHECKED, draft)
+        )
 
 
 def _conclude(
-    calculator: MLIPCalculator, scores: Sequence[Scores], checks: bool, check_seconds: float | None, draft: Path | None
+    calculator: MLIPCalculator,
+    scores: Sequence[Scores],
+    slabs: Sequence[Slab],
+    check: Callable[[], Checks],
+    draft: Path | None,
 ) -> Evaluation:
     models, tables, files = calculator.committee.files, error_tables(scores), dict[str, str | bytes]()
     coverage = Coverage.of(calculator.committee.elements, models, scores)
@@ -81,37 +103,51 @@ def _conclude(
     for shown in (*map(narrowed, tables), *periodic):
         log.info("%s", shown)
 
-    checked = run_checks(calculator, scores, check_seconds) if checks else _UNCHECKED
-    scarce = [Finding(Level.NOTE, sentence) for sentence in coverage.sentences()]
-    findings = [*judge_errors(models, by_head(scores)), *checked.findings.values(), *scarce, *checked.remarks]
-    findings.sort(key=lambda finding: -finding.level)
-    verdict = headline(findings, checks)
-    listed = [(finding.level.name.lower(), printable(finding.text)) for finding in findings]
+    parts, checked = by_head(scores), check()
+    types = [errors_by_type(part) for part in parts]
+    differences = [group for part in parts for group in energy_differences(part)]
+    sections = [_differences_section(differences, slabs), _checks_section(checked)]
+    findings = [*judge_errors(models, parts), *judge_types(types)]
+    findings += [finding for section in sections for finding in section.findings]
+    findings += [*(Finding(Level.NOTE, sentence) for sentence in coverage.sentences()), *checked.remarks]
+    findings = [replace(one, text=printable(one.text)) for one in sorted(findings, key=lambda one: -one.level)]
+    verdict = headline(findings, checked is not _UNCHECKED)
+    listed = [(finding.level.word, finding.text) for finding in findings]
     log.info("Verdict: %s\n%s", verdict.text, _aligned(listed))
 
     errors = {one.name: one.metrics() for one in with_heads(scores)}
-    outcomes = {name: finding.level.name.lower() for name, finding in checked.findings.items()}
+    outcomes = {name: finding.level.word for name, finding in checked.findings.items()}
     if draft:
-        files["report.html"] = render_report(verdict, findings, tables, periodic, checked.charts, scores, models)
-        files["metrics.json"] = _as_json(errors, outcomes)
+        all_types = [kind for of_set in types for kind in of_set]
+        files["report.html"] = render_report(verdict, findings, tables, periodic, sections, scores, models)
+        files["verdict.json"] = verdict_json(verdict, findings, checked.findings, all_types, differences, slabs)
+        files["metrics.json"] = metrics_json(errors, outcomes)
         for name, text in files.items():
             write_atomically(draft / name, text)
         publish(draft)
         log.info("Report: %s", draft.parent / "report.html")
-    # Scripts know three levels, and one that stops at "caution" must not let an unfinished check through.
-    level = Level.CAUTION if verdict.level == Level.INCOMPLETE else verdict.level
-    return Evaluation(errors, verdict.text, level.name.lower(), listed, outcomes)
+    return Evaluation(errors, verdict.text, overall_level(verdict), listed, outcomes)
+
+
+def _differences_section(differences: Sequence[Differences], slabs: Sequence[Slab]) -> Section:
+    caption = (
+        "Like frames share their config_type and composition. The spread is the RMS difference between two of them, "
+        f"and the RMSE is its error. The order is judged for pairs more than {1000 * CLEAR_GAP:g} meV/atom apart."
+    )
+    findings = [*judge_differences(differences), *judge_slabs(slabs)]
+    return Section("Energy differences", findings, [difference_table(differences), slab_table(slabs)], caption=caption)
+
+
+def _checks_section(checked: Checks) -> Section:
+    caption = (
+        "“Model” is of the relaxed structure. The data's frames are seldom relaxed, so “model as data” repeats the "
+        "data's calculation with the model's predictions for the same frames: those two columns should agree."
+    )
+    findings, table = list(checked.findings.values()), value_table(checked.findings)
+    is_repeated = any(value.model_as_data is not None for finding in findings for value in finding.values)
+    return Section("Physical checks", findings, [table], checked.charts, caption if is_repeated else "")
 
 
 def _aligned(findings: Sequence[tuple[str, str]]) -> str:
     width = max(8, *(len(level) + 1 for level, _ in findings))
     return "\n".join(f"  {level:{width}} {text}" for level, text in findings)
-
-
-def _as_json(errors: dict[str, dict[str, float]], outcomes: dict[str, str]) -> str:
-    sets: dict[str, dict[str, object]] = {}
-    for name, of_set in errors.items():
-        sets[name] = {key: value if math.isfinite(value) else None for key, value in of_set.items()}  # JSON has no NaN
-        if outcomes:  # in each set, because readers take every key at the top for a set's name
-            sets[name]["checks"] = outcomes
-    return json.dumps(sets, indent=1) + "\n"

@@ -17,6 +17,7 @@ RESULTS = {
     "predictions.xyz": rb"\d+\r?\n[^\n]*\bMLIP_set=",
     "ranking.csv": rb"(\xef\xbb\xbf)?index,origin,forces_std,",
     "report.html": rb"(?s).{0,2000}\xc2\xb7 mlip</title>",
+    "verdict.json": rb'\{\s*"verdict":\s*"[^"]*",\s*"level":\s*"\w+",\s*"findings":',
     "metrics.json": rb'\{\s*"(\\.|[^"\\])*":\s*\{\s*"frames":',
 }
 _DRAFTS = ".evaluation-"

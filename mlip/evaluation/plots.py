@@ -45,8 +45,9 @@ class Chart:
     x_label: str
     y_label: str
     series: dict[str, np.ndarray]  # name: [points, 2]; at most as many as there are colours
-    kind: Literal["line", "log", "parity", "errors"] = "line"
+    kind: Literal["line", "log", "parity", "errors", "bands"] = "line"
     y_limits: tuple[float, float] | None = None
+    x_ticks: Sequence[tuple[float, str]] = ()  # of bands: the special points
 
     def image(self) -> str:
         """A PNG, as a data URI."""
@@ -59,10 +60,20 @@ class Chart:
             axes = figure.add_axes((0.235, 0.16, 0.705, 0.78), xlabel=self.x_label, ylabel=self.y_label)
             axes.spines[["top", "right"]].set_visible(False)
             axes.locator_params(nbins=5)
-            self._draw(axes)
+            draw = self._draw_bands if self.kind == "bands" else self._draw
+            draw(axes)
             png = io.BytesIO()
             figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
         return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+    def _draw_bands(self, axes: Any) -> None:
+        """The first series is a line that NaN interrupts, and a second one is dots."""
+        for points, color, style in zip(self.series.values(), COLORS, "-o", strict=False):
+            axes.plot(*points.T, style, color=color, linewidth=1.1, markersize=3.5, clip_on=False)
+        axes.axhline(0, color="#999999", linewidth=0.7, zorder=0)
+        axes.set_xticks(*zip(*self.x_ticks, strict=True))
+        axes.grid(axis="x", color="#dddddd")
+        axes.margins(x=0)
 
     def _draw(self, axes: Any) -> None:
         series = [points[np.isfinite(points).all(1)] for points in self.series.values()]

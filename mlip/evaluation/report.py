@@ -27,12 +27,23 @@ _LOADER = jinja2.FileSystemLoader(Path(__file__).parent)
 _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
 
 
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A topic of the report, after the errors. Its findings count for the verdict."""
+
+    title: str
+    findings: Sequence[Finding] = ()
+    tables: Sequence[Table] = ()
+    charts: Sequence[Chart] = ()
+    caption: str = ""
+
+
 def render_report(
     verdict: Finding,
     findings: Sequence[Finding],
     tables: Sequence[Table],
     periodic: Sequence[PeriodicTable],
-    checks: Sequence[Chart],
+    sections: Sequence[Section],
     scores: Sequence[Scores],
     models: Sequence[ModelFile],
 ) -> bytes:
@@ -43,7 +54,7 @@ def render_report(
         periodic=[(table, ColorScale.of([cell.mae for cell in table.cells])) for table in periodic],
         in_full=_in_full(scores, bool(periodic)),
         comparisons=_comparisons(by_head(scores)),
-        checks=checks,
+        sections=[one for one in sections if one.charts or any(table.rows for table in one.tables)],
         curves=_learning_curves(models),
         worst=worst_frames(scores),
         models=[_describe(model) for model in models],

@@ -92,10 +92,14 @@ def error_tables(scores: Sequence[Scores]) -> list[Table]:
 
 
 def narrowed(table: Table) -> Table:
-    """For the terminal, where one long name would wrap every row. Names tend to differ at their ends."""
+    """For the terminal, where one long name would wrap every row."""
+    return replace(table, rows=[list(map(shortened, row)) for row in table.rows])
+
+
+def shortened(name: str) -> str:
+    """Names tend to differ at their ends."""
     half = WIDEST // 2
-    rows = [[cell if len(cell) <= WIDEST else f"{cell[:half]}…{cell[-half:]}" for cell in row] for row in table.rows]
-    return replace(table, rows=rows)
+    return name if len(name) <= WIDEST else f"{name[:half]}…{name[-half:]}"
 
 
 def _error_table(title: str, heads: list[str], rows: list[tuple[list[str], dict[str, float]]]) -> Table:

@@ -3,9 +3,13 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from mlip.data.statistics import forces_rms
+from mlip.evaluation.grouping import energies_per_atom, substances
+from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import milli
 from mlip.models.file import ModelFile
@@ -13,6 +17,9 @@ from mlip.quantities import ENERGY, FORCES, LABELS, Quantity
 
 FORCE_LIMITS = (0.15, 0.3)  # RMSE over the RMS of the reference forces: caution, failure
 QUIET_FORCES = 0.2  # eV/Å: relaxed structures have no forces to compare an error with, so this is the least RMS used
+SPREAD_LIMITS = (0.5, 1.0)  # an energy error over the spread of the energies: caution, failure. A constant has 1.
+FRAMES_FOR_SPREAD = (5, 10)  # with fewer, there is no caution, and no failure
+DEGENERATE = (0.001, 0.025)  # eV/atom and eV: energies whose spread is below both are as good as equal
 FEW_STEPS = 100
 
 
@@ -23,11 +30,16 @@ class Level(enum.IntEnum):
     CAUTION = 3
     FAIL = 4
 
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
 
 @dataclass(frozen=True)
 class Finding:
     level: Level
     text: str
+    values: Sequence[Value] = ()  # what a check measured
 
 
 def grade(value: float, limits: tuple[float, float] | None) -> Level:
@@ -36,9 +48,20 @@ def grade(value: float, limits: tuple[float, float] | None) -> Level:
     return Level.PASS if value <= limits[0] else Level.CAUTION if value <= limits[1] else Level.FAIL
 
 
+def grade_by_spread(error: np.ndarray, spread: np.ndarray, frames: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+    """A `Level` for each group of so many `frames` of so many `atoms`. `error` and `spread` are in eV/atom."""
+    is_spread = (spread > DEGENERATE[0]) | (spread * atoms > DEGENERATE[1])
+    caution, failure = (
+        is_spread & (error > limit * spread) & (frames >= fewest)
+        for limit, fewest in zip(SPREAD_LIMITS, FRAMES_FOR_SPREAD, strict=True)
+    )
+    return np.select([failure, caution], [Level.FAIL, Level.CAUTION], Level.PASS)
+
+
 def cut_short(finding: Finding, how_far: str) -> Finding:
     """Of a check that did not finish. A fault that it had found by then stands, but it cannot pass."""
-    return Finding(max(finding.level, Level.INCOMPLETE), f"{finding.text} The check is incomplete: {how_far}.")
+    text = f"{finding.text} The check is incomplete: {how_far}."
+    return replace(finding, level=max(finding.level, Level.INCOMPLETE), text=text)
 
 
 def headline(findings: Sequence[Finding], checked: bool) -> Finding:
@@ -87,13 +110,47 @@ def _forces(label: Quantity, scores: Scores) -> tuple[float, Finding]:
 
 
 def _energy(label: Quantity, scores: Scores) -> tuple[float, Finding]:
-    frames, (error, finding) = scores.frames, _by_limits(label, scores)
-    errors = ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has("energy") & (frames.weights > 0)]
-    is_constant = len(errors) > 1 and errors.std() < error / 3 and grade(errors.std(), label.limits) < Level.FAIL
-    if finding.level > Level.PASS and is_constant:  # which does not change dynamics
-        cause = f"Most of it is a constant {milli(errors.mean())} meV/atom: other DFT settings, or too few steps?"
-        return error, Finding(Level.CAUTION, f"{finding.text} {cause}")
+    error, finding = _by_limits(label, scores)
+    if offset := constant_error(scores):
+        cause = f"Most of it is a constant {milli(offset)} meV/atom: other DFT settings, or too few steps?"
+        finding = Finding(Level.CAUTION, f"{finding.text} {cause}")
+    errors, sizes, spread = _energy_errors(scores), scores.frames.sizes, _energy_spread(scores)
+    by_spread = Level(grade_by_spread(*map(np.array, (error, spread, len(errors), sizes.mean()))).item())
+    if by_spread > Level.PASS:
+        # An error that is the same for all frames leaves their differences right, so that alone does not fail.
+        level = by_spread if errors.std() > SPREAD_LIMITS[0] * spread else Level.CAUTION
+        ratio = f"That is {error / spread:.0%} of the energies' spread, {milli(spread)} meV/atom"
+        text = f"{finding.text} {ratio}{': a constant would do better' if error > spread else ''}."
+        finding = Finding(max(finding.level, level), text)
     return error, finding
+
+
+def constant_error(scores: Scores) -> float:
+    """eV/atom, if an energy error beyond the limit is mostly a constant, which does not change dynamics; else 0."""
+    errors = _energy_errors(scores)
+    if len(errors) < 2 or grade(rmse := np.sqrt(np.square(errors).mean()), ENERGY.limits) == Level.PASS:
+        return 0.0
+    return float(errors.mean()) if errors.std() < rmse / 3 and grade(errors.std(), ENERGY.limits) < Level.FAIL else 0.0
+
+
+def _energy_errors(scores: Scores) -> np.ndarray:
+    """eV/atom, of the frames that count."""
+    frames = scores.frames
+    return ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has("energy") & (frames.weights > 0)]
+
+
+def _energy_spread(scores: Scores) -> float:
+    """eV/atom: the error of the best constant for each composition and state.
+
+    A frame that has its composition to itself says nothing, so where most have, the spread is infinite.
+    """
+    frames = scores.frames.select(scores.frames.has("energy") & (scores.frames.weights > 0))
+    groups, energies = substances(frames), energies_per_atom(frames)
+    sizes = np.bincount(groups)
+    if 2 * len(sizes) > len(frames):
+        return math.inf
+    deviations = energies - (np.bincount(groups, energies) / sizes)[groups]
+    return float(np.sqrt(np.square(deviations).sum() / (len(frames) - len(sizes) + 1)))
 
 
 def _by_limits(label: Quantity, scores: Scores) -> tuple[float, Finding]:

@@ -16,8 +16,9 @@ from mlip import MLIPCalculator
 from mlip.evaluation import dimers, dynamics
 from mlip.evaluation.dimer_scan import ROUGH_STRIDE, scan
 from mlip.evaluation.dimers import check_dimers, find_hole
-from mlip.evaluation.dynamics import Watch, check_conservation, check_heating, has_vacuum
+from mlip.evaluation.dynamics import Watch, check_conservation, check_heating
 from mlip.evaluation.eos import check_state, fit_state, volume_curve
+from mlip.evaluation.properties.shapes import has_vacuum
 from mlip.evaluation.verdict import Level
 from tests.interfaces.tiny import tiny_model
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -118,7 +119,7 @@ def test_three_ranks_write_the_same_files_as_one(here):
     result = torchrun(3, "-m", "mlip", *words, str(Path("three").resolve()), timeout=240)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Errors by set") == 1
-    for name in ("metrics.json", "predictions.xyz", "ranking.csv", "report.html"):
+    for name in ("metrics.json", "verdict.json", "predictions.xyz", "ranking.csv", "report.html"):
         assert Path("three", name).read_bytes() == Path("one", name).read_bytes(), name
 
 
@@ -190,6 +191,9 @@ def test_a_model_that_predicts_nan_fails_and_leaves_valid_json(here):
     ModelFile(model.spec, tensors, {}).save(Path("a.safetensors"))
     assert main(["evaluate", "a.safetensors", "--datadir", "data", "--checks"]) == 0
     assert metrics()["mixed"]["forces_rmse"] is None
+    written = json.loads(Path("evaluation/verdict.json").read_text(), parse_constant=pytest.fail)
+    assert (written["level"], written["config_types"][0]["forces_rmse"]) == ("fail", None)
+    assert {name: check["level"] for name, check in written["checks"].items()} == metrics()["mixed"]["checks"]
     assert all(text in Page().text for text in ("Do not trust", "not finite", "blew up"))
 
 
@@ -227,7 +231,7 @@ def test_own_frames_that_changed_or_moved_are_refused(here, capsys):
 def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
     whole = Path("a.safetensors").read_bytes()
     Path("cut.safetensors").write_bytes(whole[:-100])
-    Path("new.safetensors").write_bytes(whole.replace(b'format_version\\": 3', b'format_version\\": 9'))
+    Path("new.safetensors").write_bytes(re.sub(rb'(?<=format_version\\": )\d', b"9", whole))
     write("methane.xyz", molecule("CH4"))
     mistakes = {
         "cut.safetensors": "truncated",
@@ -253,8 +257,8 @@ def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, ca
     text = Page().text
     assert all(title in text for title in ("Dimer curves", "Total energy in NVE", "at 600 K", "Equation of state"))
     assert text.count("incomplete: time ran out after 1 of") == 2
-    assert capsys.readouterr().out.count("\n  incomplete ") == 3
-    unfinished = dict.fromkeys(("equation_of_state", "nve", "heating"), "incomplete")
+    assert capsys.readouterr().out.count("\n  incomplete ") == 4
+    unfinished = dict.fromkeys(("equation_of_state", "crystal", "nve", "heating"), "incomplete")
     assert metrics() == {"test_alloy": metrics(five_steps)["test_alloy"] | {"checks": {"dimers": "pass"} | unfinished}}
     assert "Dynamics began at test_alloy.xyz frame" in text
 
@@ -266,7 +270,7 @@ def test_an_accurate_model_whose_checks_ran_out_of_time_has_not_passed(here, mon
     evaluation = mlip.evaluate("water.safetensors", [atoms], checks=True)
     assert evaluation.verdict == "Accurate on these frames; the physical checks are incomplete"
     assert evaluation.level == "caution"
-    assert evaluation.checks == {"dimers": "pass", "nve": "incomplete", "heating": "incomplete"}
+    assert evaluation.checks == {"dimers": "pass"} | dict.fromkeys(("vibrations", "nve", "heating"), "incomplete")
 
 
 def test_the_checks_start_from_a_frame_that_could_be_stable(here):

@@ -28,7 +28,7 @@ def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".results.lock"}
 
 
-@pytest.mark.parametrize("name", ["report.html", "ranking.csv", "predictions.xyz", "metrics.json"])
+@pytest.mark.parametrize("name", ["report.html", "ranking.csv", "predictions.xyz", "verdict.json", "metrics.json"])
 def test_a_file_of_the_users_is_refused(name, models, small_data, tmp_path, capsys):
     (tmp_path / name).write_text("mine")
     assert main(command(models[:1], small_data, tmp_path)) == 2

@@ -1,0 +1,120 @@
+"""The ideal crystal behind a frame that is rattled, strained, and perhaps many cells large."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+from ase.calculators.calculator import BaseCalculator
+
+from mlip.data.neighbors import search_pairs
+from mlip.evaluation.properties.folding import folded
+from mlip.evaluation.properties.probe import relaxed
+from mlip.evaluation.properties.samples import Sample
+
+EXACT = 0.01  # Å: the tolerance of the symmetry of a structure at rest
+SOFT_BOND, SOFT_SOLID = 1.0, 40 * units.GPa  # eV/Å², and a modulus: stiffnesses that few solids fall short of
+LOOSEST = 0.3  # of the distance between neighbours
+STILL = 0.1  # Å: a frame so near to rest is a crystal even with no symmetry
+MOST_ATOMS = 40  # in a primitive cell
+FMAX = 5e-4  # eV/Å
+
+
+@dataclass(frozen=True)
+class Crystal:
+    """Both cells are in the conventional axes."""
+
+    primitive: Atoms
+    conventional: Atoms
+    space_group: str
+    number: int  # of the space group
+    rotations: np.ndarray  # [operations, 3, 3], Cartesian
+    sites: list[int]  # the atoms of the primitive cell that no symmetry maps onto an earlier one
+
+    @classmethod
+    def of(cls, atoms: Atoms, tolerance: float = EXACT) -> "Crystal | None":
+        """With exactly the symmetry that `atoms` has to within a `tolerance` in Å."""
+        if not (found := _symmetry(atoms, tolerance)):
+            return None
+        conventional = Atoms(found.std_types, cell=found.std_lattice, scaled_positions=found.std_positions, pbc=True)
+        if not (exact := _symmetry(conventional, 1e-5)):
+            return None
+        firsts = np.unique(exact.mapping_to_primitive, return_index=True)[1]
+        primitive = conventional[firsts]
+        primitive.set_cell(exact.primitive_lattice)
+        primitive.wrap()
+        axes = conventional.cell.array.T
+        rotations = axes @ np.unique(exact.rotations, axis=0) @ np.linalg.inv(axes)
+        sites = np.unique(exact.equivalent_atoms[firsts], return_index=True)[1].tolist()
+        return cls(primitive, conventional, exact.international, exact.number, rotations, sites)
+
+    @property
+    def name(self) -> str:
+        return f"{self.primitive.get_chemical_formula(empirical=True)} ({self.space_group})"
+
+    @cached_property
+    def bond(self) -> float:
+        """The shortest distance between two atoms, Å."""
+        return shortest_distance(self.primitive)
+
+    def supercell_matrix(self, width: float) -> np.ndarray:
+        """[3, 3]: in primitive vectors, the repeated conventional cell whose vectors are at least `width` Å long."""
+        repeats = np.ceil(width / self.conventional.cell.lengths())
+        return np.rint(repeats[:, None] * self.primitive.cell.scaled_positions(self.conventional.cell)).astype(int)
+
+
+def idealized(sample: Sample, calculator: BaseCalculator) -> Crystal | None:
+    """The most symmetric crystal that the frame can be a disturbed copy of; none for a liquid or a random alloy.
+
+    The frame's forces and stress say how far from rest it can be, so a true distortion is not taken for a disturbance.
+    `calculator` only stands in for missing labels: a crystal that it makes unstable must be found all the same.
+    """
+    atoms = sample.atoms
+    forces = calculator.get_forces(atoms) if sample.forces is None else sample.forces
+    stress = calculator.get_stress(atoms) if sample.stress is None else sample.stress
+    bond = min(1.1 * (atoms.get_volume() / len(atoms)) ** (1 / 3), 1.2 * shortest_distance(atoms))
+    rattle = np.linalg.norm(forces, axis=1).max() / SOFT_BOND
+    primitive = folded(atoms, min(EXACT + rattle, LOOSEST * bond))
+    if len(primitive) > MOST_ATOMS:
+        return None
+    # Folding has averaged much of the rattle away, but none of the strain.
+    reach = rattle * np.sqrt(len(primitive) / len(atoms)) + 2 * bond * np.abs(stress).max() / SOFT_SOLID
+    crystal = _most_symmetric(primitive, min(EXACT + reach, LOOSEST * bond))
+    is_ordered = crystal and (len(crystal.rotations) > 2 or len(primitive) < len(atoms) or reach < STILL)
+    return crystal if is_ordered else None
+
+
+def at_rest(crystal: Crystal, calculator: BaseCalculator) -> Crystal | None:
+    """Relaxed, cell included, within its symmetry: an instability is for the other checks to find."""
+    from ase.constraints import FixSymmetry  # slow to import
+
+    atoms = crystal.primitive.copy()
+    with warnings.catch_warnings(action="ignore"):  # of ASE on long steps, and of spglib
+        atoms.set_constraint(FixSymmetry(atoms, symprec=1e-4))
+        atoms = relaxed(atoms, calculator, FMAX, with_cell=True)
+    return Crystal.of(atoms)
+
+
+def shortest_distance(atoms: Atoms) -> float:
+    reach = 1.2 * (atoms.get_volume() / len(atoms)) ** (1 / 3)  # even close packing has a pair within 1.13 of that
+    return float(search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, reach)[2].min(initial=reach))
+
+
+def _most_symmetric(atoms: Atoms, loosest: float) -> Crystal | None:
+    """Too loose a tolerance can confuse the search, so several are tried."""
+    found = [Crystal.of(atoms, tolerance) for tolerance in (EXACT, loosest / 2, loosest)]
+    return max(filter(None, found), key=lambda one: (-len(one.primitive), len(one.rotations)), default=None)
+
+
+def _symmetry(atoms: Atoms, tolerance: float) -> Any:
+    import spglib  # slow to import
+
+    # By a setting of the whole process, spglib either raises its errors, or warns at every call and returns None.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        try:
+            cell: Any = atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers
+            return spglib.get_symmetry_dataset(cell, tolerance)
+        except spglib.SpglibError:
+            return None

@@ -1,0 +1,109 @@
+"""Elastic constants: of a potential from small strains, and of the data from its strained frames."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from ase import units
+from ase.calculators.calculator import BaseCalculator
+from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
+
+from mlip.evaluation.properties.crystal import FMAX, Crystal
+from mlip.evaluation.properties.matching import Match
+from mlip.evaluation.properties.probe import relaxed
+from mlip.evaluation.properties.samples import Value
+from mlip.text import counted
+
+STRAIN = 0.005
+ENGINEERING = np.array([1, 1, 1, 2, 2, 2])  # a shear counts twice in a Voigt strain
+# The largest rattle, in Å, and the largest strain of the frames that are fitted: the first choice that will do.
+CHOICES = ((0.05, 0.025), (0.05, 0.05), (0.15, 0.05), (0.3, 0.05))
+LEAST_STRAIN = 0.002  # that must probe a constant, for the frames to give it
+PRECISION = 0.1  # of the largest constant: the standard error that a fitted one may have
+
+
+def elastic_tensor(crystal: Crystal, calculator: BaseCalculator) -> np.ndarray:
+    """[6, 6], GPa, in Voigt order. The atoms relax in each strained cell."""
+    columns = []
+    for direction in np.eye(6):
+        stresses = []
+        for strain in (STRAIN, -STRAIN):
+            atoms = crystal.primitive.copy()
+            deformation = np.eye(3) + voigt_6_to_full_3x3_stress(strain * direction / ENGINEERING)
+            atoms.set_cell(atoms.cell @ deformation, scale_atoms=True)
+            stresses.append(relaxed(atoms, calculator, FMAX).get_stress())
+        columns.append((stresses[0] - stresses[1]) / (2 * STRAIN * units.GPa))
+    basis = _allowed_tensors(crystal)
+    return np.einsum("nij,nkl,kl->ij", basis, basis, np.array(columns))
+
+
+def elastic_values(
+    crystal: Crystal, tensor: np.ndarray, matches: Sequence[Match], calculator: BaseCalculator
+) -> list[Value]:
+    """The independent constants of `tensor`, beside those that the stresses of the frames give."""
+    basis, entries = _allowed_tensors(crystal), _independent_entries(crystal)
+    whole = [match for match in matches if match.sample.stress is not None and not match.vacancies]
+    fits = []
+    for rattle, strain in CHOICES:
+        near = [match for match in whole if match.rattle < rattle and match.largest_strain < strain]
+        fits.append((near, _fit(crystal, basis, near, [match.sample.stress for match in near])))
+    chosen, fitted = max(fits, key=lambda fit: sum(np.isfinite(fit[1][entry]) for entry in entries))
+    predicted = [calculator.get_stress(match.sample.atoms) for match in chosen]
+    as_data = _fit(crystal, basis, chosen, predicted, precision=np.inf)
+    source = f"stresses of {counted(len(chosen), 'frame')}, with the atoms as they are"
+    values = []
+    for row, column in entries:
+        of_data = (fitted[row, column], as_data[row, column], source) if np.isfinite(fitted[row, column]) else ()
+        values.append(Value(f"C{row + 1}{column + 1}", "GPa", tensor[row, column], *of_data))
+    return values
+
+
+def is_stable(crystal: Crystal, constants: Sequence[float]) -> bool:
+    """Born's criterion, that every strain costs energy. `constants` are in the order of `elastic_values`."""
+    basis = _allowed_tensors(crystal)
+    weights = np.linalg.solve([basis[:, row, column] for row, column in _independent_entries(crystal)], constants)
+    return bool(np.linalg.eigvalsh(np.einsum("n,nij->ij", weights, basis))[0] > 0)
+
+
+def _fit(
+    crystal: Crystal, basis: np.ndarray, matches: Sequence[Match], stresses: Sequence, precision: float = PRECISION
+) -> np.ndarray:
+    """[6, 6], GPa, by least squares; NaN for each constant that the frames leave open."""
+    if not matches:
+        return np.full((6, 6), np.nan)
+    strains = np.array([full_3x3_to_voigt_6_stress(match.strain) * ENGINEERING for match in matches])
+    turned = [_voigt_rotation(match.rotation.T) @ stress for match, stress in zip(matches, stresses, strict=True)]
+    # The strains are counted from the model's cell, in which the data has a stress. That is fitted too.
+    resting = np.mean([_voigt_rotation(rotation) for rotation in crystal.rotations], axis=0)
+    by_strain = np.einsum("nij,fj->fin", basis, strains).reshape(-1, len(basis))
+    design = np.hstack([by_strain, np.tile(resting, (len(strains), 1))])
+    target = np.concatenate(turned) / units.GPa
+    inverse = np.linalg.inv(design.T @ design + 1e-10 * np.eye(design.shape[1]))
+    solution = inverse @ design.T @ target
+    noise = np.linalg.norm(design @ solution - target) / np.sqrt(max(len(target) - len(basis) - 1, 1))
+    own = slice(len(basis))
+    tensor = np.einsum("n,nij->ij", solution[own], basis)
+    gain = np.sqrt(np.abs(np.einsum("nij,nm,mij->ij", basis, inverse[own, own], basis)))  # of noise into each constant
+    return np.where((gain < 1 / LEAST_STRAIN) & (gain * noise / precision <= np.abs(tensor).max()), tensor, np.nan)
+
+
+def _voigt_rotation(rotation: np.ndarray) -> np.ndarray:
+    """[6, 6]: what a rotation does to a stress in Voigt order."""
+    return full_3x3_to_voigt_6_stress(rotation @ voigt_6_to_full_3x3_stress(np.eye(6)) @ rotation.T).T
+
+
+def _allowed_tensors(crystal: Crystal) -> np.ndarray:
+    """[constants, 6, 6]: an orthonormal basis of the elastic tensors that have the crystal's symmetry."""
+    turns = np.array([_voigt_rotation(rotation) for rotation in crystal.rotations])
+    averaged = np.einsum("rik,rjl->klij", turns, turns) / len(turns)
+    _, sizes, rows = np.linalg.svd((averaged + averaged.swapaxes(2, 3)).reshape(36, 36))
+    return rows[sizes > 1e-6].reshape(-1, 6, 6)
+
+
+def _independent_entries(crystal: Crystal) -> list[tuple[int, int]]:
+    """Rows and columns, from 0. Of those that depend on each other, the first are taken, as is the custom."""
+    basis, entries = _allowed_tensors(crystal), list[tuple[int, int]]()
+    for entry in itertools.combinations_with_replacement(range(6), 2):
+        if np.linalg.matrix_rank([basis[:, row, column] for row, column in [*entries, entry]], 1e-6) > len(entries):
+            entries.append(entry)
+    return entries
