@@ -30,7 +30,8 @@ class Round:
     path: Path
     selected: Path  # the loop's own copy of `to_label`, which the user may label in place
     to_label: Path
-    labelled: LabelFolder
+    labelled: Path  # for results from elsewhere
+    computed: LabelFolder  # for the calculator's
     summary: Path
     new_frames: Path  # in the loop's data
     run: RunFolder
@@ -48,8 +49,17 @@ class LoopFolder:
 
     def round(self, number: int) -> Round:
         path = self.path / f"round-{number}"
-        files = path / ".selected.traj", path / "to_label.xyz", LabelFolder(path / "labelled"), path / ".summary.json"
-        return Round(number, path, *files, self.data / f"train-round-{number}.traj", RunFolder(path / "run"))
+        return Round(
+            number,
+            path,
+            selected=path / ".selected.traj",
+            to_label=path / "to_label.xyz",
+            labelled=path / "labelled",
+            computed=LabelFolder(path / "computed"),
+            summary=path / ".summary.json",
+            new_frames=self.data / f"train-round-{number}.traj",
+            run=RunFolder(path / "run"),
+        )
 
     def trained_rounds(self) -> list[Round]:
         return list(itertools.takewhile(lambda one: one.is_trained, map(self.round, itertools.count())))

@@ -85,7 +85,7 @@ class History:
                 "true": [one.true_force_error for one in self.yields],
                 "expected": [one.expected_force_error for one in self.yields],
             }
-            _draw_lines(panels[2], "Force error on the new frames, before training on them", "meV/Å", new)
+            _draw_lines(panels[2], "Force error on the new frames, before training", "meV/Å", new)
             self._draw_yield(panels[3])
             for axes in panels:
                 axes.set(xlabel="round", xlim=(-0.5, max(len(self.yields), 2) - 0.5))

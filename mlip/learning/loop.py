@@ -75,7 +75,6 @@ class Loop:
         selected = dict(enumerate(read_trajectory(current.selected)))
         if not current.to_label.exists():
             write_xyz(current.to_label, selected.values())
-        current.labelled.path.mkdir(exist_ok=True)
         labels = self._label(current, selected, model.cutoff)
         if not labels:
             return False
@@ -132,13 +131,13 @@ class Loop:
         labels = self._returned(current, selected, cutoff)
         due = {index: atoms for index, atoms in selected.items() if (current.number, index) not in labels}
         if self.labeller:
-            self.labeller.label_all(due, current.labelled)
+            self.labeller.label_all(due, current.computed)
         for index, atoms in due.items():
-            if computed := current.labelled.labels(index):
+            if computed := current.computed.labels(index):
                 labels[current.number, index] = with_labels(atoms, computed)
         if self.labeller and not labels:
             # More likely the calculator's fault than the frames', so the round must not be used up.
-            reason, kept_in = current.labelled.failure(0), self.folder.abandon(current)
+            reason, kept_in = current.computed.failure(0), self.folder.abandon(current)
             raise TrainingError(
                 f"every label of round {current.number} failed, the first with {reason}. The reasons are in "
                 f"{kept_in}. Mend the calculator or lower learn.temperature; the command then selects other frames"
@@ -147,7 +146,7 @@ class Loop:
 
     def _returned(self, of_round: Round, wanted: Mapping[int, Atoms], cutoff: float) -> Labels:
         """Those that the user has put in the round's folder."""
-        wanted = {index: atoms for index, atoms in wanted.items() if not of_round.labelled.file(index).exists()}
+        wanted = {index: atoms for index, atoms in wanted.items() if not of_round.computed.file(index).exists()}
         if not wanted or not _has_results(of_round):
             return {}
         found = find_returned(of_round.path, wanted, self.first.config, cutoff)
@@ -200,11 +199,12 @@ class Loop:
                 f"no frame in {current.path} is one of those in {current.to_label.name} with an energy and forces. "
                 "Compute each at the geometry that it has, with no relaxation"
             )
+        current.labelled.mkdir(exist_ok=True)
         log.info(
             f"Round {current.number} of {self.learn.rounds} waits for labels.\n"
             f"  1. Compute the energy and forces of each frame in {current.to_label}, with no relaxation, and with "
             "the settings of your first frames.\n"
-            f"  2. Put the results in {current.labelled.path}, in any format that mlip reads and in any order.\n"
+            f"  2. Put the results in {current.labelled}, in any format that mlip reads and in any order.\n"
             "  3. Repeat this command. It goes on with the results that are there."
         )
 
@@ -214,9 +214,7 @@ class Loop:
 
 def _has_results(of_round: Round) -> bool:
     """Whether the user has put anything in its folder, or has changed the file to label."""
-    selected, labelled = read_trajectory(of_round.selected), of_round.labelled
-    own = {of_round.to_label, labelled.path, of_round.run.path}
-    own |= {labelled.file(index, suffix) for index in range(len(selected)) for suffix in (".xyz", ".failed")}
-    if any(path not in own for folder in (of_round.path, labelled.path) for path in folder.glob("[!.]*")):
+    own, to_label = {of_round.to_label, of_round.labelled, of_round.computed.path, of_round.run.path}, of_round.to_label
+    if any(path not in own for folder in (of_round.path, of_round.labelled) for path in folder.glob("[!.]*")):
         return True
-    return of_round.to_label.exists() and read_note(of_round.to_label) != as_xyz(selected)
+    return to_label.exists() and read_note(to_label) != as_xyz(read_trajectory(of_round.selected))

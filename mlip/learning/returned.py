@@ -52,9 +52,15 @@ def find_returned(folder: Path, wanted: Mapping[int, Atoms], config: DataConfig,
     as_first, detected = _ResultsConfig(**own), _ResultsConfig(**plain)  # type: ignore[arg-type]
     try:
         found = _matched(list(load_sets(as_first, cutoff).values()), wanted)
-        return found if found or as_first == detected else _matched(list(load_sets(detected, cutoff).values()), wanted)
+        if not found and _reading(as_first) != _reading(detected):
+            found = _matched(list(load_sets(detected, cutoff).values()), wanted)
     except UserError as error:
         raise UserError(f"among the results in {folder}: {error}") from error
+    return found
+
+
+def _reading(config: DataConfig) -> dict[str, str | None]:
+    return {name: value for name, value in vars(config).items() if name.endswith(("_key", "_unit"))}
 
 
 def _matched(sets: list[Frames], wanted: Mapping[int, Atoms]) -> dict[int, Atoms]:
