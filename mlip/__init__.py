@@ -10,11 +10,21 @@ from mlip.allocator import keep_freed_memory
 from mlip.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
-    from mlip.api import Model, evaluate, load, train
+    from mlip.api import Model, Watch, evaluate, load, train
     from mlip.interfaces.calculator import MLIPCalculator
 
 __version__ = "0.2.0"
-__all__ = ["MLIPCalculator", "Model", "TrainingError", "UserError", "evaluate", "keep_freed_memory", "load", "train"]
+__all__ = [
+    "MLIPCalculator",
+    "Model",
+    "TrainingError",
+    "UserError",
+    "Watch",
+    "evaluate",
+    "keep_freed_memory",
+    "load",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlip.config.overrides import Request, compose, compose_data
 from mlip.config.schema import DataConfig, build_section
@@ -20,6 +21,7 @@ from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.interfaces.committee import model_files, shared_conditions
 from mlip.interfaces.model import Model
+from mlip.interfaces.watch import Watch as Watch  # a public name
 from mlip.models.file import ModelFile, read_model
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.launcher import detect_launch
@@ -96,7 +98,8 @@ def evaluate(
             if folder:
                 world.on_main(lambda: prepare_output(folder, config.path))
             checked = head or commonest_head(sets.values())
-            calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype), head=checked)
+            options: dict[str, Any] = {"head": checked, "uncertainty": all(one.uncertainty for one in models)}
+            calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype), **options)
             return evaluation.evaluate(
                 calculator, sets, folder, world, config.max_atoms, checks, check_seconds=check_seconds
             )

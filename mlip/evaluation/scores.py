@@ -13,7 +13,7 @@ from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
 from mlip.data.references import knot_weights
 from mlip.data.sampling.pieces import Cutter
-from mlip.evaluation.metrics import METRICS, error_sums, frame_sums, metrics_of
+from mlip.evaluation.metrics import METRICS, error_sums, expected_errors, frame_sums, metrics_of, uncertainty_metrics
 from mlip.evaluation.xyz import as_xyz
 from mlip.interfaces.committee import SMALLER_MODEL, Committee
 from mlip.memory import on_frames
@@ -22,6 +22,7 @@ from mlip.parallel.world import World
 from mlip.quantities import ENERGY, LABELS, Quantity
 
 PLOTTED = 20_000  # about this many values of a quantity are kept, over all sets
+_BY_FRAME = "sums", "energy", "finite", "spread", "expected"  # fields of `Scores`
 
 Sets = Mapping[str, Frames]
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class _Assessed:
     energy: np.ndarray
     finite: np.ndarray
     spread: np.ndarray
+    expected: np.ndarray
     element_sums: np.ndarray
     samples: dict[str, np.ndarray]
     text: str
@@ -53,16 +55,17 @@ class Scores:
     spread: np.ndarray  # [frames, 2]: a committee's spread in energy, eV, and in force on its worst atom, eV/Å
     element_sums: np.ndarray  # [atomic numbers, metrics, 3]: the same, of the labels that are per atom
     samples: dict[str, np.ndarray]  # label: [values, 3], reference, prediction and head
+    expected: np.ndarray  # [frames, 2, 2], see `expected_errors`
 
     def metrics(self) -> dict[str, float]:
-        return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0))
+        return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0)) | uncertainty_metrics(self.expected)
 
     def by_head(self) -> list["Scores"]:
         """A part for each head, or itself if it has only one. The parts' `element_sums` are those of the whole."""
         heads, parts = self.frames.column("head"), []
         for head in np.unique(heads):
             chosen = heads == head
-            of_frames = {name: getattr(self, name)[chosen] for name in ("sums", "energy", "finite", "spread")}
+            of_frames = {name: getattr(self, name)[chosen] for name in _BY_FRAME}
             samples = {label: points[points[:, 2] == head] for label, points in self.samples.items()}
             name = part_name(self.name, self.frames.heads[head])
             parts.append(replace(self, name=name, frames=self.frames.select(chosen), samples=samples, **of_frames))
@@ -110,20 +113,21 @@ def score_sets(
         shapes = (count, len(METRICS), 3), (count,), (count, 2), (len(chemical_symbols), len(METRICS), 3)
         sums, energy, spread, element_sums = map(np.zeros, shapes)
         samples: dict[str, list[np.ndarray]] = {}
-        finite = np.ones(count, bool)
+        finite, expected = np.ones(count, bool), np.zeros((count, 2, 2))
         assess = functools.partial(_assess, committee, name, frames, PLOTTED / len(sets), write is not None)
         mine = map_pieces(assess, frames, world, max_atoms, committee.extras)
         while pieces := [piece for piece in world.gather(next(mine, None)) if piece]:
             for piece in pieces:
                 sums[piece.indices], energy[piece.indices] = piece.sums, piece.energy
                 spread[piece.indices], finite[piece.indices] = piece.spread, piece.finite
+                expected[piece.indices] = piece.expected
                 element_sums += piece.element_sums
                 for quantity, values in piece.samples.items():
                     samples.setdefault(quantity, []).append(values)
                 if write:
                     write(piece.text)
         joined = {quantity: np.concatenate(parts) for quantity, parts in samples.items()}
-        results.append(Scores(name, frames, sums, energy, finite, spread, element_sums, joined))
+        results.append(Scores(name, frames, sums, energy, finite, spread, element_sums, joined, expected))
     return results
 
 
@@ -157,7 +161,9 @@ def _assess(
     text = as_xyz(name, frames, indices, batch, prediction) if with_text else ""
     sums = frame_sums(prediction, batch).numpy()
     energy, finite = prediction["energy"].numpy(), _is_finite(prediction, batch)
-    return _Assessed(indices, sums, energy, finite, spreads, element_sums.numpy(), samples, text)
+    return _Assessed(
+        indices, sums, energy, finite, spreads, expected_errors(prediction, batch), element_sums.numpy(), samples, text
+    )
 
 
 def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:

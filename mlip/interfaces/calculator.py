@@ -16,7 +16,7 @@ from mlip.interfaces.skin import SKIN, SkinList
 from mlip.interfaces.tabulated.images import Images
 from mlip.interfaces.tabulated.kernel import Tabulated
 from mlip.memory import explained
-from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY
+from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY, features_of
 
 
 class MLIPCalculator(Calculator):
@@ -98,7 +98,16 @@ class MLIPCalculator(Calculator):
         if not self._images or self._images[0] != self._thick_list.searches:
             self._images = self._thick_list.searches, Images(len(atoms), *pairs)
         table, volume = np.zeros((len(atoms), 13)), periodic_volume(atoms.cell.array, atoms.pbc)
-        tabulated(self._images[1].rows(atoms, tabulated.elements), len(atoms), table)
+        descriptors = tabulated.empty_descriptors(len(atoms)) if self.committee.gives_uncertainty else None
+        tabulated(self._images[1].rows(atoms, tabulated.elements), len(atoms), table, descriptors)
         found = {"energy": float(table[:, 0].sum()), "energies": table[:, 0].copy(), "forces": table[:, 1:4].copy()}
+        if descriptors is not None:
+            found |= self._uncertainty(features_of(descriptors), table[:, 1:4], atoms.numbers)
         results, virials = as_results(found, table[:, 4:], volume)
         return results | ({"stress": results["stresses"].sum(0)} if volume else {}), virials
+
+    def _uncertainty(self, features: np.ndarray, forces: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
+        of_atoms = self.committee.forces_uncertainty(features, forces, numbers, self.head_index)
+        uncertainty, heads = self.committee.files[0].needed_uncertainty(), np.array([self.head_index])
+        of_frame = uncertainty.of_frames(of_atoms, np.zeros_like(numbers), heads).item()
+        return {FORCES_UNCERTAINTY: of_atoms, ENERGY_UNCERTAINTY: of_frame}

@@ -22,6 +22,7 @@ from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
 from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY, features_of
 from mlip.parallel.devices import choose_device
+from mlip.periodic_table import LAST_ELEMENT
 from mlip.quantities import in_voigt_order
 from mlip.text import symbols
 
@@ -52,7 +53,10 @@ def shared_conditions(files: Sequence[ModelFile]) -> Conditions:
 
 
 class Committee:
-    """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own."""
+    """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own.
+
+    With `uncertainty`, the results also hold that of the forces and of the energy: the mean of the members' own.
+    """
 
     def __init__(self, models: Any, device: object, dtype: object, uncertainty: bool = False) -> None:
         self.precision, self.device = str(dtype).removeprefix("torch."), choose_device(str(device))
@@ -66,16 +70,13 @@ class Committee:
         self.extras = max((file.spec.extras for file in self.files), key=len)
         self._has_warned = False
         is_plain = (len(self.files), self.precision, self.device.type) == (1, "float32", "cpu")
-        self._can_tabulate = is_plain and can_tabulate(self.files[0].spec) and not uncertainty
+        self._can_tabulate = is_plain and can_tabulate(self.files[0].spec)
         self._tables: dict[tuple[Any, ...], Tabulated] = {}
         self.gives_uncertainty = bool(uncertainty)
         for file, member in zip(self.files, self.members, strict=True):
             member.gives_virials, member.gives_descriptors = True, self.gives_uncertainty
-            if uncertainty and not file.uncertainty:
-                raise UserError(
-                    f"{file.path or 'the model'} holds no uncertainty: it is from an older mlip, or its run has not "
-                    f"ended. Add one with `mlip calibrate {file.path or 'MODEL'} --output FILE`"
-                )
+            if uncertainty:
+                file.needed_uncertainty()
 
     def compile(self) -> None:
         """Unless the model runs from tables, which are faster."""
@@ -144,19 +145,25 @@ class Committee:
         return self._with_uncertainty(member, prediction, batch) if batch.owned is None else prediction
 
     def _with_uncertainty(self, member: int, prediction: Prediction, batch: Batch) -> Prediction:
-        """In place of the descriptors."""
-        uncertainty = self.files[member].uncertainty
-        if not (self.gives_uncertainty and uncertainty):
+        """In place of the descriptors, if it was asked for. Its two tensors are on the CPU."""
+        if not self.gives_uncertainty:
             return prediction
-        features, forces = features_of(prediction.pop("descriptors")), prediction["forces"]
-        numbers, frame_of_atom = batch.numbers.cpu(), batch.frame_of_atom.cpu().numpy()
-        species = self.members[member].species_of_number.cpu()[numbers].numpy()
+        tensors = features_of(prediction.pop("descriptors")), prediction["forces"], batch.numbers, batch.frame_of_atom
+        features, forces, numbers, frame_of_atom = (tensor.cpu().numpy() for tensor in tensors)
         heads = np.zeros(len(batch.sizes), int) if batch.head is None else batch.head.cpu().numpy()
-        arrays = (values.cpu().double().numpy() for values in (features, forces))
-        of_atoms = uncertainty.of_atoms(next(arrays), next(arrays), species, heads[frame_of_atom])
-        of_frames = uncertainty.lengths[heads] * np.bincount(frame_of_atom, of_atoms, len(heads))
+        of_atoms = self.forces_uncertainty(features, forces, numbers, heads[frame_of_atom], member)
+        of_frames = self.files[member].needed_uncertainty().of_frames(of_atoms, frame_of_atom, heads)
         found = {FORCES_UNCERTAINTY: of_atoms, ENERGY_UNCERTAINTY: of_frames}
         return prediction | {name: torch.from_numpy(values) for name, values in found.items()}
+
+    def forces_uncertainty(
+        self, features: np.ndarray, forces: np.ndarray, numbers: np.ndarray, heads: np.ndarray | int, member: int = 0
+    ) -> np.ndarray:
+        """[atoms], eV/Å, from what one member gave for atoms of these atomic numbers."""
+        file = self.files[member]
+        species = np.zeros(LAST_ELEMENT + 1, int)
+        species[list(file.spec.elements)] = range(len(file.spec.elements))
+        return file.needed_uncertainty().of_atoms(features, forces, species[numbers], heads)
 
     def _for_member(self, member: int, batch: Batch) -> Batch:
         if batch.head is None or self.files[member].spec.conditions.heads == self.conditions.heads:

@@ -42,6 +42,14 @@ class ModelFile:
             potential.load_state_dict(self.tensors)
             return potential.to(device).eval().requires_grad_(False)
 
+    def needed_uncertainty(self) -> Uncertainty:
+        if self.uncertainty is None:
+            raise UserError(
+                f"{self.path or 'the model'} holds no uncertainty, as older files and those of unfinished runs do not; "
+                f"add one with `mlip calibrate {self.path or 'MODEL'} --output FILE`"
+            )
+        return self.uncertainty
+
     def save(self, path: Path) -> None:
         metadata = write_spec(self.spec) | {"provenance": self.provenance}
         tensors = {**self.tensors, **(self.uncertainty.tensors() if self.uncertainty else {})}

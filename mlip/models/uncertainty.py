@@ -3,7 +3,6 @@
 It is worked out on the host from a call's results, so it is the same for a compiled model, for tables and in LAMMPS.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +13,12 @@ import torch
 from torch import Tensor
 
 from mlip.models.backbone import ModelSpec
+from mlip.registry import ARCHITECTURES
 
 FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY = "forces_uncertainty", "energy_uncertainty"
 PREFIX = "uncertainty."  # of its tensors in a model file
 MOST_FEATURES = 64  # each element has a square matrix of this size
+MOST_POWER = 4.0
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
@@ -27,35 +28,38 @@ def features_of(descriptors: Array) -> Array:
     return descriptors[:, :: math.ceil(descriptors.shape[1] / MOST_FEATURES)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """An atom's force error is `scale * distance ** powers[0] * (force + force_floor) ** powers[1]`.
+    """An atom's expected force error is its scale times a power of each of its two `signs`. Arrays are in float64."""
 
-    The distance is Mahalanobis's, from the training atoms of its element. All arrays are in float64.
-    """
-
-    centers: np.ndarray  # [elements, features]
-    whitening: np.ndarray  # [elements, features, features]: it takes the training atoms to a mean distance near 1
-    scales: np.ndarray  # [heads, elements], eV/Å
+    centers: np.ndarray  # [elements, features]: the mean of each element's training atoms
+    whitening: np.ndarray  # [elements, features, features]: it gives those atoms a mean square distance near 1
+    floors: np.ndarray  # [2]: of the squared distance, and of the force in eV/Å
     powers: np.ndarray  # [2]
-    force_floor: np.ndarray  # [1], eV/Å
+    scales: np.ndarray  # [heads, elements], eV/Å
     lengths: np.ndarray  # [heads], Å: a frame's energy error over the sum of its atoms' force errors
 
-    def distances(self, features: np.ndarray, species: np.ndarray) -> np.ndarray:
-        """[atoms]"""
+    def signs(self, features: np.ndarray, forces: np.ndarray, species: np.ndarray) -> np.ndarray:
+        """[atoms, 2]: the Mahalanobis distance from the training atoms of the same element, and the force's size.
+
+        Thanks to the floors neither is ever zero, and the second is 1 where there is no force.
+        """
         squares = np.empty(len(species))
         for one in np.flatnonzero(np.bincount(species)):
             whitened = (features[species == one] - self.centers[one]) @ self.whitening[one]
             squares[species == one] = np.einsum("ij,ij->i", whitened, whitened)
-        return np.sqrt(squares + 0.1)
+        sizes = np.sqrt(np.einsum("ij,ij->i", forces, forces))
+        return np.stack([np.sqrt(squares + self.floors[0]), 1 + sizes / self.floors[1]], 1)
 
     def of_atoms(
         self, features: np.ndarray, forces: np.ndarray, species: np.ndarray, heads: np.ndarray | int
     ) -> np.ndarray:
         """[atoms], eV/Å: the expected length of each one's force error."""
-        strengths = np.sqrt(np.einsum("ij,ij->i", forces, forces)) + self.force_floor
-        growth = self.distances(features, species) ** self.powers[0] * strengths ** self.powers[1]
-        return self.scales[heads, species] * growth
+        return self.scales[heads, species] * np.exp(np.log(self.signs(features, forces, species)) @ self.powers)
+
+    def of_frames(self, of_atoms: np.ndarray, frame_of_atom: np.ndarray, heads: np.ndarray) -> np.ndarray:
+        """[frames], eV: the expected size of each one's energy error. `heads` is [frames]."""
+        return self.lengths[heads] * np.bincount(frame_of_atom, of_atoms, len(heads))
 
     def tensors(self) -> dict[str, Tensor]:
         return {PREFIX + name: torch.from_numpy(values) for name, values in vars(self).items()}
@@ -63,4 +67,21 @@ class Uncertainty:
     @classmethod
     def read(cls, tensors: Mapping[str, Tensor], spec: ModelSpec) -> "Uncertainty":
         """The reverse of `tensors`. A ValueError says how they are damaged."""
-        return cls(**{field.name: tensors[PREFIX + field.name].numpy() for field in dataclasses.fields(cls)})
+        elements, heads = len(spec.elements), spec.conditions.head_count
+        features = features_of(np.empty((0, spec.width))).shape[1]
+        if spec.arguments.name not in ARCHITECTURES.built_in:  # a plugin's descriptors may have another width
+            features = min(tensors.get(PREFIX + "centers", torch.empty(0)).numel() // elements, MOST_FEATURES)
+        shapes = {"centers": (elements, features), "whitening": (elements, features, features), "floors": (2,)}
+        shapes |= {"powers": (2,), "scales": (heads, elements), "lengths": (heads,)}
+        if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != {PREFIX + n: shapes[n] for n in shapes}:
+            raise ValueError("the tensors of its uncertainty do not fit its elements, heads and width")
+        for name, tensor in tensors.items():
+            if tensor.dtype != torch.float64 or not tensor.isfinite().all():
+                raise ValueError(f"its tensor {name} must be of type torch.float64, and hold no NaN or inf")
+        found = cls(**{name: tensors[PREFIX + name].numpy() for name in shapes})
+        for name in ("floors", "scales", "lengths"):
+            if (getattr(found, name) <= 0).any():
+                raise ValueError(f"its tensor {PREFIX}{name} must be above 0")
+        if not 0 <= found.powers.min() <= found.powers.max() <= MOST_POWER:
+            raise ValueError(f"its tensor {PREFIX}powers must be from 0 to {MOST_POWER:g}")
+        return found

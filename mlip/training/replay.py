@@ -1,6 +1,7 @@
 """The old frames that a fine-tune mixes in, so that the model does not forget them."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +16,8 @@ from mlip.data.sampling.subsets import subset
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 from mlip.text import first_few, symbols
+
+log = logging.getLogger(__name__)
 
 VALIDATED = 200  # of them at most, since an epoch of new frames is often short
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "group_by")
@@ -51,6 +54,19 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
                 values |= dict.fromkeys(("head_weights", "config_type_weights", "train_size"))
             break
     return build(_ReplayConfig, values | {"path": path, "cache_dir": config.data.cache_dir}, "data.")
+
+
+def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
+    """The frames that a fine-tuned model replayed, if they are still there. `own` is the config of its other frames."""
+    if not (recorded := model.provenance.get("replay")):
+        return None
+    values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+    try:
+        settings = build(_ReplayConfig, values | {"cache_dir": own.cache_dir}, "data.")
+        return load_dataset(settings, model.spec.cutoff, model.spec.elements, known=model.spec.conditions)
+    except UserError as error:
+        log.warning("going on without the frames that the model replayed: %s", error)
+        return None
 
 
 def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:

@@ -91,7 +91,8 @@ class Run:
 
     def _calculator(self, model: ModelFile) -> MLIPCalculator:
         head = commonest_head(self.tests.values()) if len(model.spec.conditions.heads) > 1 else None
-        return MLIPCalculator(model, device=str(self.world.device), dtype=self.config.inference_precision, head=head)
+        device, dtype = str(self.world.device), self.config.inference_precision
+        return MLIPCalculator(model, device=device, dtype=dtype, head=head, uncertainty=model.uncertainty is not None)
 
     def _is_finished(self) -> bool:
         """Reads only."""

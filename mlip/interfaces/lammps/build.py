@@ -17,7 +17,8 @@ def load_pair_style(lammps: Any) -> ctypes.CDLL:
     # A class that was compiled for another build of LAMMPS would crash in this one.
     library = Path(lammps.lib._name)
     stamp = (library.stat().st_size, library.stat().st_mtime_ns) if library.is_file() else ()
-    identity = str(library), stamp, lammps.version(), lammps.installed_packages
+    included = Path(__file__).with_name("fix_watch.h").read_bytes()
+    identity = str(library), stamp, lammps.version(), lammps.installed_packages, included
     return built(Path(__file__).with_name("pair_mlip.cpp"), _command(lammps), identity)
 
 

@@ -13,6 +13,7 @@ from mlip.errors import UserError
 from mlip.interfaces.committee import Committee
 from mlip.interfaces.lammps.ghosts import Halo, OnDomain
 from mlip.interfaces.tabulated.kernel import Rows
+from mlip.models.uncertainty import features_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class DomainModel:
     def __init__(self, committee: Committee, elements: tuple[int, ...], rank: int, ranks: int) -> None:
         self.committee, self.elements, self.rank, self.ranks = committee, elements, rank, ranks
         self._on_domain: OnDomain | None = None
+        self.is_watched = False
+        self._features = np.zeros((0, 0))  # [owned, features], of the last call that was watched
         if ranks > 1:
             if committee.files[0].spec.arguments.electrostatics:
                 raise UserError("a model with electrostatics runs on one rank only; start it without mpirun")
@@ -49,6 +52,12 @@ class DomainModel:
             )
             self._by_batch(nothing, 0, State(), np.zeros((0, 4)))
 
+    def watch(self, is_watched: bool) -> None:
+        """Whether each call must keep what `uncertainties` needs."""
+        if is_watched:
+            self.committee.files[0].needed_uncertainty()
+        self.is_watched = self.committee.members[0].gives_descriptors = is_watched
+
     def __call__(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
         """Fills `results` [all, 4 or 13] with energy, force and perhaps virial. Returns the sum of the virials [9].
 
@@ -57,11 +66,21 @@ class DomainModel:
         if tabulated := self.committee.tabulated(self.elements, domain.total, head, state):
             kinds = np.searchsorted(tabulated.elements, domain.numbers).astype(np.int32)
             rows = Rows(domain.positions, kinds, np.arange(len(kinds), dtype=np.int32), domain.neighbors)
-            virial = tabulated(rows, domain.total, results)
+            descriptors = tabulated.empty_descriptors(len(domain.neighbors)) if self.is_watched else None
+            virial = tabulated(rows, domain.total, results, descriptors)
+            if descriptors is not None:
+                self._features = features_of(descriptors)
         else:
             virial = self._by_batch(domain, head, state, results)
         results[domain.numbers == 0, 0] = 0
         return virial
+
+    def uncertainties(self, domain: Domain, head: int, results: np.ndarray) -> np.ndarray:
+        """[owned], eV/Å, after the call that filled `results`. All ranks take part."""
+        owned, forces = len(domain.neighbors), results[:, 1:4].copy()
+        domain.exchange(forces, False)  # a part of an atom's force lies on its ghosts
+        found = self.committee.forces_uncertainty(self._features, forces[:owned], domain.numbers[:owned], head)
+        return np.where(domain.numbers[:owned], found, 0)
 
     def _by_batch(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
         batch, atoms = self._batch(domain)
@@ -73,6 +92,8 @@ class DomainModel:
                 found = self.committee(batch.to(self.committee.device))
         else:
             found = self.committee.predicted(batch, by_atom=results.shape[1] > 4)
+        if self.is_watched:
+            self._features = features_of(found["descriptors"][:owned]).cpu().numpy()
         parts = found["energies"][:, None], found["forces"], found["virials"].flatten(1)
         table = torch.cat([part[: len(atoms)].double() for part in parts], 1).cpu().numpy()
         results[atoms] = table[:, : results.shape[1]]

@@ -37,6 +37,7 @@ _BLIND_COMMANDS = {
     r"run_style\s+respa": "use `run_style verlet`",
     r"fix\s+\S+\s+\S+\s+(?:gcmc|widom)\b(?!.*full_energy)": "add the keyword full_energy",
     r"compute\s+\S+\s+\S+\s+(?:centroid/stress/atom|group/group|\S+/tally)": "remove it, or use the real pair style",
+    r"fix\s+\S+\s+\S+\s+mlip/watch": "it needs the real pair style. Remove it, or watch the dynamics in ASE",
 }
 
 

@@ -9,15 +9,18 @@ import traceback
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+from ase import Atoms
 
 from mlip.conditions import State
 from mlip.errors import TrainingError, UserError, exit_status, is_explained
 from mlip.interfaces.committee import SMALLER_MODEL, Committee
 from mlip.interfaces.lammps.choice import Style, read_coefficients
 from mlip.interfaces.lammps.domain import Domain, DomainModel
+from mlip.interfaces.watch import append, conditions_info, unlabelled_xyz
 from mlip.memory import explained
 from mlip.models.file import ModelFile
 
@@ -25,17 +28,17 @@ log = logging.getLogger(__name__)
 
 
 class _Event(enum.IntEnum):
-    SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY = range(5)
+    SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY, SAVE = range(6)
 
 
 class _Call(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("event", "step", "total", "owned", "all", "slots", "columns", "words")),
-        *((name, c_int64) for name in ("heat_fluxes", "centroid_stresses")),
+        *((name, c_int64) for name in ("heat_fluxes", "centroid_stresses", "watches")),
         ("arguments", POINTER(c_char_p)),
         *((name, POINTER(c_double)) for name in ("positions", "box")),
         *((name, POINTER(c_int)) for name in ("types", "periodic", "neighbors")),
-        *((name, POINTER(c_double)) for name in ("results", "virial", "cutoff")),
+        *((name, POINTER(c_double)) for name in ("results", "virial", "cutoff", "uncertainties")),
     )
 
 
@@ -52,13 +55,16 @@ class _Instance:
     number_of_type: np.ndarray | None = None
     conditions: tuple[int, State] = (0, State())
     has_warned: bool = False
+    is_prepared: bool = False  # for the outputs that are now asked of it
 
 
 class PairStyle:
-    """Adds the style to `lammps`, and answers its calls for as long as it is kept."""
+    """Adds the style and `fix mlip/watch` to `lammps`, and answers their calls for as long as it is kept."""
 
-    def __init__(self, lammps: Any, library: ctypes.CDLL, open_model: Callable[[ModelFile], Committee]) -> None:
-        self.lammps, self._library, self._open_model = lammps, library, open_model
+    def __init__(
+        self, lammps: Any, library: ctypes.CDLL, open_model: Callable[[ModelFile], Committee], compile: bool
+    ) -> None:
+        self.lammps, self._library, self._open_model, self._compiles = lammps, library, open_model, compile
         self.rank, self.ranks = lammps.extract_setting("world_rank"), lammps.extract_setting("world_size")
         self._instances: dict[int, _Instance] = {}
         self._answer = ctypes.create_string_buffer(0)
@@ -102,6 +108,9 @@ class PairStyle:
             call.cutoff[0] = self._load(self._instances[pair], words)
         elif call.event == _Event.INITIALISE:
             self._initialise(self._instances[pair], call)
+        elif call.event == _Event.SAVE:
+            if self.rank == 0:
+                append(Path(words[0]).expanduser(), self._watched_frame(call) if call.total else "")
         else:
             self._compute(self._instances[pair], pair, call)
 
@@ -111,6 +120,7 @@ class PairStyle:
         committee.check_elements(elements, "pair_coeff")
         instance.conditions = instance.style.conditions(committee)
         instance.model = DomainModel(committee, elements, self.rank, self.ranks)
+        instance.is_prepared = False
         return committee.cutoff
 
     def _initialise(self, instance: _Instance, call: Any) -> None:
@@ -118,6 +128,13 @@ class PairStyle:
             raise UserError("`pair_style mlip` needs a line `pair_coeff * * MODEL ELEMENT ...`")
         committee = instance.model.committee
         instance.conditions = instance.style.conditions(committee)
+        # Only now is it known whether a fix watches, and a compiled graph gives descriptors either always or never.
+        if not instance.is_prepared or (call.watches and not instance.model.is_watched):
+            instance.model.watch(bool(call.watches))
+            if self._compiles:
+                committee.members[0].compiled = None
+                committee.compile()
+            instance.is_prepared = True
         if call.heat_fluxes and not instance.has_warned:
             instance.has_warned = True
             warn_of_heat_flux(committee.files[0], is_centroid=bool(call.centroid_stresses))
@@ -128,12 +145,11 @@ class PairStyle:
             self._library.mlip_exchange(pair, values.ctypes.data, doubles, is_forward, values.dtype == np.float32)
 
         assert instance.model and instance.number_of_type is not None
-        xx, yy, zz, yz, xz, xy = call.box[:6]
         domain = Domain(
             positions=_array(call.positions, call.all, 3),
             numbers=instance.number_of_type[_array(call.types, call.all)],
             neighbors=_array(call.neighbors, call.owned, call.slots),
-            cell=np.array([[xx, 0, 0], [xy, yy, 0], [xz, yz, zz]]),
+            cell=_cell(call),
             pbc=np.array(call.periodic[:3], bool),
             total=call.total,
             exchange=exchange,
@@ -141,8 +157,22 @@ class PairStyle:
         results = _array(call.results, call.all, call.columns)
         with explained(lambda: f"on a structure of {call.owned:,} atoms; use more ranks, {SMALLER_MODEL}"):
             _array(call.virial, 9)[:] = instance.model(domain, *instance.conditions, results)
+            if call.watches:
+                found = instance.model.uncertainties(domain, instance.conditions[0], results)
+                _array(call.uncertainties, call.owned)[:] = found
         if not np.isfinite(results.sum()):
             raise _NotFinite(f"the forces at step {call.step} are not finite; look for atoms that overlap")
+
+    def _watched_frame(self, call: Any) -> str:
+        """From the rows that fix_watch.h has gathered. An atom that no model knows becomes the element X."""
+        rows = _array(call.results, call.total, call.columns)
+        rows = rows[rows[:, 0].argsort()]
+        instances = list(self._instances.values())
+        number_of_type = np.max([one.number_of_type for one in instances if one.number_of_type is not None], axis=0)
+        atoms = Atoms(number_of_type[rows[:, 1].astype(int)], rows[:, 2:5], cell=_cell(call), pbc=call.periodic[:3])
+        assert instances[0].model
+        conditions = conditions_info(instances[0].model.committee.conditions, *instances[0].conditions)
+        return unlabelled_xyz(atoms, rows[:, 5], call.step, conditions)
 
 
 def warn_of_heat_flux(file: ModelFile, is_centroid: bool) -> None:
@@ -154,6 +184,11 @@ def warn_of_heat_flux(file: ModelFile, is_centroid: bool) -> None:
         )
     elif not is_centroid:
         log.warning("compute heat/flux needs the whole virial of each atom; give it compute centroid/stress/atom")
+
+
+def _cell(call: Any) -> np.ndarray:
+    xx, yy, zz, yz, xz, xy = call.box[:6]
+    return np.array([[xx, 0, 0], [xy, yy, 0], [xz, yz, zz]])
 
 
 def _array(pointer: Any, *shape: int) -> np.ndarray:

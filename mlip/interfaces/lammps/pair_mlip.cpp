@@ -6,6 +6,7 @@
 #include "command.h"
 #include "domain.h"
 #include "error.h"
+#include "fix.h"
 #include "force.h"
 #include "input.h"
 #include "lammps.h"
@@ -14,10 +15,13 @@
 #include "neigh_list.h"
 #include "neighbor.h"
 #include "pair.h"
+#include "timer.h"
 #include "update.h"
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,23 +29,47 @@ using namespace LAMMPS_NS;
 
 namespace {
 
-enum Event { SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY };
+enum Event { SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY, SAVE };
 constexpr int COLUMNS_AT_ONCE = 256;    // of an exchange with the ghosts
 
 struct Call {    // as in pair.py
-  int64_t event, step, total, owned, all, slots, columns, words, heat_fluxes, centroid_stresses;
+  int64_t event, step, total, owned, all, slots, columns, words, heat_fluxes, centroid_stresses, watches;
   char **arguments;
   const double *positions, *box;
   const int *types, *periodic, *neighbors;
-  double *results, *virial, *cutoff;
+  double *results, *virial, *cutoff, *uncertainties;
 };
 
 // Returns null, or an exit status as one digit and then a message.
 const char *(*callback)(void *, Call *);
 std::string failure;
+std::set<class PairMLIP *> pair_styles;    // all that there are
+
+Call with_words(Event event, int count, char **words)
+{
+  Call call{event};
+  call.words = count;
+  call.arguments = words;
+  return call;
+}
+
+// If any rank fails, all stop here, with the first one's message.
+void ask_python(LAMMPS *lmp, void *pair, Call call)
+{
+  const char *answer = callback(pair, &call);
+  int mine = answer ? lmp->comm->me : lmp->comm->nprocs, first;
+  MPI_Allreduce(&mine, &first, 1, MPI_INT, MPI_MIN, lmp->world);
+  if (first == lmp->comm->nprocs) return;
+  failure = answer ? answer : "";
+  failure.resize(4000);
+  MPI_Bcast(&failure[0], failure.size(), MPI_CHAR, first, lmp->world);
+  lmp->error->all(FLERR, std::string(failure.c_str() + 1));
+}
 
 class PairMLIP : public Pair {
  public:
+  std::vector<double> uncertainties;    // of the owned atoms, while a fix watches them
+
   explicit PairMLIP(LAMMPS *lmp) : Pair(lmp)
   {
     single_enable = 0;
@@ -50,10 +78,12 @@ class PairMLIP : public Pair {
     no_virial_fdotr_compute = 1;
     centroidstressflag = CENTROID_AVAIL;
     comm_forward = comm_reverse = comm_reverse_off = COLUMNS_AT_ONCE;
+    pair_styles.insert(this);
   }
 
   ~PairMLIP() override
   {
+    pair_styles.erase(this);
     Call call{DESTROY};
     callback(this, &call);
     if (allocated) {
@@ -86,6 +116,7 @@ class PairMLIP : public Pair {
     Call call{INITIALISE};
     call.heat_fluxes = modify->get_compute_by_style("^heat/flux").size();
     call.centroid_stresses = modify->get_compute_by_style("^centroid/stress/atom").size();
+    call.watches = watches = modify->get_fix_by_style("^mlip/watch").size();
     ask(call);
     // At exactly zero, LAMMPS would leave bonded atoms out of the list, and the model would not see them.
     for (int n = 1; n <= 3 && atom->molecular != Atom::ATOMIC; n++)
@@ -110,6 +141,9 @@ class PairMLIP : public Pair {
     call.neighbors = neighbors.data();
     call.results = results.data();
     call.virial = total_virial;
+    call.watches = watches;
+    uncertainties.assign(watches ? owned : 0, 0.0);
+    call.uncertainties = uncertainties.data();
     ask(call);
     exchange(results.data(), columns, false);    // which holds with `newton off` too
 
@@ -163,7 +197,7 @@ class PairMLIP : public Pair {
 
  private:
   double cutoff = 0, *exchanged = nullptr;
-  int width = 0, stride = 0, slots = 1;
+  int width = 0, stride = 0, slots = 1, watches = 0;
   bool in_floats = false;
   std::vector<int> neighbors;
   std::vector<double> results;
@@ -175,26 +209,10 @@ class PairMLIP : public Pair {
     for (size_t n = 0; n < width * sizeof(double) / sizeof(Number); n++) ((Number *) to)[n] += ((const Number *) from)[n];
   }
 
-  static Call with_words(Event event, int count, char **words)
-  {
-    Call call{event};
-    call.words = count;
-    call.arguments = words;
-    return call;
-  }
-
-  // If any rank fails, all stop here, with the first one's message.
   void ask(Call call)
   {
     call.cutoff = &cutoff;
-    const char *answer = callback(this, &call);
-    int mine = answer ? comm->me : comm->nprocs, first;
-    MPI_Allreduce(&mine, &first, 1, MPI_INT, MPI_MIN, world);
-    if (first == comm->nprocs) return;
-    failure = answer ? answer : "";
-    failure.resize(4000);
-    MPI_Bcast(&failure[0], failure.size(), MPI_CHAR, first, world);
-    error->all(FLERR, std::string(failure.c_str() + 1));
+    ask_python(lmp, this, call);
   }
 
   // Those within the cutoff, as [owned, slots]. An unused slot holds the number of all atoms.
@@ -225,8 +243,11 @@ class PairMLIP : public Pair {
   }
 };
 
+#include "fix_watch.h"
+
 void add_style(LAMMPS *lmp)
 {
+  (*lmp->modify->fix_map)["mlip/watch"] = [](LAMMPS *lmp, int count, char **words) -> Fix * { return new FixWatch(lmp, count, words); };
   (*lmp->force->pair_map)["mlip"] = [](LAMMPS *lmp) -> Pair * { return new PairMLIP(lmp); };
 }
 

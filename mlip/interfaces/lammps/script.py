@@ -58,7 +58,10 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             log.warning("%s The cause: %s", external.COSTS, reason)
             external.run_script(lammps, script, text, everything, device=device, dtype=dtype, compile=compile)
         else:
-            style = PairStyle(lammps, library, lambda file: _committee(file, launch, device, dtype, compile))
+            if compile and launch.size > 1:
+                log.warning("not compiling: on several ranks the model runs uncompiled")
+            compile = compile and launch.size == 1
+            style = PairStyle(lammps, library, lambda file: _committee(file, launch, device, dtype), compile)
             _run(style, script, text, ranks)
 
 
@@ -80,15 +83,11 @@ def _run(style: PairStyle, script: Path, text: str, ranks: int) -> None:
         raise SystemExit(exit_status(failure)) if style.rank else failure
 
 
-def _committee(file: ModelFile, launch: Launch, device: str, dtype: str, compile: bool) -> Committee:
+def _committee(file: ModelFile, launch: Launch, device: str, dtype: str) -> Committee:
     committee = Committee(file, choose_device(device, launch if launch.size > 1 else None), dtype)
     if launch.size > 1 and "OMP_NUM_THREADS" not in os.environ:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(usable, (os.cpu_count() or 1) // launch.local_size)))
-    if compile and launch.size > 1:
-        log.warning("not compiling: on several ranks the model runs uncompiled")
-    elif compile:
-        committee.compile()
     return committee
 
 

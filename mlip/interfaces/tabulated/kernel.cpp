@@ -24,6 +24,8 @@ struct Weights {    // all that begin with `back_` are transposed
   Matrix mix[DEGREES], left[DEGREES], right[DEGREES], hidden[INVARIANTS];
   Matrix back_mix[DEGREES], back_left[DEGREES], back_right[DEGREES], back_hidden[INVARIANTS];
   Channels bias, readout, readout_of_hidden;
+  Matrix update;    // this and its bias are needed only for the descriptors
+  Channels update_bias;
 };
 struct Element { Channels scalars; float offset, binding; };
 struct Cubic { Channels messages[4]; Further further[4]; };    // by power
@@ -53,9 +55,9 @@ static inline Channels combined(const float (&shares)[COMPONENTS], const Feature
 
 static constexpr int degree(int component) { return (component > 0) + (component > 3) + (component > 8); }
 
-// An atom's energy from the sums over its edges. `by_X` is the energy's derivative by X.
+// An atom's energy from the sums over its edges. `by_X` is the energy's derivative by X. `descriptors` may be null.
 static float energy_of(const Weights &w, const Element &element, const Features &sums, const Further &further,
-                       Features &by_sums, Further &by_further)
+                       Features &by_sums, Further &by_further, Channels *descriptors)
 {
   const float damping = 1 / std::sqrt(1 + w.density_scale * further[DENSITY]), scale = w.message_scale * damping;
   Features mixed, features, left, right;
@@ -83,6 +85,7 @@ static float energy_of(const Weights &w, const Element &element, const Features 
   const Channels hidden = bound * unbounded + w.bias;
   for (int n = 0; n < WIDTH; n++) sigmoid[n] = 1 / (1 + std::exp(-hidden[n]));
   const float learned = sum<Channels>(w.readout * features[0] + w.readout_of_hidden * hidden * sigmoid);
+  if (descriptors) *descriptors = features[0] + times(w.update, hidden * sigmoid) + w.update_bias;
   const float share = std::tanh((learned + further[PAIR_ENERGY] + element.offset) * w.energy_scale / w.energy_limit);
   const float unswitched = element.binding + w.energy_limit * share;
   const float bonded = element.binding ? std::tanh(w.steepness * further[CLOSENESS]) : 1;
@@ -141,10 +144,11 @@ static inline void look_up(const Weights &w, const Cubic *table, Edge &edge)
 }
 
 // For the atoms from `first` to before `last`. The arrays are those of `Rows`, and `results` is [targets, columns].
+// `descriptors` is [atoms], or null.
 extern "C" void compute(const Weights &w, const Element *elements, const Cubic *tables, int64_t kinds_count,
                         const double (*positions)[3], const int *kinds, const int *targets, int64_t all,
                         const int *neighbors, int64_t slots, int64_t first, int64_t last, double *results,
-                        int64_t columns, double *total_virial)
+                        int64_t columns, double *total_virial, Channels *descriptors)
 {
   std::vector<Edge> edges(slots + 1);
   for (int64_t i = first; i < last; i++) {
@@ -173,7 +177,7 @@ extern "C" void compute(const Weights &w, const Element *elements, const Cubic *
       further += edges[e].further;
     }
     double *own = results + i * columns;
-    own[0] += energy_of(w, elements[kinds[i]], sums, further, by_sums, by_further) + repulsion;
+    own[0] += energy_of(w, elements[kinds[i]], sums, further, by_sums, by_further, descriptors ? descriptors + i : nullptr) + repulsion;
 
     Axes by_channel[WIDTH] = {};
     for (int a = 0; a < COMPONENTS; a++)

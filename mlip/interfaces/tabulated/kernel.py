@@ -38,10 +38,16 @@ class Tabulated:
     """For the structures of these `elements`, in rising order, that have more than one atom."""
 
     def __init__(self, file: ModelFile, kernel: Any, elements: tuple[int, ...], head: int, state: State) -> None:
-        self.elements, self._kernel = elements, kernel
+        self.elements, self._kernel, self._spec = elements, kernel, file.spec
         self._tables = Tables(file.potential("float64"), elements, (head, *state))
 
-    def __call__(self, rows: Rows, atoms_in_frame: int, results: np.ndarray) -> np.ndarray:
+    def empty_descriptors(self, atoms: int) -> np.ndarray:
+        """[atoms, width], laid out for the kernel to fill."""
+        return np.empty((atoms, padded_width(self._spec)), np.float32)[:, : self._spec.width]
+
+    def __call__(
+        self, rows: Rows, atoms_in_frame: int, results: np.ndarray, descriptors: np.ndarray | None = None
+    ) -> np.ndarray:
         """Adds energy, force and perhaps virial to `results` [targets, 4 or 13]. Returns the virials' sum [9]."""
         atoms, tables = len(rows.neighbors), self._tables
         threads = max(1, min(torch.get_num_threads(), atoms // ATOMS_FOR_A_THREAD, MOST_THREADS))
@@ -51,7 +57,7 @@ class Tabulated:
             model = tables.weights, tables.elements, tables.cubics, len(self.elements)
             places = rows.positions, rows.kinds, rows.targets, len(rows.kinds), rows.neighbors, rows.neighbors.shape[1]
             share = atoms * thread // threads, atoms * (thread + 1) // threads
-            arguments = *model, *places, *share, parts[thread], results.shape[1], virials[thread]
+            arguments = *model, *places, *share, parts[thread], results.shape[1], virials[thread], descriptors
             self._kernel(*(one.ctypes.data if isinstance(one, np.ndarray) else one for one in arguments))
 
         if threads == 1:
@@ -84,5 +90,5 @@ def _kernel(width: int, max_l: int) -> Any:
     except CannotBuild as reason:
         log.warning("the model runs several times slower than it could, because %s", reason)
         return None
-    library.compute.argtypes, library.compute.restype = [ctypes.c_void_p] * 15, None  # each is 64 bits wide
+    library.compute.argtypes, library.compute.restype = [ctypes.c_void_p] * 16, None  # each is 64 bits wide
     return library.compute

@@ -74,6 +74,8 @@ class Tables:
             *matrices,
             *(one.mT for one in matrices),
             *map(self._padded, vectors),
+            self._padded(self._padded(block.get_parameter("update.2.weight")).mT),
+            self._padded(block.get_parameter("update.2.bias")),
         ]
 
     def _cubics(self, pair: Tensor) -> Tensor:

@@ -1,0 +1,48 @@
+"""Whether a model's uncertainty can be believed: the errors that it expected, beside those that it made."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlip.evaluation.metrics import FEWEST_RANKED, UNCERTAIN
+from mlip.evaluation.plots import COLORS, Chart
+from mlip.evaluation.scores import Scores
+from mlip.evaluation.verdict import Finding, Level
+from mlip.models.file import ModelFile
+
+MOST_FACTOR = 2.0  # between the expected force error and the true one, for the two to agree
+MOST_POINTS = 3000  # of a set, in a chart
+
+
+def uncertainty_charts(scores: Sequence[Scores]) -> list[Chart]:
+    """One for the forces and one for the energy, where there are labels. A point is a frame."""
+    charts = []
+    for place, label in enumerate(UNCERTAIN):
+        pairs = {one.name: one.expected[:, place] for one in scores}
+        series = {name: 1000 * rows[np.isfinite(rows).all(1)] for name, rows in pairs.items()}
+        series = {name: rows for name, rows in series.items() if len(rows)}
+        if len(series) > len(COLORS):
+            series = {f"all {len(series)} sets": np.concatenate(list(series.values()))}
+        if series:
+            thinned = {name: rows[:: math.ceil(len(rows) / MOST_POINTS)] for name, rows in series.items()}
+            axes = (f"{kind} error (m{label.metric_unit})" for kind in ("expected", "true"))
+            charts.append(Chart(f"{label.noun.capitalize()} uncertainty, by frame", *axes, thinned, "parity"))
+    return charts
+
+
+def uncertainty_findings(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[Finding]:
+    """Notes only: a poor uncertainty does not make the forces any worse. They speak of the set where it is poorest."""
+    if lacking := [model for model in models if model.uncertainty is None]:
+        command = f"mlip calibrate {lacking[0].path or 'MODEL'} --output FILE"
+        return [Finding(Level.NOTE, f"The model holds no uncertainty; add one with {command}.")]
+    figures = {one.name: one.metrics() for one in scores if len(one.frames) >= FEWEST_RANKED}
+    ratios = {name: ratio for name, found in figures.items() if (ratio := found.get("forces_uncertainty_ratio"))}
+    if not ratios:
+        return []
+    name = max(ratios, key=lambda name: abs(math.log(ratios[name])))
+    text = f"On {name} the model expects {ratios[name]:.2f} times its true force error"
+    if (spearman := figures[name].get("forces_uncertainty_spearman")) is not None:
+        text += f", and ranks the frames with a Spearman coefficient of {spearman:.2f}"
+    is_off = not 1 / MOST_FACTOR <= ratios[name] <= MOST_FACTOR
+    return [Finding(Level.NOTE, f"{text}.{' Allow for that in the limit of a watch.' if is_off else ''}")]

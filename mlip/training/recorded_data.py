@@ -1,0 +1,49 @@
+"""The frames that a model was trained and validated on, read again by what its file records."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mlip.config.fields import field_names
+from mlip.config.schema import UNREAD, DataConfig, build_section
+from mlip.data.dataset import Dataset, survey_again
+from mlip.data.sampling.heads import check_heads
+from mlip.errors import UserError
+from mlip.models.file import ModelFile
+from mlip.text import symbols
+from mlip.training.replay import recorded_replay, with_replay
+
+log = logging.getLogger(__name__)
+
+
+def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
+    """`overrides` are `data.*` keys. With `data.path` among them, the frames may be others than the run's."""
+    recorded, fingerprints = model.provenance.get("data", {}), model.provenance.get("fingerprints", {})
+    settings = {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
+    if "data.path" not in overrides and not os.path.exists(path := str(recorded.get("path") or "")):
+        where = f"is no longer at {path}" if path else "was not read from a path"
+        raise UserError(f"the model's training data {where}; give it with --datadir")
+
+    def is_the_runs(dataset: Dataset) -> bool:
+        return all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid"))
+
+    config = build_section("data", (UNREAD | settings if recorded else {}) | dict(overrides))
+    dataset = survey_again(config, model.spec.cutoff, is_the_runs, known=model.spec.conditions)
+    if not is_the_runs(dataset):
+        difference = f"{config.path} does not give the training and validation frames of the model's run"
+        if "data.path" not in overrides:
+            raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
+        log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
+    _check(dataset, model)
+    replay = recorded_replay(model, config)
+    return with_replay(dataset, replay) if replay else dataset
+
+
+def _check(dataset: Dataset, model: ModelFile) -> None:
+    if not (dataset.train.weights > 0).any():
+        raise UserError(f"{dataset.config.path} has no training frames; give --datadir those of the model")
+    for frames in filter(len, (dataset.train, dataset.valid)):
+        check_heads(frames, model.spec.conditions, "data.head=NAME")
+        if unknown := symbols(sorted(set(frames.elements) - set(model.spec.elements))):
+            raise UserError(f"{dataset.config.path} has {unknown}, which the model does not know; give its own frames")
