@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--output", metavar="DIR", default="evaluation", help="the folder to write (default: ./evaluation)")
     add("--head", metavar="NAME", help="the head for frames that name none, and for the checks")
     add("--checks", action="store_true", help="add dimer curves, dynamics, and a crystal's or molecule's properties")
-    add("--check-seconds", type=float, metavar="S", help="the time for all checks together (default: 120)")
+    add("--check-seconds", type=float, metavar="S", help="the time for all checks together (default: 180)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if there is one")
     add("--dtype", choices=("float32", "float64"), default="float32", help="default: float32")
     options = parser.parse_intermixed_args(arguments)

@@ -39,7 +39,7 @@ from mlip.memory import explained
 
 log = logging.getLogger(__name__)
 
-SECONDS = 120.0  # for all checks together
+SECONDS = 180.0  # for all checks together
 # Each check's share of the time, in the order in which they run. The quick ones go first, and leave the rest theirs.
 SHARES = {
     "dimers": 0.18,
@@ -119,8 +119,9 @@ def check_crystal(calculator: BaseCalculator, frames: Frames, schedule: Schedule
             return {"crystal": (of_mishap(mishap, "the crystal and its properties"), [])}
         finding, solid = found
         results: dict[str, Result] = {"crystal": (finding, [])}
-        for name, (subject, check) in OF_A_CRYSTAL.items() if solid else ():
-            results[name] = guarded(subject, functools.partial(check, solid, probe(name)))
+        if solid:
+            for name, (subject, check) in OF_A_CRYSTAL.items():
+                results[name] = guarded(subject, functools.partial(check, solid, probe(name)))
         return results
 
 

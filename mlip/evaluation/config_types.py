@@ -30,7 +30,7 @@ class TypeErrors:
 
 def errors_by_type(scores: Scores) -> list[TypeErrors]:
     """Of the labelled frames, the worst type first."""
-    labelled = scores.sums[:, :, 0].any(1)
+    labelled = scores.sums[:, :, 0].sum(1) > 0
     if not labelled.any():
         return []
     frames, rows = scores.frames.select(labelled), scores.sums[labelled]

@@ -60,6 +60,17 @@ def evaluate(
 
     `confirm` raises if that folder is no longer the caller's.
     """
+
+    @functools.cache
+    def related() -> Frames:
+        return read_together(list(sets.values()), calculator.committee.elements)
+
+    def predict(frames: Frames) -> np.ndarray:
+        return score_sets(calculator.committee, {"slabs": frames}, world, max_atoms)[0].energy
+
+    def check() -> Checks:
+        return run_checks(calculator, scores, related(), check_seconds) if checks else _UNCHECKED
+
     with contextlib.ExitStack() as stack:
         draft = file = None
         if output and world.is_main:
@@ -72,17 +83,9 @@ def evaluate(
         if file:
             file.flush()
             os.fsync(file.fileno())
-
-        def predict(frames: Frames) -> np.ndarray:
-            return score_sets(calculator.committee, {"slabs": frames}, world, max_atoms)[0].energy
-
-        related = functools.partial(read_together, list(sets.values()), calculator.committee.elements)
         has_cells = any(frames.column("pbc").any() for frames in sets.values())
         slabs = surface_energies(related(), predict) if has_cells else []
-        check = functools.partial(run_checks, calculator, scores, seconds=check_seconds)
-        return world.on_main(
-            lambda: _conclude(calculator, scores, slabs, lambda: check(related()) if checks else _UNCHECKED, draft)
-        )
+        return world.on_main(lambda: _conclude(calculator, scores, slabs, check, draft))
 
 
 def _conclude(

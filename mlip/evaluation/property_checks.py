@@ -109,17 +109,18 @@ def check_phonons(solid: Solid, probe: Probe) -> Result:
     of_data, frames = phonons.of_data(path.wave_vectors[special], solid.matches)
     wave_vectors = np.concatenate([path.wave_vectors, mesh])
     frequencies = np.concatenate([path.frequencies, phonons.frequencies(mesh)])
+    source = f"the model, corrected by its force errors on {counted(frames, 'frame')}"
     values = {"lowest": Value("lowest", "THz", frequencies.min())}
     for index, row in zip(special, of_data, strict=True):
         name = f"highest at {path.labels[index]}"
-        fitted = (row[-1], None, f"forces of {counted(frames, 'rattled frame')}") if np.isfinite(row[-1]) else ()
+        fitted = (row[-1], None, source) if np.isfinite(row[-1]) else ()
         values[name] = Value(name, "THz", path.frequencies[index, -1], *fitted)
     charts = [_dispersion_chart(solid.crystal, path, of_data)]
     if frequencies.min() < SOFT_PHONON:
         index = int(frequencies.min(1).argmin())
         place = path.labels.get(index) or "q = ({:.2f}, {:.2f}, {:.2f})".format(*wave_vectors[index])
         text = f"it has imaginary phonons, of up to {-frequencies.min():.2f}i THz at {place}"
-        return solid.unstable(text, list(values.values()), data_agrees=(of_data < SOFT_PHONON).any()), charts
+        return solid.unstable(text, list(values.values()), data_agrees=bool((of_data < SOFT_PHONON).any())), charts
     text = f"No phonon is imaginary, and the highest has {frequencies.max():.1f} THz."
     return _compared(text, list(values.values())), charts
 

@@ -82,7 +82,7 @@ def find_cuts(frames: Frames) -> list[Cut]:
     roomy = roomy[np.argsort(densest[roomy] / volumes[roomy], kind="stable")[:LOOKED_AT]]
 
     cuts, bulks = [], dict[int, int | None]()
-    for index in roomy:
+    for index in roomy.tolist():
         if area := _area_of_slab(some.atoms(index)):
             if (group := groups[index]) not in bulks:
                 members = np.flatnonzero((groups == group) & ~is_open)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.sparse import csr_array, hstack
 
 from mlip.data.statistics import forces_rms
-from mlip.evaluation.grouping import energies_per_atom, substances
+from mlip.evaluation.grouping import energies_per_atom, group_numbers
 from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import milli
@@ -140,17 +141,17 @@ def _energy_errors(scores: Scores) -> np.ndarray:
 
 
 def _energy_spread(scores: Scores) -> float:
-    """eV/atom: the error of the best constant for each composition and state.
-
-    A frame that has its composition to itself says nothing, so where most have, the spread is infinite.
-    """
+    """eV/atom: the error of the best constant for each element and state; infinite with too few frames."""
     frames = scores.frames.select(scores.frames.has("energy") & (scores.frames.weights > 0))
-    groups, energies = substances(frames), energies_per_atom(frames)
-    sizes = np.bincount(groups)
-    if 2 * len(sizes) > len(frames):
+    states = group_numbers(frames.column("charge").round(), frames.column("spin").round())
+    in_state = csr_array((np.ones(len(frames)), (np.arange(len(frames)), states)))
+    counts = hstack([frames.composition()[:, list(frames.elements)], in_state[:, 1:]])
+    shares = counts.multiply(1 / frames.sizes[:, None]).tocsr()
+    energies = energies_per_atom(frames)
+    constants, _, rank, _ = np.linalg.lstsq((shares.T @ shares).toarray(), shares.T @ energies, rcond=1e-12)
+    if len(frames) < 2 * rank:
         return math.inf
-    deviations = energies - (np.bincount(groups, energies) / sizes)[groups]
-    return float(np.sqrt(np.square(deviations).sum() / (len(frames) - len(sizes) + 1)))
+    return float(np.linalg.norm(energies - shares @ constants) / np.sqrt(len(frames) - rank + 1))
 
 
 def _by_limits(label: Quantity, scores: Scores) -> tuple[float, Finding]:

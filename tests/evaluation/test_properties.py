@@ -152,6 +152,7 @@ def phonons(copper):
     return Phonons(copper, EMT(), width=7)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_phonons_are_those_of_ase(copper, phonons, tmp_path):
     reference = AsePhonons(copper.primitive, EMT(), supercell=(4, 4, 4), name=str(tmp_path / "phonons"))
     reference.run()
@@ -230,6 +231,14 @@ def test_vibrations_are_those_of_ase_and_the_datas_come_from_its_forces(atoms, t
     assert [value.model for value in values] == pytest.approx(expected, rel=0.002)
     assert [value.data for value in values] == pytest.approx(1.1 * expected, rel=0.01)
     assert vibration_values(atoms, samples[:2], EMT())[0].data is None
+
+
+def test_a_molecule_may_lie_across_the_boundary_of_its_box():
+    atoms = molecule("N2", cell=[9, 9, 9], pbc=True)
+    atoms.rotate(40, "x")
+    atoms.wrap()
+    found, alone = (vibration_values(minimum(one, EMT()), [], EMT()) for one in (atoms, molecule("N2")))
+    assert [value.model for value in found] == pytest.approx([alone[0].model], rel=1e-3)
 
 
 def test_a_molecule_that_disagrees_with_its_data_gets_a_caution(tmp_path):

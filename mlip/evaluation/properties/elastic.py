@@ -19,7 +19,7 @@ ENGINEERING = np.array([1, 1, 1, 2, 2, 2])  # a shear counts twice in a Voigt st
 # The largest rattle, in Å, and the largest strain of the frames that are fitted: the first choice that will do.
 CHOICES = ((0.05, 0.025), (0.05, 0.05), (0.15, 0.05), (0.3, 0.05))
 LEAST_STRAIN = 0.002  # that must probe a constant, for the frames to give it
-PRECISION = 0.1  # of the largest constant: the standard error that a fitted one may have
+PRECISION, FINEST = 0.05, 2.0  # the standard error that a fitted constant may have: of itself, or in GPa
 
 
 def elastic_tensor(crystal: Crystal, calculator: BaseCalculator) -> np.ndarray:
@@ -46,10 +46,11 @@ def elastic_values(
     fits = []
     for rattle, strain in CHOICES:
         near = [match for match in whole if match.rattle < rattle and match.largest_strain < strain]
-        fits.append((near, _fit(crystal, basis, near, [match.sample.stress for match in near])))
+        found, doubts = _fit(crystal, basis, near, [match.sample.stress for match in near])
+        fits.append((near, np.where(doubts < np.maximum(PRECISION * np.abs(found), FINEST), found, np.nan)))
     chosen, fitted = max(fits, key=lambda fit: sum(np.isfinite(fit[1][entry]) for entry in entries))
     predicted = [calculator.get_stress(match.sample.atoms) for match in chosen]
-    as_data = _fit(crystal, basis, chosen, predicted, precision=np.inf)
+    as_data, _ = _fit(crystal, basis, chosen, predicted)
     source = f"stresses of {counted(len(chosen), 'frame')}, with the atoms as they are"
     values = []
     for row, column in entries:
@@ -66,11 +67,11 @@ def is_stable(crystal: Crystal, constants: Sequence[float]) -> bool:
 
 
 def _fit(
-    crystal: Crystal, basis: np.ndarray, matches: Sequence[Match], stresses: Sequence, precision: float = PRECISION
-) -> np.ndarray:
-    """[6, 6], GPa, by least squares; NaN for each constant that the frames leave open."""
+    crystal: Crystal, basis: np.ndarray, matches: Sequence[Match], stresses: Sequence
+) -> tuple[np.ndarray, np.ndarray]:
+    """[6, 6], GPa, by least squares: the constants, and their standard errors, infinite where no strain probes one."""
     if not matches:
-        return np.full((6, 6), np.nan)
+        return np.zeros((6, 6)), np.full((6, 6), np.inf)
     strains = np.array([full_3x3_to_voigt_6_stress(match.strain) * ENGINEERING for match in matches])
     turned = [_voigt_rotation(match.rotation.T) @ stress for match, stress in zip(matches, stresses, strict=True)]
     # The strains are counted from the model's cell, in which the data has a stress. That is fitted too.
@@ -80,11 +81,11 @@ def _fit(
     target = np.concatenate(turned) / units.GPa
     inverse = np.linalg.inv(design.T @ design + 1e-10 * np.eye(design.shape[1]))
     solution = inverse @ design.T @ target
-    noise = np.linalg.norm(design @ solution - target) / np.sqrt(max(len(target) - len(basis) - 1, 1))
+    noise = np.linalg.norm(design @ solution - target) / np.sqrt(max(len(target) - np.linalg.matrix_rank(design), 1))
     own = slice(len(basis))
     tensor = np.einsum("n,nij->ij", solution[own], basis)
     gain = np.sqrt(np.abs(np.einsum("nij,nm,mij->ij", basis, inverse[own, own], basis)))  # of noise into each constant
-    return np.where((gain < 1 / LEAST_STRAIN) & (gain * noise / precision <= np.abs(tensor).max()), tensor, np.nan)
+    return tensor, np.where(gain < 1 / LEAST_STRAIN, gain * noise, np.inf)
 
 
 def _voigt_rotation(rotation: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from ase.geometry import minkowski_reduce
 
 from mlip.evaluation.properties.crystal import Crystal
 from mlip.evaluation.properties.samples import Sample
-from mlip.evaluation.properties.shapes import has_vacuum
+from mlip.evaluation.properties.shapes import has_vacuum, in_one_piece
 
 MOST_STRAIN = 0.08
 ON_SITE = 0.3  # of a bond: the furthest that an atom may be from its site
@@ -46,7 +46,8 @@ def match_bulk(crystal: Crystal, sample: Sample) -> Match | None:
     atoms, primitive = sample.atoms, crystal.primitive
     vacancies = -len(atoms) % len(primitive)
     cell = np.array(minkowski_reduce(atoms.cell)[0])
-    if vacancies > 1 or np.linalg.norm(cell[2]) > LONGEST_VECTOR:
+    volume_ratio = atoms.get_volume() / len(atoms) / (primitive.get_volume() / len(primitive))
+    if vacancies > 1 or not 0.7 < volume_ratio < 1.5 or np.linalg.norm(cell[2]) > LONGEST_VECTOR:
         return None
     maps = _plane_maps(crystal, cell[:2])
     # The third vector is the lattice vector nearest to where the first two take it.
@@ -58,7 +59,7 @@ def match_bulk(crystal: Crystal, sample: Sample) -> Match | None:
             left, stretches, right = np.linalg.svd(unstrain)
             strain = right.T @ np.diag(1 / stretches - 1) @ right
             count = round(abs(np.linalg.det(cell @ unstrain)) / primitive.get_volume()) * len(primitive)
-            return Match(sample, cell @ unstrain, left @ right, strain, *placed, count - len(atoms))
+            return Match(sample, cell @ unstrain, left @ right, strain, *placed, vacancies=count - len(atoms))
     return None
 
 
@@ -69,24 +70,13 @@ def slab_normal(crystal: Crystal, slab: Atoms) -> np.ndarray | None:
     if np.linalg.norm(plane, axis=1).max() > LONGEST_VECTOR:
         return None
     normal = _unit(np.cross(*plane))
-    positions = _in_one_piece(slab, int(is_open.argmax()))
+    positions = in_one_piece(slab).positions
     heights = positions @ normal
     is_middle = np.abs(heights - np.median(heights)) <= max(np.ptp(heights) / 4, crystal.bond)
     for unstrain in _least_strained(_plane_maps(crystal, plane)):
         if _place(crystal, slab.numbers[is_middle], positions[is_middle] @ unstrain):
             return _unit(normal @ unstrain)
     return None
-
-
-def _in_one_piece(slab: Atoms, axis: int) -> np.ndarray:
-    """The positions, with the vacuum at the cell's boundary."""
-    if not slab.pbc[axis]:
-        return slab.positions
-    fractions = slab.get_scaled_positions()
-    levels = np.sort(fractions[:, axis])
-    top = levels[np.diff(levels, append=levels[0] + 1).argmax()]
-    fractions[:, axis] -= fractions[:, axis] > top
-    return fractions @ slab.cell.array
 
 
 def _plane_maps(crystal: Crystal, plane: np.ndarray) -> np.ndarray:
@@ -116,7 +106,9 @@ def _least_strained(maps: np.ndarray) -> Iterator[np.ndarray]:
     return (maps[n] for n in np.argsort(strains, kind="stable")[:TRIED] if strains[n] < MOST_STRAIN)
 
 
-def _place(crystal: Crystal, numbers: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...] | None:
+def _place(
+    crystal: Crystal, numbers: np.ndarray, positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     """Each atom's `basis`, `sites` and `displacements`, if some shift brings every atom close to a site."""
     primitive, limit = crystal.primitive, ON_SITE * crystal.bond
     cell, inverse = primitive.cell.array, np.linalg.inv(primitive.cell)

@@ -46,7 +46,7 @@ class Phonons:
             self._phonopy.generate_displacements(distance=DISPLACEMENT, is_plusminus=True)
             self._phonopy.forces = [
                 calculator.get_forces(Atoms(moved.symbols, moved.positions, cell=moved.cell, pbc=True))
-                for moved in self._phonopy.supercells_with_displacements
+                for moved in self._phonopy.supercells_with_displacements or ()
             ]
             self._phonopy.produce_force_constants(calculate_full_force_constants=False, show_drift=False)
             self._phonopy.symmetrize_force_constants(show_drift=False)

@@ -17,3 +17,14 @@ def has_vacuum(atoms: Atoms) -> np.ndarray:
 def surface_area(slab: Atoms) -> float:
     """Å², of one face."""
     return float(np.linalg.norm(np.cross(*slab.cell[~has_vacuum(slab)])))
+
+
+def in_one_piece(atoms: Atoms) -> Atoms:
+    """A copy of a slab or a molecule that no boundary of its cell cuts where it has vacuum."""
+    whole, fractions = atoms.copy(), atoms.get_scaled_positions()
+    for axis in np.flatnonzero(has_vacuum(atoms) & atoms.pbc):
+        levels = np.sort(fractions[:, axis])
+        top = levels[np.diff(levels, append=levels[0] + 1).argmax()]
+        fractions[:, axis] -= fractions[:, axis] > top
+    whole.set_scaled_positions(fractions)
+    return whole

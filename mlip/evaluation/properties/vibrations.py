@@ -8,6 +8,7 @@ from ase.calculators.calculator import BaseCalculator
 
 from mlip.evaluation.properties.probe import nudged, relaxed
 from mlip.evaluation.properties.samples import Sample, Value
+from mlip.evaluation.properties.shapes import in_one_piece
 from mlip.text import counted
 
 WAVE_NUMBER = units.s / (200 * np.pi * units._c)  # from the root of eV/Å²/u
@@ -19,7 +20,7 @@ PRECISION, FINEST = 0.03, 10.0  # the standard error that a fitted wave number m
 
 
 def minimum(molecule: Atoms, calculator: BaseCalculator) -> Atoms:
-    return relaxed(nudged(molecule), calculator, FMAX)
+    return relaxed(nudged(in_one_piece(molecule)), calculator, FMAX)
 
 
 def normal_modes(molecule: Atoms, calculator: BaseCalculator) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +55,7 @@ def vibration_values(molecule: Atoms, samples: Sequence[Sample], calculator: Bas
         amplitudes = np.array([modes @ (moved.ravel() * roots) for _, moved, _ in near])
         errors = [(sample.forces - calculator.get_forces(sample.atoms)) @ rotation for sample, _, rotation in near]
         data = _corrected(curvatures, amplitudes, np.array([modes @ (error.ravel() / roots) for error in errors]))
-    source = f"forces of {counted(len(near), 'frame')} near the minimum"
+    source = f"the model, corrected by its force errors on {counted(len(near), 'frame')}"
     return [
         Value(f"mode {number}", "cm⁻¹", own, *((fitted, None, source) if np.isfinite(fitted) else ()))
         for number, (own, fitted) in enumerate(zip(model, data, strict=True), 1)
@@ -85,7 +86,8 @@ def _nearest(molecule: Atoms, samples: Sequence[Sample]) -> list[tuple[Sample, n
     near = []
     for sample in samples:
         if sample.forces is not None and np.array_equal(sample.atoms.numbers, molecule.numbers):
-            positions = sample.atoms.positions - sample.atoms.get_center_of_mass()
+            whole = in_one_piece(sample.atoms)
+            positions = whole.positions - whole.get_center_of_mass()
             left, _, right = np.linalg.svd(positions.T @ (masses * resting))  # Kabsch's; a mirror image serves too
             moved = positions @ left @ right - resting
             if np.linalg.norm(moved) < NEAR * np.sqrt(len(molecule)):
