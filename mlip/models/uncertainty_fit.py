@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlip.models.backbone import ModelSpec
-from mlip.models.uncertainty import Uncertainty
+from mlip.models.uncertainty import MOST_EXAMPLES, Uncertainty
 
 # A covariance gets this share of its mean variance on its diagonal, and more where the atoms are few.
 LEAST_RIDGE, RIDGE_OF_FEW = 1e-4, 0.1
 BORROWED_ATOMS = 0.3  # for each feature: so many atoms' worth of all elements' covariance is added to each one's own
+EXAMPLES_IN_ALL = 8192  # which bounds the file of a model of many elements
+CENTER_WEIGHT = 0.1
 DISTANCE_FLOOR = 0.01  # of its square
 FORCE_FLOOR = 0.3  # of the mean force
 USUAL_POWERS, LEAST_POWERS, MOST_POWERS = (1.0, 0.3), (0.5, 0.0), (2.0, 1.0)  # of the distance, and of the force
@@ -51,11 +53,13 @@ def fit_uncertainty(spec: ModelSpec, features: np.ndarray, species: np.ndarray, 
     if not (is_finite.any() and np.isfinite(force_sizes).any()):
         return None
     elements, heads = len(spec.elements), spec.conditions.head_count
-    centers, whitening = _ellipsoids(features[is_finite].astype(float), species[is_finite], elements)
+    features, species = features[is_finite].astype(float), species[is_finite]
+    centers, whitening = _ellipsoids(features, species, elements)
+    shape = centers, whitening, _examples(features, species, centers) @ whitening, np.array([CENTER_WEIGHT])
     floors = np.array([DISTANCE_FLOOR, max(FORCE_FLOOR * force_sizes[np.isfinite(force_sizes)].mean(), 0.01)])
     guess = np.array(USUAL_POWERS), np.ones((heads, elements)), np.full(heads, USUAL_LENGTH)
-    uncertainty = _fit_energies(_fit_forces(Uncertainty(centers, whitening, floors, *guess), errors), errors)
-    return uncertainty if all(np.isfinite(values).all() for values in vars(uncertainty).values()) else None
+    uncertainty = _fit_energies(_fit_forces(Uncertainty(*shape, floors, *guess), errors), errors)
+    return uncertainty if all(tensor.isfinite().all() for tensor in uncertainty.tensors().values()) else None
 
 
 def _ellipsoids(features: np.ndarray, species: np.ndarray, elements: int) -> tuple[np.ndarray, np.ndarray]:
@@ -72,6 +76,19 @@ def _ellipsoids(features: np.ndarray, species: np.ndarray, elements: int) -> tup
     )
     factors = np.linalg.cholesky(size * (covariances + ridges * np.eye(size)))
     return centers, np.linalg.inv(factors).swapaxes(1, 2)
+
+
+def _examples(features: np.ndarray, species: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    """[elements, examples, features]: atoms drawn at random, less their center. The center fills the places left."""
+    count = min(MOST_EXAMPLES, EXAMPLES_IN_ALL // len(centers), np.bincount(species).max())
+    examples, order = (
+        np.zeros((len(centers), count, features.shape[1])),
+        np.random.default_rng(0).permutation(len(species)),
+    )
+    for one, center in enumerate(centers):
+        drawn = order[species[order] == one][:count]
+        examples[one, : len(drawn)] = features[drawn] - center
+    return examples
 
 
 def _fit_forces(guess: Uncertainty, errors: Errors) -> Uncertainty:
