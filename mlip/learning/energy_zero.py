@@ -21,10 +21,10 @@ COMPARED = 50  # of the user's frames, and a few more for each element that thos
 DOUBTFUL, FOREIGN = 0.1, 1.0
 
 
-def fit_shifts(train: Frames, labeller: Labeller, folder: Path) -> dict[str, float]:
+def fit_shifts(train: Frames, labeller: Labeller, folder: Path, needs_state: bool) -> dict[str, float]:
     """eV for each element, which take the calculator's energies to those of the user's training frames."""
     train, results = train.select(train.has(ENERGY.name)), LabelFolder(folder)
-    compared = {index: bare_structure(train, index) for index in _representatives(train)}
+    compared = {index: bare_structure(train, index, needs_state) for index in _representatives(train)}
     labeller.label_all(compared, results)
     energies = {index: labels[ENERGY.name] for index in compared if (labels := results.labels(index))}
     labelled = train.select(list(energies))

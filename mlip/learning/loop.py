@@ -114,7 +114,9 @@ class Loop:
                 atoms.info[ORIGIN] = f"{one.new_frames.name} frame {index}"
                 learned.append(atoms)
         order = itertools.cycle(random.permutation(len(own) + len(learned)).tolist())
-        return lambda: bare_structure(own, n) if (n := next(order)) < len(own) else learned[n - len(own)]
+        return lambda: (
+            bare_structure(own, n, self._needs_state) if (n := next(order)) < len(own) else learned[n - len(own)]
+        )
 
     def _own_frames(self) -> Frames:
         frames = self.first.train.of_head(self.first.train.heads.index(self.head))
@@ -125,7 +127,7 @@ class Loop:
     def _energy_shifts(self) -> dict[str, float]:
         if not (self.labeller and self.learn.align_energies):
             return {}
-        return fit_shifts(self._own_frames(), self.labeller, self.folder.alignment)
+        return fit_shifts(self._own_frames(), self.labeller, self.folder.alignment, self._needs_state)
 
     def _label(self, current: Round, selected: Mapping[int, Atoms], cutoff: float) -> Labels:
         labels = self._returned(current, selected, cutoff)
@@ -207,6 +209,10 @@ class Loop:
             f"  2. Put the results in {current.labelled}, in any format that mlip reads and in any order.\n"
             "  3. Repeat this command. It goes on with the results that are there."
         )
+
+    @property
+    def _needs_state(self) -> bool:
+        return len(self.first.conditions.states) > 1
 
     def _head_for(self, model: Model) -> str | None:
         return self.head if len(model.heads) > 1 else None

@@ -34,7 +34,8 @@ def select_from_pool(model_path: str, config: DataConfig, count: int, output: Pa
     if count > size:
         raise UserError(f"--count {count} is more than the {counted(size, 'frame')} in {config.path}; lower it")
     _check_elements(pool, file)
-    structures = (bare_structure(frames, index) for frames in pool for index in range(len(frames)))
+    needs_state = len(model.states) > 1
+    structures = (bare_structure(frames, index, needs_state) for frames in pool for index in range(len(frames)))
     chosen = select(model, tqdm(structures, total=size, unit=" frames", leave=False, disable=None), count)
     _check_output(output)  # a large pool takes a while
     write_xyz(output, chosen)

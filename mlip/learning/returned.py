@@ -76,7 +76,8 @@ def _matched(sets: list[Frames], wanted: Mapping[int, Atoms]) -> dict[int, Atoms
                 gap, index = min((float(np.abs(ranked - other).max()), index) for index, other in alike)
                 if gap < (best[index][0] if index in best else TOLERANCE):
                     best[index] = gap, frames, place
-    return {index: _adopted(labelled_structure(*found), wanted[index]) for index, (_, *found) in sorted(best.items())}
+    results = {index: labelled_structure(frames, place) for index, (_, frames, place) in best.items()}
+    return {index: _adopted(results[index], wanted[index]) for index in sorted(results)}
 
 
 def _adopted(result: Atoms, selected: Atoms) -> Atoms:

@@ -32,15 +32,18 @@ _NOT_COPIED = re.compile(
 )
 
 
-def bare_structure(frames: Frames, index: int) -> Atoms:
-    """With its head, charge, spin, fixed atoms and origin, and with no label."""
+def bare_structure(frames: Frames, index: int, needs_state: bool = False) -> Atoms:
+    """With its head, charge, spin, fixed atoms and origin, and with no label.
+
+    `needs_state`: a model of several states must be told of a neutral singlet too, which a file may leave unsaid.
+    """
     atoms, frame = frames.atoms(index), frames.select([index])
     info = {key: item for key, item in atoms.info.items() if _PLAIN_KEY.fullmatch(key) and not _NOT_COPIED.search(key)}
     if frames.heads != (DEFAULT_HEAD,):
         info["head"] = frames.heads[frame.column("head")[0]]
     for quantity in INPUTS:
         value = float(frame.column(quantity.name)[0])
-        if frame.has(quantity.name)[0] or value != quantity.default:
+        if needs_state or frame.has(quantity.name)[0] or value != quantity.default:
             info[quantity.name] = int(value) if value.is_integer() else value
     atoms.info = info | {ORIGIN: frames.origin(index)}
     if frame.column("fixed_atoms")[0]:
