@@ -112,6 +112,8 @@ def check_phonons(solid: Solid, probe: Probe) -> Result:
     source = f"the model, corrected by its force errors on {counted(frames, 'frame')}"
     values = {"lowest": Value("lowest", "THz", frequencies.min())}
     for index, row in zip(special, of_data, strict=True):
+        if len(row) == 3 and path.labels[index] == "Γ":
+            continue  # one atom has only its translations there
         name = f"highest at {path.labels[index]}"
         fitted = (row[-1], None, source) if np.isfinite(row[-1]) else ()
         values[name] = Value(name, "THz", path.frequencies[index, -1], *fitted)

@@ -207,7 +207,10 @@ def test_training_ends_with_a_report_that_flags_five_steps(five_steps):
 def test_without_datadir_the_runs_own_test_frames_are_used(here, five_steps, part):
     before = (five_steps / "report.html").stat().st_mtime_ns
     assert main(["evaluate", str(five_steps / part)]) == 0
-    assert metrics() == metrics(five_steps)
+    of_the_run = metrics(five_steps)["test_alloy"]
+    if part.startswith("checkpoints"):  # the uncertainty is calibrated after the last one
+        of_the_run = {key: value for key, value in of_the_run.items() if "uncertainty" not in key}
+    assert metrics()["test_alloy"] == of_the_run
     assert list(metrics()) == ["test_alloy"]
     assert "Learning curves" in Page().text
     assert (five_steps / "report.html").stat().st_mtime_ns == before
