@@ -28,7 +28,9 @@ def assert_ends_as_it_did(fixture, run):
     progress, expected = json.loads((run / "checkpoints/step-7/state.json").read_text())["progress"], results(fixture)
     assert progress | {"seconds": 0} == pytest.approx(expected["progress"] | {"seconds": 0}, rel=tolerance)
     metrics = json.loads((run / "metrics.json").read_text())
-    assert metrics == {name: pytest.approx(errors, rel=10 * tolerance) for name, errors in expected["metrics"].items()}
+    assert metrics.keys() == expected["metrics"].keys()
+    for name, errors in expected["metrics"].items():  # later releases add figures
+        assert {key: metrics[name][key] for key in errors} == pytest.approx(errors, rel=10 * tolerance)
 
 
 def assert_predicts_as_it_did(fixture, model, tolerance):

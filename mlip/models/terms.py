@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 Outputs = dict[str, Tensor]  # [atoms, ...] by name
 MAX_EXPONENTIALS = 100  # in the screening function
-_RESERVED = {name for name, quantity in QUANTITIES.items() if quantity.is_optional} | {"virials"}
+_RESERVED = {name for name, quantity in QUANTITIES.items() if quantity.is_optional}
+_RESERVED |= {"virials", "forces_uncertainty", "energy_uncertainty"}
 
 
 @dataclass(frozen=True)

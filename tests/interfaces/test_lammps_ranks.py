@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.io import read
 
 from mlip import MLIPCalculator
 from mlip.registry import ARCHITECTURES
 from tests.interfaces.test_lammps import BAR, needs_lammps
-from tests.interfaces.tiny import alloy, tiny_model
+from tests.interfaces.tiny import alloy, tiny_model, with_uncertainty
 from tests.ranks import ROOT, run
 
 pytestmark = needs_lammps
@@ -29,7 +30,7 @@ read_data {box}.data
 pair_style mlip
 pair_coeff * * {model}.safetensors Au Cu
 include measure
-dump all all custom 200 ${{out}}-{model}-{box} id x y z fx fy fz c_each c_stress[*] proc
+dump all all custom 200 ${{out}}-{model}-{box} id x y z fx fy fz c_each c_stress[*] f_watch proc
 dump_modify all sort id format float %.17g
 run 0
 print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_virial[5]) $(c_virial[4])" &
@@ -38,6 +39,7 @@ print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_vir
 MEASURE = """\
 compute virial all pressure NULL virial
 compute each all pe/atom
+fix watch all mlip/watch file ${out}-watched.xyz every 200
 compute stress all stress/atom NULL virial
 thermo_style custom step pe c_virial[*]
 """
@@ -77,7 +79,7 @@ def mpirun(ranks, script, *words, cwd):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lammps")
     for name, settings in MODELS.items():
-        tiny_model(folder / f"{name}.safetensors", **settings)
+        with_uncertainty(tiny_model(folder / f"{name}.safetensors", **settings))
     for name, atoms in boxes().items():
         atoms.write(folder / f"{name}.data", format="lammps-data", specorder=["Au", "Cu"], masses=True)
     cases = []
@@ -104,8 +106,8 @@ def results(folder):
         assert of(ranks, dtype).returncode == 0 and not of(ranks, dtype).stderr, of(ranks, dtype).stderr
         path = folder / f"{ranks}{dtype}-{model}-{box}"
         rows = [line.split() for line in path.read_text().splitlines()]
-        table = np.array([row for row in rows if len(row) == 15], float)
-        return table.reshape(-1, len(boxes()[box]), 15), np.loadtxt(f"{path}.totals")
+        table = np.array([row for row in rows if len(row) == 16], float)
+        return table.reshape(-1, len(boxes()[box]), 16), np.loadtxt(f"{path}.totals")
 
     return frames
 
@@ -113,12 +115,13 @@ def results(folder):
 def assert_matches_ase(folder, model, box, dumps, totals, tolerance):
     structure, columns = boxes()[box], dumps[0]
     atoms = Atoms(structure.numbers, columns[:, 1:4], cell=structure.cell, pbc=structure.pbc)
-    atoms.calc = MLIPCalculator(folder / f"{model}.safetensors", device="cpu", dtype="float64")
+    atoms.calc = MLIPCalculator(folder / f"{model}.safetensors", device="cpu", dtype="float64", uncertainty=True)
     assert np.abs(atoms.get_forces()).max() > 0.01
     found = {
         "energy": totals[0],
         "forces": columns[:, 4:7],
         "energies": columns[:, 7],
+        "forces_uncertainty": columns[:, 14],
         "stress": -BAR * totals[1:],
         "stresses": BAR * columns[:, [8, 9, 10, 13, 12, 11]] / atoms.get_volume(),
     }
@@ -152,6 +155,17 @@ def test_a_run_in_which_atoms_change_ranks_agrees_with_one_rank(ranks, results):
     (first, *_, last), alone = results(ranks, "tesseral", "triclinic")[0], results(1, "tesseral", "triclinic")[0]
     assert (first[:, -1] != last[:, -1]).sum() > 5
     np.testing.assert_allclose(last[:, 4:8], alone[-1][:, 4:8], atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_the_watch_saves_whole_frames_in_the_order_of_the_ids(ranks, results, folder):
+    dumps = [(box, one) for model in MODELS for box in boxes() for one in results(ranks, model, box)[0]]
+    for (box, columns), atoms in zip(dumps, read(folder / f"{ranks}float64-watched.xyz", ":"), strict=True):
+        assert (atoms.numbers == boxes()[box].numbers).all() and (atoms.pbc == boxes()[box].pbc).all()
+        np.testing.assert_allclose(atoms.cell, boxes()[box].cell, atol=1e-9)
+        np.testing.assert_allclose(atoms.positions, columns[:, 1:4], atol=1e-7)
+        np.testing.assert_allclose(atoms.arrays["MLIP_forces_uncertainty"], columns[:, 14], atol=1e-7)
+        assert atoms.calc is None and list(atoms.info) == ["MLIP_step"]
 
 
 START = "units metal\nboundary p p f\nprocessors 1 1 *\nread_data slab.data\npair_style mlip\n"

@@ -1,6 +1,9 @@
 """Tables and pieces change no result."""
 
 import functools
+import os
+import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -12,8 +15,11 @@ from mlip.interfaces import pieces
 from mlip.interfaces.tabulated import kernel
 from mlip.models.potential import Potential
 from mlip.registry import ARCHITECTURES
-from tests.interfaces.tiny import alloy, tiny_model
+from tests.interfaces.tiny import alloy, tiny_model, with_uncertainty
 from tests.samples import train
+
+COMPILER = shlex.split(os.environ.get("CXX") or "c++")[0]
+needs_compiler = pytest.mark.skipif(not shutil.which(COMPILER), reason="the kernel needs a C++ compiler")
 
 
 def assert_same(found, expected, tolerance):
@@ -42,15 +48,17 @@ def model(conditioned_data, tmp_path_factory):
     return folder
 
 
+@needs_compiler
 @pytest.mark.parametrize(("head", "charge"), [("a", 0), ("b", 1)])
 def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, charge, model, monkeypatch):
     monkeypatch.setattr(kernel, "ATOMS_FOR_A_THREAD", 10)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    exact, calculator = mlip.load(model, "cpu", "float64"), mlip.MLIPCalculator(model, device="cpu", head=head)
+    asked = {"head": head, "uncertainty": head == "b"}
+    exact, calculator = mlip.load(model, "cpu", "float64"), mlip.MLIPCalculator(model, device="cpu", **asked)
     for atoms in structures():
         atoms.info["charge"] = charge
         for step in range(5):
-            expected = exact.predict(atoms, head=head)
+            expected = exact.predict(atoms, **asked)
             with monkeypatch.context() as patch, torch.no_grad():
                 patch.delattr(Potential, "forward")
                 calculator.calculate(atoms)
@@ -59,14 +67,15 @@ def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, c
             atoms.set_cell(atoms.cell * 1.004, scale_atoms=True)
 
 
+@needs_compiler
 @pytest.mark.parametrize(("max_l", "width"), [(1, 3), (2, 20)])
 def test_so_they_do_for_other_sizes(max_l, width, small_data, tmp_path):
     settings = [f"model.max_l={max_l}", f"model.width={width}", "model.base_width=8", "optimizer.lr=0.05"]
     assert train(small_data, tmp_path, "experiment=md", *settings, "trainer.max_steps=20") == 0
-    calculator = mlip.MLIPCalculator(tmp_path, device="cpu")
+    exact, calculator = mlip.load(tmp_path, "cpu", "float64"), mlip.load(tmp_path, "cpu").calculator(uncertainty=True)
     for atoms in structures():
         calculator.calculate(atoms)
-        assert_same(calculator.results, mlip.load(tmp_path, "cpu", "float64").predict(atoms), 1e-4)
+        assert_same(calculator.results, exact.predict(atoms, uncertainty=True), 1e-4)
     assert calculator.committee._tables
     with pytest.raises(mlip.UserError, match="atoms 0 and 1 coincide"):
         calculator.calculate(Atoms("Cu2"))
@@ -85,16 +94,16 @@ def test_without_a_compiler_the_network_itself_runs(model, monkeypatch, caplog):
 @pytest.mark.parametrize("name", ARCHITECTURES.built_in)
 def test_a_frame_beyond_the_memory_is_cut_into_pieces(name, tmp_path, monkeypatch):
     model, atoms = (
-        mlip.load(tiny_model(tmp_path / "a.safetensors", name=name), "cpu", "float64"),
+        mlip.load(with_uncertainty(tiny_model(tmp_path / "a.safetensors", name=name)), "cpu", "float64"),
         alloy().repeat((12, 2, 2)),
     )
     atoms.positions[::7] -= atoms.cell[0]
-    whole, sizes, forward = model.predict(atoms), [], Potential.forward
+    whole, sizes, forward = model.predict(atoms, uncertainty=True), [], Potential.forward
     monkeypatch.setattr(pieces, "MOST_BYTES", 1.5e7)
     monkeypatch.setattr(
         Potential, "forward", lambda self, batch: sizes.append(len(batch.numbers)) or forward(self, batch)
     )
-    model._committee.members[0].compiled = pytest.fail  # it would count the halo's energy
-    assert_same(model.predict(atoms), whole, 1e-11)
+    model._with_uncertainty.members[0].compiled = pytest.fail  # it would count the halo's energy
+    assert_same(model.predict(atoms, uncertainty=True), whole, 1e-11)
     assert len(sizes) > 3 and max(sizes) < 0.6 * len(atoms)
     np.testing.assert_allclose(whole["stresses"].sum(0), whole["stress"], atol=1e-14)

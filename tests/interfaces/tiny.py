@@ -1,12 +1,15 @@
 """Untrained models and small structures."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from ase.build import bulk
 
 from mlip.models.backbone import ModelSpec
-from mlip.models.file import ModelFile
+from mlip.models.file import ModelFile, read_model
 from mlip.models.potential import Potential
+from mlip.models.uncertainty import Uncertainty
 from mlip.registry import ARCHITECTURES
 
 
@@ -18,6 +21,17 @@ def tiny_model(path, seed=0, cutoff=4.0, elements=(1, 8, 29, 79), name="painn", 
             parameter += 0.1 * torch.randn(parameter.shape, generator=random)
         potential.reference_energies -= 10.0 * torch.tensor(elements)
     ModelFile(spec, potential.state_dict(), {}).save(path)
+    return path
+
+
+def with_uncertainty(path):
+    """A made-up one, which depends on every descriptor, on the force and on the element."""
+    file, rng = read_model(path), np.random.default_rng(0)
+    elements, width = len(file.spec.elements), file.spec.width
+    shape = rng.normal(size=(elements, width)), rng.normal(size=(elements, width, width)) / width
+    examples = rng.normal(size=(elements, 5, width)), np.array([0.1])
+    law = np.array([0.01, 0.1]), np.array([1.2, 0.4]), rng.uniform(0.02, 0.04, (1, elements)), np.array([0.02])
+    dataclasses.replace(file, uncertainty=Uncertainty(*shape, *examples, *law)).save(path)
     return path
 
 

@@ -16,7 +16,7 @@ from mlip.registry import ARCHITECTURES
 from mlip.training import checkpoints
 from tests.fixtures.make import SETTINGS, probed
 from tests.ranks import ROOT
-from tests.samples import difference, train, weights
+from tests.samples import difference, train
 
 FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "format-1/tesseral.safetensors"
@@ -42,7 +42,7 @@ def test_released_checkpoints_resume_to_the_model_they_did(folder, tmp_path):
     run = shutil.copytree(folder / "run", tmp_path / "run")
     assert train(folder / "data", run, *SETTINGS) == 0
     assert "Resuming from" in (run / "train.log").read_text()
-    assert difference(weights(run), load_file(folder / "tesseral.safetensors")) < 1e-7
+    assert difference(*(file.read_model(path).tensors for path in (run, folder / "tesseral.safetensors"))) < 1e-7
 
 
 def metadata(path):
