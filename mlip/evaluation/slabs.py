@@ -87,7 +87,7 @@ def find_cuts(frames: Frames) -> list[Cut]:
             if (group := groups[index]) not in bulks:
                 members = np.flatnonzero((groups == group) & ~is_open)
                 members = members[np.argsort(energies[members], kind="stable")[:LOOKED_AT]]
-                bulks[group] = next((usable[n] for n in members if not has_vacuum(some.atoms(n)).any()), None)
+                bulks[group] = next((usable[n] for n in members if not has_vacuum(some.atoms(int(n))).any()), None)
             if (bulk := bulks[group]) is not None:
                 cuts.append(Cut(usable[index], bulk, 2 * area))
     reference = energies_per_atom(frames)

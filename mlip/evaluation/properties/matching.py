@@ -13,7 +13,7 @@ from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.shapes import has_vacuum, in_one_piece
 
 MOST_STRAIN = 0.08
-ON_SITE = 0.3  # of a bond: the furthest that an atom may be from its site
+ON_SITE = (0.2, 0.6)  # of a bond: how far atoms are from their sites, on average and at most, as in a split vacancy
 LONGEST_VECTOR = 40.0  # Å
 TRIED = 200  # ways to lay a frame's cell on the lattice, the least strained first
 
@@ -110,7 +110,7 @@ def _place(
     crystal: Crystal, numbers: np.ndarray, positions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     """Each atom's `basis`, `sites` and `displacements`, if some shift brings every atom close to a site."""
-    primitive, limit = crystal.primitive, ON_SITE * crystal.bond
+    primitive = crystal.primitive
     cell, inverse = primitive.cell.array, np.linalg.inv(primitive.cell)
     is_other_element = numbers[:, None] != primitive.numbers
 
@@ -127,7 +127,8 @@ def _place(
         shifted -= np.median(nearest(shifted)[1], axis=0)  # the first atom is off its own site too
         basis, displacements = nearest(shifted)
         centred = displacements - displacements.mean(0)
-        if np.linalg.norm(centred, axis=1).max() < limit:
+        distances = np.linalg.norm(centred, axis=1) / crystal.bond
+        if distances.mean() < ON_SITE[0] and distances.max() < ON_SITE[1]:
             return basis, shifted - displacements, centred
     return None
 
