@@ -49,10 +49,8 @@ def lists(small_data):
 
 def test_the_public_names():
     """A name can be added here, and never removed."""
-    assert (
-        mlip.__all__
-        == "MLIPCalculator Model TrainingError UserError Watch evaluate keep_freed_memory load train".split()
-    )  # noqa: SIM905
+    names = "MLIPCalculator Model TrainingError UserError Watch evaluate keep_freed_memory load train"
+    assert mlip.__all__ == names.split()
     assert plugins.__all__ == "Backbone Envelope Loss LossConfig ModelConfig ModelSpec Neighborhood Role number".split()  # noqa: SIM905
     assert all(getattr(module, name) for module in (mlip, plugins) for name in module.__all__)
     assert issubclass(mlip.UserError, ValueError)
