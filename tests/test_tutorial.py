@@ -16,13 +16,14 @@ from mlip.cli.main import main
 from mlip.evaluation import checks
 
 ROOT = Path(__file__).parents[1]
+HAS_LAMMPS = bool(importlib.util.find_spec("lammps"))
 
 
 def run(line):
     """Python runs in this process, which saves importing torch for each command."""
     program, *words = shlex.split(line)
-    if words[:1] == ["lammps"] and not importlib.util.find_spec("lammps"):
-        pytest.skip("all steps ran but the last, which needs the lammps extra")
+    if words[:1] == ["lammps"] and not HAS_LAMMPS:
+        return
     if program == "mlip":
         assert main(words) == 0, line
     elif program == "python":
@@ -41,7 +42,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
     page = (ROOT / "docs/tutorial.md").read_text("utf-8")
     for prose, language, block in re.findall(r"(.*?)```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "bash":
-            for line in block.splitlines():
+            for line in block.replace("\\\n", " ").splitlines():
                 run(line)
         else:
             Path(re.search(r"Save this as `(.+?)`", prose)[1]).write_text(block)
@@ -50,5 +51,11 @@ def test_the_tutorial(tmp_path, monkeypatch):
     run("mlip evaluate first --datadir hot/test.xyz --output before")
     before, after = (json.loads(Path(name, "metrics.json").read_text())["test"] for name in ("before", "tuned"))
     assert after["forces_rmse"] < before["forces_rmse"] < 0.1
+    assert [atoms.calc for atoms in read("to_label.xyz", ":")] == [None] * 5
+    assert len(read("loop/data/train-round-1.traj", ":")) == 8
+    alone, taught = (json.loads(Path(f"student/round-{n}/run/metrics.json").read_text())["test"] for n in (0, 1))
+    assert taught["forces_rmse"] < alone["forces_rmse"]
+    if not HAS_LAMMPS:
+        pytest.skip("all steps ran but the one that needs the lammps extra")
     start, final = (read(name, format="lammps-data") for name in ("cu3au.data", "final.data"))
     assert 1.0 < final.get_volume() / start.get_volume() < 1.15

@@ -19,6 +19,9 @@ from mlip.models.uncertainty import FORCES_UNCERTAINTY, features_of
 ATOMS_JUDGED = 8  # of a structure, so that a rare event in a large cell is not averaged away
 SHORTLIST = 200  # structures, at least, that are carried through the stream
 STRUCTURES_AT_ONCE = 50
+# Stiff bonds turn a tiny move into a new descriptor, so a structure in which nothing has moved further than this from
+# a chosen one keeps only a share of its worth.
+NEAR_COPY, COPY_SHARE = 0.15, 1e-3  # Å
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,27 @@ def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     # typical atom, because far out a tiny move changes a descriptor by much.
     reaches = features.shape[1] + np.square(features).sum(axis=1)
     novelties, chosen = np.ones(len(elements)), list[int]()
+    shares, first_atoms = np.ones(len(candidates)), np.array([one.atoms.positions[0] for one in candidates])
     for _ in range(min(count, len(candidates))):
-        worth = np.bincount(owners, np.square(uncertainties * novelties)) / sizes
+        worth = shares * np.bincount(owners, np.square(uncertainties * novelties)) / sizes
         worth[chosen] = -1
         chosen.append(int(worth.argmax()))
         new = owners == chosen[-1]
         squares = np.where(elements[:, None] == elements[new], cdist(features, features[new], "sqeuclidean"), np.inf)
         novelties = np.minimum(novelties, squares.min(axis=1) / reaches)
+        for index in np.flatnonzero(np.linalg.norm(first_atoms - first_atoms[chosen[-1]], axis=1) < NEAR_COPY):
+            if is_near_copy(candidates[index].atoms, candidates[chosen[-1]].atoms):
+                shares[index] = COPY_SHARE
     return [candidates[index] for index in chosen]
+
+
+def is_near_copy(one: Atoms, other: Atoms) -> bool:
+    if any(one.info.get(key) != other.info.get(key) for key in ("head", "charge", "spin")):
+        return False
+    if not np.array_equal(one.numbers, other.numbers):
+        return False
+    moves = np.concatenate([one.positions - other.positions, one.cell.array - other.cell.array])
+    return bool(np.linalg.norm(moves, axis=1).max() < NEAR_COPY)
 
 
 def _standardized(features: np.ndarray, elements: np.ndarray) -> np.ndarray:
@@ -75,7 +91,7 @@ def _standardized(features: np.ndarray, elements: np.ndarray) -> np.ndarray:
     return standardized
 
 
-def by_head(structures: Iterable[Atoms], model: Model) -> Iterator[tuple[str | None, list[Atoms]]]:
+def _by_head(structures: Iterable[Atoms], model: Model) -> Iterator[tuple[str | None, list[Atoms]]]:
     """Runs of structures that one call of the model can take."""
     has_heads = len(model.heads) > 1
     for head, run in itertools.groupby(structures, lambda atoms: atoms.info["head"] if has_heads else None):
@@ -84,7 +100,7 @@ def by_head(structures: Iterable[Atoms], model: Model) -> Iterator[tuple[str | N
 
 def _candidates(model: Model, structures: Iterator[Atoms]) -> Iterator[Candidate]:
     while some := list(itertools.islice(structures, STRUCTURES_AT_ONCE)):
-        for head, run in by_head(some, model):
+        for head, run in _by_head(some, model):
             predictions = model.predict(run, head=head, uncertainty=True)
             for atoms, results, descriptors in zip(run, predictions, model.descriptors(run, head=head), strict=True):
                 uncertainties = results[FORCES_UNCERTAINTY]

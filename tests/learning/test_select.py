@@ -40,11 +40,22 @@ def test_near_copies_of_the_worst_frame_are_taken_once(begun, select, frames, tm
     copies = [worst.copy() for _ in range(30)]
     for seed, atoms in enumerate(copies):
         atoms.rattle(0.005, seed)
+        atoms.translate([seed, 0, 0])  # so that only their descriptors are alike
     assert select(copies + frames, 10) == 0
     chosen = ase.io.read(tmp_path / "chosen.xyz", ":")
     assert len(chosen) == 10 and sum("family" in atoms.info for atoms in chosen) == 1
     assert np.mean([atoms.info["MLIP_uncertainty"] for atoms in chosen]) > np.quantile(uncertainties, 0.7)
     assert max(held) <= 2 * shortlist
+
+
+def test_a_structure_that_has_hardly_moved_comes_last_whatever_its_descriptors():
+    def candidate(shift, uncertainty, feature, **info):
+        atoms = bulk("Cu")
+        atoms.positions, atoms.info = [[shift, 0, 0]], info
+        return selection.Candidate(atoms, atoms.numbers, np.array([uncertainty]), np.array([[feature]]))
+
+    pool = [candidate(0, 4, 9), candidate(0.05, 3, -9), candidate(1, 2, 0), candidate(0, 1, -3, charge=1)]
+    assert [one.uncertainties[0] for one in selection.choose(pool, 3)] == [4, 2, 1]
 
 
 def test_the_output_has_no_label_and_keeps_what_a_calculation_needs(select, frames, tmp_path):
