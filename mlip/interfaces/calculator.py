@@ -16,6 +16,7 @@ from mlip.interfaces.skin import SKIN, SkinList
 from mlip.interfaces.tabulated.images import Images
 from mlip.interfaces.tabulated.kernel import Tabulated
 from mlip.memory import explained
+from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY, features_of
 
 
 class MLIPCalculator(Calculator):
@@ -27,6 +28,8 @@ class MLIPCalculator(Calculator):
     dtype: "float32" or "float64", for the network. Positions and the sum of energies are always float64.
     compile: spend a minute or so now, once for all structures, on faster steps.
     head: the level of theory, for a model that has several.
+    uncertainty: also give `forces_uncertainty` [atoms], the expected length of each atom's force error in eV/Å, and
+        `energy_uncertainty`, the expected size of the energy's error in eV.
 
     The total charge and the multiplicity come from `atoms.info["charge"]` and `atoms.info["spin"]`. A model that was
     trained on dipoles or atomic charges also gives `charges`, and the `dipole` of a molecule.
@@ -43,13 +46,15 @@ class MLIPCalculator(Calculator):
         dtype: str = "float32",
         compile: bool = False,
         head: str | None = None,
+        uncertainty: bool = False,
     ) -> None:
         super().__init__()
-        self.committee = Committee(model, device, dtype)
+        self.committee = Committee(model, device, dtype, uncertainty)
         self.head_index = self.committee.conditions.head_index(head)
         outputs = self.committee.members[0].spec.outputs
         dipole = ["dipole"] if "charges" in outputs else []
-        self.implemented_properties = [*self.implemented_properties, *outputs, *dipole]
+        expected_errors = [FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY] if uncertainty else []
+        self.implemented_properties = [*self.implemented_properties, *outputs, *dipole, *expected_errors]
         self._state: State | None = None
         self._neighbors = SkinList(self.committee.cutoff)
         # For the tables, a pair beyond the cutoff costs so little that a thicker skin pays.
@@ -93,7 +98,16 @@ class MLIPCalculator(Calculator):
         if not self._images or self._images[0] != self._thick_list.searches:
             self._images = self._thick_list.searches, Images(len(atoms), *pairs)
         table, volume = np.zeros((len(atoms), 13)), periodic_volume(atoms.cell.array, atoms.pbc)
-        tabulated(self._images[1].rows(atoms, tabulated.elements), len(atoms), table)
+        descriptors = tabulated.empty_descriptors(len(atoms)) if self.committee.gives_uncertainty else None
+        tabulated(self._images[1].rows(atoms, tabulated.elements), len(atoms), table, descriptors)
         found = {"energy": float(table[:, 0].sum()), "energies": table[:, 0].copy(), "forces": table[:, 1:4].copy()}
+        if descriptors is not None:
+            found |= self._uncertainty(features_of(descriptors), table[:, 1:4], atoms.numbers)
         results, virials = as_results(found, table[:, 4:], volume)
         return results | ({"stress": results["stresses"].sum(0)} if volume else {}), virials
+
+    def _uncertainty(self, features: np.ndarray, forces: np.ndarray, numbers: np.ndarray) -> dict[str, Any]:
+        of_atoms = self.committee.forces_uncertainty(features, forces, numbers, self.head_index)
+        uncertainty, heads = self.committee.files[0].needed_uncertainty(), np.array([self.head_index])
+        of_frame = uncertainty.of_frames(of_atoms, np.zeros_like(numbers), heads).item()
+        return {FORCES_UNCERTAINTY: of_atoms, ENERGY_UNCERTAINTY: of_frame}

@@ -20,7 +20,9 @@ from mlip.interfaces.tabulated.tables import MOST_ELEMENTS, can_tabulate
 from mlip.models.file import ModelFile, read_model
 from mlip.models.geometry import constant
 from mlip.models.potential import Prediction
+from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY, features_of
 from mlip.parallel.devices import choose_device
+from mlip.periodic_table import LAST_ELEMENT
 from mlip.quantities import in_voigt_order
 from mlip.text import symbols
 
@@ -51,9 +53,12 @@ def shared_conditions(files: Sequence[ModelFile]) -> Conditions:
 
 
 class Committee:
-    """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own."""
+    """Members may differ in architecture and cutoff: a model ignores the pairs beyond its own.
 
-    def __init__(self, models: Any, device: object, dtype: object) -> None:
+    With `uncertainty`, the results also hold that of the forces and of the energy: the mean of the members' own.
+    """
+
+    def __init__(self, models: Any, device: object, dtype: object, uncertainty: bool = False) -> None:
         self.precision, self.device = str(dtype).removeprefix("torch."), choose_device(str(device))
         if self.precision not in ("float32", "float64"):
             raise UserError(f"dtype={dtype!r} is not possible; allowed: 'float32', 'float64'")
@@ -67,8 +72,11 @@ class Committee:
         is_plain = (len(self.files), self.precision, self.device.type) == (1, "float32", "cpu")
         self._can_tabulate = is_plain and can_tabulate(self.files[0].spec)
         self._tables: dict[tuple[Any, ...], Tabulated] = {}
-        for member in self.members:
-            member.gives_virials = True
+        self.gives_uncertainty = bool(uncertainty)
+        for file, member in zip(self.files, self.members, strict=True):
+            member.gives_virials, member.gives_descriptors = True, self.gives_uncertainty
+            if uncertainty:
+                file.needed_uncertainty()
 
     def compile(self) -> None:
         """Unless the model runs from tables, which are faster."""
@@ -123,13 +131,39 @@ class Committee:
 
     def __call__(self, batch: Batch) -> Prediction:
         """Of several models, also `energy_std` and `forces_std`: standard deviations with no Bessel correction."""
-        first, *others = (member(self._for_member(n, batch)) for n, member in enumerate(self.members))
+        first, *others = (self._of_member(n, self._for_member(n, batch)) for n in range(len(self.members)))
         if not others:
             return first
         shared = [name for name in first if all(name in other for other in others)]
         stacked = {name: torch.stack([one[name] for one in (first, *others)]).double() for name in shared}
         spreads = {f"{name}_std": stacked[name].std(0, correction=0) for name in ("energy", "forces")}
         return {name: values.mean(0) for name, values in stacked.items()} | spreads
+
+    def _of_member(self, member: int, batch: Batch) -> Prediction:
+        prediction = self.members[member](batch)
+        # A part of a frame has only a part of each force, so its uncertainty must wait for the sum.
+        return self._with_uncertainty(member, prediction, batch) if batch.owned is None else prediction
+
+    def _with_uncertainty(self, member: int, prediction: Prediction, batch: Batch) -> Prediction:
+        """In place of the descriptors, if it was asked for. Its two tensors are on the CPU."""
+        if not self.gives_uncertainty:
+            return prediction
+        tensors = features_of(prediction.pop("descriptors")), prediction["forces"], batch.numbers, batch.frame_of_atom
+        features, forces, numbers, frame_of_atom = (tensor.cpu().numpy() for tensor in tensors)
+        heads = np.zeros(len(batch.sizes), int) if batch.head is None else batch.head.cpu().numpy()
+        of_atoms = self.forces_uncertainty(features, forces, numbers, heads[frame_of_atom], member)
+        of_frames = self.files[member].needed_uncertainty().of_frames(of_atoms, frame_of_atom, heads)
+        found = {FORCES_UNCERTAINTY: of_atoms, ENERGY_UNCERTAINTY: of_frames}
+        return prediction | {name: torch.from_numpy(values) for name, values in found.items()}
+
+    def forces_uncertainty(
+        self, features: np.ndarray, forces: np.ndarray, numbers: np.ndarray, heads: np.ndarray | int, member: int = 0
+    ) -> np.ndarray:
+        """[atoms], eV/Å, from what one member gave for atoms of these atomic numbers."""
+        file = self.files[member]
+        species = np.zeros(LAST_ELEMENT + 1, int)
+        species[list(file.spec.elements)] = range(len(file.spec.elements))
+        return file.needed_uncertainty().of_atoms(features, forces, species[numbers], heads)
 
     def _for_member(self, member: int, batch: Batch) -> Batch:
         if batch.head is None or self.files[member].spec.conditions.heads == self.conditions.heads:
@@ -144,7 +178,8 @@ class Committee:
         spec = self.files[0].spec
         if len(self.files) == 1 and (most := atoms_in_piece(batch, spec, self.precision, self.device)):
             # Uncompiled, since a compiled graph would count the energy of all atoms in a piece.
-            return in_pieces(lambda piece: self(piece.to(self.device)), batch, spec.arguments.layers, most)
+            whole = in_pieces(lambda piece: self(piece.to(self.device)), batch, spec.arguments.layers, most)
+            return self._with_uncertainty(0, whole, batch)
         return self((padded(batch, self.elements[0]) if self.is_compiled and not by_atom else batch).to(self.device))
 
     @property
@@ -158,8 +193,17 @@ class Committee:
     def results_and_virials(self, batch: Batch, by_atom: bool = False) -> list[tuple[dict[str, Any], np.ndarray]]:
         prediction = self.predicted(batch, by_atom)
         virials = batch.split({"rows": prediction.pop("virials").flatten(1)})
-        frames = zip(batch.split(prediction), virials, batch.volume.tolist(), strict=True)
+        frames = zip(by_frame(prediction, batch), virials, batch.volume.tolist(), strict=True)
         return [as_results(found, own["rows"], volume) for found, own, volume in frames]
+
+
+def by_frame(prediction: Prediction, batch: Batch) -> list[dict[str, Any]]:
+    """As `Batch.split`, which would take the energy's uncertainty for a value of each atom."""
+    frames = batch.split({name: values for name, values in prediction.items() if name != ENERGY_UNCERTAINTY})
+    if ENERGY_UNCERTAINTY in prediction:
+        for frame, value in zip(frames, prediction[ENERGY_UNCERTAINTY].tolist(), strict=False):  # then padding
+            frame[ENERGY_UNCERTAINTY] = value
+    return frames
 
 
 def as_results(found: dict[str, Any], virials: np.ndarray, volume: float) -> tuple[dict[str, Any], np.ndarray]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,13 +12,15 @@ from mlip.config.fields import build, field_names
 from mlip.config.schema import Config, DataConfig
 from mlip.data.again import survey_again
 from mlip.data.cache.frames import Frames
-from mlip.data.dataset import Dataset, ready_to_train, survey_dataset
+from mlip.data.dataset import Dataset, load_dataset, ready_to_train, survey_dataset
 from mlip.data.sampling.heads import numbered
 from mlip.data.sampling.subsets import subset
 from mlip.errors import UserError
 from mlip.models.file import ModelFile
 from mlip.text import first_few, symbols
 from mlip.training.records import REPLAYED, Record
+
+log = logging.getLogger(__name__)
 
 VALIDATED = 200  # of them at most, since an epoch of new frames is often short
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "group_by")
@@ -59,6 +62,19 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
                 values |= dict.fromkeys(("head_weights", "config_type_weights", "train_size"))
             break
     return build(_ReplayConfig, values | {"path": path, "cache_dir": config.data.cache_dir}, "data.")
+
+
+def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
+    """The frames that a fine-tuned model replayed, if they are still there. `own` is the config of its other frames."""
+    if not (recorded := model.provenance.get("replay")):
+        return None
+    values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+    try:
+        settings = build(_ReplayConfig, values | {"cache_dir": own.cache_dir}, "data.")
+        return load_dataset(settings, model.spec.cutoff, model.spec.elements, known=model.spec.conditions)
+    except UserError as error:
+        log.warning("going on without the frames that the model replayed: %s", error)
+        return None
 
 
 def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:

@@ -15,6 +15,7 @@ from tests.training.test_resume import contents, history
 
 BUDGET = ["trainer.max_steps=6", "trainer.validate_every=1", "trainer.checkpoint_every=2"]
 FILES = "config.yaml split.json metrics.csv model.safetensors predictions.xyz ranking.csv report.html metrics.json"
+FILES += " verdict.json"
 
 
 def command(data, folder, *overrides):

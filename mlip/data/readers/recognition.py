@@ -30,7 +30,7 @@ PREDICTIONS = "predictions that mlip wrote"
 _NEVER_FRAMES = re.compile(
     r"(readme|licen[cs]e|incar|kpoints|potcar|poscar|contcar|wavecar|chg|events\.out\.tfevents\.).*"
     r"|.*\.(md|rst|pdf|html|png|jpe?g|svg|gif|py|sh|ipynb|ya?ml|toml|csv|upf|safetensors|bin|lock|failed)"
-    r"|(metrics|split|state|manifest)\.json|train\.log|lost\+found"
+    r"|(metrics|verdict|split|state|manifest)\.json|train\.log|lost\+found"
     r"|(vaspout|vaspwave|charge-density|wfc\w*)\.h(df)?5"
 )
 
