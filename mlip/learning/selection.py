@@ -65,7 +65,7 @@ def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
         new = owners == chosen[-1]
         squares = np.where(elements[:, None] == elements[new], cdist(features, features[new], "sqeuclidean"), np.inf)
         novelties = np.minimum(novelties, squares.min(axis=1) / reaches)
-        for index in np.flatnonzero(np.linalg.norm(first_atoms - first_atoms[chosen[-1]], axis=1) < NEAR_COPY):
+        for index in np.flatnonzero(np.linalg.norm(first_atoms - first_atoms[chosen[-1]], axis=1) < NEAR_COPY).tolist():
             if is_near_copy(candidates[index].atoms, candidates[chosen[-1]].atoms):
                 shares[index] = COPY_SHARE
     return [candidates[index] for index in chosen]
