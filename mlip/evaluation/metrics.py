@@ -76,7 +76,7 @@ def uncertainty_metrics(expected: np.ndarray) -> dict[str, float]:
         if compared[:, 1].any():
             metrics[f"{name}_ratio"] = float(compared[:, 0].sum() / compared[:, 1].sum())
         if len(compared) >= FEWEST_RANKED and np.ptp(compared, axis=0).all():
-            metrics[f"{name}_spearman"] = float(np.corrcoef(*map(_ranks, compared.T))[0, 1])
+            metrics[f"{name}_spearman"] = float(np.corrcoef([_ranks(column) for column in compared.T])[0, 1])
     return metrics
 
 

@@ -26,8 +26,10 @@ def uncertainty_charts(scores: Sequence[Scores]) -> list[Chart]:
             series = {f"all {len(series)} sets": np.concatenate(list(series.values()))}
         if series:
             thinned = {name: rows[:: math.ceil(len(rows) / MOST_POINTS)] for name, rows in series.items()}
-            axes = (f"{kind} error (m{label.metric_unit})" for kind in ("expected", "true"))
-            charts.append(Chart(f"{label.noun.capitalize()} uncertainty, by frame", *axes, thinned, "parity"))
+            x_label, y_label = (f"{kind} error (m{label.metric_unit})" for kind in ("expected", "true"))
+            charts.append(
+                Chart(f"{label.noun.capitalize()} uncertainty, by frame", x_label, y_label, thinned, "parity")
+            )
     return charts
 
 

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +32,10 @@ class Watch:
     def __init__(
         self, dynamics: Any, limit: float, *, file: str | os.PathLike[str] | None = None, stop: bool = False
     ) -> None:
-        if not (isinstance(limit, Real) and limit >= 0 and (limit or not stop)):
+        if not (isinstance(limit, int | float | np.number) and limit >= 0 and (limit or not stop)):
             raise UserError(f"limit={limit!r} is not possible; give eV/Å, at least 0, and above 0 in order to stop")
         self._dynamics, self._limit, self._stops = dynamics, limit, stop
-        self._atoms = getattr(dynamics, "atoms", None)
+        self._atoms: Any = getattr(dynamics, "atoms", None)
         while hasattr(self._atoms, "atoms"):  # a filter, as for relaxing a cell
             self._atoms = self._atoms.atoms
         self._calculator()

@@ -12,6 +12,7 @@ from ase.optimize import FIRE
 
 import mlip
 from mlip.cli.main import main
+from mlip.models.potential import Potential
 from tests.interfaces.test_lammps import needs_lammps
 from tests.interfaces.test_lammps_ranks import mpirun
 from tests.interfaces.tiny import alloy, tiny_model, with_uncertainty
@@ -138,9 +139,13 @@ def test_lammps_saves_and_stops_where_ase_does(ranks, course, tmp_path):
 
 
 @needs_lammps
-def test_a_watch_may_begin_after_a_run_and_sees_only_its_group(model):
-    watch = "run 0\ngroup gold type 1\nfix watch gold mlip/watch\nminimize 0 0 0 0\nprint $(f_watch) file worst\n"
-    assert lammps(START + watch) == 0
+def test_a_watch_may_begin_after_a_run_and_sees_only_its_group(model, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(Potential, "try_compiling", lambda self: compiled.append(self.gives_descriptors))
+    watch = (
+        "run 0\nrun 0\ngroup gold type 1\nfix watch gold mlip/watch\nminimize 0 0 0 0\nprint $(f_watch) file worst\n"
+    )
+    assert lammps(START + watch, "--compile") == 0 and compiled == [False, True]
     expected = model.predict(alloy(), uncertainty=True)["forces_uncertainty"][alloy().numbers == 79]
     assert np.loadtxt("worst") == pytest.approx(expected.max())
 

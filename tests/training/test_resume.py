@@ -14,6 +14,7 @@ import mlip
 from mlip.cli.main import main
 from mlip.config import overrides
 from mlip.data.readers import files
+from mlip.models.file import read_model
 from mlip.training import loop
 from mlip.training.passes import Passes
 from tests import faults
@@ -209,7 +210,7 @@ def test_a_full_disk_at_any_write_loses_nothing(writes, small_data, stopped, und
         patch.setattr(os, "fsync", fsync)
         assert train(small_data, stopped, *BUDGET) == 1
     assert "No space left" in capsys.readouterr().err
-    assert weights(stopped).keys() == weights(undisturbed).keys()
+    assert read_model(stopped).tensors.keys() == read_model(undisturbed).tensors.keys()
     assert train(small_data, stopped, *BUDGET) == 0
     assert "damaged" not in capsys.readouterr().err
     assert difference(weights(stopped), weights(undisturbed)) == 0
