@@ -36,8 +36,7 @@ class Watch:
             raise UserError(f"limit={limit!r} is not possible; give eV/Å, at least 0, and above 0 in order to stop")
         self._dynamics, self._limit, self._stops = dynamics, limit, stop
         self._atoms: Any = getattr(dynamics, "atoms", None)
-        while hasattr(self._atoms, "atoms"):  # a filter, as for relaxing a cell
-            self._atoms = self._atoms.atoms
+        self._atoms = getattr(self._atoms, "atoms", self._atoms)  # those in a filter, as for relaxing a cell
         self._calculator()
         self._file = None if file is None else Path(file).expanduser().absolute()
         if self._file:

@@ -50,7 +50,7 @@ class Uncertainty:
         Thanks to the floors neither is ever zero, and the second is 1 where there is no force.
         """
         squares = np.empty(len(species))
-        for one in np.flatnonzero(np.bincount(species)):
+        for one in np.flatnonzero(np.bincount(species)).tolist():
             (atoms,) = np.nonzero(species == one)
             for start in range(0, len(atoms), ATOMS_AT_ONCE):
                 some = atoms[start : start + ATOMS_AT_ONCE]
