@@ -42,6 +42,7 @@ def test_the_mean_error_on_the_validation_frames_is_the_one_expected(tmp_path):
     assert figures["energy_per_atom_uncertainty_ratio"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_test_frames_have_no_say(trained, small_data, tmp_path):
     data = shutil.copytree(small_data, tmp_path / "data")
     ase.io.write(data / "test.xyz", mixed_frames(5, seed=9))
@@ -74,6 +75,7 @@ def test_it_is_the_same_on_two_ranks(layout, conditioned_data, tmp_path):
         np.testing.assert_allclose(*(atoms.arrays["MLIP_forces_uncertainty"] for atoms in (first, second)), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_finetune_gets_its_own_and_knows_the_replayed_frames(trained, small_data, tmp_path):
     data, old = write_data(tmp_path / "silver", elements=("Ag",)), mixed_frames(3, seed=2)
     means = {}
