@@ -80,7 +80,7 @@ def evaluate(
 
     model: a `Model` or a path; several are a committee. frames: as for `train`, with any names; by default the test
     frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.
-    check_seconds: the time for all `checks` together; 120 by default. head: that of the frames that name none.
+    check_seconds: the time for all `checks` together; 180 by default. head: that of the frames that name none.
     """
     show_messages()
     if check_seconds is not None and not (checks and check_seconds > 0):

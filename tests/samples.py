@@ -90,7 +90,8 @@ def train(data, run_dir, *overrides):
 
 
 def weights(folder):
-    return load_file(folder / "model.safetensors")
+    tensors = load_file(folder / "model.safetensors")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("uncertainty.")}
 
 
 def difference(first, second):

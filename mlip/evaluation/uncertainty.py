@@ -35,9 +35,8 @@ def uncertainty_charts(scores: Sequence[Scores]) -> list[Chart]:
 
 def uncertainty_findings(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[Finding]:
     """Notes only: a poor uncertainty does not make the forces any worse. They speak of the set where it is poorest."""
-    if lacking := [model for model in models if model.uncertainty is None]:
-        command = f"mlip calibrate {lacking[0].path or 'MODEL'} --output FILE"
-        return [Finding(Level.NOTE, f"The model holds no uncertainty; add one with {command}.")]
+    if any(model.uncertainty is None for model in models):
+        return [Finding(Level.NOTE, "The model holds no uncertainty; mlip calibrate adds one.")]
     figures = {one.name: one.metrics() for one in scores if len(one.frames) >= FEWEST_RANKED}
     ratios = {name: ratio for name, found in figures.items() if (ratio := found.get("forces_uncertainty_ratio"))}
     if not ratios:

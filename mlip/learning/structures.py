@@ -26,7 +26,7 @@ UNCERTAINTY = "MLIP_uncertainty"  # eV/Å: the mean over the frame's atoms
 _PLAIN_KEY = re.compile(r"[\w.:/+-]+")
 # Results under any name, their weights, and other spellings of what is written under a standard key.
 _NOT_COPIED = re.compile(
-    r"energ|forc|stress|virial|dipole|magmom|uncertain|charge|spin|mult|uhf|unpaired|^config_.*weight$"
+    r"energ|forc|stress|virial|dipole|magmom|uncertain|charge|spin|mult|uhf|unpaired|(^|_)weight$"
     r"|^mlip_|^(head|lattice|properties|pbc)$",
     re.IGNORECASE,
 )
@@ -58,6 +58,9 @@ def labelled_structure(frames: Frames, index: int) -> Atoms:
     atoms, batch = bare_structure(frames, index), frames.batch([index], [one.name for one in LABELS if one.is_optional])
     if (weight := float(batch.weight[0])) != 1:
         atoms.info["config_weight"] = weight
+    for label in LABELS:
+        if (weight := float(frames.select([index]).column(f"{label.name}_weight")[0])) != 1:
+            atoms.info[label.forms[0].weight_key] = weight
     (values,) = batch.split({label.name: batch.values[label.name] for label in LABELS if batch.has[label.name][0]})
     return with_labels(atoms, values)
 

@@ -70,7 +70,8 @@ def test_a_cached_batch_of_every_geometry_equals_the_one_built_from_its_structur
     order = np.random.default_rng(0).permutation(len(frames))
     cached, built = frames.batch(order), build_batch([frames.atoms(index) for index in order], CUTOFF)
     assert len(cached.sizes) == len(GEOMETRIES)
-    for name in vars(cached).keys() - {"values", "has"}:
+    assert (cached.label_weights == 1).all()
+    for name in vars(cached).keys() - {"values", "has", "label_weights"}:
         torch.testing.assert_close(getattr(cached, name), getattr(built, name), rtol=0, atol=0)
 
 

@@ -60,4 +60,4 @@ def test_the_report_gets_a_point_for_each_labelled_frame_and_a_note(model):
 def test_of_a_model_that_has_none_it_says_how_to_add_one(tmp_path):
     metrics, charts, (note,) = judged(tiny_model(tmp_path / "old.safetensors"), False)
     assert not charts and not any("uncertainty" in key for key in metrics)
-    assert f"mlip calibrate {tmp_path / 'old.safetensors'} --output" in note.text
+    assert "mlip calibrate" in note.text

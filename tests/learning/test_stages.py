@@ -11,7 +11,9 @@ from mlip.config.schema import DataConfig
 from mlip.learning.exploration import LEAST_WALKERS, Exploration
 from mlip.learning.labelling import MOST_DEATHS, LabelFolder, Labeller
 from mlip.learning.returned import find_returned
-from tests.data.test_formats import outcar
+from mlip.learning.structures import bare_structure, labelled_structure
+from tests.data.codes.test_vasp import outcar
+from tests.data.samples import crystals, read, write
 from tests.samples import labelled
 
 
@@ -97,3 +99,12 @@ def test_a_molecule_is_found_turned_and_in_a_box(tmp_path):
     result.pbc = True
     ase.io.write(tmp_path / "result.xyz", labelled(result, "energy", "forces"))
     assert list(find_returned(tmp_path, wanted, DataConfig(), 4.0)) == [1]
+
+
+def test_a_copy_keeps_its_weights_and_a_frame_to_label_has_none(tmp_path):
+    (atoms,) = crystals(1)
+    atoms.info |= {"Weight": 0.5, "config_forces_weight": 3.0}
+    frames = read(write(tmp_path / "a.xyz", [atoms]))
+    assert bare_structure(frames, 0).info.keys() == {"MLIP_origin"}
+    copy = read(write(tmp_path / "b.xyz", [labelled_structure(frames, 0)]))
+    assert [copy.column(name).item() for name in ("weight", "energy_weight", "forces_weight")] == [0.5, 1, 3]
