@@ -52,7 +52,10 @@ def read_labels(frame: RawFrame, config: DataConfig, units: Units, volume: float
                 value, key = _agreed(_prefer_free_energy(found) if quantity is ENERGY else found, quantity)
                 if quantity.is_optional and quantity.is_label and not is_named and not np.isfinite(value).all():
                     raise UserError(f"{key[1]} is NaN or inf")
-                values[name], keys[name] = round(value, DIGITS) + 0.0 if quantity in (CHARGE, SPIN) else value, key
+                values[name], keys[name] = (
+                    round(value, DIGITS) + 0.0 if name in (CHARGE.name, SPIN.name) else value,
+                    key,
+                )
         except UserError as error:
             # A model can do without a label. But of two charges, the wrong one would spoil it.
             if is_named or not quantity.is_optional or (found and not quantity.is_label):

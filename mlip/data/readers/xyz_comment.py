@@ -14,7 +14,7 @@ from mlip.data.readers.lines import parse_number
 from mlip.data.readers.units import parse_unit
 from mlip.errors import UserError
 
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'(?!\S)"""
+_QUOTED = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^']*'(?!\S)"""
 _PAIR = re.compile(
     rf"""({_QUOTED}|[^\s=]+)(?:\s*=(?:\s*(?=["'\[{{])|\s+(?![^\s=]+\s*=))?"""
     rf"""({_QUOTED}|\{{[^}}]*\}}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]|\S*))?"""
