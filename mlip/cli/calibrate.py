@@ -38,9 +38,8 @@ def main(arguments: Sequence[str]) -> None:
     _check_output(output, model.path)
     dataset = recorded_dataset(model, request.values)
     precision = "float64" if model.provenance.get("precision") == "float64" else "float32"
-    if (
-        model := calibrated(model, dataset, World(device=choose_device(options.device)), precision)
-    ).uncertainty is None:
+    model = calibrated(model, dataset, World(device=choose_device(options.device)), precision)
+    if model.uncertainty is None:
         raise UserError(f"{model.path} cannot be given an uncertainty, for the cause above")
     try:
         model.save(output)

@@ -56,11 +56,8 @@ def _earlier_readings(config: DataConfig, cutoff: float, patience: float) -> Ite
             if sources := [source for source in found if source.format.name in FIRST_FORMATS]:
                 yield sources, open_cache(sources, config, cutoff, patience), _OTHER_FILES
     for store in earlier_stores(config, cutoff):
-        yield (
-            [_cached_source(Path(store.manifest["path"]), name) for name in store.names],
-            store,
-            _OLD_CACHE.format(store.folder),
-        )
+        sources = [_cached_source(Path(store.manifest["path"]), name) for name in store.names]
+        yield sources, store, _OLD_CACHE.format(store.folder)
 
 
 def _cached_source(root: Path, name: str) -> Source:

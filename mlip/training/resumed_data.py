@@ -31,9 +31,7 @@ def resumed_data(record: Record, config: Config, patience: float, known: Conditi
 
     def is_same(dataset: Dataset) -> bool:
         is_allowed = may_read_otherwise or dataset.frames.store.version == VERSION
-        return is_allowed and all(
-            record.inputs.get(key, now) == now for key, now in data_inputs(config, dataset).items()
-        )
+        return is_allowed and not _changed_inputs(record, config, dataset)
 
     try:
         dataset = survey_again(config.data, config.model.cutoff, is_same, patience, known)
@@ -57,10 +55,13 @@ def _refusal(config: Config, changes: list[str]) -> UserError:
     )
 
 
+def _changed_inputs(record: Record, config: Config, dataset: Dataset) -> list[str]:
+    inputs = data_inputs(config, dataset).items()
+    return [f"{key}: was {old}, now {now}" for key, now in inputs if (old := record.inputs.get(key, now)) != now]
+
+
 def _changes(record: Record, config: Config, dataset: Dataset) -> Iterator[str]:
-    for key, now in data_inputs(config, dataset).items():
-        if (old := record.inputs.get(key, now)) != now:
-            yield f"{key}: was {old}, now {now}"
+    yield from _changed_inputs(record, config, dataset)
     names = dataset.frames.store.names
     with contextlib.suppress(OSError, ValueError, AttributeError, KeyError):  # the run needs no split.json
         split = json.loads(Path(str(config.run_dir), "split.json").expanduser().read_bytes())

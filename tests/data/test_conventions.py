@@ -41,7 +41,7 @@ def scales(path, **settings):
         ('Energy_Units=kcal/mol forces_units="kcal mol^-1 Å^-1" stress_unit=kB', [KCAL, 1, KCAL, GPA / 10]),
         ("energy_unit=Ry forces_unit=Ry/au unit_stress=eV/Ang**3", [HARTREE / 2, 1, HARTREE / 2 / BOHR, 1]),
         ("units=a.u.", [HARTREE, BOHR, HARTREE / BOHR, HARTREE / BOHR**3]),
-        ('units="eV, Angstrom"', [1, 1, 1, 1]),
+        ('units="eV, eV/Angstrom"', [1, 1, 1, 1]),
         ("positions_unit=bohr", [1, BOHR, 1 / BOHR, BOHR**-3]),
         ("REF_energy_unit=meV force_unit=eV/Å stress_unit=eV/Å³", [1e-3, 1, 1, 1]),
         ("formula_units=4 temperature_unit=K units=4", [1, 1, 1, 1]),

@@ -42,20 +42,17 @@ def read_labels(frame: RawFrame, config: DataConfig, units: Units, volume: float
     weight_keys = _weight_keys(tuple(frame.info))
     weights = _weights(frame.info, weight_keys)
     for name in _possible(tuple(map(config.key, FORMS)), tuple(frame.info), tuple(frame.arrays)):
-        quantity = QUANTITIES[name]
+        if (quantity := QUANTITIES[name]).needs_volume and not volume:
+            continue
         is_named = any(config.key(form.name) for form in quantity.forms)
         found: dict[Key, Any] = {}
         try:
-            if (volume or not quantity.needs_volume) and (
-                found := _find(quantity, frame, config, units, volume, weights)
-            ):
+            if found := _find(quantity, frame, config, units, volume, weights):
                 value, key = _agreed(_prefer_free_energy(found) if quantity is ENERGY else found, quantity)
                 if quantity.is_optional and quantity.is_label and not is_named and not np.isfinite(value).all():
                     raise UserError(f"{key[1]} is NaN or inf")
-                values[name], keys[name] = (
-                    round(value, DIGITS) + 0.0 if name in (CHARGE.name, SPIN.name) else value,
-                    key,
-                )
+                values[name] = round(value, DIGITS) + 0.0 if name in (CHARGE.name, SPIN.name) else value
+                keys[name] = key
         except UserError as error:
             # A model can do without a label. But of two charges, the wrong one would spoil it.
             if is_named or not quantity.is_optional or (found and not quantity.is_label):

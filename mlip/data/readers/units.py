@@ -98,13 +98,12 @@ def unit_keys(keys: tuple[str, ...]) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def parse_unit(text: str) -> Named | None:
-    """None unless every word is known, and no two are of one kind."""
+    """None unless every word is known, and no two units are of one kind."""
     words = re.findall(r"a0|[^\W\d_²³]+", re.sub(r"(?<=\b[ae])[._](?=[uh0]\b)", "", text.lower()))
     names = [next((name for name, spelt in _SPELLINGS.items() if re.fullmatch(spelt, word)), None) for word in words]
-    energy, length = ([name for name in names if name in kind] for kind in (ENERGY_UNITS, LENGTH_UNITS))
-    whole = [name for name in names if name in PRESSURE_UNITS or name == "Debye"]
+    energy, length, whole = ({*kind} & {*names} for kind in (ENERGY_UNITS, LENGTH_UNITS, [*PRESSURE_UNITS, "Debye"]))
     if "atomic" in names:  # alone, or as in Ry/au
-        energy, length = energy or ["Hartree"], length or ["Bohr"]
+        energy, length = energy or {"Hartree"}, length or {"Bohr"}
     if None in names or max(map(len, (energy, length, whole))) != 1:
         return None
     return Named(*("".join(filter(None, part)) for part in (energy, length, whole)))
