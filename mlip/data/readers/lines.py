@@ -23,12 +23,14 @@ class Lines:
 
     def __init__(self, file: IO[str]) -> None:
         self.number = 0  # of the line last read, from 1
+        self._is_cut = False  # whether the file ends inside that line
         self._lines = self._read(file)
 
     def _read(self, file: IO[str]) -> Iterator[str]:
         for self.number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
             if len(line) == MAX_LINE:
                 raise self.error(f"it is beyond the limit of {MAX_LINE:,} characters")
+            self._is_cut = not line.endswith("\n")
             if not line.isspace():
                 yield line
 
@@ -71,6 +73,8 @@ class Lines:
         return int(word)
 
     def error(self, cause: str) -> UserError:
+        if self._is_cut:
+            return UnfinishedStep()
         return UserError(f"line {self.number}: {cause}; check that the file is whole, or remove it")
 
 
