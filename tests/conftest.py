@@ -27,3 +27,10 @@ def small_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def conditioned_data(small_data):
     return small_data.with_name("conditioned")
+
+
+@pytest.fixture(autouse=True)
+def blank_charts(request, monkeypatch):
+    """Drawing its report is half the time of a tiny run, so the tests of training skip it. Subprocesses draw."""
+    if {"training", "learning", "models", "test_released.py", "test_plugins.py"} & set(request.path.parts[-2:]):
+        monkeypatch.setattr("mlip.evaluation.plots.Chart.image", lambda chart: "")

@@ -219,6 +219,7 @@ def test_a_script_under_a_launcher_trains_twice_and_evaluates(small_data, lists,
     assert difference(weights(tmp_path / "second"), weights(tmp_path / "alone")) < 1e-10
 
 
+@pytest.mark.slow
 def test_the_notebook_example(tmp_path):
     (tmp_path / "data").symlink_to(ROOT / "data")
     names = runpy.run_path(str(ROOT / "examples/notebook.py"))

@@ -120,6 +120,7 @@ def test_sharded_ranks_whose_shares_lack_the_new_label_equal_one_process(strateg
     assert difference(weights(tmp_path / "one"), weights(tmp_path / "two")) < 1e-10
 
 
+@pytest.mark.slow
 def test_an_old_run_resumes_under_new_defaults_and_a_new_loss_weight(tmp_path):
     python = release(tmp_path, DECLARATION, *NEW_DEFAULTS)
     fixture = ROOT / "tests/fixtures/format-1/runs/defaults"

@@ -71,6 +71,7 @@ def test_another_zero_of_energy_gets_a_warning_and_a_head_mends_it(folder, tmp_p
     assert max(one["energy_per_atom_rmse"] for one in metrics.values()) < 0.05
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_two_ranks_equal_one(folder, tmp_path, monkeypatch, capsys):
     data = folder / "train.xyz"
     settings = tuning(folder, "data.head=new", "trainer.max_steps=5", "trainer.precision=float64", "optimizer=adamw")
