@@ -5,7 +5,6 @@ import pytest
 
 from mlip.cli.main import main
 from mlip.config.overrides import shipped
-from mlip.evaluation import evaluate
 
 QUICK = ["model.width=8", "model.layers=1", "model.cutoff=4.0", "trainer.max_steps=3", "trainer.compile=false"]
 QUICK += ["optimizer=adamw", "learn.frames=4", "learn.steps=20"]
@@ -33,14 +32,6 @@ class Learning:
 
     def new_frames(self, number=1):
         return ase.io.read(self.folder / f"data/train-round-{number}.traj", ":")
-
-
-@pytest.fixture(scope="package", autouse=True)
-def no_reports():
-    """Drawing them would take most of these tests' time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluate, "render_report", lambda *_, **__: "")
-        yield
 
 
 @pytest.fixture(scope="package")
