@@ -35,7 +35,7 @@ class Learning:
 
 
 @pytest.fixture(scope="package")
-def begun(tmp_path_factory, no_reports):
+def begun(tmp_path_factory):
     """A loop that has trained its first model, on one file that mlip splits."""
     parent = tmp_path_factory.mktemp("begun")
     ase.io.write(parent / "frames.xyz", ase.io.read(shipped("data/copper_gold/train.xyz"), ":10"))
