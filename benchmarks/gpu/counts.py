@@ -69,7 +69,7 @@ def compiled_pass(trainer: Trainer) -> int:
     trainer.strategy.keep_gradients()
     weights = passes.loss.weights(trainer.frames)
     with torch.profiler.profile() as profiled:
-        passes.run_piece(potential.compiled.example, weights)
+        passes.run_piece(passes.piece_loss.example, weights)
     return sum(graphs) + sum(map(_is_uncompiled_kernel, profiled.events()))
 
 

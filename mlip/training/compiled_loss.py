@@ -23,6 +23,7 @@ class CompiledLoss:
         )
         if has_masks:
             batch = dataclasses.replace(batch, masked=batch.numbers > batch.numbers.roll(1))
+        self.example = batch  # the potential's, with what only the loss needs
         prediction = {name: values.clone().requires_grad_() for name, values in potential.example_prediction.items()}
         weights = torch.linspace(1, 2, len(loss.labels), dtype=torch.float64, device=batch.numbers.device)
 
