@@ -112,11 +112,10 @@ def survey_dataset(
     cutoff: float,
     structures: Structures | None = None,
     patience: float = PATIENCE,
-    earlier_scan: bool = False,
     known: Conditions = NOTHING_KNOWN,
 ) -> Dataset:
     """Like `load_dataset`, but silent, and content with data that is readable and cannot be trained on."""
-    sources, passed_over = found_sources(config, structures, earlier_scan)
+    sources, passed_over = found_sources(config, structures)
     return survey_store(open_cache(sources, config, cutoff, patience), sources, passed_over, config, cutoff, known)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlip.data.dataset import load_sets, survey_dataset
+from mlip.data.dataset import found_sources, load_sets
 from mlip.data.readers import copies
 from tests.data.commands import run_commands
 from tests.data.samples import CUTOFF, config, crystals, load, lone_atom, molecules, refusal, write
@@ -177,7 +177,7 @@ def test_folders_of_arrays_count_once_and_other_data_in_them_is_named(tmp_path):
 def test_the_earlier_scan_reads_copies_and_skips_marked_folders(tmp_path):
     with_outputs(tmp_path)
     shutil.copy(tmp_path / "a.xyz", tmp_path / "b.xyz")
-    sources = survey_dataset(config(tmp_path, {}), CUTOFF, earlier_scan=True).sources
+    sources = found_sources(config(tmp_path, {}), None, earlier_scan=True)[0]
     assert [source.name for source in sources] == ["a.xyz", "b.xyz", "mine/predictions.xyz", "predictions.xyz"]
 
 

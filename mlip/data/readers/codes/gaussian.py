@@ -13,6 +13,7 @@ from ase import units
 
 from mlip.data.readers.codes import molecular
 from mlip.data.readers.codes.molecular import Result, frames_of, rotation
+from mlip.data.readers.codes.scanning import UNCONVERGED
 from mlip.data.readers.lines import Lines, open_lines
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
@@ -349,7 +350,7 @@ def _dipole(step: _Step, positions: np.ndarray) -> dict[str, np.ndarray]:
 def _why_unconverged(route: str, step: _Step) -> str:
     if "admp" in route and "fullscf" not in route:
         return "ADMP without FullSCF propagates the density and does not converge it"
-    return "" if step.is_converged else molecular.UNCONVERGED
+    return "" if step.is_converged else UNCONVERGED
 
 
 FORMAT = Format(

@@ -15,7 +15,6 @@ NOT_PROSE = r"\A(?!.*\.(?:py|ipynb|md|rst|html)$)"  # a pattern for names; such 
 SAME_PLACE = 2e-4  # Å; an input is echoed with five digits, or fewer
 SAME_ENERGY = 1e-5  # Hartree, by which two converged runs of one calculation may differ
 
-UNCONVERGED = "the SCF cycle did not converge"
 GHOSTS = NoFrame("ghost atoms lend their basis functions, which no model sees; compute the structure without them")
 SURROUNDINGS = NoFrame("point charges or a field act on the atoms, which no model sees; compute them in isolation")
 NO_POSITIONS = NoFrame("their positions are not printed, as in numerical derivatives; compute them as single points")

@@ -23,6 +23,7 @@ from mlip.data.readers.codes.orca_files import (
     side_files,
     why_not_a_run,
 )
+from mlip.data.readers.codes.scanning import UNCONVERGED
 from mlip.data.readers.lines import Lines, element_of, open_lines
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
@@ -289,7 +290,7 @@ def _result(job: _Job, step: _Step, energy: float, state: dict[str, float]) -> R
         info.pop("spin", None)
     elif len(step.dipoles) == 1 and not step.is_beyond_scf and step.excitation is None:  # else it is of some density
         info["dipole"] = np.array(step.dipoles[0]) * units.Bohr
-    why = "" if step.is_converged else molecular.UNCONVERGED
+    why = "" if step.is_converged else UNCONVERGED
     cell, pbc = np.zeros((3, 3)), np.zeros(3, bool)
     lost = _NO_WHOLE_GRADIENT if has_gradient and not is_clear else ""
     frame = RawFrame(*_atoms(step), cell, pbc, info, arrays, ("Hartree", "Angstrom"), unconverged=why, lost=lost)
