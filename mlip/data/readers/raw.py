@@ -59,6 +59,7 @@ class Format:
     members: tuple[str, ...] = ()  # and patterns for the files in it that are read
     needs_plain_file: bool = False  # the reader cannot decompress
     has_own_units: bool = False  # units and signs are beyond doubt, and the user's units are meant for other files
+    is_output: bool = False  # a DFT code wrote it, so no converter can have changed its labels
     settings: tuple[str, ...] = ()  # the `data.*` keys that `read` takes as keyword arguments
     # For a file that several workers can share: offsets about so many bytes apart. `read` then takes two of them.
     boundaries: Callable[[str, int], list[int]] | None = None

@@ -235,4 +235,5 @@ FORMAT = Format(
     content=("", r"(?m)^ *READING (GENERAL|UNITCELL) INFORMATION *$"),
     companions=_dump_of,
     has_own_units=True,
+    is_output=True,
 )

@@ -221,4 +221,5 @@ FORMAT = Format(
     read_aims,
     content=("", r"(?m)^ +(Invoking FHI-aims|\| Number of spin channels +:)"),
     has_own_units=True,
+    is_output=True,
 )

@@ -88,4 +88,5 @@ FORMAT = Format(
     content=("", rf"{_BANNER}|{_TRAJECTORY}(?s:.*)<-- h"),
     companions=_trajectories,
     has_own_units=True,
+    is_output=True,
 )

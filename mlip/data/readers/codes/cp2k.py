@@ -246,4 +246,5 @@ FORMAT = Format(
     content=("", r"(?m)^ +(CP2K\| version string|GLOBAL\| Run type)"),
     companions=lambda path: project_of(path).companions_of(path),
     has_own_units=True,
+    is_output=True,
 )

@@ -358,4 +358,5 @@ FORMAT = Format(
     names=r".+\.pwo",
     content=("", r"(?m)^ +Program PWSCF +v"),
     has_own_units=True,
+    is_output=True,
 )

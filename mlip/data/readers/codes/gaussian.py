@@ -359,5 +359,6 @@ FORMAT = Format(
     read_gaussian,
     content=(molecular.NOT_PROSE, r"(?m)^ ?(?:Entering Gaussian System|Entering Link 1 = |Gaussian \d\d: .*G\d\dRev)"),
     has_own_units=True,
+    is_output=True,
     settings=("head_by",),
 )

@@ -306,5 +306,6 @@ FORMAT = Format(
     objection=why_not_a_run,
     companions=side_files,
     has_own_units=True,
+    is_output=True,
     settings=("head_by",),
 )

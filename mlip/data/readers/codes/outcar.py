@@ -237,4 +237,5 @@ FORMAT = Format(
     # What VASP prints to the screen may start with the version too, but lists no potentials.
     content=("", r"\A\s*(vasp\.\d|INCAR:)[\s\S]*\n *POTCAR: "),
     has_own_units=True,
+    is_output=True,
 )

@@ -245,4 +245,5 @@ FORMAT = Format(
     names=r".*vasprun.*\.xml",
     content=("", r"\A\s*(<[?!][^<>]*>\s*)*<modeling>"),
     has_own_units=True,
+    is_output=True,
 )

@@ -114,4 +114,5 @@ FORMAT = Format(
     names=r"(.+\.)?ml_abn?(car)?",
     content=("", r"\A\s*+.*+\s++\*{10,}\s+The number of configurations"),
     has_own_units=True,
+    is_output=True,
 )
