@@ -24,8 +24,11 @@ MAX_WIDTH, MAX_LAYERS = 16_384, 256
 ENDLESS = 1e30
 OFF = "none"  # as `data.head_by`, or as the key of an optional quantity: it is not read
 BY_FOLDER = "folder"  # as `data.head_by`
-# How the releases that wrote formats 1 and 2 read data, and so how their runs go on.
-UNREAD = {f"data.{key}": OFF for key in ("head_by", "charge_key", "spin_key", "dipole_key", "charges_key")}
+# How a run read its data if its record is older than these keys, and so how it goes on.
+UNREAD: dict[str, Any] = {
+    **{f"data.{key}": OFF for key in ("head_by", "charge_key", "spin_key", "dipole_key", "charges_key")},
+    "data.accept": ["fixed_zeros", "zero_stress", "shared_frames"],
+}
 
 # The keys `data.NAME_key` and `loss.NAME`, for each declared quantity.
 _Keys: Any = make_dataclass("_Keys", [(f"{form}_key", str | None, None) for form in FORMS], frozen=True, kw_only=True)
@@ -65,7 +68,7 @@ class DataConfig(_Keys):
     valid_fraction: float = number(0.1, least=0, below=1)
     test_fraction: float = number(0.1, least=0, below=1)
     split_seed: int = number(0, least=0)
-    group_by: str | None = None
+    group_by: str | None = "auto"
     train_size: int | None = number(None, least=1, below=2**63)
     skip_invalid: bool = False
     keep_unconverged: bool = False
@@ -75,6 +78,7 @@ class DataConfig(_Keys):
     head_by: str = "head"
     head: str | None = None  # of the frames that name none; a run fills it in
     head_weights: dict[str, float] | None = number(None, least=0, most=1000)
+    accept: list[str] = field(default_factory=list)  # the names of findings that are false alarms
     cache_dir: str | None = None
 
     def key(self, form: str) -> str | None:

@@ -15,6 +15,7 @@ from mlip.data.readers.formats import FIRST_FORMATS
 from mlip.data.readers.raw import Format
 from mlip.data.readers.sources import Source
 from mlip.errors import UserError
+from mlip.findings import Finding, Level
 
 _OTHER_FILES = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
 _OLD_CACHE = (
@@ -36,7 +37,7 @@ def survey_again(
         for sources, store, note in _earlier_readings(config, cutoff, patience):
             with contextlib.suppress(UserError):
                 if is_same(dataset := survey_store(store, sources, {}, config, cutoff, known)):
-                    return replace(dataset, warnings=[note, *dataset.warnings])
+                    return replace(dataset, findings=[Finding(Level.NOTE, note, name="old_reading"), *dataset.findings])
         return None
 
     try:

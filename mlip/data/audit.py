@@ -160,7 +160,7 @@ def audit_labels(frames: Frames, sources: list[Source]) -> Iterator[str]:
 def audit_splits(splits: Splits, config: DataConfig) -> Iterator[str]:
     if count := len(splits.unlabelled):
         yield f"Left out {counted(count, 'frame')} with no label, the first being {splits.unlabelled.origin(0)}"
-    if config.group_by and config.valid_fraction and not len(splits.valid):
+    if config.group_by not in (None, "auto") and config.valid_fraction and not len(splits.valid):
         yield f"data.group_by={config.group_by} leaves too few groups to hold one out for validation"
     if len(splits.valid) and not splits.valid.weights.any():
         yield "Every validation frame has config_weight=0, so nothing can choose the best model; give some a weight"

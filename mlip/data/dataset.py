@@ -53,6 +53,7 @@ from mlip.data.summary import (
     weightless_frames,
 )
 from mlip.errors import UserError
+from mlip.findings import Finding, Level
 from mlip.quantities import FORMS
 from mlip.text import counted, symbols
 
@@ -68,7 +69,7 @@ class Dataset(Splits):
     sources: list[Source]
     passed_over: dict[str, str]  # file: reason
     keys: dict[str, list[str]]  # for each label and unit, the keys or units used, commonest first
-    warnings: list[str]
+    findings: list[Finding]
     outliers: Outliers  # whether they were left out or not
     config: DataConfig  # with `head` and `head_weights` filled in
     conditions: Conditions  # those known beforehand and those of the training frames, by which all heads are numbered
@@ -78,6 +79,10 @@ class Dataset(Splits):
     def mixed(self) -> Frames:
         """The training frames, and after them any that are replayed."""
         return Mixture([self.train, self.replay.train]) if self.replay else self.train
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(map(str, self.findings))
 
     @property
     def fingerprint(self) -> str:
@@ -155,7 +160,7 @@ def survey_store(
         *foreign_lone_atoms(splits.isolated, conditions),
     ]
     reasons = {name: why.reason for name, why in passed_over.items()}
-    found = sources, reasons, keys, warnings, cleaning.outliers
+    found = sources, reasons, keys, [Finding(Level.NOTE, text) for text in warnings], cleaning.outliers
     return Dataset(frames, statistics, *found, config, conditions, **vars(splits))
 
 

@@ -33,7 +33,7 @@ from mlip.evaluation.property_checks import (
 )
 from mlip.evaluation.scores import Scores, reference_energy
 from mlip.evaluation.subjects import STRAINED, as_sample, crystal_candidates, molecule_candidate, related_samples
-from mlip.evaluation.verdict import Finding, Level
+from mlip.findings import Finding, Level
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.memory import explained
 

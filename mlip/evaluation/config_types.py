@@ -10,7 +10,8 @@ from mlip.evaluation.grouping import group_numbers, lowest_in_groups
 from mlip.evaluation.metrics import METRICS, metrics_of
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import milli, shortened
-from mlip.evaluation.verdict import FORCE_LIMITS, QUIET_FORCES, Finding, Level, constant_error, grade
+from mlip.evaluation.verdict import FORCE_LIMITS, QUIET_FORCES, constant_error, grade
+from mlip.findings import Finding, Level
 from mlip.quantities import ENERGY, FORCES, LABELS, Quantity
 from mlip.text import first_few
 

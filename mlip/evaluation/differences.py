@@ -12,7 +12,8 @@ from mlip.evaluation.elements import short_formula
 from mlip.evaluation.grouping import force_sizes, group_numbers, lowest_in_groups, ranks_in_groups, substances
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import MOST_TYPES, milli, shortened
-from mlip.evaluation.verdict import Finding, Level, grade_by_spread
+from mlip.evaluation.verdict import grade_by_spread
+from mlip.findings import Finding, Level
 from mlip.text import Table, counted
 
 CLEAR_GAP = 0.002  # eV/atom: the order of closer frames is not judged

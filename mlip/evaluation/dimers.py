@@ -12,7 +12,8 @@ from ase.data import chemical_symbols, covalent_radii
 from mlip.evaluation.dimer_scan import ROUGH_STRIDE, Pair, scan
 from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.samples import Value
-from mlip.evaluation.verdict import Finding, Level, cut_short
+from mlip.evaluation.verdict import cut_short
+from mlip.findings import Finding, Level
 from mlip.interfaces.committee import Committee
 from mlip.text import counted
 

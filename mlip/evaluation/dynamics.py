@@ -13,7 +13,8 @@ from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.properties.shapes import has_vacuum
-from mlip.evaluation.verdict import Finding, Level, cut_short, grade
+from mlip.evaluation.verdict import cut_short, grade
+from mlip.findings import Finding, Level
 
 COLLAPSED, BONDED, BROKEN = 0.5, 1.25, 1.6  # distances over the sum of two covalent radii
 DRIFT_LIMITS = (1.0, 10.0)  # meV/atom/ps

@@ -9,7 +9,8 @@ from ase import Atoms, units
 from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.samples import Value
-from mlip.evaluation.verdict import Finding, Level, cut_short
+from mlip.evaluation.verdict import cut_short
+from mlip.findings import Finding, Level
 
 SCALES = np.linspace(0.94, 1.06, 9)  # of the relaxed volume
 VOLUME_LIMIT = 0.25  # a relaxation that changes the volume by more has left the data behind

@@ -26,7 +26,8 @@ from mlip.evaluation.slabs import Slab, judge_slabs, slab_table, surface_energie
 from mlip.evaluation.summary import metrics_json, overall_level, verdict_json
 from mlip.evaluation.tables import disagreement, element_table, error_tables, narrowed, with_heads
 from mlip.evaluation.uncertainty import uncertainty_charts, uncertainty_findings
-from mlip.evaluation.verdict import Finding, Level, headline, judge_errors
+from mlip.evaluation.verdict import headline, judge_errors
+from mlip.findings import Finding, Level, stored
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.parallel.world import World
 from mlip.text import printable
@@ -112,12 +113,13 @@ def _conclude(
     differences = [group for part in parts for group in energy_differences(part)]
     uncertainty = Section("Uncertainty", uncertainty_findings(models, parts), charts=uncertainty_charts(parts))
     sections = [_differences_section(differences, slabs), uncertainty, _checks_section(checked)]
-    findings = [*judge_errors(models, parts), *judge_types(types)]
+    of_labels = list({one.text: one for model in models for one in stored(model.provenance)}.values())
+    findings = [*of_labels, *judge_errors(models, parts), *judge_types(types)]
     findings += [finding for section in sections for finding in section.findings]
     findings += [*(Finding(Level.NOTE, sentence) for sentence in coverage.sentences()), *checked.remarks]
     findings = [replace(one, text=printable(one.text)) for one in sorted(findings, key=lambda one: -one.level)]
     verdict = headline(findings, checked is not _UNCHECKED)
-    listed = [(finding.level.word, finding.text) for finding in findings]
+    listed = [(finding.level.word, str(finding)) for finding in findings]
     log.info("Verdict: %s\n%s", verdict.text, _aligned(listed))
 
     errors = {one.name: one.metrics() for one in with_heads(scores)}

@@ -17,7 +17,8 @@ from mlip.evaluation.properties.probe import BlewUp, Probe, Unfinished
 from mlip.evaluation.properties.samples import Sample, Value
 from mlip.evaluation.properties.shapes import has_vacuum
 from mlip.evaluation.properties.vibrations import minimum, vibration_values
-from mlip.evaluation.verdict import Finding, Level, cut_short
+from mlip.evaluation.verdict import cut_short
+from mlip.findings import Finding, Level
 from mlip.text import Table, counted
 
 SOFT_PHONON, SOFT_VIBRATION = -0.2, -50.0  # THz and cm⁻¹: a mode is imaginary below this, and merely soft above

@@ -16,7 +16,7 @@ from mlip.evaluation.periodic import PeriodicTable
 from mlip.evaluation.plots import COLORS, Chart, ColorScale
 from mlip.evaluation.scores import Scores, by_head
 from mlip.evaluation.tables import element_table, type_table, worst_frames
-from mlip.evaluation.verdict import Finding
+from mlip.findings import Finding
 from mlip.models.file import MODEL_NAME, ModelFile
 from mlip.quantities import ENERGY, LABELS
 from mlip.text import FEW_ELEMENTS, Table, symbols

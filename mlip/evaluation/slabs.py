@@ -13,7 +13,7 @@ from mlip.data.cache.frames import Frames
 from mlip.evaluation.elements import short_formula
 from mlip.evaluation.grouping import energies_per_atom, group_numbers, lowest_in_groups, substances
 from mlip.evaluation.properties.shapes import J_PER_M2, has_vacuum, surface_area
-from mlip.evaluation.verdict import Finding, Level
+from mlip.findings import Finding, Level
 from mlip.text import Table, counted
 
 CLEAR_GAP = 0.03  # of the lowest surface energy: the order of closer surfaces is not judged

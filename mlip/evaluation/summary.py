@@ -8,7 +8,7 @@ from typing import Any
 from mlip.evaluation.config_types import TypeErrors
 from mlip.evaluation.differences import Differences
 from mlip.evaluation.slabs import Slab
-from mlip.evaluation.verdict import Finding, Level
+from mlip.findings import Finding, Level
 
 
 def overall_level(verdict: Finding) -> str:
@@ -34,7 +34,7 @@ def verdict_json(
         {
             "verdict": verdict.text,
             "level": overall_level(verdict),
-            "findings": [{"level": finding.level.word, "text": finding.text} for finding in findings],
+            "findings": [finding.to_json() for finding in findings],
             "checks": {name: _check(finding) for name, finding in checks.items()},
             "config_types": [
                 _fields(kind, "set", "config_type", "frames") | {"level": kind.level.word} | kind.metrics

@@ -8,7 +8,7 @@ import numpy as np
 from mlip.evaluation.metrics import FEWEST_RANKED, UNCERTAIN
 from mlip.evaluation.plots import COLORS, Chart
 from mlip.evaluation.scores import Scores
-from mlip.evaluation.verdict import Finding, Level
+from mlip.findings import Finding, Level
 from mlip.models.file import ModelFile
 
 MOST_FACTOR = 2.0  # between the expected force error and the true one, for the two to agree

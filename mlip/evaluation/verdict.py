@@ -1,18 +1,17 @@
 """From errors to words. The limits are rules of thumb, listed in docs/evaluation.md."""
 
-import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from mlip.data.statistics import forces_rms
 from mlip.evaluation.grouping import energies_per_atom, group_numbers
-from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.scores import Scores
 from mlip.evaluation.tables import milli
+from mlip.findings import Finding, Level
 from mlip.models.file import ModelFile
 from mlip.quantities import ENERGY, FORCES, LABELS, Quantity
 
@@ -22,25 +21,6 @@ SPREAD_LIMITS = (0.5, 1.0)  # an energy error over the spread of the energies: c
 FRAMES_FOR_SPREAD = (5, 10)  # with fewer, there is no caution, and no failure
 DEGENERATE = (0.001, 0.025)  # eV/atom and eV: energies whose spread is below both are as good as equal
 FEW_STEPS = 100
-
-
-class Level(enum.IntEnum):
-    NOTE = 0
-    PASS = 1
-    INCOMPLETE = 2  # a check found nothing wrong, but did not finish
-    CAUTION = 3
-    FAIL = 4
-
-    @property
-    def word(self) -> str:
-        return self.name.lower()
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    text: str
-    values: Sequence[Value] = ()  # what a check measured
 
 
 def grade(value: float, limits: tuple[float, float] | None) -> Level:

@@ -154,6 +154,7 @@ def provenance(config: Config, dataset: Dataset) -> dict[str, Any]:
         "data": dataclasses.asdict(config.data) | {"cache_dir": None},
         "replay": dataset.replay and dataclasses.asdict(dataset.replay.config) | {"cache_dir": None},
         "keys": dataset.keys,
+        "findings": [finding.to_json() for finding in dataset.findings],
         "frames": {name: len(frames) for name, frames in dataset.named().items()},
         "frames_by_element": {chemical_symbols[number]: count for number, count in by_element.items()},
         "frames_by_head": {name: len(dataset.train.of_head(n)) for n, name in enumerate(dataset.conditions.heads)},

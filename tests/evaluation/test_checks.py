@@ -19,7 +19,7 @@ from mlip.evaluation.dimers import check_dimers, find_hole
 from mlip.evaluation.dynamics import Watch, check_conservation, check_heating
 from mlip.evaluation.eos import check_state, fit_state, volume_curve
 from mlip.evaluation.properties.shapes import has_vacuum
-from mlip.evaluation.verdict import Level
+from mlip.findings import Level
 from tests.interfaces.tiny import tiny_model
 
 RATIOS = np.geomspace(0.2, 3, 120)

@@ -18,7 +18,8 @@ from mlip.evaluation.grouping import read_together
 from mlip.evaluation.metrics import METRICS
 from mlip.evaluation.scores import Scores, score_sets
 from mlip.evaluation.slabs import judge_slabs, surface_energies
-from mlip.evaluation.verdict import Level, judge_errors
+from mlip.evaluation.verdict import judge_errors
+from mlip.findings import Level
 from mlip.parallel.world import World
 from tests.evaluation.test_evaluate import HOSTILE, Page
 from tests.interfaces.tiny import alloy, tiny_model

@@ -24,7 +24,7 @@ from mlip.evaluation.properties.phonons import Phonons
 from mlip.evaluation.properties.probe import Probe
 from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.vibrations import minimum, vibration_values
-from mlip.evaluation.verdict import Level
+from mlip.findings import Level
 
 STIFFER = 1.21  # the labels are EMT's times this, so their frequencies are 1.1 times as high
 

@@ -6,7 +6,8 @@ from mlip import MLIPCalculator
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
 from mlip.evaluation.scores import score_sets
-from mlip.evaluation.verdict import Level, headline, judge_errors
+from mlip.evaluation.verdict import headline, judge_errors
+from mlip.findings import Level
 from mlip.parallel.world import World
 from tests.interfaces.tiny import alloy, tiny_model
 

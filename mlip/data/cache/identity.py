@@ -1,6 +1,6 @@
 """Which cache belongs to some data.
 
-A cache is named `v6-FAMILY-CONTENT`. The family stands for the paths of the files and the settings, and CONTENT for
+A cache is named `v7-FAMILY-CONTENT`. The family stands for the paths of the files and the settings, and CONTENT for
 what the files hold. A family remembers each file's checksum with its size and times, so that a file is read again only
 when those differ.
 """

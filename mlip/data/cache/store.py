@@ -17,7 +17,7 @@ from mlip.data.cache.usage import hold
 from mlip.errors import TrainingError
 from mlip.quantities import LABELS, QUANTITIES
 
-VERSION = 6  # raise it whenever the layout, or what a reader makes of a file, changes
+VERSION = 7  # raise it whenever the layout, or what a reader makes of a file, changes
 FIRST_TRACKED_VERSION = 4  # earlier caches record neither their readers, their runs nor checksums
 
 # Stopped runs and model files hold digests of `content_hash`, so it covers the same labels for good. Any other

@@ -9,7 +9,7 @@ from mlip.errors import UserError
 
 def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:
     """[frames]: a number that the frames of one group share."""
-    if group_by is None:  # copies of one structure stay together
+    if group_by in (None, "auto"):  # copies of one structure stay together
         return frames.column("geometry_hash")
     if group_by == "file":
         return np.array([digest(name) for name in frames.store.names], np.uint64)[frames.column("source")]
