@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from ase import units
 
 from mlip.errors import UserError
 from mlip.evaluation.plots import Chart
@@ -26,7 +25,6 @@ ERROR_LIMIT = 0.2  # of the data's value
 SMALL_ERRORS = {"GPa": 10.0, "THz": 0.5, "eV": 0.2, "J/m²": 0.1, "cm⁻¹": 50.0}  # which are always allowed
 DIGITS = {"GPa": 1, "cm⁻¹": 0, "Å": 3}  # and 2 for other units
 WITNESSES = 3  # frames that show a crystal to exist, and not to be the chance symmetry of one
-STILL, UNSTRESSED = 0.02, 0.2 * units.GPa  # a frame with less rattle, in Å, and less stress gives the data's cell
 NAMED = 9  # values in a sentence
 
 MISHAPS = (Unfinished, BlewUp, UserError)  # the neighbour search refuses a cell that has collapsed
@@ -80,7 +78,7 @@ def settle(ideal: Crystal, origin: str, samples: Sequence[Sample], probe: Probe)
     lengths = crystal.conventional.cell.lengths()
     distinct = [n for n in range(3) if not np.isclose(lengths[n], lengths[:n]).any()]
     values = [Value("abc"[n], "Å", lengths[n]) for n in distinct]
-    if resting := next(filter(_is_at_rest, matches), None):
+    if resting := next((match for match in matches if match.is_at_rest), None):
         of_data = np.linalg.norm(crystal.conventional.cell @ (np.eye(3) + resting.strain), axis=1)
         source = f"{resting.sample.origin}, which has no stress"
         values = [Value("abc"[n], "Å", lengths[n], of_data[n], source=source) for n in distinct]
@@ -88,17 +86,13 @@ def settle(ideal: Crystal, origin: str, samples: Sequence[Sample], probe: Probe)
     return Finding(Level.PASS, text, values), Solid(crystal, samples, matches)
 
 
-def _is_at_rest(match: Match) -> bool:
-    stress = match.sample.stress
-    return not match.vacancies and match.rattle < STILL and stress is not None and np.abs(stress).max() < UNSTRESSED
-
-
 def check_elastic(solid: Solid, probe: Probe) -> Result:
     crystal = solid.crystal
     values = elastic_values(crystal, elastic_tensor(crystal, probe), solid.matches, probe)
     if not is_stable(crystal, [value.model for value in values]):
-        corrected = [value.model - value.error for value in values if value.data is not None]
-        data_agrees = len(corrected) == len(values) and not is_stable(crystal, corrected)
+        corrected = {value.name: value.model - value.error for value in values if value.data is not None}
+        data_agrees = len(corrected) == len(values) and not is_stable(crystal, list(corrected.values()))
+        data_agrees |= any(corrected.get(f"C{n}{n}", 0) < 0 for n in range(1, 7))  # whatever the others are
         return solid.unstable(f"some strain lowers its energy, with {_listed(values)}", values, data_agrees), []
     return _compared(f"Elastic constants: {_listed(values)}.", values), []
 

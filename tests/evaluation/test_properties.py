@@ -1,5 +1,7 @@
 """With EMT in place of a model, the properties are those that ASE and phonopy give."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from ase import Atoms, units
@@ -145,6 +147,31 @@ def test_the_datas_elastic_constants_come_from_its_stresses(copper):
         atoms.set_cell(atoms.cell * [scale, 1, 1], scale_atoms=True)
     values = elastic_values(copper, tensor, [match_bulk(copper, sample(atoms)) for atoms in stretched], EMT())
     assert [value.data is not None for value in values] == [True, True, False]  # no frame is sheared
+
+
+def test_neither_hot_frames_nor_faulty_shear_nor_the_models_cell_move_the_datas_constants(copper):
+    def constants(crystal, samples):
+        matches = [match_bulk(crystal, one) for one in samples]
+        return [value.data for value in elastic_values(crystal, np.eye(6), matches, EMT())]
+
+    def strained(index, strain, rattle=0.0):
+        atoms = copper.conventional.repeat(2)
+        atoms.rattle(rattle, seed=index)
+        atoms.set_cell(atoms.cell @ (np.eye(3) + strain), scale_atoms=True)
+        return sample(atoms, factor=1)
+
+    directions = [np.diag([1, 0, 0]), np.array([[0, 0, 0], [0, 0, 1], [0, 1, 0]])]
+    cold = [strained(0, size * direction) for size in (-0.02, -0.01, 0, 0.01, 0.02) for direction in directions]
+    hot = [strained(seed, 0.006 * np.eye(3), rattle=0.06) for seed in range(20)]
+    expected = constants(copper, cold)
+    assert expected == pytest.approx(elastic_tensor(copper, EMT())[[0, 0, 3], [0, 1, 3]], rel=0.02)
+
+    swapped = [replace(one, stress=one.stress[[0, 1, 2, 4, 3, 5]]) for one in cold]
+    assert constants(copper, swapped + hot)[:2] == pytest.approx(expected[:2], rel=1e-3)
+    larger = Crystal.of(bulk("Cu", a=1.008 * copper.conventional.cell[0, 0]))
+    assert constants(larger, cold) == pytest.approx(expected, rel=0.01)
+    warm = [strained(0, size * direction, rattle=0.035) for size in (-0.02, 0, 0.02) for direction in directions]
+    assert constants(copper, warm + hot)[:2] == pytest.approx(expected[:2], rel=0.05)
 
 
 @pytest.fixture(scope="module")

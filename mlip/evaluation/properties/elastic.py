@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from ase import units
 from ase.calculators.calculator import BaseCalculator
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
+from numpy.linalg import norm
 
 from mlip.evaluation.properties.crystal import FMAX, Crystal
 from mlip.evaluation.properties.matching import Match
@@ -16,8 +18,9 @@ from mlip.text import counted
 
 STRAIN = 0.005
 ENGINEERING = np.array([1, 1, 1, 2, 2, 2])  # a shear counts twice in a Voigt strain
-# The largest rattle, in Å, and the largest strain of the frames that are fitted: the first choice that will do.
-CHOICES = ((0.05, 0.025), (0.05, 0.05), (0.15, 0.05), (0.3, 0.05))
+COLD = 0.05  # Å: a smaller rattle causes no pressure to speak of
+# The largest rattle, in Å, and the largest strain of the frames that are fitted: for each constant, the first that do.
+CHOICES = ((COLD, 0.025), (COLD, 0.05), (0.15, 0.05), (0.3, 0.05))
 LEAST_STRAIN = 0.002  # that must probe a constant, for the frames to give it
 PRECISION, FINEST = 0.05, 2.0  # the standard error that a fitted constant may have: of itself, or in GPa
 
@@ -43,20 +46,19 @@ def elastic_values(
     """The independent constants of `tensor`, beside those that the stresses of the frames give."""
     basis, entries = _allowed_tensors(crystal), _independent_entries(crystal)
     whole = [match for match in matches if match.sample.stress is not None and not match.vacancies]
-    fits = []
+    # The model's cell is a little off the data's, and strains on one side alone give the constants under pressure.
+    resting = next((match.strain for match in whole if match.is_at_rest), np.zeros((3, 3)))
+    values = {entry: Value(f"C{entry[0] + 1}{entry[1] + 1}", "GPa", tensor[entry]) for entry in entries}
     for rattle, strain in CHOICES:
-        near = [match for match in whole if match.rattle < rattle and match.largest_strain < strain]
+        near = [match for match in whole if match.rattle < rattle and norm(match.strain - resting, 2) < strain]
         found, doubts = _fit(crystal, basis, near, [match.sample.stress for match in near])
-        fits.append((near, np.where(doubts < np.maximum(PRECISION * np.abs(found), FINEST), found, np.nan)))
-    chosen, fitted = max(fits, key=lambda fit: sum(np.isfinite(fit[1][entry]) for entry in entries))
-    predicted = [calculator.get_stress(match.sample.atoms) for match in chosen]
-    as_data, _ = _fit(crystal, basis, chosen, predicted)
-    source = f"stresses of {counted(len(chosen), 'frame')}, with the atoms as they are"
-    values = []
-    for row, column in entries:
-        of_data = (fitted[row, column], as_data[row, column], source) if np.isfinite(fitted[row, column]) else ()
-        values.append(Value(f"C{row + 1}{column + 1}", "GPa", tensor[row, column], *of_data))
-    return values
+        is_precise = doubts < np.maximum(PRECISION * np.abs(found), FINEST)
+        if new := [entry for entry in entries if is_precise[entry] and values[entry].data is None]:
+            as_data, _ = _fit(crystal, basis, near, [calculator.get_stress(match.sample.atoms) for match in near])
+            source = f"stresses of {counted(len(near), 'frame')}, with the atoms as they are"
+            for entry in new:
+                values[entry] = replace(values[entry], data=found[entry], model_as_data=as_data[entry], source=source)
+    return list(values.values())
 
 
 def is_stable(crystal: Crystal, constants: Sequence[float]) -> bool:
@@ -77,15 +79,18 @@ def _fit(
     # The strains are counted from the model's cell, in which the data has a stress. That is fitted too.
     resting = np.mean([_voigt_rotation(rotation) for rotation in crystal.rotations], axis=0)
     by_strain = np.einsum("nij,fj->fin", basis, strains).reshape(-1, len(basis))
-    design = np.hstack([by_strain, np.tile(resting, (len(strains), 1))])
+    # So is the pressure of heat, which goes with the square of the rattle and would pass for that of a strain.
+    heat = np.array([match.rattle**2 if match.rattle > COLD else 0.0 for match in matches])
+    design = np.hstack([by_strain, np.tile(resting, (len(strains), 1)), np.kron(heat[:, None], resting)])
     target = np.concatenate(turned) / units.GPa
-    inverse = np.linalg.inv(design.T @ design + 1e-10 * np.eye(design.shape[1]))
-    solution = inverse @ design.T @ target
-    noise = np.linalg.norm(design @ solution - target) / np.sqrt(max(len(target) - np.linalg.matrix_rank(design), 1))
-    own = slice(len(basis))
-    tensor = np.einsum("n,nij->ij", solution[own], basis)
-    gain = np.sqrt(np.abs(np.einsum("nij,nm,mij->ij", basis, inverse[own, own], basis)))  # of noise into each constant
-    return tensor, np.where(gain < 1 / LEAST_STRAIN, gain * noise, np.inf)
+    inverse, own = np.linalg.inv(design.T @ design + 1e-10 * np.eye(design.shape[1])), slice(len(basis))
+    solver = inverse @ design.T
+    # Each component has a noise of its own, so that faulty shear stresses do not cost the other constants.
+    freedom = max(len(target) - np.linalg.matrix_rank(design), 1) / 6
+    noise = norm((design @ (solver @ target) - target).reshape(-1, 6), axis=0) / np.sqrt(freedom)
+    gains = np.einsum("nij,nr->ijr", basis, solver[own])  # of each stress into each constant
+    is_probed = np.abs(np.einsum("nij,nm,mij->ij", basis, inverse[own, own], basis)) < LEAST_STRAIN**-2
+    return gains @ target, np.where(is_probed, norm(gains * np.tile(noise, len(matches)), axis=-1), np.inf)
 
 
 def _voigt_rotation(rotation: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 from ase.geometry import minkowski_reduce
 
 from mlip.evaluation.properties.crystal import Crystal
@@ -15,6 +15,7 @@ from mlip.evaluation.properties.shapes import has_vacuum, in_one_piece
 MOST_STRAIN = 0.08
 ON_SITE = (0.2, 0.6)  # of a bond: how far atoms are from their sites, on average and at most, as in a split vacancy
 LONGEST_VECTOR = 40.0  # Å
+STILL, UNSTRESSED = 0.02, 0.2 * units.GPa  # a frame with less rattle, in Å, and less stress gives the data's cell
 TRIED = 200  # ways to lay a frame's cell on the lattice, the least strained first
 
 
@@ -34,6 +35,11 @@ class Match:
     @property
     def largest_strain(self) -> float:
         return float(np.abs(np.linalg.eigvalsh(self.strain)).max())
+
+    @property
+    def is_at_rest(self) -> bool:
+        stress = self.sample.stress
+        return not self.vacancies and self.rattle < STILL and stress is not None and np.abs(stress).max() < UNSTRESSED
 
     @property
     def rattle(self) -> float:
