@@ -1,9 +1,6 @@
 """Tables and pieces change no result."""
 
 import functools
-import os
-import shlex
-import shutil
 
 import numpy as np
 import pytest
@@ -12,14 +9,25 @@ from ase import Atoms
 
 import mlip
 from mlip.interfaces import pieces
+from mlip.interfaces.compiler import CannotBuild, built, compiler
 from mlip.interfaces.tabulated import kernel
 from mlip.models.potential import Potential
 from mlip.registry import ARCHITECTURES
 from tests.interfaces.tiny import alloy, tiny_model, with_uncertainty
 from tests.samples import train
 
-COMPILER = shlex.split(os.environ.get("CXX") or "c++")[0]
-needs_compiler = pytest.mark.skipif(not shutil.which(COMPILER), reason="the kernel needs a C++ compiler")
+
+@pytest.fixture(scope="module")
+def working_compiler(tmp_path_factory):
+    """Skip unless a trivial library builds: a `c++` may exist and lack its C++ parts, as on a Mac without Xcode."""
+    (source := tmp_path_factory.mktemp("compiler") / "trivial.cpp").write_text("#include <cmath>\n")
+    try:
+        built(source, compiler("c++"), None)
+    except CannotBuild:
+        pytest.skip("the kernel needs a C++ compiler")
+
+
+needs_compiler = pytest.mark.usefixtures("working_compiler")
 
 
 def assert_same(found, expected, tolerance):
