@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ _RANDOM |= {"normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
 
 @contextlib.contextmanager
 def ordinary_torch() -> Iterator[None]:
-    """Undo the caller's `no_grad`, `inference_mode`, autocast and default device, in this thread. Also a decorator."""
+    """Undo the caller's `no_grad`, `inference_mode`, autocast, TF32 and default device. Also a decorator."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(full_precision())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
@@ -27,18 +29,49 @@ def ordinary_torch() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def tf32(wanted: bool, device: torch.device) -> Iterator[None]:
-    """The setting is the whole process's, so it is left alone where it would do nothing."""
-    if device.type == "cpu":
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if wanted else "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
+def full_precision() -> contextlib._GeneratorContextManager[None]:
+    """Keep float32 matrix products from being rounded to TF32 or bf16, whatever the host has set. Also a decorator."""
+    return _PRECISION.borrowed(wants_tf32=False)
+
+
+def tf32(wanted: bool, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Round a GPU's float32 matrix products to TF32 if that is wanted, and otherwise none."""
+    return _PRECISION.borrowed(wants_tf32=wanted and device.type != "cpu")
+
+
+class _Precision:
+    """Lends out torch's settings, which all threads share: the first to come saves them, and the last restores them."""
+
+    def __init__(self) -> None:
+        self._backends: tuple[Any, Any] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        self._lock, self._hosts = threading.Lock(), list[str]()
+        self._wishes: dict[object, tuple[int, bool]] = {}  # a thread, and whether it wants TF32. Its latest counts
+
+    @contextlib.contextmanager
+    def borrowed(self, wants_tf32: bool) -> Iterator[None]:
+        with self._lock:
+            if not self._wishes:
+                self._hosts = [backend.fp32_precision for backend in self._backends]
+            self._wishes[ticket := object()] = threading.get_ident(), wants_tf32
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._wishes[ticket]
+                self._apply()
+
+    def _apply(self) -> None:
+        by_thread = dict(self._wishes.values())
+        values = ["tf32" if all(by_thread.values()) else "ieee", "ieee"] if by_thread else self._hosts
+        for backend, value in zip(self._backends, values, strict=True):
+            if not by_thread:  # a value that the host left to `torch.backends.fp32_precision` must follow that again
+                backend.fp32_precision = "none"
+            if backend.fp32_precision != value:
+                backend.fp32_precision = value
+
+
+_PRECISION = _Precision()
 
 
 class TooLarge(Exception):

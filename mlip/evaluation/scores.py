@@ -15,6 +15,7 @@ from mlip.data.references import knot_weights
 from mlip.data.sampling.pieces import Cutter
 from mlip.evaluation.metrics import METRICS, error_sums, expected_errors, frame_sums, metrics_of, uncertainty_metrics
 from mlip.evaluation.xyz import as_xyz
+from mlip.guest import full_precision
 from mlip.interfaces.committee import SMALLER_MODEL, Committee
 from mlip.memory import on_frames
 from mlip.models.potential import Prediction
@@ -93,7 +94,7 @@ def map_pieces(
     fewer = f"lower data.max_atoms={max_atoms}"
     cutter = Cutter(frames.sizes, frames.most_neighbors, max_atoms, world.device.type)
     for indices in cutter.cut(range(len(frames)))[world.rank :: world.size]:
-        with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL):
+        with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL), full_precision():
             result = work(indices, frames.batch(indices, extras).to(world.device))
         yield result
 

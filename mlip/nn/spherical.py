@@ -75,9 +75,11 @@ class Sphere(Layer):
 
     def harmonics(self, directions: Tensor) -> Tensor:
         """Unit vectors [..., 3] to [..., components], never in less than their own precision."""
+        # TF32 leaves float64 alone, in the backward passes too, which a change of the setting here would not reach.
+        dtype = torch.float64 if torch.backends.cuda.matmul.fp32_precision == "tf32" else directions.dtype
         with torch.autocast(directions.device.type, enabled=False):
-            powers = (1 + directions @ self.axes.to(directions.dtype)) ** self.max_l
-            return powers @ self.from_powers.to(directions.dtype)
+            powers = (1 + directions.to(dtype) @ self.axes.to(dtype)) ** self.max_l
+            return (powers @ self.from_powers.to(dtype)).to(directions.dtype)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         to_grid, from_grid = self.to_grid.to(a.dtype), self.from_grid.to(a.dtype)
