@@ -1,5 +1,6 @@
 """The functions of the Python API. docs/api.md describes them."""
 
+import itertools
 import logging
 import os
 import re
@@ -21,6 +22,7 @@ from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.interfaces.committee import model_files, shared_conditions
 from mlip.interfaces.model import Model
+from mlip.interfaces.states import check_states
 from mlip.interfaces.watch import Watch as Watch  # a public name
 from mlip.models.file import ModelFile, read_model
 from mlip.parallel.agreement import check_agreement
@@ -113,7 +115,10 @@ def _sets(
         known.head_index(head)  # refuses one that the model lacks
     if "data.path" in request.values:
         config = build_section("data", ({"data.head": head} if head else {}) | dict(request.values))
-        return config, load_sets(config, cutoff, structures, known=known)
+        sets = load_sets(config, cutoff, structures, known=known)
+        for model, frames in itertools.product(models, sets.values()):
+            check_states(model, frames)
+        return config, sets
     config = build_section("data", recorded_settings(models[0]) | dict(request.values))
     sets = own_frames(models[0], config, cutoff, known)
     if any(one.provenance.get("fingerprints") != models[0].provenance["fingerprints"] for one in models):

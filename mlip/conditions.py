@@ -100,12 +100,20 @@ class Conditions:
         return State(charge, spin)
 
     def covers(self, state: State) -> bool:
-        """Whether its charge and its spin each lie among those that were seen."""
-        return all(min(seen) <= value <= max(seen) for value, *seen in zip(state, *self.states, strict=True))
+        """Return whether its charge and its spin were each seen, though perhaps not together."""
+        return all(_is_among(value, seen) for value, *seen in zip(state, *self.states, strict=True))
 
     @property
     def listed_states(self) -> str:
         return first_few([f"({state})" for state in sorted(self.states or [State()])], 12)
+
+
+def _is_among(value: float, seen: Sequence[float]) -> bool:
+    """Return whether it is one of the values, or in their range if they are fractions, as at constant potential."""
+    if all(one % 1 == 0 for one in seen):
+        return value in seen
+    step = (max(seen) - min(seen)) / (MAX_VALUES - 1)  # `on_grid` treats values this close as alike
+    return min(seen) - step <= value <= max(seen) + step
 
 
 def interpolation(values: Any, hats: Any) -> Any:

@@ -35,6 +35,7 @@ from mlip.evaluation.scores import Scores, reference_energy
 from mlip.evaluation.subjects import STRAINED, as_sample, crystal_candidates, molecule_candidate, related_samples
 from mlip.findings import Finding, Level
 from mlip.interfaces.calculator import MLIPCalculator
+from mlip.interfaces.states import unlearned_frames
 from mlip.memory import explained
 
 log = logging.getLogger(__name__)
@@ -87,13 +88,14 @@ def run_checks(
         with _starting_at(*solid):
             state = check_state(_with(calculator, solid[1]), schedule.allowed("equation_of_state"))
         results["equation_of_state"] = state
-    related = related.of_head(calculator.head_index)
+    related = related.select(_is_usable(calculator, related))
     results |= check_crystal(calculator, related, schedule) | check_molecule(calculator, related, schedule)
     if starts:
         origin, atoms = starts[0][0], _large_enough(starts[0][1])
         with _starting_at(origin, atoms):
-            results["nve"] = check_conservation(_with(calculator, atoms), NVE_STEPS, schedule.allowed("nve"))
-            results["heating"] = check_heating(_with(calculator, atoms), HEATED_STEPS, schedule.allowed("heating"))
+            for name, check, steps in ("nve", check_conservation, NVE_STEPS), ("heating", check_heating, HEATED_STEPS):
+                run = functools.partial(check, _with(calculator, atoms), steps, schedule.allowed(name))
+                results[name] = guarded("the dynamics", run)
         remarks = [_where_they_began((origin, atoms), solid, len(calculator.committee.elements))]
     else:
         remarks = [Finding(Level.CAUTION, "No frame has neighbouring atoms, so no dynamics was run.")]
@@ -109,7 +111,7 @@ def run_checks(
 
 def check_crystal(calculator: BaseCalculator, frames: Frames, schedule: Schedule) -> dict[str, Result]:
     def probe(check: str) -> Probe:
-        return Probe(calculator, schedule.allowed(check), State()._asdict())
+        return Probe(calculator, schedule.allowed(check), {"charge": 0, "multiplicity": 1})
 
     with explained(lambda: f"in the checks of a crystal; {_MEND}"):
         try:
@@ -164,13 +166,19 @@ def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Ite
         size = np.maximum(frames.sizes, MOST_ATOMS)
         flaws = _flaws(frames)
         order = np.lexsort((energy, flaws, size))
-        best = order[((frames.pairs > 0) & (frames.column("head") == calculator.head_index))[order]][:100]
+        best = order[((frames.pairs > 0) & _is_usable(calculator, frames))[order]][:100]
         candidates += [(size[index], flaws[index], energy[index], number, index) for index in best]
     for *_, number, index in sorted(candidates)[:100]:
         frames = scores[number].frames.select([index])
         atoms = frames.atoms(0)
         atoms.info = {name: frames.column(name).item() for name in ("charge", "spin")}
         yield frames.origin(0), atoms
+
+
+def _is_usable(calculator: MLIPCalculator, frames: Frames) -> np.ndarray:
+    """Return which frames are of the calculator's head, and in a state that it does not refuse, [frames]."""
+    is_refused = np.any([unlearned_frames(file, frames) for file in calculator.committee.files], axis=0)
+    return (frames.column("head") == calculator.head_index) & ~is_refused
 
 
 def _flaws(frames: Frames) -> np.ndarray:

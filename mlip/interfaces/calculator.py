@@ -1,5 +1,6 @@
 """A model, or a committee of them, as an ASE calculator."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -56,13 +57,34 @@ class MLIPCalculator(Calculator):
         expected_errors = [FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY] if uncertainty else []
         self.implemented_properties = [*self.implemented_properties, *outputs, *dipole, *expected_errors]
         self._state: State | None = None
+        self.virials = np.zeros((0, 6))  # eV: `stresses` times the volume, also where there is none
+        self._start_afresh()
+        if compile:
+            self.committee.compile()
+
+    def _start_afresh(self) -> None:
+        """Make the parts that a copy must not share."""
+        self._lock = threading.RLock()  # ASE keeps the structure and its results in the calculator, so calls take turns
         self._neighbors = SkinList(self.committee.cutoff)
         # For the tables, a pair beyond the cutoff costs so little that a thicker skin pays.
         self._thick_list = SkinList(self.committee.cutoff, 2 * SKIN)
         self._images: tuple[int, Images] | None = None  # and the search that they are from
-        self.virials = np.zeros((0, 6))  # eV: `stresses` times the volume, also where there is none
-        if compile:
-            self.committee.compile()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return vars(self) | dict.fromkeys(["_lock", "_neighbors", "_thick_list", "_images"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
+        with self._lock:
+            return super().get_property(name, atoms, allow_calculation)
+
+    def calculate_properties(self, atoms: Atoms, properties: Any) -> Any:
+        with self._lock:
+            return super().calculate_properties(atoms, properties)
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """ASE's own check does not look at `info`."""
@@ -73,25 +95,28 @@ class MLIPCalculator(Calculator):
 
     @ordinary_torch()
     def calculate(self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = all_changes) -> None:
-        super().calculate(atoms, properties, system_changes)
-        assert self.atoms is not None
-        self.results = {}  # a failure must not leave the last structure's results
-        elements = np.unique(self.atoms.numbers).tolist()
+        with self._lock:
+            super().calculate(atoms, properties, system_changes)
+            assert self.atoms is not None
+            self.results = {}  # a failure must not leave the last structure's results
+            self.results = self._results(self.atoms, by_atom="stresses" in (properties or ()))
+
+    def _results(self, atoms: Atoms, by_atom: bool) -> dict[str, Any]:
+        elements = np.unique(atoms.numbers).tolist()
         self.committee.check_elements(elements, "the structure")
-        self._state = state = self.committee.state_of(self.atoms, "the structure")
-        count = len(self.atoms)
+        self._state = state = self.committee.state_of(atoms, "the structure")
+        count = len(atoms)
         with explained(lambda: f"on a structure of {count:,} atoms; use a smaller one, {SMALLER_MODEL}"):
             if tabulated := self.committee.tabulated(elements, count, self.head_index, state):
-                results, self.virials = self._by_table(tabulated, self.atoms)
+                results, self.virials = self._by_table(tabulated, atoms)
             else:
-                pairs = self._neighbors.pairs(self.atoms.positions, self.atoms.cell.array, self.atoms.pbc)
-                batch = self.committee.prepared(join_structures([self.atoms], [pairs]), self.head_index, [state])
-                by_atom = "stresses" in (properties or ())
+                pairs = self._neighbors.pairs(atoms.positions, atoms.cell.array, atoms.pbc)
+                batch = self.committee.prepared(join_structures([atoms], [pairs]), self.head_index, [state])
                 ((results, self.virials),) = self.committee.results_and_virials(batch, by_atom)
                 if self.committee.is_compiled and not by_atom:
                     results.pop("stresses", None)
-        check_finite(results, self.atoms, "the structure")
-        self.results = results
+        check_finite(results, atoms, "the structure")
+        return results
 
     def _by_table(self, tabulated: Tabulated, atoms: Atoms) -> tuple[dict[str, Any], np.ndarray]:
         pairs = self._thick_list.listed(atoms.positions, atoms.cell.array, atoms.pbc)

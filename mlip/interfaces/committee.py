@@ -12,9 +12,10 @@ from ase import Atoms
 from mlip.conditions import Conditions, State
 from mlip.data.batch import Batch
 from mlip.data.padding import padded
-from mlip.data.readers.labels import read_state
 from mlip.errors import UserError
+from mlip.guest import full_precision, ordinary_torch
 from mlip.interfaces.pieces import atoms_in_piece, in_pieces
+from mlip.interfaces.states import is_learned, never_seen, stated
 from mlip.interfaces.tabulated.kernel import Tabulated, load_kernel
 from mlip.interfaces.tabulated.tables import MOST_ELEMENTS, can_tabulate
 from mlip.models.file import ModelFile, read_model
@@ -29,6 +30,7 @@ from mlip.text import symbols
 log = logging.getLogger(__name__)
 
 WORTH_A_TABLE = 100  # atoms, where a model has so many elements that each structure may need a table of its own
+ZERO_GAP = 0.1  # eV/atom: members whose energies lie closer may have one zero, and differ by their errors
 # The mend for a model that is already trained, and runs out of memory.
 SMALLER_MODEL = "use a model with a smaller model.width or model.cutoff, or find more memory"
 
@@ -43,9 +45,13 @@ def model_files(models: Any) -> list[ModelFile]:
 
 
 def shared_conditions(files: Sequence[ModelFile]) -> Conditions:
-    """Of the member with the most states, and the heads that all have. A member with one head serves for any."""
+    """Return the states of the member with the most, and the heads that all have.
+
+    A member whose only head has a name that the others do not know serves for any.
+    """
     each = [file.spec.conditions for file in files]
     several = [one.heads for one in each if len(one.heads) > 1] or [max((one.heads for one in each), key=len)]
+    several += [one.heads for one in each if set(one.heads) & set(several[0])]
     heads = tuple(name for name in several[0] if all(name in others for others in several))
     if several[0] and not heads:
         raise UserError("the models have no head in common, so they cannot be a committee")
@@ -58,6 +64,7 @@ class Committee:
     With `uncertainty`, the results also hold that of the forces and of the energy: the mean of the members' own.
     """
 
+    @ordinary_torch()
     def __init__(self, models: Any, device: object, dtype: object, uncertainty: bool = False) -> None:
         self.precision, self.device = str(dtype).removeprefix("torch."), choose_device(str(device))
         if self.precision not in ("float32", "float64"):
@@ -69,6 +76,7 @@ class Committee:
         self.conditions = shared_conditions(self.files)
         self.extras = max((file.spec.extras for file in self.files), key=len)
         self._has_warned = False
+        self._unchecked = set(self.elements)  # those whose energy zeros `_check_zeros` has not yet compared
         is_plain = (len(self.files), self.precision, self.device.type) == (1, "float32", "cpu")
         self._can_tabulate = is_plain and can_tabulate(self.files[0].spec)
         self._tables: dict[tuple[Any, ...], Tabulated] = {}
@@ -78,6 +86,17 @@ class Committee:
             if uncertainty:
                 file.needed_uncertainty()
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Return what a copy is built from. A loaded kernel or a compiled graph belongs to its process."""
+        return self.files, self.device, self.precision, self.gives_uncertainty, self.is_compiled
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, is_compiled = state
+        Committee.__init__(self, *arguments)
+        if is_compiled:
+            self.compile()
+
+    @ordinary_torch()
     def compile(self) -> None:
         """Unless the model runs from tables, which are faster."""
         if not (self._can_tabulate and len(self.elements) <= MOST_ELEMENTS and load_kernel(self.files[0])):
@@ -100,24 +119,24 @@ class Committee:
         return tuple(own.index(name) if len(own) > 1 else 0 for name in self.conditions.heads) or (0,)
 
     def state_of(self, atoms: Atoms, place: str) -> State:
-        """The one that its `info` asks for."""
+        """Return the state that its `info` asks for, unless a member cannot answer for that."""
         try:
-            charge, spin = read_state(atoms.info)
+            given = [stated(file, atoms) for file in self.files]
         except UserError as error:
-            if len(self.conditions.states) > 1:
-                raise UserError(f"{place}: {error}") from None
-            charge = spin = None  # the model needs none, and the keys may mean something else
+            raise UserError(f"{place}: {error}") from None
+        charge, spin = (next((one for one in values if one is not None), None) for values in zip(*given, strict=True))
         conditions = self.conditions
         for lone in sorted(conditions.lone_atoms, key=lambda lone: lone.energy) if len(atoms) == 1 else ():
             if lone.element == atoms.numbers[0] and lone.charge == (charge or 0) and spin in (None, lone.spin):
                 return State(lone.charge, lone.spin)
-        state = conditions.completed(charge, spin)
-        if state is None or (len(conditions.states) > 1 and not conditions.covers(state)):
-            fault = f"has {state}" if state else 'needs info["charge"] and info["spin"], the multiplicity 2S+1'
+        if (state := conditions.completed(charge, spin)) is None:
+            fault = 'needs info["charge"] and info["spin"], the multiplicity 2S+1'
             raise UserError(f"{place} {fault}; the model has seen the states {conditions.listed_states}")
-        if state not in (conditions.states or [State()]) and not self._has_warned:
-            seen = f"has seen only {conditions.listed_states}" if conditions.states else "knows of no charge or spin"
-            log.warning("%s has %s, and the model %s; do not trust its results for that state", place, state, seen)
+        for file in self.files:
+            if not is_learned(file, state, int(atoms.numbers.sum()), len(atoms) == 1):
+                raise never_seen(file, place, state, "give no charge and spin if they mean something else")
+        if not (conditions.states or state == State() or self._has_warned):
+            log.warning("%s has %s, and the model's file is too old to say whether its data had that", place, state)
             self._has_warned = True
         return state
 
@@ -129,6 +148,7 @@ class Committee:
         if unknown := symbols(sorted(set(numbers) - set(self.elements))):
             raise UserError(f"{place} has {unknown}, which the model does not know; it knows {symbols(self.elements)}")
 
+    @full_precision()
     def __call__(self, batch: Batch) -> Prediction:
         """Of several models, also `energy_std` and `forces_std`: standard deviations with no Bessel correction."""
         first, *others = (self._of_member(n, self._for_member(n, batch)) for n in range(len(self.members)))
@@ -136,8 +156,29 @@ class Committee:
             return first
         shared = [name for name in first if all(name in other for other in others)]
         stacked = {name: torch.stack([one[name] for one in (first, *others)]).double() for name in shared}
+        if self._unchecked:
+            self._check_zeros(batch, stacked["energy"])
         spreads = {f"{name}_std": stacked[name].std(0, correction=0) for name in ("energy", "forces")}
         return {name: values.mean(0) for name, values in stacked.items()} | spreads
+
+    def _check_zeros(self, batch: Batch, energies: torch.Tensor) -> None:
+        """Refuse members whose `energies` [members, frames] lie apart by just what their reference energies do.
+
+        Neither gap alone shows another zero: a network makes up for its references, and errs far from its data.
+        """
+        is_new = torch.isin(batch.numbers, torch.tensor([*self._unchecked], device=energies.device))
+        judged = (batch.sum_by_frame(is_new.double()) > 0) & (batch.weight > 0)  # padding has no weight
+        offsets = torch.stack([member.offsets(self._for_member(n, batch)) for n, member in enumerate(self.members)])
+        expected, found = (((each - each[0]) / batch.sizes)[:, judged].cpu() for each in (offsets, energies))
+        is_shifted = (expected.abs() > ZERO_GAP) & ((found - expected).abs() < expected.abs() / 4)
+        for file, shifted, gaps in zip(self.files, is_shifted, found, strict=True):
+            if 2 * shifted.sum() > len(shifted):
+                raise UserError(
+                    f"the energies of {file.path} lie {gaps[shifted].median():+.3g} eV/atom from those of "
+                    f"{self.files[0].path}, as their reference energies do, so the two have different energy zeros "
+                    "and cannot be a committee. Train them on data of one zero, or fine-tune one on the other's data"
+                )
+        self._unchecked -= set(batch.numbers[judged[batch.frame_of_atom]].tolist())
 
     def _of_member(self, member: int, batch: Batch) -> Prediction:
         prediction = self.members[member](batch)

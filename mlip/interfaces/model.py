@@ -55,7 +55,6 @@ class Model:
         return self._for_each(structures, committee.results, head)
 
     @functools.cached_property
-    @ordinary_torch()
     def _with_uncertainty(self) -> Committee:
         return Committee(self._file, self.device, self.dtype, uncertainty=True)
 

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,7 +46,7 @@ class Watch:
     def __call__(self) -> None:
         calculator, step = self._calculator(), self._dynamics.nsteps
         uncertainties = calculator.get_property(FORCES_UNCERTAINTY, self._atoms)
-        worst = float(np.nan_to_num(uncertainties, nan=math.inf, posinf=math.inf).max(initial=0))
+        worst = float(uncertainties.max(initial=0))
         self.worst = max(self.worst, worst)
         if worst <= self._limit:
             return

@@ -42,6 +42,11 @@ class ModelFile:
             potential.load_state_dict(self.tensors)
             return potential.to(device).eval().requires_grad_(False)
 
+    def recorded(self, name: str) -> Mapping[str, Any]:
+        """Return a table of the provenance, such as the run's `data` settings. It is empty if the file has none."""
+        table = self.provenance.get(name)
+        return table if isinstance(table, Mapping) else {}
+
     def needed_uncertainty(self) -> Uncertainty:
         if self.uncertainty is None:
             raise UserError(

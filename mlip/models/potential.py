@@ -74,6 +74,12 @@ class Potential(Layer):
         shape = -1, len(self.spec.elements)
         return self.reference_energies.view(shape)[head], self.binding_energies.view(shape)[head]
 
+    def offsets(self, batch: Batch) -> Tensor:
+        """Return the sum of each frame's reference and binding energies, [frames] in eV."""
+        table = (self.reference_energies + self.binding_energies).view(-1, len(self.spec.elements))
+        heads = 0 if batch.head is None else batch.head[batch.frame_of_atom]
+        return batch.sum_by_frame(table[heads, self.species_of_number[batch.numbers]])
+
     def knot_weights(self, batch: Batch) -> Tensor:
         """[frames, knots], as `Conditions.weights`."""
         conditions, device = self.spec.conditions, batch.numbers.device

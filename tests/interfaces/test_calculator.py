@@ -1,3 +1,8 @@
+import copy
+import dataclasses
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +12,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.io import read
 
-from mlip import MLIPCalculator
+from mlip import MLIPCalculator, Model, evaluate
 from mlip.data.batch import build_batch
 from mlip.data.neighbors import neighbor_pairs
 from mlip.errors import UserError
@@ -44,6 +49,9 @@ def test_a_compiled_calculator_gives_the_same_results_at_any_size(model):
             # The stresses come last: asking for them repeats the calculation uncompiled.
             for name, expected in sorted(eager.results.items(), key=lambda item: item[0] == "stresses"):
                 np.testing.assert_allclose(compiled.get_property(name, atoms), expected, rtol=0, atol=1e-10)
+    twin = pickle.loads(pickle.dumps(compiled))
+    assert twin.committee.is_compiled
+    np.testing.assert_allclose(twin.get_forces(alloy()), eager.get_forces(alloy()), rtol=0, atol=1e-10)
 
 
 def test_a_model_is_a_path_a_string_or_a_folder(model):
@@ -138,3 +146,46 @@ def test_ase_can_write_what_a_committee_computed(model, tmp_path):
     for name in ("out.traj", "out.xyz"):
         atoms.write(tmp_path / name)
         np.testing.assert_allclose(read(tmp_path / name).get_forces(), forces, atol=1e-7)
+
+
+def test_results_that_are_not_finite_raise(model):
+    file = read_model(model)
+    overflowing = {name: t.double() * 1e300 if "readout" in name else t for name, t in file.tensors.items()}
+    broken = Model(dataclasses.replace(file, tensors=overflowing))
+    calculator = broken.calculator()
+    for use in (broken.predict, broken.hessian, calculator.get_forces, calculator.get_forces):
+        with pytest.raises(UserError, match="are not finite"):
+            use(molecule("H2O"))
+    assert not calculator.results
+
+
+def test_members_with_different_energy_zeros_are_refused_at_the_first_element_that_shows_it(model, tmp_path):
+    other = read_model(tiny_model(tmp_path / "other.safetensors", seed=1))
+    other.tensors["reference_energies"][2:] += 2.5  # of Cu and Au
+    committee = MLIPCalculator([model, other])
+    committee.get_forces(molecule("H2O"))
+    for use in (committee.get_forces, committee.get_forces, lambda atoms: evaluate([model, other], [atoms])):
+        with pytest.raises(UserError, match=r"lie \+2\.\d+ eV/atom from .* different energy zeros"):
+            use(alloy())
+
+
+def test_members_whose_networks_make_up_for_their_reference_energies_are_a_committee(tmp_path):
+    first, second = (read_model(tiny_model(tmp_path / name, name="tesseral")) for name in "ab")
+    second.tensors["reference_energies"] += 0.5
+    second.tensors["backbone.pairs.offsets.weight"] -= 0.5 / second.spec.energy_scale
+    committee = MLIPCalculator([first, second])
+    committee.get_forces(alloy())
+    assert committee.results["energy_std"] < 0.05
+
+
+@pytest.mark.parametrize("options", [{}, {"name": "tesseral", "layers": 1}], ids=["network", "tables"])
+def test_one_calculator_serves_several_threads_and_can_be_copied(options, tmp_path):
+    calculator = MLIPCalculator(tiny_model(tmp_path / "model.safetensors", **options))
+    structures = [alloy(seed) for seed in range(40)]
+    expected = [calculator.get_potential_energy(atoms) for atoms in structures]
+    (tmp_path / "model.safetensors").unlink()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(calculator.get_potential_energy, structures)) == pytest.approx(expected, abs=1e-4)
+    for twin in (copy.copy(calculator), copy.deepcopy(calculator), pickle.loads(pickle.dumps(calculator))):
+        assert [twin.get_potential_energy(atoms) for atoms in structures[:2]] == pytest.approx(expected[:2], abs=1e-4)
+        assert bool(twin.committee._tables) == bool(calculator.committee._tables)

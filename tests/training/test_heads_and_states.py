@@ -126,15 +126,16 @@ def test_a_lone_atom_follows_its_head_and_its_charge(run, caplog):
     assert not caplog.text
 
 
-def test_data_of_one_state_and_head_gives_the_plain_model_which_warns_once_of_another(tmp_path, caplog):
+def test_data_of_one_state_and_head_gives_the_plain_model_which_refuses_another(tmp_path, caplog):
     for name, info in {"plain": {}, "tagged": {"head": "pbe", "charge": 1, "spin": 2}}.items():
         model = mlip.train(waters(12, 0, **info), f"run_dir={tmp_path / name}", "model.width=8", "trainer.max_steps=3")
     assert difference(weights(tmp_path / "plain"), weights(tmp_path / "tagged")) == 0
     caplog.clear()
     found = model.predict([molecule("H2O"), *waters(1, 0, charge=1)])
     assert not caplog.text
-    assert model.predict(waters(2, 0, charge=0), head="pbe")[0]["energy"] == pytest.approx(found[1]["energy"])
-    assert caplog.text.count("has seen only (charge=1 spin=2)") == 1
+    assert model.predict(waters(1, 0), head="pbe")[0]["energy"] == pytest.approx(found[1]["energy"])
+    with pytest.raises(mlip.UserError, match=r"has only seen the states \(charge=1 spin=2\)"):
+        model.predict(waters(1, 0, charge=0))
 
 
 def test_a_dipole_is_learned_and_leaves_the_fit_as_it_is_unless_it_gets_a_weight(tmp_path):
@@ -164,15 +165,16 @@ def test_electrostatics_without_labels_is_refused(small_data, conditioned_data, 
 
 
 def test_a_committee_matches_its_members_heads_by_name(run, tmp_path):
-    first = mlip.train(
-        waters(8, 0, head="dear, <b>"), f"run_dir={tmp_path / 'a'}", "model.width=4", "trainer.max_steps=1"
-    )
+    dear = waters(8, 0, -0.7, -2000.0, head="dear, <b>")
+    first = mlip.train(dear, f"run_dir={tmp_path / 'a'}", "model.width=4", "trainer.max_steps=1")
     other = mlip.train(
         waters(8, 0, head="cheap"), f"run_dir={tmp_path / 'b'}", f"init_from={first.path}", "trainer.max_steps=1"
     )
     assert other.heads == ("dear, <b>", "cheap")
-    members, atoms = [mlip.load(run), other, first], molecule("H2O")
-    for head in other.heads:
+    both, atoms = [mlip.load(run), other], molecule("H2O")
+    with pytest.raises(mlip.UserError, match="no head named 'cheap'"):  # the first has only the other level of theory
+        mlip.MLIPCalculator([*both, first], head="cheap")
+    for head, members in zip(other.heads, ([*both, first], both), strict=True):
         each = [one.predict(atoms, head=head if one.heads[1:] else None)["energy"] for one in members]
         assert mlip.MLIPCalculator(members, head=head).get_potential_energy(atoms) == pytest.approx(np.mean(each))
 

@@ -1,0 +1,99 @@
+"""TF32 is emulated on the CPU: while torch's setting is on, float32 matrix products round their factors."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mlip
+from mlip.data.batch import build_batch
+from mlip.guest import full_precision, tf32
+from mlip.interfaces.committee import Committee
+from mlip.nn.spherical import Sphere
+from tests.interfaces.tiny import alloy, tiny_model
+
+BACKENDS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+GPU = torch.device("cuda")
+
+
+def settings():
+    return [backend.fp32_precision for backend in BACKENDS]
+
+
+class Emulation(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "bmm", "addmm", "matmul", "linear") and settings()[0] == "tf32":
+            args = [*args[:-2], *map(self.rounded, args[-2:])]
+        return function(*args, **(kwargs or {}))
+
+    @staticmethod
+    def rounded(factor):
+        """Return it with the 10 bits of TF32's mantissa."""
+        is_float32 = getattr(factor, "dtype", None) == torch.float32
+        return ((factor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) if is_float32 else factor
+
+
+@pytest.fixture
+def host():
+    """Put torch's defaults back after a test that plays the host."""
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for backend in (torch.backends, *BACKENDS):
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("level", ["high", "medium"])
+def test_a_host_that_rounds_changes_no_result_and_keeps_its_setting(level, host, tmp_path):
+    path, atoms = tiny_model(tmp_path / "model.safetensors", name="tesseral"), alloy()
+    model, batch = mlip.load(path), build_batch([atoms], 4.0)
+
+    def results():
+        as_in_lammps = Committee(path, "cpu", "float32")(batch)["forces"].numpy()
+        of_calculator = model.calculator().get_forces(atoms)
+        return as_in_lammps, of_calculator, model.predict(atoms)["forces"], model.hessian(atoms[:2])
+
+    with Emulation():
+        expected = results()
+        torch.set_float32_matmul_precision(level)
+        before, found, unguarded = settings(), results(), model._potential(batch)["forces"].numpy()
+    assert (settings(), torch.get_float32_matmul_precision()) == (before, level)
+    assert np.abs(unguarded - expected[0]).max() > 1e-5  # the emulation does bite
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("max_l", [2, 3])
+def test_training_with_tf32_rounds_neither_the_harmonics_nor_their_gradient(max_l):
+    directions = torch.nn.functional.normalize(torch.randn(200, 3, generator=torch.Generator().manual_seed(0)))
+
+    def harmonics(dtype):
+        values = Sphere(max_l).harmonics(variable := directions.to(dtype).requires_grad_())
+        assert values.dtype == dtype
+        return torch.cat([values, torch.autograd.grad(values.sum(), variable)[0]], 1).detach()
+
+    with Emulation(), tf32(True, GPU):
+        found = harmonics(torch.float32)
+    np.testing.assert_allclose(found, harmonics(torch.float64), atol=1e-5)
+
+
+def test_threads_that_overlap_get_full_precision_and_leave_the_hosts_setting(host):
+    torch.backends.fp32_precision = "tf32"
+    entered, may_leave, seen = threading.Event(), threading.Event(), []
+
+    def predict():
+        with full_precision():
+            entered.set()
+            may_leave.wait(10)
+            seen.append(settings())
+
+    with tf32(True, GPU):
+        (thread := threading.Thread(target=predict)).start()
+        entered.wait(10)
+        seen.append(settings())
+    may_leave.set()
+    thread.join()
+    assert seen == [["ieee", "ieee"]] * 2 and settings() == ["tf32", "tf32"]
+    torch.backends.fp32_precision = "ieee"
+    assert settings() == ["ieee", "ieee"]
