@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from mlip.atomic import write_atomically
 from mlip.config.schema import DataConfig
 from mlip.data.cache.identity import cache_root
 from mlip.locks import Busy, Lock
@@ -23,25 +24,46 @@ class CannotBuild(Exception):
 
 
 def compiler(default: str) -> list[str]:
-    words = shlex.split(os.environ.get("CXX", "")) or [default]
-    if not shutil.which(words[0]):
-        raise CannotBuild(f"there is no compiler {shlex.join(words)}; install one, or name it with CXX")
-    return words
+    """Return the command that `CXX` names. It need not exist on a node that finds its libraries built."""
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or [default]
+    except ValueError as error:
+        raise CannotBuild(f"CXX={os.environ['CXX']} cannot be split into words ({error}); mend its quoting") from None
 
 
 def built(source: Path, command: list[str], identity: object) -> ctypes.CDLL:
-    """Once, however many processes ask. `identity` stands for all else that the result depends on."""
-    digest = hashlib.sha256(repr([command, identity]).encode() + source.read_bytes()).hexdigest()[:16]
-    path = cache_root(DataConfig()) / ".built" / f"{source.stem}-{digest}.so"
+    """Load the library, which is compiled once, however many processes ask, and again if it has been damaged.
+
+    `identity` stands for all that the result depends on, beside the source and the command.
+    """
+    options = [word for word in command if word.startswith("-")]
+    family = f"{source.stem}-{_digest(repr([options, identity]).encode() + source.read_bytes())}"
+    path = cache_root(DataConfig()) / ".built" / f"{family}-{_digest(repr(command).encode())}.so"
     try:
-        if not path.exists():
+        if not shutil.which(command[0]):  # as on many compute nodes, where any other compiler's build will do
+            if not (intact := next(filter(_is_intact, sorted(path.parent.glob(f"{family}-*.so"))), None)):
+                raise CannotBuild(f"there is no compiler {command[0]}; install one, or name it with CXX")
+            path = intact
+        elif not _is_intact(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with Lock(path.with_suffix(".lock")).acquire(timeout=SECONDS + 60):
-                if not path.exists():
+                if not _is_intact(path):
                     _compile([*command, "-std=c++17", "-shared", "-fPIC", str(source)], path)
         return ctypes.CDLL(str(path))
     except (OSError, Busy, subprocess.TimeoutExpired) as error:
         raise CannotBuild(f"{path} cannot be written or loaded ({error!r}); MLIP_CACHE_DIR moves it") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _is_intact(path: Path) -> bool:
+    """Compare a library with its checksum, since loading a damaged one would crash the process."""
+    try:
+        return path.with_suffix(".checksum").read_bytes() == _digest(path.read_bytes()).encode()
+    except OSError:
+        return False
 
 
 def _compile(command: list[str], path: Path) -> None:
@@ -51,4 +73,5 @@ def _compile(command: list[str], path: Path) -> None:
         done = subprocess.run([*command, "-o", str(draft)], stdout=file, stderr=file, timeout=SECONDS)
     if done.returncode:
         raise CannotBuild(f"{command[0]} failed; its messages are in {messages}")
+    write_atomically(path.with_suffix(".checksum"), _digest(draft.read_bytes()))
     draft.replace(path)
