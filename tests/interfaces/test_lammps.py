@@ -1,10 +1,13 @@
 import importlib.util
+import re
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.build import bulk
 from ase.io import read
 
 from mlip import MLIPCalculator
@@ -50,8 +53,9 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def without_compiler(monkeypatch):
+def without_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path / "empty cache"))
 
 
 @pytest.fixture(params=["pair style", "fix external"])
@@ -155,7 +159,14 @@ def test_mistakes_get_exit_2(run, either_way, capsys, old, new, message):
         ("pair_style mlip", "fix hold all setforce 0 0 0\npair_style mlip", "move it below pair_coeff"),
         ("run 0", "run_style respa 2 2\nrun 0", "use `run_style verlet`"),
         ("run 0", "include blind\nrun 0", "use the real pair style"),
-        ("run 0", "fix 1 all widom 1 1 1 1 300\nrun 0", "add the keyword full_energy"),
+        ("run 0", "neigh_modify delay 0 &\n exclude type 1 3\nrun 0", "`neigh_modify delay 0   exclude type`"),
+        ("run 0", "if 1 then 'neigh_modify include gold'\nrun 0", "`neigh_modify include gold"),
+        ("pair_style mlip", "variable name string blind\ninclude ${name}\npair_style mlip", "group/group"),
+        ("run 0", "compute J all heat/flux ke each stresses\nrun 0", "`compute J all heat/flux` would not see"),
+        ("run 0", "compute C all born/matrix numdiff 1e-6 virial\nrun 0", "born/matrix"),
+        ("run 0", "fix F all numdiff 1 1e-4\nrun 0", "numdiff"),
+        ("all pe/atom", "all pe/atom pair", "add the keyword fix"),
+        ("step pe", "step epair", "part of `pe`"),
         ("run 0", "pair_style soft 2.0\ninclude coefficients\nrun 0", "would be added to the model"),
     ],
 )
@@ -164,6 +175,66 @@ def test_fix_external_refuses_what_it_cannot_do(run, without_compiler, capsys, o
     Path("coefficients").write_text("pair_coeff * * 1.0\n")
     assert run((SCRIPT + MEASURE).replace(old, new)) == 2
     assert message in capsys.readouterr().err
+
+
+@needs_lammps
+def test_fix_external_runs_what_only_resembles_those_and_their_mends(run, without_compiler):
+    harmless = 'neigh_modify exclude none  # not: exclude type 1 3\nprint "epair is 0"\ncompute g all rdf 10\n'
+    assert run(SCRIPT + harmless + MEASURE.replace("all pe/atom", "all pe/atom pair fix")) == 0
+    assert_matches_ase()
+
+
+@needs_lammps
+def test_restart_and_data_files_need_the_style_again_and_plain_lammps_does_not_run_on(run, either_way, capsys):
+    assert run(SCRIPT + "write_restart saved\nwrite_data saved.data\n") == 0
+    named = SCRIPT[SCRIPT.index("variable model") :] + MEASURE
+    for start in ("read_restart saved\n", "units metal\nread_data saved.data\n"):
+        assert run(start + named) == 0
+        assert_matches_ase()
+    assert run("read_restart saved\nrun 0\n") == 2
+    assert "after read_restart, add `pair_style mlip`" in capsys.readouterr().err
+    lmp = Path(sys.executable).with_name("lmp")
+    plain = subprocess.run([lmp, "-in", "in.test"], capture_output=True, text=True, timeout=60)
+    assert plain.returncode and re.search("Must re-specify .* pair style|All pair coeffs are not set", plain.stdout)
+
+
+@needs_lammps
+def test_masses_that_contradict_pair_coeff_are_refused(run, either_way, capsys):
+    swapped, model = (Path(__file__).parent / "scripts/swapped.in").read_text(), ["-var", "M", "a model.safetensors"]
+    assert run(swapped, *model) == 2
+    assert "type 1 Au, but its mass of 63.546 is that of Cu; list the elements in the order" in capsys.readouterr().err
+    assert run(swapped.replace("Au Cu", "Cu Au") + "print $(pe) file energy\n", *model) == 0
+    atoms = bulk("Cu", a=3.75, cubic=True)
+    atoms.symbols[0] = "Au"
+    energy = MLIPCalculator("a model.safetensors", dtype="float64").get_potential_energy(atoms)
+    assert np.loadtxt("energy") == pytest.approx(8 * energy, abs=1e-8)
+
+
+@needs_lammps
+@pytest.mark.parametrize(
+    ("symbols", "masses", "status"),
+    [
+        ("H C N", "2.014 13.003 15.0", 0),
+        ("H C N", "1.008 14.003 14.007", 0),  # ¹⁴C
+        ("H C N", "1 1 1", 0),
+        ("H C N", "12 12 12", 0),
+        ("H C N", "1.008 14 12", 2),
+        ("H C N", "12.01 14.01 1.01", 2),
+        ("Co Ni H", "58.69 58.93 1", 2),
+        ("Co Ni H", "58.933 58.933 58.933", 2),
+    ],
+)
+def test_isotopes_and_made_up_masses_run(run, symbols, masses, status):
+    tiny_model(Path("a model.safetensors"), elements=(1, 6, 7, 27, 28))
+    lines = "".join(f"mass {kind} {mass}\n" for kind, mass in enumerate(masses.split(), 1))
+    assert run(SCRIPT.replace("Au H Cu", symbols) + lines + "run 0\n") == status
+
+
+@needs_lammps
+def test_a_lammps_that_is_too_old_is_named_as_the_cause(run, monkeypatch, capsys):
+    monkeypatch.setattr("lammps.lammps.version", lambda _: 20240829)
+    assert run(SCRIPT) == 2
+    assert "LAMMPS 20240829 is too old: mlip needs 2025.7.22 or newer" in capsys.readouterr().err
 
 
 @needs_lammps
@@ -215,7 +286,7 @@ def test_the_style_takes_a_head_a_charge_and_a_spin(run, either_way, capsys):
     for words, message in {
         "": "the heads a, b; choose one with `pair_style mlip head NAME`",
         "head a charge 5": "has seen the states",
-        "head a charge": "must be `pair_style mlip [head NAME] [charge Q] [spin M]`",
+        "head a charge": "must be `pair_style mlip [head NAME] [charge Q] [spin M] [origin atoms]`",
         "head a colour red": "must be `pair_style mlip [head",
         "head a spin nan": "must be `pair_style mlip [head",
     }.items():

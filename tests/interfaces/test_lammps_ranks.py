@@ -10,7 +10,9 @@ import pytest
 from ase import Atoms
 from ase.io import read
 
-from mlip import MLIPCalculator
+from mlip import MLIPCalculator, UserError
+from mlip.interfaces.lammps import script as lammps_script
+from mlip.parallel.launcher import Launch
 from mlip.registry import ARCHITECTURES
 from tests.interfaces.test_lammps import BAR, needs_lammps
 from tests.interfaces.tiny import alloy, tiny_model, with_uncertainty
@@ -43,6 +45,7 @@ fix watch all mlip/watch file ${out}-watched.xyz every 200
 compute stress all stress/atom NULL virial
 thermo_style custom step pe c_virial[*]
 """
+WITHOUT_GOLD, LESS = ("tesseral", "tabulated"), MEASURE.replace("${out}", "${out}less")
 MOVE = """\
 velocity all create 2000 1 loop geom
 velocity all set 15 0 0 sum yes
@@ -90,6 +93,10 @@ def folder(tmp_path_factory):
                 CASE.format(model=model, box=box, newton="newton off" if box == "thin" else "newton on", **layout)
             )
             cases.append(MOVE if (model, box) == ("tesseral", "triclinic") else "")
+    for model in WITHOUT_GOLD:
+        case = CASE.format(model=model, box="triclinic", newton="", boundary="p p p", grid="* * *")
+        exclude = "group gold type 1\nneigh_modify exclude group gold all\nrun 0"
+        cases.append(case.replace("${out}", "${out}less").replace("run 0", exclude).replace("include measure\n", LESS))
     (folder / "in.all").write_text("".join(cases))
     (folder / "measure").write_text(MEASURE)
     return folder
@@ -101,10 +108,10 @@ def results(folder):
     def of(ranks, dtype):
         return mpirun(ranks, "in.all", "--dtype", dtype, "-var", "out", f"{ranks}{dtype}", cwd=folder)
 
-    def frames(ranks, model, box, dtype="float64"):
+    def frames(ranks, model, box, dtype="float64", variant=""):
         """[dumps, atoms, columns], and the totals."""
         assert of(ranks, dtype).returncode == 0 and not of(ranks, dtype).stderr, of(ranks, dtype).stderr
-        path = folder / f"{ranks}{dtype}-{model}-{box}"
+        path = folder / f"{ranks}{dtype}{variant}-{model}-{box}"
         rows = [line.split() for line in path.read_text().splitlines()]
         table = np.array([row for row in rows if len(row) == 16], float)
         return table.reshape(-1, len(boxes()[box]), 16), np.loadtxt(f"{path}.totals")
@@ -112,8 +119,8 @@ def results(folder):
     return frames
 
 
-def assert_matches_ase(folder, model, box, dumps, totals, tolerance):
-    structure, columns = boxes()[box], dumps[0]
+def assert_matches_ase(folder, model, box, dumps, totals, tolerance, kept=slice(None)):
+    structure, columns = boxes()[box][kept], dumps[0][kept]
     atoms = Atoms(structure.numbers, columns[:, 1:4], cell=structure.cell, pbc=structure.pbc)
     atoms.calc = MLIPCalculator(folder / f"{model}.safetensors", device="cpu", dtype="float64", uncertainty=True)
     assert np.abs(atoms.get_forces()).max() > 0.01
@@ -148,6 +155,17 @@ def test_it_gives_what_ase_gives(ranks, model, box, results, folder):
 @pytest.mark.parametrize("model", MODELS)
 def test_so_it_does_in_float32_where_one_layer_runs_from_tables(model, box, results, folder):
     assert_matches_ase(folder, model, box, *results(2, model, box, "float32"), 1e-4)
+
+
+@pytest.mark.parametrize("model", WITHOUT_GOLD)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", 1e-9), pytest.param("float32", 1e-4, marks=pytest.mark.slow)]
+)
+def test_excluded_atoms_count_as_deleted_on_two_ranks(model, dtype, tolerance, results, folder):
+    dumps, totals = results(2, model, "triclinic", dtype, "less")
+    is_copper = boxes()["triclinic"].numbers == 29
+    assert_matches_ase(folder, model, "triclinic", dumps, totals, tolerance, is_copper)
+    assert not dumps[0, ~is_copper, 4:15].any()
 
 
 @pytest.mark.parametrize("ranks", RANKS[1:])
@@ -211,5 +229,33 @@ def test_the_style_is_built_once_for_all_ranks(folder, tmp_path, monkeypatch):
     assert [mpirun(2, tmp_path / "in.one", cwd=folder).returncode for _ in range(2)] == [0, 0]
     assert (tmp_path / "calls").read_text() == "\n"
     monkeypatch.setenv("CXX", "no-such-compiler")
+    assert mpirun(2, tmp_path / "in.one", cwd=folder).returncode == 0  # from the cache
+    monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path / "empty"))
     result = mpirun(2, tmp_path / "in.one", cwd=folder)
     assert result.returncode and result.stderr.count("several ranks need the real pair style") == 1
+
+
+ON_MOCK_GPUS = """\
+import os, sys, types, torch
+from mlip.cli.main import main
+gpus, is_own = int(sys.argv[1]), sys.argv[2] == "own"
+torch.cuda.device_count, torch.backends.cuda.is_built = lambda: gpus, lambda: False
+torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(uuid=os.environ["PMI_RANK"] if is_own else "A")
+sys.exit(main(["lammps", "in.gpus", "-screen", "none", *sys.argv[3:]]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("words", "status"), [("1 shared", 2), ("1 shared --device cpu", 0), ("1 own", 0)])
+def test_ranks_may_not_share_a_gpu(words, status, tmp_path):
+    (tmp_path / "in.gpus").write_text("units metal\n")
+    command = [Path(sys.executable).with_name("mpirun"), "-n", "2", sys.executable, "-c", ON_MOCK_GPUS, *words.split()]
+    result = run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    message = "2 ranks would share 1 GPU(s); start one rank per GPU, or set --device cpu"
+    assert (result.returncode, result.stderr.count(message)) == (status, bool(status)), result.stderr
+
+
+def test_more_ranks_than_gpus_names_this_commands_switch(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    with pytest.raises(UserError, match=r"3 ranks would share 2 GPU.* --device cpu$"):
+        lammps_script._device("auto", Launch("MPICH", 0, 3, 0, 3))

@@ -1,13 +1,12 @@
 """What a real pair style can do, and `fix external` cannot."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mlip import MLIPCalculator
+from mlip.registry import ARCHITECTURES
 from tests.interfaces.test_lammps import BAR, MEASURE, SCRIPT, assert_matches_ase, needs_lammps, run  # noqa: F401
 from tests.interfaces.tiny import alloy, tiny_model
 
@@ -57,19 +56,6 @@ unfix dry
     assert len(assert_matches_ase()) == 8 + 5 - 3
 
 
-def test_a_restart_file_needs_the_style_again_and_plain_lammps_does_not_run_on(run):
-    assert run(SCRIPT + "write_restart saved\nwrite_data saved.data\n") == 0
-    named = 'variable model string "a model.safetensors"\n' + POTENTIAL + MEASURE
-    for start in ("read_restart saved\n", "units metal\nread_data saved.data\n"):
-        assert run(start + named) == 0
-        assert_matches_ase()
-    Path("in.plain").write_text("read_restart saved\nrun 0\n")
-    plain = subprocess.run(
-        [Path(sys.executable).with_name("lmp"), "-in", "in.plain"], capture_output=True, text=True, timeout=60
-    )
-    assert plain.returncode and "Must re-specify non-restarted pair style (mlip)" in plain.stdout
-
-
 def test_bonded_atoms_still_see_each_other(run):
     box = """\
 units metal
@@ -85,21 +71,16 @@ variable model string "a model.safetensors"
     assert_matches_ase()
 
 
-def test_what_only_fix_external_had_still_works(run, monkeypatch, caplog):
+def test_what_only_fix_external_had_still_works(run, caplog):
     assert run(SCRIPT + MEASURE + 'print "$(f_mlip)" file own\nunfix mlip\npair_style soft 2\n') == 0
     assert np.loadtxt("own") == pytest.approx(energy_of(alloy())) and "names the fix mlip" in caplog.text
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert run(SCRIPT + "write_data old.data\n") == 0 and "Pair Coeffs" in Path("old.data").read_text()
-    monkeypatch.delenv("CXX")
+    assert run(BOX + "pair_style zero 4\npair_coeff * *\nwrite_data old.data\n") == 0
+    assert "Pair Coeffs" in Path("old.data").read_text()
     assert run(SCRIPT.replace("read_data alloy.data", "pair_style mlip\nread_data old.data") + MEASURE) == 0
     assert_matches_ase()
 
 
-@pytest.mark.parametrize(("layers", "dtype"), [(1, "float64"), (1, "float32"), (2, "float64")])
-def test_the_heat_flux_is_exact_for_one_layer_and_gets_a_warning_for_more(layers, dtype, run, caplog):
-    """Against the sum of rᵢ dEᵢ/dt, which needs a cluster."""
-    tiny_model(Path("a model.safetensors"), name="tesseral", layers=layers)
-    flux = """\
+FLUX = """\
 change_box all boundary s s s
 velocity all create 900 1
 compute kinetic all ke/atom
@@ -112,7 +93,15 @@ dump_modify moving sort id format float %.17g
 run 0
 print "$(c_flux[1]-c_flux[4]) $(c_flux[2]-c_flux[5]) $(c_flux[3]-c_flux[6])" file flux
 """
-    assert run(SCRIPT + flux, "--dtype", dtype) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "float64") for name in ARCHITECTURES.built_in), ("tesseral", "float32")]
+)
+def test_the_heat_flux_is_exact_for_one_layer(name, dtype, run):
+    """Against the sum of rᵢ dEᵢ/dt, which needs a cluster."""
+    tiny_model(Path("a model.safetensors"), name=name, layers=1)
+    assert run(SCRIPT + FLUX, "--dtype", dtype) == 0
     positions, velocities = np.split(np.loadtxt("moving", skiprows=9)[:, 1:], 2, axis=1)
     atoms, calculator, found = alloy(), MLIPCalculator("a model.safetensors", dtype="float64"), []
     atoms.pbc = False
@@ -121,10 +110,18 @@ print "$(c_flux[1]-c_flux[4]) $(c_flux[2]-c_flux[5]) $(c_flux[3]-c_flux[6])" fil
         found.append(calculator.get_property("energies", atoms))
     rates = (found[1] - found[0]) / 2e-5 + (calculator.results["forces"] * velocities).sum(1)
     error = np.linalg.norm(np.loadtxt("flux") - rates @ positions) / np.linalg.norm(rates @ positions)
-    assert (error < 1e-4) == (layers == 1) == ("heat/flux" not in caplog.text)
+    assert error < 1e-4
 
 
-def test_a_compute_that_would_see_nothing_is_refused(run, capsys):
-    Path("more").write_text("compute pairs all group/group all\nthermo_style custom c_pairs\nrun 0\n")
-    assert run(SCRIPT + "include more\n") == 2
-    assert "group/group" in capsys.readouterr().err
+def test_a_heat_flux_that_would_not_be_exact_is_refused(run, capsys):
+    assert run(SCRIPT + FLUX) == 2
+    assert "use a model of one layer" in capsys.readouterr().err and not Path("flux").exists()
+    tiny_model(Path("a model.safetensors"), layers=1)
+    assert run(SCRIPT + "compute unused all centroid/stress/atom NULL virial\n" + FLUX.replace("centroid/", "")) == 2
+    assert "give it `compute centroid all centroid/stress/atom NULL virial`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("compute", ["group/group all", "born/matrix", "pair/local eng", "stress/mop x center conf"])
+def test_a_compute_that_would_see_nothing_is_refused(run, capsys, compute):
+    assert run(f"{SCRIPT}compute pairs all {compute}\nrun 0\n") == 2
+    assert compute.split()[0] in capsys.readouterr().err.partition("Last")[0]

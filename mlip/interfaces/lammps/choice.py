@@ -1,6 +1,7 @@
 """What the lines `pair_style mlip` and `pair_coeff` say."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ase.data import atomic_numbers
 
 from mlip.conditions import Conditions, State
 from mlip.errors import UserError
+from mlip.interfaces.calculator import MLIPCalculator
 from mlip.interfaces.committee import Committee
 from mlip.models.file import ModelFile, read_model
 
@@ -22,17 +24,18 @@ UNUSED = "NULL"  # as the element of a type that `pair_style hybrid` gives to an
 class Style:
     head: str | None
     info: dict[str, float]  # the charge and the spin, as far as they are given
+    counts_from_atoms: bool  # whether a lone atom has the energy zero, and not that of the data
 
     @classmethod
     def of(cls, words: Sequence[str]) -> "Style":
         given = dict(zip(words[::2], words[1::2], strict=False))
         with contextlib.suppress(ValueError):
             info: dict[str, float] = {name: float(given[name]) for name in ("charge", "spin") if name in given}
-            if 2 * (len(info) + ("head" in given)) == len(words) and np.isfinite([*info.values()]).all():
-                return cls(given.get("head"), info)
-        raise UserError(
-            f"`pair_style mlip {' '.join(words)}` must be `pair_style mlip [head NAME] [charge Q] [spin M]`"
-        )
+            from_atoms = given.get("origin") == "atoms"
+            if 2 * (len(info) + ("head" in given) + from_atoms) == len(words) and np.isfinite([*info.values()]).all():
+                return cls(given.get("head"), info, from_atoms)
+        usage = "pair_style mlip [head NAME] [charge Q] [spin M] [origin atoms]"
+        raise UserError(f"`pair_style mlip {' '.join(words)}` must be `{usage}`")
 
     def head_index(self, known: Conditions) -> int:
         return known.head_index(self.head, "`pair_style mlip head NAME`")
@@ -46,8 +49,33 @@ class Style:
         return head, committee.state_of(Atoms(info=self.info), "pair_style mlip")
 
 
-def read_coefficients(lammps: Any, words: Sequence[str]) -> tuple[ModelFile, np.ndarray]:
-    """The model, and the atomic number of each type: zero for one that it leaves alone, and for the index 0."""
+@dataclass(frozen=True)
+class Choice:
+    """Holds what both lines say."""
+
+    style: Style
+    file: ModelFile
+    number_of_type: np.ndarray  # atomic numbers; zero for a type that the model leaves alone, and for the index 0
+
+    @functools.cached_property
+    def lone_energies(self) -> np.ndarray:
+        """Return what one more atom of each type adds to the model's energy when it is far from all others, in eV."""
+        calculator = MLIPCalculator(self.file, device="cpu", dtype="float64", head=self.style.head)
+
+        def energy(number: int, count: int) -> float:
+            positions = np.outer(range(count), [100 * self.file.spec.cutoff, 0, 0])
+            return calculator.get_potential_energy(Atoms([number] * count, positions, info=self.style.info))
+
+        # A difference, because a charge or a spin adds a constant to the whole frame.
+        return np.array([energy(number, 3) - energy(number, 2) if number else 0.0 for number in self.number_of_type])
+
+    @property
+    def origins(self) -> np.ndarray:
+        """Return what is taken from the energy of an atom of each type, in eV."""
+        return self.lone_energies if self.style.counts_from_atoms else np.zeros(len(self.number_of_type))
+
+
+def read_coefficients(lammps: Any, style: Style, words: Sequence[str]) -> Choice:
     if (units := lammps.extract_global("units")) != "metal":
         raise UserError(f"the script has `units {units}`; the model works in eV and Å, so use `units metal`")
     if lammps.extract_setting("dimension") != 3 or not lammps.extract_setting("box_exist"):
@@ -62,4 +90,4 @@ def read_coefficients(lammps: Any, words: Sequence[str]) -> tuple[ModelFile, np.
         )
     if set(symbols) == {UNUSED}:
         raise UserError(f"`pair_coeff {' '.join(words)}` gives the model no atom type")
-    return read_model(path), np.array([0, *(atomic_numbers.get(symbol, 0) for symbol in symbols)])
+    return Choice(style, read_model(path), np.array([0, *(atomic_numbers.get(symbol, 0) for symbol in symbols)]))

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,14 @@ def read_script(script: Path) -> str:
         raise UserError(f"cannot read the LAMMPS script {script} ({error.strerror})") from error
 
 
-def with_includes(text: str) -> str:
-    """And after it the files that it includes, as far as they exist yet and no variable names them."""
+def with_includes(text: str, expand: Callable[[str], str] = str) -> str:
+    """Return the text, and after it the files that it includes, as far as they exist and `expand` can name them."""
     texts, seen = [text], set[str]()
     for one in texts:
         for name in {"".join(groups) for groups in _INCLUDE.findall(one)} - seen:
             seen.add(name)
             with contextlib.suppress(UserError):
-                texts.append(read_script(Path(name)))
+                texts.append(read_script(Path(expand(name))))
     return "\n".join(texts)
 
 

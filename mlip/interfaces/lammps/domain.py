@@ -25,7 +25,7 @@ class Domain:
     neighbors: np.ndarray  # [owned, slots]; `all` in an unused slot
     cell: np.ndarray
     pbc: np.ndarray
-    total: int  # atoms on all ranks
+    total: int  # atoms on all ranks, without those that the model leaves alone
     exchange: Callable[[np.ndarray, bool], None]  # as in `Halo`
 
 
@@ -84,23 +84,29 @@ class DomainModel:
 
     def _by_batch(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
         batch, atoms = self._batch(domain)
-        batch, owned = self.committee.prepared(batch, head, [state]), len(domain.neighbors)
+        batch = self.committee.prepared(batch, head, [state])
+        owned, ghosts = np.split(atoms, [atoms.searchsorted(len(domain.neighbors))])
         if self._on_domain:
-            self._on_domain.halo = Halo(owned, len(domain.positions), atoms[owned:], domain.exchange)
+            self._on_domain.halo = Halo(owned, ghosts, len(domain.positions), domain.exchange)
             # MPI is called from the backward pass too, and only this thread may do that.
             with torch.autograd.set_multithreading_enabled(False):
                 found = self.committee(batch.to(self.committee.device))
         else:
             found = self.committee.predicted(batch, by_atom=results.shape[1] > 4)
         if self.is_watched:
-            self._features = features_of(found["descriptors"][:owned]).cpu().numpy()
+            features = features_of(found["descriptors"][: len(owned)]).cpu().numpy()
+            self._features = np.zeros((len(domain.neighbors), features.shape[1]), features.dtype)
+            self._features[owned] = features
         parts = found["energies"][:, None], found["forces"], found["virials"].flatten(1)
         table = torch.cat([part[: len(atoms)].double() for part in parts], 1).cpu().numpy()
         results[atoms] = table[:, : results.shape[1]]
         return table[:, 4:].sum(0)
 
     def _batch(self, domain: Domain) -> tuple[Batch, np.ndarray]:
-        """And each of its atoms' index in the domain. An image of an owned atom becomes that atom and a shift."""
+        """Return the batch, and the index in the domain of each of its atoms.
+
+        An image of an owned atom becomes that atom and a shift. An atom that the model leaves alone is not in it.
+        """
         owned, count = len(domain.neighbors), len(domain.positions)
         origins = np.stack([np.full(count, self.rank), np.arange(count)], 1).astype(float)
         domain.exchange(origins, True)
@@ -113,18 +119,18 @@ class DomainModel:
         ranks = np.append(2 * owners + signs, -2)
         first, slot = np.nonzero(ranks[domain.neighbors] > 2 * np.arange(owned)[:, None])
         images = domain.neighbors[first, slot]
-        is_needed = np.arange(count) < owned
+        is_needed = (np.arange(count) < owned) & (domain.numbers != 0)
         is_needed[owners[images]] = True
         (atoms,), places = is_needed.nonzero(), is_needed.cumsum() - 1
         batch = Batch.from_arrays(
-            numbers=np.where(domain.numbers, domain.numbers, self.elements[0])[atoms].astype(np.int64),
+            numbers=domain.numbers[atoms].astype(np.int64),
             positions=domain.positions[atoms],
             sizes=np.array([len(atoms)]),
             cell=domain.cell[None],
             pbc=domain.pbc[None],
             volume=np.zeros(1),
             weight=np.ones(1),
-            edge_index=np.stack([first, places[owners[images]]]),
+            edge_index=np.stack([places[first], places[owners[images]]]),
             shifts=shifts[images],
             values={},
             has={},

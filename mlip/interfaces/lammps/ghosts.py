@@ -17,9 +17,9 @@ from mlip.nn.neighborhood import Neighborhood
 class Halo:
     """A batch holds the owned atoms, and then those ghosts of other ranks' atoms that are their neighbours."""
 
-    owned: int
-    all: int  # in LAMMPS, which has further ghosts
-    ghosts: np.ndarray  # their indices there
+    owned: np.ndarray  # their indices in LAMMPS
+    ghosts: np.ndarray  # likewise
+    all: int  # in LAMMPS, which has further ghosts, and may have atoms that the model leaves alone
     exchange: Callable[[np.ndarray, bool], None]  # of [all, columns], in place; forward or back. All ranks call it
 
     def fetch(self, values: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class Halo:
         return _Fetch.apply(values, self)
 
     def passed(self, values: Tensor, is_forward: bool) -> Tensor:
-        sources, targets = (slice(self.owned), self.ghosts)[:: 1 if is_forward else -1]
+        sources, targets = (self.owned, self.ghosts)[:: 1 if is_forward else -1]
         columns = values.shape[1:].numel()
         given = values.detach().cpu().numpy()
         table = np.zeros((self.all, columns + columns % 2), given.dtype)  # floats travel in pairs
@@ -87,7 +87,7 @@ class OnDomain(nn.Module):
         self.backbone = backbone
 
     def forward(self, species: Tensor, whole: Neighborhood, *conditions: Tensor) -> dict[str, Tensor]:
-        owned = self.halo.owned
+        owned = len(self.halo.owned)
         places = torch.arange(owned * whole.edge_vectors.shape[1], device=species.device)
         neighbors = whole.neighbors[: len(places)]
         reverse = whole.reverse[: len(places)].where(neighbors < owned, places)  # a ghost has no row here

@@ -2,13 +2,12 @@
 
 import ctypes
 import enum
-import logging
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,13 +17,12 @@ from ase import Atoms
 from mlip.conditions import State
 from mlip.errors import TrainingError, UserError, exit_status, is_explained
 from mlip.interfaces.committee import SMALLER_MODEL, Committee
-from mlip.interfaces.lammps.choice import Style, read_coefficients
+from mlip.interfaces.lammps.checks import check_heat_flux, check_insertions, check_masses
+from mlip.interfaces.lammps.choice import Choice, Style, read_coefficients
 from mlip.interfaces.lammps.domain import Domain, DomainModel
 from mlip.interfaces.watch import append, conditions_info, unlabelled_xyz
 from mlip.memory import explained
 from mlip.models.file import ModelFile
-
-log = logging.getLogger(__name__)
 
 
 class _Event(enum.IntEnum):
@@ -34,7 +32,7 @@ class _Event(enum.IntEnum):
 class _Call(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("event", "step", "total", "owned", "all", "slots", "columns", "words")),
-        *((name, c_int64) for name in ("heat_fluxes", "centroid_stresses", "watches")),
+        *((name, c_int64) for name in ("exclusions", "watches")),
         ("arguments", POINTER(c_char_p)),
         *((name, POINTER(c_double)) for name in ("positions", "box")),
         *((name, POINTER(c_int)) for name in ("types", "periodic", "neighbors")),
@@ -52,9 +50,8 @@ class _Instance:
 
     style: Style
     model: DomainModel | None = None
-    number_of_type: np.ndarray | None = None
+    choice: Choice | None = None
     conditions: tuple[int, State] = (0, State())
-    has_warned: bool = False
     is_prepared: bool = False  # for the outputs that are now asked of it
 
 
@@ -107,7 +104,7 @@ class PairStyle:
         elif call.event == _Event.COEFFICIENTS:
             call.cutoff[0] = self._load(self._instances[pair], words)
         elif call.event == _Event.INITIALISE:
-            self._initialise(self._instances[pair], call)
+            self._initialise(self._instances[pair], call, [line.split() for line in words])
         elif call.event == _Event.SAVE:
             if self.rank == 0:
                 append(Path(words[0]).expanduser(), self._watched_frame(call) if call.total else "")
@@ -115,19 +112,22 @@ class PairStyle:
             self._compute(self._instances[pair], pair, call)
 
     def _load(self, instance: _Instance, words: list[str]) -> float:
-        file, instance.number_of_type = read_coefficients(self.lammps, words)
-        committee, elements = self._open_model(file), tuple(sorted(set(instance.number_of_type.tolist()) - {0}))
+        instance.choice = choice = read_coefficients(self.lammps, instance.style, words)
+        committee, elements = self._open_model(choice.file), tuple(sorted(set(choice.number_of_type.tolist()) - {0}))
         committee.check_elements(elements, "pair_coeff")
         instance.conditions = instance.style.conditions(committee)
         instance.model = DomainModel(committee, elements, self.rank, self.ranks)
         instance.is_prepared = False
         return committee.cutoff
 
-    def _initialise(self, instance: _Instance, call: Any) -> None:
-        if instance.model is None:
+    def _initialise(self, instance: _Instance, call: Any, commands: list[list[str]]) -> None:
+        if instance.model is None or instance.choice is None:
             raise UserError("`pair_style mlip` needs a line `pair_coeff * * MODEL ELEMENT ...`")
         committee = instance.model.committee
         instance.conditions = instance.style.conditions(committee)
+        if instance.choice.style != instance.style:  # `pair_style` was repeated with other words
+            instance.choice = replace(instance.choice, style=instance.style)
+        self._check(instance.choice, call, commands)
         # Only now is it known whether a fix watches, and a compiled graph gives descriptors either always or never.
         if not instance.is_prepared or (call.watches and not instance.model.is_watched):
             instance.model.watch(bool(call.watches))
@@ -135,19 +135,29 @@ class PairStyle:
                 committee.members[0].compiled = None
                 committee.compile()
             instance.is_prepared = True
-        if call.heat_fluxes and not instance.has_warned:
-            instance.has_warned = True
-            warn_of_heat_flux(committee.files[0], is_centroid=bool(call.centroid_stresses))
+
+    def _check(self, choice: Choice, call: Any, commands: list[list[str]]) -> None:
+        check_masses(self.lammps, choice)
+        check_heat_flux(choice, commands)
+        for words in commands:
+            if words[2] in ("gcmc", "widom"):
+                check_insertions(choice, words)
+        if call.exclusions and choice.file.spec.arguments.electrostatics:
+            raise UserError(
+                "the model's electrostatics acts between all atoms, so `neigh_modify exclude` cannot leave out some "
+                "pairs; remove it, or leave out whole atoms with `neigh_modify exclude group GROUP all`"
+            )
 
     def _compute(self, instance: _Instance, pair: int, call: Any) -> None:
         def exchange(values: np.ndarray, is_forward: bool) -> None:
             doubles = values.shape[1] * values.itemsize // 8
             self._library.mlip_exchange(pair, values.ctypes.data, doubles, is_forward, values.dtype == np.float32)
 
-        assert instance.model and instance.number_of_type is not None
+        assert instance.model and instance.choice
+        types = _array(call.types, call.all)
         domain = Domain(
             positions=_array(call.positions, call.all, 3),
-            numbers=instance.number_of_type[_array(call.types, call.all)],
+            numbers=instance.choice.number_of_type[types],
             neighbors=_array(call.neighbors, call.owned, call.slots),
             cell=_cell(call),
             pbc=np.array(call.periodic[:3], bool),
@@ -160,6 +170,8 @@ class PairStyle:
             if call.watches:
                 found = instance.model.uncertainties(domain, instance.conditions[0], results)
                 _array(call.uncertainties, call.owned)[:] = found
+        if instance.style.counts_from_atoms:
+            results[: call.owned, 0] -= instance.choice.origins[types[: call.owned]]
         if not np.isfinite(results.sum()):
             raise _NotFinite(f"the forces at step {call.step} are not finite; look for atoms that overlap")
 
@@ -168,22 +180,11 @@ class PairStyle:
         rows = _array(call.results, call.total, call.columns)
         rows = rows[rows[:, 0].argsort()]
         instances = list(self._instances.values())
-        number_of_type = np.max([one.number_of_type for one in instances if one.number_of_type is not None], axis=0)
+        number_of_type = np.max([one.choice.number_of_type for one in instances if one.choice], axis=0)
         atoms = Atoms(number_of_type[rows[:, 1].astype(int)], rows[:, 2:5], cell=_cell(call), pbc=call.periodic[:3])
         assert instances[0].model
         conditions = conditions_info(instances[0].model.committee.conditions, *instances[0].conditions)
         return unlabelled_xyz(atoms, rows[:, 5], call.step, conditions)
-
-
-def warn_of_heat_flux(file: ModelFile, is_centroid: bool) -> None:
-    arguments = file.spec.arguments
-    if arguments.layers > 1 or arguments.electrostatics:
-        log.warning(
-            "compute heat/flux is exact only for a model of one layer without electrostatics, such as experiment=md "
-            "gives. With this one it is wrong, and so is a thermal conductivity from it"
-        )
-    elif not is_centroid:
-        log.warning("compute heat/flux needs the whole virial of each atom; give it compute centroid/stress/atom")
 
 
 def _cell(call: Any) -> np.ndarray:

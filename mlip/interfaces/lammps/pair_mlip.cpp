@@ -4,6 +4,7 @@
 #include "atom.h"
 #include "comm.h"
 #include "command.h"
+#include "compute.h"
 #include "domain.h"
 #include "error.h"
 #include "fix.h"
@@ -20,9 +21,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <numeric>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 using namespace LAMMPS_NS;
@@ -33,7 +36,7 @@ enum Event { SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY, SAVE };
 constexpr int COLUMNS_AT_ONCE = 256;    // of an exchange with the ghosts
 
 struct Call {    // as in pair.py
-  int64_t event, step, total, owned, all, slots, columns, words, heat_fluxes, centroid_stresses, watches;
+  int64_t event, step, total, owned, all, slots, columns, words, exclusions, watches;
   char **arguments;
   const double *positions, *box;
   const int *types, *periodic, *neighbors;
@@ -65,6 +68,34 @@ void ask_python(LAMMPS *lmp, void *pair, Call call)
   MPI_Bcast(&failure[0], failure.size(), MPI_CHAR, first, lmp->world);
   lmp->error->all(FLERR, std::string(failure.c_str() + 1));
 }
+
+// LAMMPS does not tell a pair style what a fix or a compute was given. So for the styles that checks.py looks at,
+// `note` stands before LAMMPS's own constructor.
+template <class Made> struct Noted {
+  using Creator = Made *(*) (LAMMPS *, int, char **);
+  static inline std::map<std::string, Creator> creators;    // by style
+  static inline std::map<std::string, std::string> lines;    // by ID and style
+
+  static Made *note(LAMMPS *lmp, int count, char **words)
+  {
+    std::string &line = lines[std::string(words[0]) + " " + words[2]] = "";
+    for (int n = 0; n < count; n++) line += std::string(words[n]) + " ";
+    return creators.at(words[2])(lmp, count, words);
+  }
+
+  static void intercept(std::map<std::string, Creator> &known, std::initializer_list<const char *> styles)
+  {
+    for (const char *style : styles)
+      if (known.count(style) && known[style] != note) creators[style] = std::exchange(known[style], note);
+  }
+
+  static void collect(const std::vector<Made *> &defined, std::vector<char *> &found)
+  {
+    for (const Made *one : defined)
+      if (auto line = lines.find(std::string(one->id) + " " + one->style); line != lines.end())
+        found.push_back(line->second.data());
+  }
+};
 
 class PairMLIP : public Pair {
  public:
@@ -113,9 +144,12 @@ class PairMLIP : public Pair {
 
   void init_style() override
   {
-    Call call{INITIALISE};
-    call.heat_fluxes = modify->get_compute_by_style("^heat/flux").size();
-    call.centroid_stresses = modify->get_compute_by_style("^centroid/stress/atom").size();
+    std::vector<char *> lines;
+    Noted<Fix>::collect(modify->get_fix_list(), lines);
+    Noted<Compute>::collect(modify->get_compute_list(), lines);
+    Call call = with_words(INITIALISE, lines.size(), lines.data());
+    call.exclusions = neighbor->nex_type + neighbor->nex_mol;    // of some pairs only
+    for (int n = 0; n < neighbor->nex_group; n++) call.exclusions += neighbor->ex1_group[n] && neighbor->ex2_group[n];
     call.watches = watches = modify->get_fix_by_style("^mlip/watch").size();
     ask(call);
     // At exactly zero, LAMMPS would leave bonded atoms out of the list, and the model would not see them.
@@ -133,10 +167,11 @@ class PairMLIP : public Pair {
     const int owned = atom->nlocal, all = owned + atom->nghost, columns = vflag_atom || cvflag_atom ? 13 : 4;
     double total_virial[9] = {};
     results.assign(size_t(all) * columns, 0.0);    // energy, force and perhaps virial
-    Call call{COMPUTE, update->ntimestep, atom->natoms, owned, all, list_neighbors(), columns};
+    const bigint total = find_present();
+    Call call{COMPUTE, update->ntimestep, total, owned, all, list_neighbors(), columns};
     call.positions = all ? atom->x[0] : nullptr;
     call.box = domain->h;
-    call.types = atom->type;
+    call.types = present_types.data();
     call.periodic = domain->periodicity;
     call.neighbors = neighbors.data();
     call.results = results.data();
@@ -199,7 +234,7 @@ class PairMLIP : public Pair {
   double cutoff = 0, *exchanged = nullptr;
   int width = 0, stride = 0, slots = 1, watches = 0;
   bool in_floats = false;
-  std::vector<int> neighbors;
+  std::vector<int> neighbors, present_types;
   std::vector<double> results;
 
   double *row(int index) { return exchanged + size_t(index) * stride; }
@@ -213,6 +248,31 @@ class PairMLIP : public Pair {
   {
     call.cutoff = &cutoff;
     ask_python(lmp, this, call);
+  }
+
+  // Gives the type 0 to each atom that the model must not count: one of another style, or one that is excluded from
+  // every list, which is how `fix gcmc` tries a deletion. Returns the number of the others, on all ranks.
+  bigint find_present()
+  {
+    int excluded_groups = 0;    // the group 0 is `all`
+    for (int n = 0; n < neighbor->nex_group; n++) {
+      if (neighbor->ex1_group[n] == 0) excluded_groups |= neighbor->ex2_bit[n];
+      if (neighbor->ex2_group[n] == 0) excluded_groups |= neighbor->ex1_bit[n];
+    }
+    std::vector<bool> has_partner(atom->ntypes + 1);
+    for (int i = 1; i <= atom->ntypes; i++)
+      for (int j = 1; j <= atom->ntypes; j++)
+        if (setflag[i][j] && !(neighbor->nex_type && neighbor->ex_type[i][j])) has_partner[i] = true;
+
+    present_types.assign(atom->nlocal + atom->nghost, 0);
+    const auto admit = [&](int i) {
+      return present_types[i] = has_partner[atom->type[i]] && !(atom->mask[i] & excluded_groups) ? atom->type[i] : 0;
+    };
+    bigint mine = 0, total;
+    for (int n = 0; n < list->inum; n++) mine += admit(list->ilist[n]) != 0;
+    for (int i = atom->nlocal; i < atom->nlocal + atom->nghost; i++) admit(i);
+    MPI_Allreduce(&mine, &total, 1, MPI_LMP_BIGINT, MPI_SUM, world);
+    return total;
   }
 
   // Those within the cutoff, as [owned, slots]. An unused slot holds the number of all atoms.
@@ -235,7 +295,7 @@ class PairMLIP : public Pair {
     for (int n = 0; n < list->numneigh[i]; n++) {
       const int j = list->firstneigh[i][n] & NEIGHMASK;
       const double dx = x[j][0] - x[i][0], dy = x[j][1] - x[i][1], dz = x[j][2] - x[i][2];
-      if (dx * dx + dy * dy + dz * dz >= cutoff * cutoff || !setflag[atom->type[i]][atom->type[j]]) continue;
+      if (dx * dx + dy * dy + dz * dz >= cutoff * cutoff || !present_types[i] || !present_types[j]) continue;
       if (found < slots) neighbors[size_t(i) * slots + found] = j;
       found++;
     }
@@ -248,6 +308,8 @@ class PairMLIP : public Pair {
 void add_style(LAMMPS *lmp)
 {
   (*lmp->modify->fix_map)["mlip/watch"] = [](LAMMPS *lmp, int count, char **words) -> Fix * { return new FixWatch(lmp, count, words); };
+  Noted<Fix>::intercept(*lmp->modify->fix_map, {"gcmc", "widom"});
+  Noted<Compute>::intercept(*lmp->modify->compute_map, {"heat/flux", "centroid/stress/atom"});
   (*lmp->force->pair_map)["mlip"] = [](LAMMPS *lmp) -> Pair * { return new PairMLIP(lmp); };
 }
 
@@ -272,6 +334,8 @@ void mlip_exchange(PairMLIP *pair, double *values, int columns, int is_forward, 
 {
   pair->exchange(values, columns, is_forward, are_floats);
 }
+
+void mlip_gather(char *mine, char *all, int bytes) { MPI_Allgather(mine, bytes, MPI_CHAR, all, bytes, MPI_CHAR, MPI_COMM_WORLD); }
 
 const char *mlip_failure() { return failure.c_str(); }
 

@@ -1,6 +1,6 @@
 """Run a LAMMPS input script that names a model as it would any potential:
 
-    pair_style mlip [head NAME] [charge Q] [spin M]
+    pair_style mlip [head NAME] [charge Q] [spin M] [origin atoms]
     pair_coeff * * MODEL ELEMENT_OF_TYPE_1 ELEMENT_OF_TYPE_2 ...
 
 The style is a real one (pair.py) if that can be built. Otherwise `fix external` stands in for it (external.py).
@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mlip.errors import TrainingError, UserError, exit_status
@@ -25,12 +26,12 @@ from mlip.interfaces.lammps import external
 from mlip.interfaces.lammps.build import load_pair_style, mpich_files
 from mlip.interfaces.lammps.commands import execute, execute_text, read_script, with_includes
 from mlip.interfaces.lammps.pair import PairStyle
-from mlip.models.file import ModelFile
-from mlip.parallel.devices import choose_device
+from mlip.parallel.devices import choose_device, too_many_ranks
 from mlip.parallel.launcher import Launch
 
 log = logging.getLogger(__name__)
 
+OLDEST_LAMMPS = 20250722
 _CLEAR = re.compile(r"^[ \t]*clear[ \t]*(#.*)?$", re.MULTILINE)
 _NAMES_THE_FIX = re.compile(rf"^[^#\n]*(\bf_|\b(unfix|fix_modify)[ \t]+){external.FIX}\b", re.MULTILINE)
 _DEFINES_A_FIX = re.compile(rf"^[ \t]*fix[ \t]+{external.FIX}[ \t]", re.MULTILINE)
@@ -41,6 +42,11 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
     lammps = open_lammps(switches)
     ranks = lammps.extract_setting("universe_size")
     with contextlib.closing(lammps) if ranks == 1 else contextlib.nullcontext():
+        if lammps.version() < OLDEST_LAMMPS:
+            raise UserError(
+                f"LAMMPS {lammps.version()} is too old: mlip needs 2025.7.22 or newer; "
+                'install that with: pip install "lammps[mpi]>=2025.7.22"'
+            )
         if ranks != launch.size > 1:
             raise UserError(
                 f"{launch.launcher} started {launch.size} processes, and LAMMPS sees {ranks}; "
@@ -48,6 +54,8 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             )
         text = read_script(script)
         everything = with_includes(text)
+        _check_restart(script, everything)
+        chosen = _device(device, launch)
         try:
             if _NAMES_THE_FIX.search(everything) and not _DEFINES_A_FIX.search(everything):
                 raise CannotBuild(f"{script} names the fix {external.FIX}; remove that")
@@ -56,12 +64,14 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             if ranks > 1:
                 raise UserError(f"several ranks need the real pair style, but {reason}") from None
             log.warning("%s The cause: %s", external.COSTS, reason)
-            external.run_script(lammps, script, text, everything, device=device, dtype=dtype, compile=compile)
+            external.run_script(lammps, script, text, device=str(chosen), dtype=dtype, compile=compile)
         else:
             if compile and launch.size > 1:
                 log.warning("not compiling: on several ranks the model runs uncompiled")
             compile = compile and launch.size == 1
-            style = PairStyle(lammps, library, lambda file: _committee(file, launch, device, dtype), compile)
+            if launch.size > 1:
+                _share_machine(library, launch, chosen)
+            style = PairStyle(lammps, library, lambda file: Committee(file, chosen, dtype), compile)
             _run(style, script, text, ranks)
 
 
@@ -83,12 +93,37 @@ def _run(style: PairStyle, script: Path, text: str, ranks: int) -> None:
         raise SystemExit(exit_status(failure)) if style.rank else failure
 
 
-def _committee(file: ModelFile, launch: Launch, device: str, dtype: str) -> Committee:
-    committee = Committee(file, choose_device(device, launch if launch.size > 1 else None), dtype)
-    if launch.size > 1 and "OMP_NUM_THREADS" not in os.environ:
+def _check_restart(script: Path, everything: str) -> None:
+    """Refuse to run on with whatever pair style a restart file holds, which is never the model."""
+    commands = set(re.findall(r"^[ \t]*(\w+)", everything, re.MULTILINE))
+    may_name_a_style = re.search(r"^[^#\n]*(pair_style|(include|jump)\s.*\$)", everything, re.MULTILINE)
+    if "read_restart" in commands and commands & {"run", "minimize"} and not may_name_a_style:
+        raise UserError(f"{script}: a restart file does not hold the model; after read_restart, add {external.USAGE}")
+
+
+def _device(wanted: str, launch: Launch) -> torch.device:
+    try:
+        return choose_device(wanted, launch if launch.size > 1 else None)
+    except UserError as error:
+        raise _with_own_switch(error) from error
+
+
+def _with_own_switch(error: UserError) -> UserError:
+    """Reword a refusal that names a key of training, which this command lacks."""
+    return UserError(str(error).replace("trainer.device=", "--device "))
+
+
+def _share_machine(library: ctypes.CDLL, launch: Launch, device: torch.device) -> None:
+    """Refuse ranks that share a GPU, and divide a node's cores among its ranks."""
+    # A scheduler may show each rank its own GPU as number 0, so only the UUIDs tell.
+    mine = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    uuids = np.zeros(launch.size, "S64")
+    library.mlip_gather(np.array(mine, uuids.dtype).ctypes, uuids.ctypes, uuids.itemsize)
+    if len(set(gpus := uuids[uuids != b""])) < len(gpus):
+        raise _with_own_switch(too_many_ranks(len(gpus), len(set(gpus))))
+    if "OMP_NUM_THREADS" not in os.environ:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(usable, (os.cpu_count() or 1) // launch.local_size)))
-    return committee
 
 
 def open_lammps(switches: Sequence[str]) -> Any:
