@@ -74,18 +74,30 @@ WHY = {
     ),
     "stress_weight_no_labels.xyz": lambda d: "stress" not in d.frames.labels,  # and see the test of its training
     "mixed_charge.xyz": lambda d: len(d.conditions.states) == 2 and says(d, "Charge and spin are inputs"),
+    "castep_langevin": lambda d: d.frames.labels == ["energy"] and warns(d, "Langevin", ".castep file"),
+    "castep_langevin_last": lambda d: d.frames.batch([1]).values["forces"].tolist() == [[1, 0, 0], [-1, 0, 0]],
+    "cp2k_bare_coord_xyz": lambda d: d.frames.store.names == ["wat-pos-1.xyz"] and not d.warnings,
+    "cp2k_renamed_forces": lambda d: "same run" in d.passed_over["wat-nvt.force-frc-1.xyz"],
 }
+REFUSED = [name for name, expected in EXPECTED.items() if "refused" in expected]
+POOLS = ["lammps_dump"]  # see sets/test_lammps_dump.py
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name not in REFUSED + POOLS])
 def test_a_case_gives_its_figures_for_its_reason(name, capsys):
     assert main(["inspect", "--datadir", str(CASES / name), "--json"]) == 0
     report, expected = json.loads(capsys.readouterr().out), dict(EXPECTED[name])
     found = report["total"] | {"reference_energies": report["reference_energies"], "warns": bool(report["warnings"])}
-    why = expected.pop("why")
+    found["no_forces"], why = found["forces_rms"] is None, expected.pop("why")
     for key, value in expected.items():
         assert found[key] == pytest.approx(value, abs=1e-5), (key, report["warnings"])
     assert WHY[name](surveyed(name)), why
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_case_with_no_frame_is_refused_with_its_cause(name, capsys):
+    assert main(["inspect", "--datadir", str(CASES / name), "--json"]) == 2
+    assert EXPECTED[name]["refused"] in capsys.readouterr().err
 
 
 def test_training_warns_of_a_weight_on_a_label_that_no_frame_has(tmp_path, capsys):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from ase.constraints import FixAtoms
 
-from tests.data.samples import assert_same, crystals, labelled, load, molecules, read, refusal, rekeyed
+from mlip.interfaces.calculator import MLIPCalculator
+from tests.data.samples import assert_same, crystals, labelled, load, molecules, read, refusal, rekeyed, write
 
 KBAR, RYDBERG, BOHR, KCAL = 1 / 1602.1766, 13.605692, 0.5291772, 0.0433641039
 FRAMES = crystals(3)
@@ -52,6 +53,22 @@ def test_an_info_energy_that_contradicts_the_calculator_is_refused(tmp_path):
     frames[0].info["energy"] = 1.0
     ase.io.write(tmp_path / "a.traj", frames)
     assert "data.energy_key=info_energy" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["md.traj", "md.db"])
+def test_the_results_of_mlips_own_calculator_are_labels_only_with_no_other_data(tmp_path, caplog, name):
+    predicted = crystals(2, seed=1)
+    for atoms in predicted:
+        atoms.calc.name = MLIPCalculator.__new__(MLIPCalculator).name
+    ase.io.write(tmp_path / name, predicted)
+    assert_same(read(tmp_path), predicted)
+    predicted[0].info["REF_energy"] = -14.0  # of the frame that the dynamics began with
+    (tmp_path / name).unlink()
+    ase.io.write(tmp_path / name, [*predicted, FRAMES[0]])
+    write(tmp_path / "dft.xyz", FRAMES[1:])
+    frames = load(tmp_path).frames
+    assert_same(frames, [*FRAMES[1:], *(atoms.copy() for atoms in predicted), FRAMES[0]])
+    assert "mlip's own calculator" in caplog.text
 
 
 def test_a_truncated_trajectory_is_refused(tmp_path):

@@ -4,19 +4,26 @@ import contextlib
 import sqlite3
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 
-from mlip.data.readers.fixed import move_mask
+from mlip.data.readers.fixed import FLAG_COLUMNS, move_mask
+from mlip.data.readers.keys import is_label_key
 from mlip.data.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansion
 from mlip.data.readers.raw import Format, RawFrame
 from mlip.errors import UserError
 from mlip.quantities import LABELS
 
 _PER_ATOM = {label.name: label.per_atom for label in LABELS} | {"free_energy": False}
+_OWN_CALCULATOR = "mlipcalculator"  # as ASE records it
+_PREDICTED = (
+    "the results are not used as labels, since mlip's own calculator gave them; to learn from them all the same, "
+    "give such files as --datadir alone, or convert them to extended XYZ"
+)
 _DB_TABLES = ("systems", "information", "species", "keys", "text_key_values", "number_key_values")
 
 
@@ -36,7 +43,17 @@ def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
             if key in store:  # two values under one name: both stay candidates
                 store[f"info_{key}"] = store[key]
             store[key] = np.asarray(results[key])
-    return RawFrame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, info, arrays)
+    is_predicted = getattr(atoms.calc, "name", "") == _OWN_CALCULATOR
+    return RawFrame(
+        atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, info, arrays, is_predicted=is_predicted
+    )
+
+
+def without_labels(frame: RawFrame) -> RawFrame:
+    """Drop a predicted frame's results, and the labels that dynamics carried along from its first structure."""
+    info = {key: value for key, value in frame.info.items() if not is_label_key(key)}
+    arrays = {key: value for key, value in frame.arrays.items() if key in FLAG_COLUMNS}
+    return replace(frame, info=info, arrays=arrays, lost=_PREDICTED)
 
 
 def read_atoms(atoms: Atoms) -> RawFrame:

@@ -1,16 +1,19 @@
 """Which files under a path are data, and in which format."""
 
 import contextlib
+import itertools
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mlip.config.schema import DataConfig
+from mlip.data.readers import ase_files
+from mlip.data.readers.codes.vasp_pairs import repeated_files
 from mlip.data.readers.compression import READ_ERRORS
 from mlip.data.readers.copies import find_copies
 from mlip.data.readers.formats import FORMATS
-from mlip.data.readers.raw import Format
+from mlip.data.readers.raw import Format, RawFrame
 from mlip.data.readers.recognition import (
     NOT_DATA,
     PREDICTIONS,
@@ -58,7 +61,20 @@ def find_sources(
         raise UserError(f"{path}: {_no_data(passed_over)}")
     copies = {} if earlier_scan else find_copies(sources, digests)
     passed_over |= {name: PassedOver(f"the same as {kept}", is_copy=True) for name, kept in copies.items()}
-    return sorted((source for source in sources if source.name not in copies), key=lambda one: one.name), passed_over
+    sources = [source for source in sources if source.name not in copies]
+    if not all(map(_is_predicted, sources)):
+        sources = [replace(source, ignores_predictions=True) for source in sources]
+    return sorted(sources, key=lambda one: one.name), passed_over
+
+
+def _is_predicted(source: Source) -> bool:
+    """Tell by its first frames whether mlip's own calculator wrote it."""
+    if source.format not in ase_files.FORMATS:
+        return False
+    with contextlib.suppress(UserError):  # its turn to be read will come
+        steps = itertools.islice(source.read(DataConfig()), 1000)
+        return all(isinstance(step, RawFrame) and step.is_predicted for step in steps)
+    return False
 
 
 def _entries(root: Path, earlier_scan: bool) -> dict[str, Entry]:
@@ -67,7 +83,9 @@ def _entries(root: Path, earlier_scan: bool) -> dict[str, Entry]:
         return {root.name: (root, classify(root, alone=True))}
     walk = _Walk(root, earlier_scan)
     entries = walk.arrays(root, known) if (known := format_of_folder(root)) else walk.folder(root)
-    return {walk.name(path): (path, found) for path, found in _without_side_files(_one_file_for_each_vasp_run(entries))}
+    repeated = repeated_files({path: found.name for path, found in entries if isinstance(found, Format)})
+    entries = [(path, PassedOver(repeated[path]) if path in repeated else found) for path, found in entries]
+    return {walk.name(path): (path, found) for path, found in _without_side_files(entries)}
 
 
 def _companions(entries: Iterable[Entry]) -> dict[Path, tuple[Path, ...]]:
@@ -135,7 +153,7 @@ class _Walk:
 
 
 def _without_side_files(entries: list[Entry]) -> list[Entry]:
-    runs = {path.parent for path, found in entries if isinstance(found, Format) and found.has_own_units}
+    runs = {path.parent for path, found in entries if isinstance(found, Format) and found.is_output}
     return [
         (
             path,
@@ -143,20 +161,6 @@ def _without_side_files(entries: list[Entry]) -> list[Entry]:
         )
         for path, found in entries
     ]
-
-
-def _one_file_for_each_vasp_run(entries: list[Entry]) -> list[Entry]:
-    kinds = {path: found.name for path, found in entries if isinstance(found, Format)}
-    runs = {_vasp_run(path) for path, kind in kinds.items() if kind == "vasprun"}
-    if not runs:
-        return entries
-    repeated = {path for path, kind in kinds.items() if kind == "outcar" and _vasp_run(path) in runs}
-    same = PassedOver("the same run as the vasprun.xml beside it")
-    return [(path, same if path in repeated else found) for path, found in entries]
-
-
-def _vasp_run(path: Path) -> tuple[Path, str]:
-    return path.parent, re.sub(r"outcar|vasprun|\.xml|\.gz$|\.bz2$|\.xz$|\.", "", path.name.lower())
 
 
 def _has_marks_of_output(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from mlip.data.readers import ase_files, xyz
 from mlip.data.readers.codes import abacus, aims, castep, cp2k, espresso, gaussian, orca, outcar, vasprun
-from mlip.data.readers.sets import deepmd, hdf5, md17, ml_ab, mtp, n2p2, pymatgen_json
+from mlip.data.readers.sets import deepmd, hdf5, lammps_dump, md17, ml_ab, mtp, n2p2, pymatgen_json
 
 # Of two that know a name or a content, the first is taken.
 FORMATS = [
@@ -10,7 +10,7 @@ FORMATS = [
     xyz.FORMAT,
     *ase_files.FORMATS,
     *(code.FORMAT for code in (outcar, vasprun, espresso, aims, castep, abacus, gaussian, orca)),
-    *(kind.FORMAT for kind in (md17, deepmd, ml_ab, n2p2, mtp, pymatgen_json, hdf5)),
+    *(kind.FORMAT for kind in (md17, deepmd, ml_ab, n2p2, mtp, pymatgen_json, hdf5, lammps_dump)),
 ]
 
 # Those of the releases whose stopped runs know no others.

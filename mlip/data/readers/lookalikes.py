@@ -13,7 +13,7 @@ _BY_NAME = {
     ),
 }
 _PROGRAMS = {
-    "a LAMMPS dump": r"\A\s*ITEM: (TIMESTEP|UNITS|TIME)\b",
+    "a LAMMPS dump with no table of atoms": r"\A\s*ITEM: (TIMESTEP|UNITS|TIME)\b",
     "ABINIT output": r"Version \S+ of ABINIT",
     "CPMD output": r"PROGRAM CPMD STARTED",
     "cp.x output": r"Program CP v",

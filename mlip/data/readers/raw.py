@@ -25,6 +25,7 @@ class RawFrame:
     # Why the labels are not those of a converged density, if they are not. As in "Left out 3 steps of X: WHY".
     unconverged: str = ""
     lost: str = ""  # a warning of a label that the file has and that cannot be used, with the mend
+    is_predicted: bool = False  # mlip's own calculator gave its results
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from ase import Atoms
 
 from mlip.config.schema import DataConfig
-from mlip.data.readers.ase_files import read_atoms
+from mlip.data.readers.ase_files import read_atoms, without_labels
 from mlip.data.readers.compression import COMPRESSIONS, READ_ERRORS
 from mlip.data.readers.limits import uncompressed
 from mlip.data.readers.raw import Format, NoFrame, RawFrame
@@ -32,6 +32,7 @@ class Source:
     format: Format
     structures: Sequence[Atoms] = ()
     companions: tuple[Path, ...] = ()  # see `Format`
+    ignores_predictions: bool = False  # the results of mlip's own calculator are then no labels
 
     @property
     def role(self) -> str | None:
@@ -53,7 +54,10 @@ class Source:
         settings = {name: getattr(config, name) for name in self.format.settings}
         try:
             with plain(self.path) as path:
-                yield from self.format.read(path or self.structures, *section, **settings)
+                for step in self.format.read(path or self.structures, *section, **settings):
+                    if self.ignores_predictions and isinstance(step, RawFrame) and step.is_predicted:
+                        step = without_labels(step)
+                    yield step
         except (UserError, MemoryError):
             raise
         except (*READ_ERRORS, UnicodeError) as error:

@@ -3,6 +3,7 @@
 ASE's reader stops in silence at a blank line, wants clean UTF-8, and indexes a whole file before the first frame.
 """
 
+import contextlib
 import functools
 import io
 import os
@@ -15,7 +16,7 @@ import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
 from mlip.data.neighbors import MAX_ATOMS
-from mlip.data.readers.compression import compression, open_bytes
+from mlip.data.readers.compression import READ_ERRORS, compression, open_bytes
 from mlip.data.readers.decoding import as_text
 from mlip.data.readers.fixed import FLAG_COLUMNS
 from mlip.data.readers.limits import BLANK_PER_FRAME, MAX_BLANK, MAX_FRAME, MAX_LINE, MAX_VALUES, longest_atom_line
@@ -35,6 +36,7 @@ _XYZ_START = (
     r"(?i)\A\s*\d+(\s*\n.*(properties|lattice) ?="
     r"|[ \t]*\n.*\n+[ \t]*([a-z]{1,2}|\d{1,3})([ \t]+[-+]?\.?\d[-+.\de]*){3})"
 )
+_BARE_COORDINATES = re.compile(r"\s*[A-Za-z]\w*([ \t]+[-+]?\.?\d[-+.\deE]*){3}([ \t]+[A-Za-z].*)?[ \t]*\n")
 _NUMBERS = {symbol.lower(): number for symbol, number in atomic_numbers.items() if number} | {"d": 1, "t": 1}
 _NUMBERS |= {str(number): number for number in range(1, len(chemical_symbols))}
 _SPECIES, _POSITIONS = ("species", "symbols", "element", "z", "numbers"), ("pos", "positions", "position")
@@ -195,9 +197,13 @@ def _check_last_number(rows: list[list[str]]) -> None:
         )
 
 
-def _not_named_xyz(path: Path) -> tuple[str, bool] | None:
-    is_named = re.search(r"\.(ext)?xyz(\.gz|\.bz2|\.xz)?$", path.name.lower())
-    return None if is_named else ("looks like XYZ; name it *.xyz to have it read", True)
+def _why_passed_over(path: Path) -> tuple[str, bool] | None:
+    if not re.search(r"\.(ext)?xyz(\.gz|\.bz2|\.xz)?$", path.name.lower()):
+        return "looks like XYZ; name it *.xyz to have it read", True
+    with contextlib.suppress(*READ_ERRORS, UnicodeError), _open_text(str(path), 0, None) as file:  # the reader says why
+        if _BARE_COORDINATES.match(file.read(1000)):
+            return "has only positions, with no count or comment line, as for an input's @INCLUDE", False
+    return None
 
 
 FORMAT = Format(
@@ -206,6 +212,6 @@ FORMAT = Format(
     read_xyz,
     names=r".+\.(ext)?xyz",
     content=("", _XYZ_START),
-    objection=_not_named_xyz,
+    objection=_why_passed_over,
     boundaries=frame_boundaries,
 )

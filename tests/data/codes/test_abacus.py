@@ -93,6 +93,18 @@ def test_a_dump_at_a_stride_and_one_that_another_run_has_added_to(tmp_path):
     assert_all_agree(frames_of(tmp_path / "c", MD | {"MD_dump": MD["MD_dump"] + older_dump(frames[::-1])}), frames)
 
 
+def test_nelec_and_nelec_delta_give_the_total_charge(tmp_path):
+    added = SCF.replace(
+        " occupied bands", " nelec_delta is NOT zero, please make sure! nelec_delta:  = 1\n occupied bands"
+    )
+    assert read(write_files(tmp_path / "a", {"running_scf.log": added})).column("charge").tolist() == [-1]
+    stated = files_of("abacus/unconverged")["running_scf.log"].replace("has not been achieved", "")  # with nelec 7
+    assert read(write_files(tmp_path / "b", {"running_scf.log": stated})).column("charge").tolist() == [1]
+    stated = re.sub(r"[5-8]/8 kpoint", "", stated)
+    assert "keep the INPUT" in refusal(write_files(tmp_path / "b", {"running_scf.log": stated}))
+    assert read(write_files(tmp_path / "b", {"INPUT": "nelec  7 #electrons\n"})).column("charge").tolist() == [1]
+
+
 def test_an_unconverged_step_is_left_out_unless_it_is_kept(tmp_path):
     write_files(tmp_path, {"two_runs.log": SCF + files_of("abacus/unconverged")["running_scf.log"]})
     assert len(read(tmp_path)) == 1

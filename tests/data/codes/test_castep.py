@@ -1,5 +1,7 @@
 """The samples follow the manual: eV, Å and GPa in a .castep file, atomic units in .geom and .md, tension positive."""
 
+from pathlib import Path
+
 import ase.io
 import numpy as np
 import pytest
@@ -119,6 +121,29 @@ def test_a_trial_step_gets_no_forces_of_another(tmp_path):
 def test_a_trajectory_alone_is_read_but_for_the_stress_of_md_which_holds_the_motion(tmp_path):
     assert_same(read(saved(tmp_path, trajectory(FRAMES), "cu.geom")), FRAMES, PRINTED)
     assert_same(read(saved(tmp_path, trajectory(FRAMES, True), "cu.md")), without("stress", FRAMES), PRINTED)
+
+
+def dimer(folder, noise):
+    """The harmonic bond of the case castep_langevin, with so much noise across it."""
+    lines = (Path(__file__).parents[1] / "cases/castep_langevin/dimer.md").read_text().splitlines(keepends=True)
+    positions = [float(line.split()[2]) for line in lines if "<-- R" in line]
+    pulls = iter(np.outer(1.4 * (np.diff(positions)[::2] - 2.1), [1, -1]).ravel())
+    for index, line in enumerate(lines):
+        if "<-- F" in line:
+            pull, kicked = np.array([next(pulls), 0, 0]), np.array(line.split()[2:5], float)
+            lines[index] = f" N 1 {row(pull + noise * (kicked - pull), 27, 16)}  <-- F\n"
+    return saved(folder, "".join(lines), "dimer.md")
+
+
+@pytest.mark.parametrize(("noise", "has_forces"), [(0, True), (0.2, False), (1, False)])
+def test_md_alone_keeps_its_forces_only_if_they_are_the_gradients_of_its_energies(tmp_path, noise, has_forces):
+    assert read(dimer(tmp_path, noise)).has("forces").tolist() == [has_forces] * 4
+
+
+def test_a_step_that_only_the_trajectory_has_loses_its_finite_basis_correction(tmp_path):
+    corrected = [labelled(a, **a.calc.results | {"energy": a.calc.results["energy"] - 0.3}) for a in FRAMES]
+    write_files(tmp_path, {"cu.castep": optimisation(FRAMES[:2]), "cu.geom": trajectory(corrected)})
+    assert_same(read(tmp_path), FRAMES, PRINTED)
 
 
 def test_an_unconverged_step_is_left_out_though_the_trajectory_has_it(tmp_path):

@@ -71,7 +71,7 @@ def test_a_single_point_in_each_layout(tmp_path, results):
     assert frame.info["energy"] == pytest.approx(-7.780211512 * HARTREE, abs=1e-5)
     np.testing.assert_allclose(frame.arrays["forces"], np.array(FORCES) * HARTREE / BOHR, atol=1e-6)
     np.testing.assert_allclose(frame.info["stress"], -GPA * np.array(PRESSURE), atol=1e-8)
-    assert frame.info.keys() == {"energy", "stress"}
+    assert frame.info.keys() == {"energy", "stress", "functional"}
 
 
 def test_the_strained_cells_of_a_numerical_stress_are_no_frames(tmp_path):
@@ -157,6 +157,60 @@ def test_the_unit_of_a_trajectory_is_that_in_the_restart_file(tmp_path):
     restart = NVT["nvt-1.restart"].replace("&FORCES  ON\n", "&FORCES  ON\n UNIT eV*angstrom^-1\n")
     frame = frames_of(tmp_path, NVT | {"nvt-1.restart": restart})[0]
     np.testing.assert_allclose(frame.arrays["forces"][1:], FORCES[1:], atol=1e-8)
+
+
+def test_a_fixed_atom_is_known_though_symmetry_leaves_no_net_force(tmp_path):
+    table = "".join(f"  {atom} 1 Al {x} 0.0 0.0\n" for atom, x in enumerate([0.0, 0.01, -0.01], 1))
+    (frame,) = frames_of(tmp_path, {"sp.out": re.sub(r"(?m)(^ +\d +\d +(Si|Al) +-?0\.0.*\n){3}", table, POINT)})
+    assert frame.arrays["move_mask"].all(axis=1).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "mend"),
+    [("METHOD  QS", "METHOD  FIST", "QUICKSTEP"), ("LIST  1", "&RESTRAINT\nK 0.1\n&END RESTRAINT", "without them")],
+)
+def test_without_the_main_output_the_restart_file_shows_steps_that_are_no_labels(tmp_path, old, new, mend):
+    assert not frames_of(tmp_path, NVT | {"nvt-1.restart": NVT["nvt-1.restart"].replace(old, new)}, but=["nvt.out"])
+    assert mend in steps(tmp_path)[0].reason
+
+
+def in_unit(text, size):
+    """A trajectory whose numbers are in a unit of `size` times the default."""
+    row = r"(?m)^( *[A-Z]\w*)((?: +-?\d+\.\d+){3})$"
+    return re.sub(row, lambda row: row[1] + "".join(f" {float(word) / size:.10f}" for word in row[2].split()), text)
+
+
+@pytest.mark.parametrize(("length", "force"), [(1, 1), (BOHR, 1), (1, BOHR / HARTREE), (10, BOHR)])
+def test_without_the_restart_file_the_run_itself_shows_the_units(tmp_path, length, force):
+    start = re.search(r"(?s) MODULE QUICKSTEP.*?26.9815\n\n", POINT)[0]  # which PRINT_LEVEL LOW leaves out
+    files = {name: unprinted(text) for name, text in files_of("cp2k/restarted").items()}
+    files["unc.out"] = files["unc.out"].replace(" MD_PAR|", f"{start} MD_PAR|", 1)
+    expected = frames_of(tmp_path / "a", files)
+    files |= {
+        name: in_unit(files[name], size) for name, size in {"unc-pos-1.xyz": length, "unc-frc-1.xyz": force}.items()
+    }
+    assert_all_agree(frames_of(tmp_path / "b", files), expected)
+
+
+def test_units_that_the_run_leaves_open_are_refused_until_the_input_names_them(tmp_path):
+    files = {name: unprinted(text) for name, text in files_of("cp2k/restarted").items()}
+    expected = frames_of(tmp_path / "a", files)
+    files["unc-pos-1.xyz"] = in_unit(files["unc-pos-1.xyz"], BOHR)
+    assert "&MOTION section" in refusal(write_files(tmp_path / "b", files))
+    motion = "&motion\n &print\n  &trajectory\n\tunit\tbohr\n  &end\n &end\n&end motion\n"
+    assert_all_agree(frames_of(tmp_path / "b", files | {"unc-1.restart": motion}), expected)
+
+
+def test_renamed_forces_of_another_run_are_not_taken(tmp_path):
+    other = NPT["npt-frc-1.xyz"].replace("-7.790529", "-7.790528")
+    files = NPT | {"npt.out": unprinted(NPT["npt.out"]), "a-frc-1.xyz": other, "z-frc-1.xyz": NPT["npt-frc-1.xyz"]}
+    frames = frames_of(tmp_path, files, but=["npt-frc-1.xyz"])
+    assert ["forces" in frame.arrays for frame in frames] == [True] * 4
+
+
+def test_the_users_own_frames_under_the_projects_name_are_read(tmp_path):
+    write(write_files(tmp_path, {"sp.out": POINT}) / "sp.xyz", crystals(1))
+    assert len(raw_frames(tmp_path)) == 2
 
 
 def test_restarts_share_a_trajectory_and_an_unconverged_step_is_left_out(tmp_path):

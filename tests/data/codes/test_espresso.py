@@ -96,6 +96,14 @@ def test_the_flags_of_a_card_mark_fixed_atoms(tmp_path):
     assert second.arrays["move_mask"].tolist() == 4 * [[False, False, True]]
 
 
+@pytest.mark.parametrize(
+    ("electrons", "charge"), [("44.00", None), ("43.00 (up: 22.00, down: 21.00)", 1), ("44.50", -0.5)]
+)
+def test_tot_charge_is_the_valence_less_the_electrons(tmp_path, electrons, charge):
+    text = espresso(FRAMES).replace("     scf conv", f"     number of electrons       =   {electrons}\n     scf conv")
+    assert [step.info.get("charge") for step in steps_of(tmp_path, text)] == [charge] * len(FRAMES)
+
+
 CYCLES = {
     "every iteration marked": lambda energy: SCF + iteration(-0.5, "!", 0.1) + iteration(energy) + CONVERGED,
     "hybrid": lambda energy: scf(-0.5) + GO_BACK + scf(-0.6) + energy_line(energy, "!!"),

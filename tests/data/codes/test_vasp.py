@@ -11,6 +11,7 @@ from ase.stress import voigt_6_to_full_3x3_stress as full
 
 from mlip.data.readers.codes import vasp
 from mlip.data.readers.codes.vasprun import read_vasprun
+from mlip.data.readers.files import find_sources
 from mlip.data.readers.raw import NoFrame, UnfinishedStep
 from mlip.errors import UserError
 from tests.data.mishaps import agrees, check_damage, check_ways_of_saving, raw_frames, steps, write_files
@@ -21,6 +22,7 @@ FRAMES = crystals(3)
 CASES = Path(__file__).parents[1] / "cases"
 TAGS = {"NELM": 6, "EDIFF": 1e-4, "ICHARG": 2, "IALGO": 38, "ISIF": 2}
 SETTLING = (1.0, 1e-3, 1e-5)  # the change of the energy in each iteration
+POTENTIALS, VALENCES = ("PAW_PBE Au 04Oct2007", "PAW_PBE Cu_pv 06Sep2000"), (11, 17)
 END = " General timing and accounting informations for this job:\n"
 
 
@@ -28,10 +30,12 @@ def rows(template, values):
     return "".join(template % tuple(row) + "\n" for row in values)
 
 
-def outcar_header(potentials=("PAW_PBE Au 04Oct2007", "PAW_PBE Cu_pv 06Sep2000"), counts=(1, 3), **tags):
+def outcar_header(potentials=POTENTIALS, counts=(1, 3), **tags):
     text = " vasp.6.3.2\n" + 2 * "".join(f" POTCAR:    {title}\n" for title in potentials)
     text += f"   number of dos      NEDOS =    301   number of ions     NIONS = {sum(counts):6}\n"
     text += "   ions per type =            " + "".join(f"{count:4}" for count in counts) + "\n"
+    text += "   ZVAL   = " + "".join(f"{VALENCES[kind % 2]:6.2f}" for kind in range(len(counts))) + "\n"
+    text += "   METAGGA=      F    non-selfconsistent MetaGGA calc.\n"
     return text + "".join(f"   {name:7}= {value};\n" for name, value in (TAGS | tags).items())
 
 
@@ -84,13 +88,15 @@ def xml_results(atoms, added=0.0):
     return text + varray("stress", -full(stress) / KBAR) + xml_energy(energy + added, -0.02)
 
 
-def vasprun(frames, changes=SETTLING, **tags):
+def vasprun(frames, changes=SETTLING, potentials=POTENTIALS, **tags):
     """The iterations lack a dispersion correction of -0.5 eV, and the results have a PV term."""
     items = "".join(f'<i name="{name}">{value}</i>\n' for name, value in (TAGS | tags).items())
-    species = "".join(f"<rc><c>{symbol}</c><c>1</c></rc>" for symbol in frames[0].symbols)
+    species = "".join(f"<rc><c>{symbol}</c><c>{1 + (symbol == 'Cu')}</c></rc>" for symbol in frames[0].symbols)
+    types = rows("<rc><c/><c/><c/><c>%.8f</c><c> %s </c></rc>", zip(VALENCES, potentials, strict=True))
     text = '<?xml version="1.0" encoding="ISO-8859-1"?>\n<modeling>\n'
     text += f'<parameters>{items}<separator name="response functions"><i name="NELM">1</i></separator></parameters>\n'
-    text += f'<atominfo><array name="atoms"><set>{species}</set></array></atominfo>'
+    text += f'<atominfo><array name="atoms"><set>{species}</set></array>'
+    text += f'<array name="atomtypes"><set>{types}</set></array></atominfo>'
     text += f'<structure name="initialpos">{xml_structure(frames[0])}'
     text += varray("selective", ["FFF", "TTT", "TFT", "TTT"], "%s %s %s") + "</structure>\n"
     for atoms in frames:
@@ -130,6 +136,38 @@ def test_both_files_of_a_run_under_pressure_give_the_same_frames_and_only_one_is
     assert stored[0].arrays["move_mask"].sum(axis=1).tolist() == [0, 3, 2, 3]
     dataset = load(tmp_path)
     assert (len(dataset.frames), list(dataset.passed_over)) == (3, ["OUTCAR"])
+
+
+def test_an_outcar_under_any_name_is_known_by_its_steps(tmp_path):
+    files = {"vasprun.xml": vasprun(FRAMES), "md.txt": outcar(FRAMES), "hot.txt": outcar(FRAMES[::2])}
+    sources, passed_over = find_sources(str(write_files(tmp_path, files)))
+    assert ([source.name for source in sources], list(passed_over)) == (["hot.txt", "vasprun.xml"], ["md.txt"])
+
+
+def test_the_image_of_a_band_is_read_from_its_outcar(tmp_path):
+    sprung = [labelled(atoms, **atoms.calc.results | {"forces": np.ones((4, 3))}) for atoms in FRAMES]
+    write_files(tmp_path, {"vasprun.xml": vasprun(sprung, IMAGES=3)})
+    assert "keep the OUTCAR" in refusal(tmp_path)
+    assert_same(read(write_files(tmp_path, {"OUTCAR": outcar(FRAMES)})), FRAMES, 2e-6)
+
+
+@in_both_files
+@pytest.mark.parametrize(("electrons", "charge"), [(62, None), (61, 1), (62.5, -0.5)])
+def test_nelect_gives_the_total_charge(tmp_path, name, electrons, charge):
+    frames = read(write_files(tmp_path, {name: OUTPUTS[name](FRAMES[:1], NELECT=electrons)}))
+    assert (frames.has("charge").item(), frames.column("charge").item()) == (bool(charge), charge or 0)
+
+
+def test_the_rounded_valence_of_a_pseudo_hydrogen_is_no_charge(tmp_path):
+    text = outcar(FRAMES[:1], NELECT=12.0).replace(" 17.00\n", "  0.33\n")
+    assert "charge" not in steps_of(tmp_path, "OUTCAR", text)[0].info
+
+
+@in_both_files
+def test_a_run_in_delta_mode_is_refused(tmp_path, name):
+    text = OUTPUTS[name](FRAMES, ML_LMLFF=".TRUE.", ML_MODE="Delta")
+    assert "ML_MODE = delta" in refusal(write_files(tmp_path, {name: text}), skip_invalid=True)
+    assert_same(read(write_files(tmp_path, {name: text.replace(".TRUE.", "F")})), FRAMES, 2e-6)
 
 
 def test_what_vasp_prints_to_the_screen_and_text_about_its_files_are_no_data(tmp_path):
@@ -246,7 +284,7 @@ def test_a_finished_run_without_a_ground_state_is_not_called_truncated(tmp_path)
 @in_both_files
 def test_with_isif_1_there_is_no_stress(tmp_path, name):
     (step,) = steps_of(tmp_path, name, OUTPUTS[name](FRAMES[:1], ISIF=1))
-    assert sorted(step.info) == ["energy", "free_energy"]
+    assert "stress" not in step.info
 
 
 def test_numbers_that_fill_their_columns(tmp_path):

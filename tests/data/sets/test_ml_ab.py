@@ -59,6 +59,23 @@ def test_configurations_may_have_different_elements(tmp_path):
     assert [step.numbers.tolist() for step in found] == [[47, 29, 29, 29], [79, 29, 29, 29]]
 
 
+@pytest.mark.parametrize(
+    ("names", "masses", "elements"),
+    [
+        (("S1", "S2"), "28.085 28.085", [14, 14]),
+        (("S1", "S2"), "32.066 28.085", [16, 14]),
+        (("Sa", "Sb"), "28.085 28.085", [14, 14]),
+        (("C1", "C2"), "58.933 12.011", [27, 6]),
+        (("H1", "H2"), "4.0 2.014", [1, 1]),  # made heavier, for a longer time step
+        (("Si", "Sb"), "121.75 28.085", [14, 51]),  # in the wrong order
+    ],
+)
+def test_a_type_whose_name_was_cut_goes_by_its_mass(tmp_path, names, masses, elements):
+    text = ml_ab(FRAMES).replace("Au", names[0]).replace("Cu", names[1])
+    text = text.replace(f"{STARS}     Basis", section("Atomic mass", f"  {masses}\n", STARS) + f"{STARS}     Basis")
+    assert [step.numbers[:2].tolist() for step in steps_of(tmp_path, text)] == [elements] * 3
+
+
 @pytest.mark.parametrize("row", ["0.0 0.0 0.0\n", "\n"])
 def test_a_stress_of_zeros_or_blanks_is_none(tmp_path, row):
     text = ml_ab(FRAMES[:2])

@@ -33,6 +33,11 @@ def test_hartree_and_bohr_unless_the_settings_say_otherwise(tmp_path, keys, ener
     assert_same(read(write_files(tmp_path, {"structures.txt": CRYSTAL + MOLECULE}), **keys), [crystal, molecule], 1e-5)
 
 
+def test_the_set_of_a_frame_reaches_the_cache(tmp_path):
+    frames = read(data(tmp_path, CRYSTAL + CRYSTAL.replace("set=train", "SET=Test") + MOLECULE))
+    assert [frames.atoms(index).info.get("set") for index in range(3)] == ["train", "test", None]
+
+
 def test_zeros_are_placeholders(tmp_path):
     unknown = CRYSTAL.replace("0.01 0.02 -0.03", "0 0 0").replace("-1e-2 -0.02 0.03", "0 0 0")
     texts = [

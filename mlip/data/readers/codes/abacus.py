@@ -6,13 +6,14 @@ counting them, which goes wrong after a restart.
 
 import re
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from ase import units
 
 from mlip.data.readers.codes.abacus_dump import Dump
+from mlip.data.readers.codes.functionals import functional_info
 from mlip.data.readers.codes.scanning import (
     GHOSTS,
     STOPPED,
@@ -22,6 +23,7 @@ from mlip.data.readers.codes.scanning import (
     Step,
     Steps,
     beside,
+    charge_info,
     plain_name,
 )
 from mlip.data.readers.lines import Lines, open_lines
@@ -33,7 +35,9 @@ FORCE_FIELD = NoFrame("the energies are those of a force field; compute the stru
 NO_STRUCTURE = NoFrame("ABACUS did not print the structure of the step; relax with relax_method cg or bfgs")
 NOT_DUMPED = NoFrame("the step is not in an MD_dump beside the log; keep that file, and set md_dumpfreq 1")
 NO_LOG = NoFrame("an MD_dump has no energies; put the running_md.log of its run beside it")
+NO_CHARGE = NoFrame("the run sets nelec, and its log does not say to what; keep the INPUT that ABACUS wrote beside it")
 
+_DISPERSION = {"none": "", "d2": "D2", "d3_0": "D3", "d3_bj": "D3BJ"}
 _FIRST_COLUMN = r"[A-Za-z]\S* +(?=(?:[-+]?(?:\d|nan)\S* +){2})"  # of a row with an atom's label and numbers
 
 
@@ -42,6 +46,12 @@ class _Run:
     """From one start of the program to its end."""
 
     atoms: int = 0
+    counts: list[int] = field(default_factory=list)  # of each type's atoms
+    valences: list[float] = field(default_factory=list)  # of each type
+    sets_electrons: bool = False  # with nelec, so that they are not counted
+    occupations: float = 0.0  # summed over the last table of bands
+    extra_electrons: float = 0.0  # nelec_delta
+    functional: str = ""  # of the pseudopotentials
     lattice_constant: float | None = None  # Å
     lattice: np.ndarray | None = None  # in that unit
     lattice_line: int = 0
@@ -57,9 +67,10 @@ class _Run:
 
 
 class _Log(Scanner):
-    def __init__(self, lines: Lines, dump_path: Path | None) -> None:
+    def __init__(self, lines: Lines, dump_path: Path | None, settings: dict[str, str]) -> None:
         super().__init__(lines)
-        self.run, self.dump_path = _Run(), dump_path
+        self.run, self.dump_path, self.settings = _Run(), dump_path, settings
+        self.nelec = float(settings.get("nelec", 0))  # 0 for a neutral cell
         self.dump: Dump | None = None
 
     def steps(self) -> Steps:
@@ -78,6 +89,14 @@ class _Log(Scanner):
             r"NONSELF-CONSISTENT": self._not_self_consistent,
             r"[Ll]attice constant \(Bohr\) =": self._lattice_constant,
             r"TOTAL ATOM NUMBER =": self._atom_count,
+            r"[Nn]umber of atoms? for this type =": lambda text: self.run.counts.append(self.atom_count(text)),
+            r"[Vv]alence electrons =": lambda text: self.run.valences.append(self.number(text)),
+            r"SETUP (?:THE )?ELECTRONS? NUMBER": lambda _: self._electrons(are_set=True),
+            r"[Tt]otal electron number of element": lambda _: self._electrons(are_set=False),
+            r"STATE ENERGY\(eV\) AND OCCUPATIONS": self._forget_occupations,
+            r"\d+/\d+ kpoint \(Cartesian\)": self._occupations,
+            r"nelec_delta is NOT zero[^=]*=": self._extra_electrons,
+            r"[Ee]xchange-correlation functional =": self._functional,
             r"DIRECT COORDINATES": lambda _: self._coordinates(is_direct=True),
             r"CARTESIAN COORDINATES": lambda _: self._coordinates(is_direct=False),
             r"Lattice vectors: \(Cartesian": self._lattice,
@@ -112,8 +131,12 @@ class _Log(Scanner):
         if step is None:
             return
         run.step, run.previous = None, step
+        charge = self._charge()
+        step.state = {**(charge or {}), **self._stated_functional()}
         if run.objection:
             yield run.objection
+        elif charge is None:
+            yield NO_CHARGE
         elif run.md_step is not None and (dumped := self._dumped(run.md_step, step)):
             forces = dumped.forces if step.forces is None else step.forces
             yield replace(step, positions=dumped.positions, cell=dumped.cell, forces=forces).frame()
@@ -121,6 +144,40 @@ class _Log(Scanner):
             yield NO_STRUCTURE if run.md_step is None else NOT_DUMPED
         else:
             yield step.frame()
+
+    def _charge(self) -> dict[str, float] | None:
+        """Return the entry of a frame's info, or None where the run sets its electrons and no file says to what."""
+        run = self.run
+        if not run.sets_electrons and not self.nelec:
+            return {"charge": -run.extra_electrons} if run.extra_electrons else {}
+        if len(run.valences) != len(run.counts):
+            return None
+        valences = np.repeat(run.valences, run.counts)
+        if self.nelec:
+            return charge_info(valences, self.nelec + run.extra_electrons)
+        is_whole = run.occupations > 0.8 * valences.sum()  # a parallel run may print only some of its k-points
+        return charge_info(valences, round(run.occupations, 2)) if is_whole else None
+
+    def _stated_functional(self) -> dict[str, str]:
+        """Take it from the INPUT, since only that says whether the one of the pseudopotentials holds."""
+        spelling = self.settings.get("dft_functional", "").replace("default", self.run.functional)
+        return functional_info(spelling, _DISPERSION.get(self.settings.get("vdw_method", "none")))
+
+    def _electrons(self, are_set: bool) -> None:
+        self.run.sets_electrons = are_set
+
+    def _forget_occupations(self, _: str) -> None:
+        self.run.occupations = 0.0
+
+    def _occupations(self, _: str) -> None:
+        if self.run.sets_electrons and not self.nelec:
+            self.run.occupations += self.vectors(r"\d+ ", None, columns=2)[:, 1].sum()
+
+    def _extra_electrons(self, text: str) -> None:
+        self.run.extra_electrons = self.number(text)
+
+    def _functional(self, text: str) -> None:
+        self.run.functional = text
 
     def _dumped(self, number: int, step: Step) -> Step | None:
         if self.dump is None and self.dump_path:
@@ -214,17 +271,29 @@ def read_abacus(path: str) -> Steps:
         yield NO_LOG
         return
     with open_lines(log, "TOTAL") as lines:
-        yield from _Log(lines, beside(log, "MD_dump")).steps()
+        yield from _Log(lines, beside(log, "MD_dump"), _settings(log)).steps()
+
+
+def _input_of(path: Path) -> Path | None:
+    """Return the list of all settings that ABACUS writes beside its log."""
+    return beside(path, "INPUT.info") or beside(path, "INPUT")
+
+
+def _settings(log: Path) -> dict[str, str]:
+    if not (path := _input_of(log)):
+        return {}
+    with open_lines(path) as lines:
+        return {words[0]: words[1] for words in (line.lower().split() for line in lines) if len(words) > 1}
 
 
 def _is_dump(path: Path) -> bool:
     return plain_name(path).lower() == "md_dump"
 
 
-def _dump_of(path: Path) -> list[Path]:
+def _side_files(path: Path) -> list[Path]:
     is_other_log = re.fullmatch(r"running_(?!md).*\.log", plain_name(path).lower())
     dump = None if _is_dump(path) or is_other_log else beside(path, "MD_dump")
-    return [dump] if dump else []
+    return list(filter(None, [dump, _input_of(path)]))
 
 
 FORMAT = Format(
@@ -233,7 +302,7 @@ FORMAT = Format(
     read_abacus,
     names=r"running_(scf|nscf|relax|cell-relax|md)\.log|md_dump",
     content=("", r"(?m)^ *READING (GENERAL|UNITCELL) INFORMATION *$"),
-    companions=_dump_of,
+    companions=_side_files,
     has_own_units=True,
     is_output=True,
 )

@@ -6,9 +6,11 @@ a file, no total charge and no spin.
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
+from mlip.data.readers.codes.functionals import functional_info
 from mlip.data.readers.codes.scanning import STOPPED, UNCONVERGED, Handler, Scanner, Step, Steps, electronic_state
 from mlip.data.readers.lines import open_lines
 from mlip.data.readers.raw import Format, NoFrame, UnfinishedStep
@@ -29,6 +31,8 @@ class _Run:
     electrons: float | None = None
     charge: float = 0.0
     unpaired: float | None = None
+    functional: str = ""
+    dispersion: str | None = ""
     fixed: list[tuple[int, str]] = field(default_factory=list)  # an atom, and the axes along which it is held
     coming: Step = field(default_factory=Step)  # the structure last printed, and what precedes its energy
     is_announced: bool = False  # the next energy is that of `coming`
@@ -53,6 +57,10 @@ class _Output(Scanner):
             r"Have a nice day": self._farewell,
             r"\| Number of atoms +:": self._atom_count,
             r"\| Number of spin channels +:": self._spin_channels,
+            r"xc +(?:dfauto +)?": self._functional,  # these are in the echo of control.in
+            r"vdw_correction_hirshfeld\b": partial(self._correction, "TS"),
+            r"many_body_dispersion\b": partial(self._correction, "MBD"),
+            r"many_body_dispersion_|vdw_(?:ts|correction)\b|d3\b|hybrid_xc_coeff": partial(self._correction, None),
             r"Charged system requested: Charge =": self._charge,
             r"The structure contains +\d+ atoms, +and a total of": self._electrons,
             r"Found relaxation constraint for atom": self._constraint,
@@ -106,7 +114,8 @@ class _Output(Scanner):
         else:
             is_molecule = step.cell is None
             state = electronic_state(run.charge, self._multiplicity(step.numbers) if is_molecule else None, is_molecule)
-            yield replace(step, pbc=(not is_molecule,) * 3, state=state, move_mask=self._move_mask()).frame()
+            stated = state | functional_info(run.functional, run.dispersion)
+            yield replace(step, pbc=(not is_molecule,) * 3, state=stated, move_mask=self._move_mask()).frame()
 
     def _multiplicity(self, numbers: np.ndarray) -> int | None:
         """None where fractional occupations leave it open."""
@@ -133,6 +142,13 @@ class _Output(Scanner):
 
     def _charge(self, text: str) -> None:
         self.run.charge = self.number(re.sub(r"\.(?=\s)", "", text))  # the sentence ends with a full stop
+
+    def _functional(self, text: str) -> None:
+        self.run.functional = next(iter(text.split()), "")
+
+    def _correction(self, name: str | None, text: str) -> None:
+        if not text.strip().lower().startswith(".f"):
+            self.run.dispersion = name
 
     def _electrons(self, text: str) -> None:
         self.run.electrons = self.number(text)

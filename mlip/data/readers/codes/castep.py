@@ -44,17 +44,21 @@ def _complete(results: list[Result], trajectory: Iterator[Step]) -> None:
     """
     if MIXTURE in results or IMAGES in results:
         return
-    printed, state = defaultdict(list), {}
+    printed, last = defaultdict(list), Step()
     for result in results:
         if isinstance(result, Step):
             printed[_site_key(result)].append(result)
-            state = result.state
+            last = result
+    finite_basis = 0.0  # the correction that only the trajectory's energies have
     for step in trajectory:
+        assert step.energy is not None
         twin = next((other for other in reversed(printed[_site_key(step)]) if _have_one_cell(step, other)), None)
         if twin is None:
-            results.append(replace(step, state=state))
-        elif twin.forces is None:
-            twin.forces, twin.move_mask = step.forces, step.move_mask
+            results.append(replace(step, state=last.state, energy=step.energy - finite_basis))
+            continue
+        finite_basis = step.energy - (twin.energy or step.energy)
+        if twin.forces is None:
+            twin.forces, twin.move_mask, twin.lost = step.forces, step.move_mask, step.lost
 
 
 def _have_one_cell(first: Step, second: Step) -> bool:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mlip.data.readers.codes.functionals import functional_info
 from mlip.data.readers.codes.scanning import STOPPED, UNCONVERGED, Handler, Scanner, Step, electronic_state
 from mlip.data.readers.lines import open_lines
 from mlip.data.readers.raw import NoFrame, UnfinishedStep
@@ -21,6 +22,7 @@ MIXTURE = NoFrame("the sites hold mixtures of elements; compute an ordered cell"
 IMAGES = NoFrame("it is a transition-state search or path-integral MD; compute its structures as single points")
 
 Result: TypeAlias = Step | NoFrame
+_SCHEMES = {"G06": "D2", "D3": "D3", "D3(BJ)": "D3BJ", "D4": "D4", "TS": "TS", "MBD": "MBD", "MBD*": "MBD"}
 _FULL = r"\*+ (?:(?:Symmetrised|Constrained|Unconstrained) )*"  # at a high IPRINT, the parts have tables too
 
 
@@ -30,7 +32,9 @@ class _Run:
 
     atoms: int | None = None
     charge: float = 0.0
+    functional: str = ""
     has_dispersion: bool = False
+    scheme: str | None = None  # of the dispersion correction
     objection: NoFrame | None = None
     cell: np.ndarray | None = None
     numbers: np.ndarray | None = None
@@ -41,6 +45,7 @@ class _Run:
     awaited: frozenset[str] = frozenset()  # the terms that the step's energy still lacks
     unconverged: str = ""
     in_scf: bool = False
+    is_after_md: bool = False
     has_ended: bool = False
 
 
@@ -60,6 +65,9 @@ class _Output(Scanner):
             r"x +Mixture +Fractional": self._mixture,
             r"net charge of system +:": self._charge,
             r"DFT\+D: Semi-empirical dispersion correction +: on": self._dispersion_is_on,
+            r"using functional +:": self._functional,
+            r"SEDC with +:": self._scheme,
+            r"Finished MD": self._end_md,
             r"Total number of ions in cell =": self._atom_count,
             r"Unit Cell\s*$": self._forget_cell,
             r"Real Lattice(?=\()": self._cell,
@@ -121,6 +129,16 @@ class _Output(Scanner):
     def _dispersion_is_on(self, _: str) -> None:
         self.run.has_dispersion = True
 
+    def _functional(self, text: str) -> None:
+        self.run.functional = text
+
+    def _scheme(self, text: str) -> None:
+        self.run.scheme = _SCHEMES.get(text.partition("correction")[0].strip())
+
+    def _end_md(self, _: str) -> None:
+        """Pass over the forces that follow, since a Langevin thermostat has added its noise to them."""
+        self.run.is_after_md = True
+
     def _atom_count(self, text: str) -> None:
         self.run.atoms = self.atom_count(text)
 
@@ -167,7 +185,9 @@ class _Output(Scanner):
 
     def _energy(self, text: str) -> None:
         self._end_step()
-        run, state = self.run, electronic_state(self.run.charge, None, is_molecule=False)
+        run = self.run
+        functional = functional_info(run.functional, run.scheme if run.has_dispersion else "")
+        state = electronic_state(run.charge, None, is_molecule=False) | functional
         structure = self._structure() if run.is_announced else Step()
         run.step = replace(structure, energy=self._quantity(text), state=state, unconverged=run.unconverged)
         run.awaited = frozenset(["dispersion"] if run.has_dispersion else [])
@@ -201,7 +221,7 @@ class _Output(Scanner):
 
     def _forces(self, _: str) -> None:
         step = self._step_at_structure()
-        if step is None or step.numbers is None or self.run.objection:
+        if step is None or step.numbers is None or self.run.objection or self.run.is_after_md:
             return
         unit, forces, moves = self._table_unit(), [], []
         for row in self.rows(r"\* +[A-Z]\S*(?: +\[\S*\])? +\d+ (.*)", len(step.numbers)):

@@ -3,9 +3,12 @@
 ASE's reader depends on their blank lines, and takes the stress of MD, which holds the atoms' motion, as a label.
 """
 
+import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +17,47 @@ from ase import units
 from mlip.data.readers.codes.scanning import Scanner, Step, mask_from_zeros
 from mlip.data.readers.lines import open_lines
 from mlip.data.readers.raw import UnfinishedStep
+from mlip.errors import UserError
 
 _TAGGED = re.compile(r"(.*\s)<-- *(\w+)\s*")
 _COLUMNS = {"E": 2, "h": 3, "S": 3, "R": 3, "F": 3}  # energy, cell, stress, positions and forces
+_NOISE = 0.03  # as a share of the forces; the error of the trapezoid rule is about 0.01 at a usual time step
+_KICKED = (
+    "the forces of the .md file are not used, since a Langevin thermostat adds its noise to them, and the energies "
+    "do not rule that out; put the run's .castep file beside it, which has the forces of each step"
+)
 
 Block = dict[str, list[list[float]]]  # a step's rows, by tag
 
 
 def read_trajectory(path: str | Path) -> Iterator[Step]:
+    is_noisy = _may_hold_noise(path)
+    for step in map(_step, _whole_blocks(path)):
+        yield replace(step, forces=None, move_mask=None, lost=_KICKED) if is_noisy else step
+
+
+def _may_hold_noise(path: str | Path) -> bool:
+    """Tell from the energies whether the forces of MD are their gradients, since the file names no thermostat."""
+    errors = []
+    with contextlib.suppress(UserError):  # the steps before a fault are judged
+        dynamics = itertools.takewhile(lambda block: block["V"], _whole_blocks(path))
+        for old, new in itertools.pairwise(map(_step, dynamics)):
+            errors.append(_error_of_work(old, new))
+    return bool(errors) and not np.median(errors) < _NOISE
+
+
+def _error_of_work(old: Step, new: Step) -> float:
+    """Return how far the work misses the change of the energy, as a share of what forces of this size usually do."""
+    before, after = old.frame(), new.frame()
+    if not np.array_equal(before.cell, after.cell):  # the work of the stress is not known
+        return np.inf
+    forces, move = (before.arrays["forces"] + after.arrays["forces"]) / 2, after.positions - before.positions
+    work = np.vdot(forces, move)
+    usual = max(np.linalg.norm(forces) * np.linalg.norm(move) / np.sqrt(move.size), abs(work), 1e-6)
+    return float(abs(after.info["energy"] - before.info["energy"] + work) / usual)
+
+
+def _whole_blocks(path: str | Path) -> Iterator[Block]:
     with open_lines(path, "<-- E") as lines:
         scanner, atoms = Scanner(lines), 0
         for block, is_last in _blocks(scanner):
@@ -31,7 +67,7 @@ def read_trajectory(path: str | Path) -> Iterator[Step]:
                 if is_last and len(block["F"]) < max(atoms, 1):
                     raise UnfinishedStep()
                 raise lines.error("the step that ends here has too few or too many lines")
-            yield _step(block)
+            yield block
 
 
 def _blocks(scanner: Scanner) -> Iterator[tuple[Block, bool]]:

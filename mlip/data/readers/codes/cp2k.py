@@ -6,6 +6,7 @@ printed at different strides. Here a step is found in the other files by its ene
 
 import bisect
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,8 +18,9 @@ from mlip.data.readers.codes import cp2k_files as files
 from mlip.data.readers.codes.cp2k_files import Moment, Restart, Snapshot
 from mlip.data.readers.codes.cp2k_log import Evaluation, Run, read_log
 from mlip.data.readers.codes.cp2k_project import TRAJECTORY_NAME, Project, project_of
-from mlip.data.readers.codes.cp2k_runs import complete, conditions
-from mlip.data.readers.codes.scanning import STOPPED, Step, Steps, mask_from_zeros, size_of_unit
+from mlip.data.readers.codes.cp2k_runs import complete, conditions, objection_in
+from mlip.data.readers.codes.cp2k_units import Forces, evident_units, stated_units
+from mlip.data.readers.codes.scanning import STOPPED, Step, Steps, mask_from_zeros
 from mlip.data.readers.limits import MAX_LINE, open_text
 from mlip.data.readers.lines import element_of
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
@@ -32,17 +34,18 @@ NO_OUTPUT = NoFrame(
 )
 NO_ENERGY = NoFrame("CP2K ended without an energy; look for the cause at the end of its output")
 ABORTED = NoFrame("the SCF cycle did not converge, and CP2K stopped without an energy; raise MAX_SCF")
-OTHER_KIND = NoFrame("this RUN_TYPE does not print its structures; compute them with ENERGY_FORCE")
 
 _SINGLE_POINTS = ("ENERGY", "ENERGY_FORCE", "WAVEFUNCTION_OPTIMIZATION", "WFN_OPT")
 _OPTIMISATIONS = ("GEO_OPT", "GEOMETRY_OPTIMIZATION", "CELL_OPT")
+_MOVING = ("MD", *_OPTIMISATIONS)
+_STEPS_FOR_UNITS = 30
 _SAME_ENERGY = 1e-10 * units.Hartree  # the last digit in a trajectory
 
 
 def read_cp2k(path: str) -> Steps:
     project = project_of(Path(path))
     if Path(path) not in project.outputs and not project.positions:
-        yield NO_POSITIONS if "-pos-" not in Path(path).name.lower() else OTHER_KIND
+        yield NO_POSITIONS if "-pos-" not in Path(path).name.lower() else _other_kind("BAND")
         return
     reader = _Reader(Path(path), project)
     yield from reader.steps()
@@ -88,7 +91,7 @@ class _Reader:
         for run in self.runs:
             is_used = any(id(evaluation) in self.used for evaluation in run.evaluations)
             if run.kind not in _SINGLE_POINTS and not is_used:
-                why = run.objection or (NO_POSITIONS if run.kind in ("MD", *_OPTIMISATIONS) else OTHER_KIND)
+                why = run.objection or (NO_POSITIONS if run.kind in _MOVING else _other_kind(run.kind))
                 yield from (why for evaluation in run.evaluations if not self._is_first_step(run, evaluation))
 
     def _is_first_step(self, run: Run, evaluation: Evaluation) -> bool:
@@ -104,6 +107,8 @@ class _Reader:
             yield NO_COORDINATES if run.positions is None else _frame(run, replace(evaluation, positions=run.positions))
         elif run.start and self._is_first_step(run, run.start):
             yield _frame(run, replace(run.start, positions=run.positions))
+        elif run.has_ended and not run.evaluations and run.kind not in ("", *_SINGLE_POINTS, *_MOVING):
+            yield _other_kind(run.kind)
         elif run.kind in _SINGLE_POINTS or not run.evaluations:
             if run.unconverged or run.has_ended:
                 yield ABORTED if run.unconverged else NO_ENERGY
@@ -122,7 +127,7 @@ class _Reader:
 
     def _trajectory(self, path: Path) -> Steps:
         forces, cells, stresses = self._forces(), self._matrices("cells", 12), self._matrices("stresses", 11)
-        length, previous = self._unit("TRAJECTORY", "angstrom"), None
+        (length, force), previous = self._units(path, forces), None
         with self._naming(path):
             for snapshot in files.read_snapshots(path):
                 match = self._match(snapshot.energy)
@@ -132,7 +137,8 @@ class _Reader:
                     continue  # an optimisation ends by writing its last step again
                 if not match and self.path in self.project.outputs:
                     continue  # of another restart than the one that the user named
-                step = self._step(snapshot, match, forces.get((snapshot.moment, snapshot.energy)))
+                written = forces.get((snapshot.moment, snapshot.energy))
+                step = self._step(snapshot, match, None if written is None else force * written)
                 if step is None:
                     yield NO_OUTPUT
                     continue
@@ -140,7 +146,7 @@ class _Reader:
                 if match and match.evaluation.ends_step and step.stress is None:  # in MD it holds the atoms' motion
                     rows = stresses.get(snapshot.moment, [])
                     step.stress = -units.bar * rows[0] if len(rows) == 1 else None
-                yield _frame(match.run if match else Run(), step)
+                yield _frame(match.run if match else Run(objection=objection_in(self.restart)), step)
 
     def _step(self, snapshot: Snapshot, match: _Match | None, forces: np.ndarray | None) -> Step | None:
         if match:
@@ -175,14 +181,13 @@ class _Reader:
         evaluation = match.evaluation
         return id(evaluation) in self.used, not evaluation.ends_step, evaluation.forces is None
 
-    def _forces(self) -> dict[tuple[Moment, float], np.ndarray]:
+    def _forces(self) -> Forces:
         found = {}
         if path := self.project.forces:
-            unit = self._unit("FORCES", "hartree/bohr")
             with self._naming(path):
                 for snapshot in files.read_snapshots(path):
                     if snapshot.vectors.any():  # a step whose forces were not computed gets zeros
-                        found[snapshot.moment, snapshot.energy] = unit * snapshot.vectors
+                        found[snapshot.moment, snapshot.energy] = snapshot.vectors
         return found
 
     def _matrices(self, name: str, columns: int) -> dict[Moment, list[np.ndarray]]:
@@ -191,14 +196,18 @@ class _Reader:
                 return files.read_matrices(path, columns)
         return {}
 
-    def _unit(self, section: str, default: str) -> float:
-        """A trajectory does not name its own."""
-        name = self.restart.values.get(f"MOTION/PRINT/{section}/UNIT", default)
-        if (size := size_of_unit(name)) is None:
-            raise UserError(
-                f"the restart file gives {section} the unit {name[:30]!r}, which is not known; use {default}"
-            )
-        return size
+    def _units(self, positions: Path, forces: Forces) -> tuple[float, float]:
+        if self.project.restart:
+            return stated_units(self.restart)
+        snapshots = []
+        with contextlib.suppress(UserError):  # it is raised when the step is reached
+            for snapshot in itertools.islice(files.read_snapshots(positions), _STEPS_FOR_UNITS):
+                snapshots.append(snapshot)
+        return evident_units(snapshots, forces, self.runs)
+
+
+def _other_kind(kind: str) -> NoFrame:
+    return NoFrame(f"RUN_TYPE {kind[:40]} does not print its structures; compute them with ENERGY_FORCE")
 
 
 def _is_whole(run: Run) -> bool:
@@ -227,7 +236,8 @@ def _frame(run: Run, step: Step) -> RawFrame | NoFrame:
         return NO_COORDINATES if run.kind in _SINGLE_POINTS else NO_CELL
     if len({len(part) for part in (step.numbers, step.positions, step.forces) if part is not None}) > 1:
         raise UserError("the structure and the forces differ in their atoms; check that the files are of one run")
-    return replace(step, move_mask=None if step.forces is None else mask_from_zeros(step.forces)).frame()
+    move_mask = None if step.forces is None else mask_from_zeros(step.forces, is_symmetrised=False)
+    return replace(step, move_mask=move_mask).frame()
 
 
 def _is_other_xyz(path: Path) -> bool:

@@ -108,8 +108,8 @@ def read_restart(path: Path) -> Restart:
     sections: list[str] = []
     with open_lines(path) as lines:
         for line in lines:
-            key, _, value = line.strip().partition(" ")
-            if key == "&END":
+            key, _, value = line.expandtabs().strip().partition(" ")
+            if (key := key.upper()) == "&END":
                 del sections[-1:]
             elif key.startswith("&"):
                 sections.append(key[1:])

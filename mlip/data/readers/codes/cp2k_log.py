@@ -39,6 +39,7 @@ class Run:
     charge: float | None = None
     multiplicity: float | None = None
     has_free_spin: bool = False
+    functional: list[str] = field(default_factory=list)  # the lines on it and on its dispersion correction
     objection: NoFrame | None = None
     evaluations: list[Evaluation] = field(default_factory=list)
     start: Evaluation | None = None  # the evaluation at `positions`, in an optimisation
@@ -68,6 +69,7 @@ class Log(Scanner):
             r"MD(?:_PAR)?\| Ensemble [Tt]ype": self._ensemble,
             r"DFT\| Charge ": self._charge,
             r"DFT\| Multiplicity ": self._multiplicity,
+            r"FUNCTIONAL\||vdW POTENTIAL\||HFX_INFO\| (?=FRACTION)": self._functional,
             r"Smear method:": self._smearing,
             r"CELL\| Periodicity": lambda text: self._periodicity("CELL", text),
             r"POISSON\| Periodicity": lambda text: self._periodicity("POISSON", text),
@@ -106,6 +108,10 @@ class Log(Scanner):
 
     def _multiplicity(self, text: str) -> None:
         self.run.multiplicity = self.number(text)
+
+    def _functional(self, text: str) -> None:
+        if not self.run.evaluations:
+            self.run.functional.append(" ".join(text.split()))
 
     def _smearing(self, _: str) -> None:
         self.run.has_free_spin = True

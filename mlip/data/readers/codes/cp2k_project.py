@@ -1,13 +1,18 @@
 """Which files in a folder belong to one CP2K project."""
 
+import contextlib
 import functools
+import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlip.data.readers.codes.cp2k_files import read_comment
 from mlip.data.readers.codes.scanning import beside, plain_name
 from mlip.data.readers.compression import READ_ERRORS
 from mlip.data.readers.limits import open_text
+from mlip.data.readers.lines import open_lines
 from mlip.errors import UserError
 
 TRAJECTORY_NAME = r"(.+)-(pos|frc|vel)-((?:replica_nr_\d+-)?1)\.xyz"
@@ -33,10 +38,19 @@ class Project:
     stresses: Path | None = None
     restart: Path | None = None
     force_table: Path | None = None  # of a single point
+    start: Path | None = None  # PROJECT.xyz, where it is only the input's structure
 
     def companions_of(self, path: Path) -> list[Path]:
         """In a folder, the positions stand for the project, so they are nobody's companion."""
-        beside_it = [self.forces, self.velocities, self.cells, self.stresses, self.restart, self.force_table]
+        beside_it = [
+            self.forces,
+            self.velocities,
+            self.cells,
+            self.stresses,
+            self.restart,
+            self.force_table,
+            self.start,
+        ]
         if path == self.positions:
             return [*self.outputs, *filter(None, beside_it)]
         return list(filter(None, beside_it)) if path in self.outputs else []
@@ -58,13 +72,38 @@ def _files(path: Path, name: str, outputs: list[Path]) -> Project:
     return Project(
         outputs,
         positions,
-        forces=beside(path, name, "-frc-1.xyz"),
+        forces=beside(path, name, "-frc-1.xyz") or (_renamed_forces(positions) if positions else None),
         velocities=beside(path, name, "-vel-1.xyz"),
         cells=beside(path, name, "-1.cell"),
         stresses=beside(path, name, "-1.stress"),
         restart=beside(path, name, "-1.restart"),
         force_table=next(filter(None, tables), None),
+        start=start if (start := beside(path, name, ".xyz")) and _is_one_bare_structure(start) else None,
     )
+
+
+def _renamed_forces(positions: Path) -> Path | None:
+    """Find those that FILENAME gave another stem, by the steps, times and energies that they start with."""
+    for file in sorted(positions.parent.iterdir()):
+        match = re.fullmatch(r"([^.].*)-frc-1\.xyz", plain_name(file), re.IGNORECASE)
+        if match and not beside(file, match[1], "-pos-1.xyz"):
+            first, known = list(itertools.islice(_steps(file), 3)), dict(itertools.islice(_steps(positions), 1000))
+            if {known[number] == rest for number, rest in first if number in known} == {True}:
+                return file
+    return None
+
+
+def _steps(path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
+    with contextlib.suppress(*READ_ERRORS, UserError), open_lines(path, "E") as lines:  # its reader reports that
+        yield from ((one["step"], one.group("time", "energy")) for one in map(read_comment, lines) if one)
+
+
+def _is_one_bare_structure(path: Path) -> bool:
+    """Tell it from the user's own frames, which may have the project's name too."""
+    with contextlib.suppress(*READ_ERRORS, UserError), open_text(path) as file:
+        count, comment, atoms = file.readline(100), file.readline(_HEAD), file.read(1_000_000).strip().splitlines()
+        return count.strip() == str(len(atoms)) and "=" not in comment
+    return False
 
 
 def _outputs(folder: Path, name: str) -> list[Path]:

@@ -1,13 +1,31 @@
 """Completing the evaluations of a CP2K run with what holds for all of them: cell, periodicity, charge and spin."""
 
+import re
+
 import numpy as np
 
 from mlip.data.readers.codes.cp2k_cells import metric_of, refined, strained
 from mlip.data.readers.codes.cp2k_files import Restart
-from mlip.data.readers.codes.cp2k_log import Evaluation, Run
+from mlip.data.readers.codes.cp2k_log import BIASED, OTHER_METHOD, Evaluation, Run
+from mlip.data.readers.codes.functionals import functional_info
 from mlip.data.readers.codes.scanning import electronic_state
+from mlip.data.readers.raw import NoFrame
 
 _FIXED_VOLUME = ("NVE", "NVT", "NVT_ADIABATIC", "LANGEVIN", "ISOKIN")
+_BY_PARTS = {  # in sorted order, after any share of exact exchange
+    "BECKE88 LYP": "BLYP",
+    "0.2 BECKE88 LYP VWN XALPHA": "B3LYP",
+    "0.25 PBE": "PBE0",
+    "0.25 PBE XWPBE": "HSE06",
+}
+_DISPERSION = {
+    "BJ Damping": "D3BJ",
+    "Zero Damping": "D3",
+    "DFT-D2": "D2",
+    "DFT-D4": "D4",
+    "Pair P": None,
+    "Non-l": None,
+}
 
 
 def complete(run: Run, restart: Restart) -> None:
@@ -23,7 +41,14 @@ def complete(run: Run, restart: Restart) -> None:
         _follow_cell(run, restart)
 
 
-def conditions(run: Run, restart: Restart) -> tuple[tuple[bool, ...], dict[str, float]]:
+def objection_in(restart: Restart) -> NoFrame | None:
+    """Return why the steps are no labels, for a run whose main output is missing."""
+    if restart.values.get("FORCE_EVAL/METHOD", "QS").upper() not in ("QS", "QUICKSTEP"):
+        return OTHER_METHOD
+    return BIASED if any("/RESTRAINT/" in path or "/METADYN/" in path for path in restart.values) else None
+
+
+def conditions(run: Run, restart: Restart) -> tuple[tuple[bool, ...], dict[str, float | str]]:
     """The periodic directions, and the charge and spin. Overlaps follow CELL and electrostatics POISSON."""
     saved = {"CELL": "FORCE_EVAL/SUBSYS/CELL/PERIODIC", "POISSON": "FORCE_EVAL/DFT/POISSON/PERIODIC"}
     directions = [run.periodicity.get(name) or restart.values.get(key, "XYZ") for name, key in saved.items()]
@@ -35,7 +60,19 @@ def conditions(run: Run, restart: Restart) -> tuple[tuple[bool, ...], dict[str, 
     if multiplicity is None and (saved_multiplicity := restart.numbers("FORCE_EVAL/DFT/MULTIPLICITY", 1)):
         multiplicity = saved_multiplicity[0] or None
     has_free_spin = run.has_free_spin or "FORCE_EVAL/DFT/RELAX_MULTIPLICITY" in restart.values
-    return pbc, electronic_state(charge, None if has_free_spin else multiplicity, is_molecule=not any(pbc))
+    state = electronic_state(charge, None if has_free_spin else multiplicity, is_molecule=not any(pbc))
+    return pbc, {**state, **_functional("\n".join(run.functional))}
+
+
+def _functional(text: str) -> dict[str, str]:
+    """Name it from its parts. The variants of PBE show only in the reference that follows."""
+    parts = {re.sub(r"^M?GGA_[XC]_", "", part) for part in re.findall(r"(?m)^(\w+):$", text)}  # libxc's come in pairs
+    if variant := re.search(r"(?m)^(revPBE|PBEsol),", text):
+        parts = parts - {"PBE"} | {variant[1]}
+    shares = [f"{float(share):g}" for share in re.findall(r"FRACTION: (\d\.\d+)", text)[:1]]
+    spelling = " ".join([*shares, *sorted(parts)])
+    dispersion = next((name for words, name in _DISPERSION.items() if words in text), "")
+    return functional_info(_BY_PARTS.get(spelling, spelling), dispersion)
 
 
 def _follow_cell(run: Run, restart: Restart) -> None:

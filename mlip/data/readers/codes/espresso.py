@@ -13,6 +13,8 @@ import numpy as np
 from ase.data import atomic_numbers
 from ase.units import create_units
 
+from mlip.data.readers.codes.functionals import functional_info
+from mlip.data.readers.codes.scanning import charge_info
 from mlip.data.readers.lines import Lines, element_of, open_lines
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
@@ -22,6 +24,9 @@ _RYDBERG, _BOHR = _UNITS["Ry"], _UNITS["Bohr"]
 _PROGRAM = re.compile(r"Program (\S+) +v")
 _MARKS = re.compile(
     r"(?P<atoms>number of atoms/cell *=)"
+    r"|(?P<electrons>number of electrons *=)"
+    r"|(?P<functional>Exchange-correlation *=)"
+    r"|(?P<dispersion>Parameters for Dispersion|DFT-D3 Dispersion|Dispersion XDM|TS-vdW init)"
     r"|(?P<threshold>(scf )?convergence threshold *=)"
     r"|(?P<variable_cell>press convergence thresh)"
     r"|(?P<hybrid>EXX-fraction *=)"
@@ -48,11 +53,12 @@ _MARKS = re.compile(
     r"|(?P<stress>total +stress)"
     r"|(?P<end>JOB DONE)"
 )
+_DISPERSION = {"Parameters": "D2", "DFT-D3": "D3", "XDM": "XDM", "TS-vdW": "TS"}  # by a word of the mark
 _AFTER_A_STEP = ("sites", "positions", "moved", "same_again", "end")
 # The rows of each kind of table, from the first character that is not a space.
 _NUMBERS = re.compile(r"(?P<numbers>[-+]?[\d.*]+[\d*] *[-\d*].*)")
 _AXIS = re.compile(r"a\(\d\) *= *\((?P<numbers>[^)]*)\)")
-_SPECIES = re.compile(r"(?P<kind>\S+) +[\d.]+ +[\d.*]+ +(?P<element>\w*) *\(")
+_SPECIES = re.compile(r"(?P<kind>\S+) +(?P<valence>\d+\.?\d*) +[\d.*]+ +(?P<element>\w*) *\(")
 _SITE = re.compile(r"[\d*]+ +(?P<kind>\S+?) *tau\([ \d*]+\) *= *\((?P<numbers>[^)]*)\)")
 _POSITION = re.compile(r"(?P<kind>[^\s*]+) +(?P<numbers>[-+]?\d*\.\d+ *[-\d*].*)")
 _FORCE = re.compile(r"atom *[\d*]+ +type *[\d*]+ +force *=(?P<numbers>.*)")
@@ -110,6 +116,9 @@ class _Run:
         self.threshold = np.inf  # of the SCF accuracy
         self.is_hybrid = self.has_variable_cell = self.has_ended = False
         self.potentials: dict[str, str] = {}  # the element of each kind, as its pseudopotential has it
+        self.valences: dict[str, float] = {}
+        self.electrons = np.nan
+        self.functional = self.dispersion = ""
         self.kinds: list[str] = []
         self.cell: np.ndarray | None = None
         self.new_cell: np.ndarray | None = None  # for the positions that follow
@@ -124,7 +133,7 @@ class _Run:
             return
         if mark := _MARKS.match(line):
             rest = line[mark.end() :]
-            self._follow_header(mark.lastgroup, rest)
+            self._follow_header(mark.lastgroup, mark[0], rest)
             yield from self._follow_steps(mark.lastgroup, rest)
             self._follow_scf(mark.lastgroup, mark[0], rest)
         self.previous = line
@@ -142,12 +151,18 @@ class _Run:
         elif self.step.has_begun or not self.steps:
             raise UnfinishedStep()
 
-    def _follow_header(self, mark: str | None, rest: str) -> None:
+    def _follow_header(self, mark: str | None, words: str, rest: str) -> None:
         """pw.x prints it again for a new grid, with fewer digits than the cards before it."""
         is_needed = self.step.positions is None or self.step.has_begun
         match mark:
             case "atoms":
                 self.atoms = self.lines.atom_count(rest.strip()) if rest.endswith("\n") else 0
+            case "electrons":
+                self.electrons = self.lines.values(rest, 1)[0]
+            case "functional":
+                self.functional = rest.partition("(")[0]
+            case "dispersion":
+                self.dispersion = next(name for word, name in _DISPERSION.items() if word in words)
             case "threshold":
                 self.threshold = self.lines.values(rest, 1)[0]
             case "variable_cell":
@@ -260,6 +275,7 @@ class _Run:
 
     def _take_species(self, rows: list[_Row]) -> None:
         self.potentials = {row.found["kind"]: row.found["element"] for row in rows}
+        self.valences = {row.found["kind"]: float(row.found["valence"]) for row in rows}
 
     def _take_sites(self, rows: list[_Row]) -> None:
         if self.new_cell is None or np.isnan(self.alat) or not rows:
@@ -309,6 +325,8 @@ class _Run:
             return _NO_POSITIONS
         energy = step.energy * _RYDBERG  # with smearing, it is the free energy
         info = _present(energy=energy, free_energy=energy, stress=step.stress)
+        info |= charge_info(np.array([self.valences.get(kind, np.nan) for kind in self.kinds]), self.electrons)
+        info |= functional_info(self.functional, self.dispersion)
         arrays = _present(forces=step.forces, move_mask=step.move_mask)
         elements = {kind: self._element(kind) for kind in set(self.kinds)}
         numbers = np.array([elements[kind] for kind in self.kinds])

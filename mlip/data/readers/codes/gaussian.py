@@ -7,11 +7,13 @@ dpdata's takes the SCF energy whatever the method. Neither sees an SCF cycle tha
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from ase import units
 
 from mlip.data.readers.codes import molecular
+from mlip.data.readers.codes.functionals import functional_among, functional_info
 from mlip.data.readers.codes.molecular import Result, frames_of, rotation
 from mlip.data.readers.codes.scanning import UNCONVERGED
 from mlip.data.readers.lines import Lines, open_lines
@@ -69,6 +71,7 @@ class _Job:
     number: int = 0
     route: str = ""  # in lower case
     basis: str = ""
+    dispersion: str = ""
     state: dict[str, float] = field(default_factory=dict)
     is_in_input: bool = False  # between the charge and the first structure
     input_positions: list[list[float]] = field(default_factory=list)
@@ -130,7 +133,10 @@ class _Log:
             line = self.lines.following()
         route = "".join(parts).lower()
         unusable = next((why for words, why in _UNUSABLE_ROUTES.items() if re.search(words, route)), None)
-        self.job, self.step = _Job(self.job.number + 1, route, self.job.basis, unusable=unusable), _Step()
+        # The frequencies that follow a relaxation take its dispersion correction from the checkpoint file.
+        asked = re.search(r"\bem\w*[=(]+g(d\w+)", route)
+        dispersion = asked[1].upper() if asked else self.job.dispersion if "genchk" in route else ""
+        self.job, self.step = _Job(self.job.number + 1, route, self.job.basis, dispersion, unusable=unusable), _Step()
 
     def next_job(self, _: str) -> None:
         """The jobs that Gaussian adds by itself, as for G4, need not print a route."""
@@ -298,7 +304,8 @@ def _result(job: _Job, step: _Step) -> Result | NoFrame:
     if step.forces and step.excited_energy is not None:
         method, energy = "excited state", step.excited_energy
     positions, forces = _in_one_orientation(job, step, table)
-    info = job.state | {"energy": energy} | (_dipole(step, positions) if method == "SCF" else {})
+    info: dict[str, Any] = job.state | {"energy": energy} | (_dipole(step, positions) if method == "SCF" else {})
+    info |= _functional(job, step, method)
     arrays, lost = {}, ""
     if step.forces:
         lost = _UNKNOWN_AXES if forces is None else _NUMERICAL if method in _NO_ANALYTIC_FORCES else ""
@@ -311,6 +318,13 @@ def _result(job: _Job, step: _Step) -> Result | NoFrame:
     )
     level = f"{step.scf_method}/{job.basis}" + ("" if method == "SCF" else f" {method}")
     return Result(frame, job.number, level)
+
+
+def _functional(job: _Job, step: _Step, method: str) -> dict[str, str]:
+    if method == "SCF":
+        return functional_info(step.scf_method, job.dispersion)
+    keywords = (re.sub(r"^(?:ro|r|u)|=.*", "", word) for word in re.split(r"[\s/#]", job.route))
+    return {} if method == "excited state" else functional_info(functional_among(keywords), job.dispersion)
 
 
 def _force_arrays(job: _Job, forces: np.ndarray) -> dict[str, np.ndarray]:

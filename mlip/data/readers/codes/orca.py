@@ -13,6 +13,7 @@ import numpy as np
 from ase import units
 
 from mlip.data.readers.codes import molecular
+from mlip.data.readers.codes.functionals import functional_among, functional_info
 from mlip.data.readers.codes.molecular import Result, frames_of
 from mlip.data.readers.codes.orca_files import (
     ENGRAD_START,
@@ -33,6 +34,7 @@ _GRADIENT_ROW = re.compile(r"\s*(\d+)[^:]{0,12}:+(.*)", re.DOTALL)
 _TASK = re.compile(
     r"sp|\w*opt(?:ts|h)?|\w*freq|\w*grad|pal\d+|\w*print\w*|\w*(?:scf|conv)|moread|\w*autostart|[ru]o?(?:ks|hf)|xyzfile"
 )
+_DISPERSION = {"d2": "D2", "d3zero": "D3", "d30": "D3", "d3": "D3BJ", "d3bj": "D3BJ", "d4": "D4", "nl": "NL"}
 _SURROUNDINGS = re.compile(r"%\s*pointcharges|\befield\b|qmmm|\bqm/")
 _STOPPED = NoFrame("ORCA stopped with an error before they had their results; see the end of the output")
 _SEVERAL_STATES = NoFrame("the energy is that of one of several roots, or their mean; compute the wanted state alone")
@@ -70,6 +72,13 @@ class _Job:
     @property
     def level(self) -> str:
         return " ".join(sorted(word for word in self.keywords if not _TASK.fullmatch(word))) or f"job {self.number}"
+
+    @property
+    def functional(self) -> dict[str, str]:
+        if re.search(r"\b(?:functional|exchange|scalhfx|dftdopt)\b", self.text):  # a %method block changes it
+            return {}
+        dispersion = next((_DISPERSION[word] for word in self.keywords if word in _DISPERSION), "")
+        return functional_info(functional_among(self.keywords), dispersion)
 
 
 class _Output:
@@ -285,7 +294,7 @@ def _result(job: _Job, step: _Step, energy: float, state: dict[str, float]) -> R
         level += " excited state"
     elif step.excitation is not None:  # without a gradient, the excited states are a spectrum of the ground state
         energy -= step.excitation
-    info: dict[str, float | np.ndarray] = {**state, "energy": energy}
+    info: dict[str, float | str | np.ndarray] = {**state, **job.functional, "energy": energy}
     if re.search("brokensym|flipspin", job.text):  # the multiplicity is that of the high-spin start
         info.pop("spin", None)
     elif len(step.dipoles) == 1 and not step.is_beyond_scf and step.excitation is None:  # else it is of some density

@@ -15,6 +15,10 @@ from mlip.data.readers.lines import Lines, open_lines
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
 _END_OF_STEP = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
+_TAGS = (
+    "NELM|EDIFF|ICHARG|I?ALGO|ISIF|LCALCEPS|ML_(?:FF_)?LMLFF|ML_MODE|NELECT|GGA|XC|LHFCALC|AEXX|HFSCREEN"
+    r"|METAGGA(?! *= *[TF]\s)"  # an older switch has the same name
+)
 _MARKS = re.compile(
     r"(?P<iteration>-+ Iteration *(?P<ionic>[\d*]+) *\( *(?P<electronic>\d{1,9})\))"
     r"|(?P<change>total energy-change[^:]*:)"
@@ -27,7 +31,8 @@ _MARKS = re.compile(
     r"|(?P<version>vasp\.\d)"
     r"|(?P<potential>POTCAR:)"
     r"|(?P<counts>ions per type *=)"
-    r"|(?P<tag>(?P<name>NELM|EDIFF|ICHARG|I?ALGO|ISIF|LCALCEPS|ML_FF_LMLFF) *= *(?P<value>[^\s;]+))"
+    r"|(?P<valences>ZVAL *=)"
+    rf"|(?P<tag>(?P<name>{_TAGS}) *= *(?P<value>[^\s;]+))"
     r"|(?P<atoms>number of dos.*NIONS *= *(?P<nions>\d{1,9}))"
     r"|(?P<end>General timing and accounting)"
 )
@@ -54,9 +59,11 @@ class _Run:
 
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
-        self.elements: list[int] = []  # of each POTCAR line
+        self.potentials: list[str] = []  # the title in each POTCAR line
+        self.counts: list[int] = []  # of each type's atoms
         self.atom_count = 0
         self.numbers = np.zeros(0, int)
+        self.valences = np.array([np.nan])  # [atoms], once they are known
         self.incar: dict[str, str] = {}  # VASP 6 echoes it first
         self.tags: dict[str, str] = {}
         self.step = _Step()
@@ -102,14 +109,16 @@ class _Run:
 
     def _header(self, mark: re.Match[str], rest: str) -> None:
         match mark.lastgroup:
-            case "potential" if element := vasp.element_of_potential(rest):
-                self.elements.append(element)
+            case "potential" if vasp.element_of_potential(rest):
+                self.potentials.append(rest)
             case "potential":
                 raise self.lines.error(f"the potential {rest.strip()[:40]!r} names no element")
             case "atoms":
                 self.atom_count = int(mark["nions"])
             case "counts":
                 self.numbers = self._numbers(rest)
+            case "valences" if self.counts:
+                self.valences = np.repeat(self.lines.values(_parted(rest, 2), len(self.counts)), self.counts)
             case "tag":  # the first of each: the parameters of a response calculation have their own NELM
                 tags = self.tags if len(self.numbers) else self.incar
                 tags.setdefault(mark["name"], mark["value"])
@@ -120,13 +129,14 @@ class _Run:
         words = text.split()
         if self.atom_count and any(word.isdecimal() and float(word) > self.atom_count for word in words):
             words = re.findall(r"\d{1,4}?(?=(?:\d{4})*\b)", text[:1000])  # from 1,000 on, counts fill their columns
-        counts = [self.lines.atom_count(word) for word in words]
+        self.counts = counts = [self.lines.atom_count(word) for word in words]
         total = self.lines.atom_count(str(sum(counts)))
         # The potentials are listed once together and once more one by one. POTCAR may hold some that are not used.
-        elements, later = bytes(self.elements[: len(counts)]), bytes(self.elements[len(counts) :])
+        listed = bytes(map(vasp.element_of_potential, self.potentials))
+        elements, later = listed[: len(counts)], listed[len(counts) :]
         if len(elements) < len(counts) or (later and elements not in later) or self.atom_count not in (0, total):
             raise self.lines.error("the ions per type do not fit the POTCAR lines and the number of ions above")
-        return np.repeat(self.elements[: len(counts)], counts)
+        return np.repeat(list(elements), counts)
 
     def _iteration(self, ionic: str, electronic: int) -> Iterator[RawFrame | NoFrame]:
         if self.step.energies:
@@ -180,6 +190,7 @@ class _Run:
     def _finish_step(self) -> RawFrame | NoFrame:
         step, settings = self.step, self._settings()
         self.step, self.steps, self.has_ended = _Step(), self.steps + 1, False
+        settings.refuse_delta_mode()
         # Versions that spell the tag in this way may not mark the force field's steps.
         if step.is_predicted or (settings.is_on("ML_FF_LMLFF") and not step.iterations):
             return vasp.FORCE_FIELD_STEP
@@ -190,7 +201,7 @@ class _Run:
         if step.cell is None:
             raise self.lines.error("the step has no lattice vectors")
         positions, forces = step.table[:, :3].copy(), step.table[:, 3:].copy()
-        info = step.energies | settings.usable_stress(step.stress)
+        info = step.energies | settings.usable_stress(step.stress) | settings.state(self.potentials, self.valences)
         why = settings.why_unconverged(step.iterations, step.changes) or step.verdict
         frame = RawFrame(
             self.numbers, positions, step.cell, np.ones(3, bool), info, {"forces": forces}, unconverged=why

@@ -43,8 +43,9 @@ class Step:
     stress: np.ndarray | None = None  # [3, 3], positive in tension
     move_mask: np.ndarray | None = None  # [atoms, 3]
     pbc: tuple[bool, ...] = (True, True, True)
-    state: dict[str, float] = field(default_factory=dict)  # the total charge and the multiplicity
+    state: Mapping[str, float | str] = field(default_factory=dict)  # total charge, multiplicity and functional
     unconverged: str = ""
+    lost: str = ""  # see `RawFrame`
 
     def frame(self) -> RawFrame:
         assert self.numbers is not None and self.positions is not None
@@ -59,6 +60,7 @@ class Step:
             {key: value for key, value in info.items() if value is not None},
             {key: value for key, value in arrays.items() if value is not None},
             unconverged=self.unconverged,
+            lost=self.lost,
         )
 
     def lacks_labels_of(self, other: "Step | None") -> bool:
@@ -152,11 +154,20 @@ def electronic_state(charge: float | None, multiplicity: float | None, is_molecu
     }
 
 
-def mask_from_zeros(forces: np.ndarray) -> np.ndarray | None:
+def charge_info(valences: np.ndarray, electrons: float) -> dict[str, float]:
+    """Return the charge of a cell as an entry of its info, unless it is neutral. `valences` is [atoms]."""
+    charge = float(valences.sum() - electrons)
+    rounding = 0.005 * np.count_nonzero(valences % 0.25)  # a third of an electron is printed as 0.33
+    return {"charge": round(charge, 6)} if abs(charge) > rounding + 1e-4 else {}
+
+
+def mask_from_zeros(forces: np.ndarray, is_symmetrised: bool = True) -> np.ndarray | None:
     """For files in which fixed atoms show only by their zeros. Symmetry makes zeros too, but leaves no net force."""
     is_zero = forces == 0
     is_meant = is_zero.all(axis=1, keepdims=True) | (is_zero.sum(axis=0) > 1)  # not just a small number, rounded
     is_fixed = is_zero & is_meant & (np.abs(forces.sum(axis=0)) > 1e-4)
+    if not is_symmetrised and not is_zero.all():  # noise leaves no free atom with three zeros
+        is_fixed |= is_zero.all(axis=1, keepdims=True)
     return ~is_fixed if is_fixed.any() else None
 
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from ase.units import GPa
 
+from mlip.data.readers.codes.functionals import functional_info
+from mlip.data.readers.codes.scanning import charge_info
 from mlip.data.readers.lines import element_of, parse_number
 from mlip.data.readers.raw import NoFrame, RawFrame
+from mlip.errors import UserError
 
 FORCE_FIELD_STEP = NoFrame("VASP's machine-learned force field made them, so they are no DFT labels")
 NO_GROUND_STATE = NoFrame(
@@ -19,6 +22,7 @@ RAN_INTO_NELM = "the SCF cycle ran into NELM before it converged"
 
 _FIXED_ORBITALS = (2, 3, 4)  # the values of IALGO for ALGO = None, Eigenval and Subrot
 _POSTPROCESSING = re.compile(r"none|nothing|eigenval|subrot|\w*g0?w|chi|bse|tdhf|timeev|c?rpa|acfdt|\w*mp2")
+_HYBRIDS = {("PBE", 0.25, 0.0): "PBE0", ("PBE", 0.25, 0.2): "HSE06", ("PBE", 0.25, 0.3): "HSE03"}  # by AEXX, HFSCREEN
 _SETTLED = 1e-6  # eV; stands in for EDIFF = 0, which asks for NELM iterations whatever happens
 
 
@@ -37,6 +41,31 @@ class Settings:
 
     def is_on(self, tag: str) -> bool:
         return self.tags.get(tag, "").upper().lstrip(".").startswith("T")
+
+    def refuse_delta_mode(self) -> None:
+        if self.tags.get("ML_MODE", "").lower().startswith("delta") and (
+            self.is_on("ML_LMLFF") or "ML_LMLFF" not in self.tags
+        ):
+            raise UserError(
+                "with ML_MODE = delta, VASP adds its force field to the DFT results, so they are no labels; "
+                "compute the structures without it, or move the run out of the data folder"
+            )
+
+    def state(self, potentials: Sequence[str], valences: np.ndarray) -> dict[str, float | str]:
+        """Return the charge and the functional, as entries of a frame's info. `valences` is [atoms]."""
+        return {**charge_info(valences, self.number("NELECT")), **self._functional(potentials)}
+
+    def _functional(self, potentials: Sequence[str]) -> dict[str, str]:
+        """Name it without IVDW's correction, which many versions leave out of the vasprun.xml."""
+        stated = (self.tags.get(tag, "").lower() for tag in ("METAGGA", "XC", "GGA"))
+        spelling = next((one for one in stated if one not in ("", "--", "none")), _functional_of(potentials))
+        found = functional_info(spelling)
+        if not found or not self.is_on("LHFCALC") or found["functional"] == "B3LYP":
+            return found
+        name, share, screening = found["functional"], round(self.number("AEXX"), 3), round(self.number("HFSCREEN"), 3)
+        if np.isnan(share + screening):
+            return {}
+        return {"functional": _HYBRIDS.get((name, share, screening), f"{name}-AEXX{share:g}-HFSCREEN{screening:g}")}
 
     def why_unconverged(self, iterations: int, changes: Sequence[float]) -> str:
         """Empty for a good step. `changes` are those of the energy in its last iterations, where they are known."""
@@ -70,6 +99,12 @@ class Settings:
         if stress is None or self.number("ISIF") == 1 or np.isnan(stress).any():
             return {}
         return {"stress": stress}
+
+
+def _functional_of(potentials: Sequence[str]) -> str:
+    """Return the one that VASP takes from the POTCAR. The title of a GW potential may be plain PAW in every set."""
+    families = {title.split()[0] for title in potentials if title.strip() and not re.match(r" *PAW \S+_GW", title)}
+    return {"PAW_PBE": "PBE", "PAW_GGA": "PW91", "PAW": "LDA"}.get(families.pop(), "") if len(families) == 1 else ""
 
 
 def stress_from_row(kilobar: Sequence[float]) -> np.ndarray:

@@ -4,9 +4,11 @@ ASE's parser holds the whole file, takes unconverged steps for labels, ends in s
 element names and on runs without a ground state.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -15,6 +17,7 @@ from ase.data import chemical_symbols
 from ase.units import GPa
 
 from mlip.data.readers.codes import vasp
+from mlip.data.readers.compression import READ_ERRORS
 from mlip.data.readers.limits import MAX_LINE, open_text
 from mlip.data.readers.lines import element_of, parse_number
 from mlip.data.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
@@ -24,6 +27,10 @@ _KILOBAR = 1e-22 / 1.60217733e-19  # in eV/Å³, with VASP's own electron charge
 # The children of <modeling> that are built, and of <calculation>. Bands and projections can take gigabytes.
 _SECTIONS = {"incar", "parameters", "atominfo", "structure", "calculation", "energy"}
 _RESULTS = {"scstep", "structure", "varray", "energy"}
+_OF_A_BAND = NoFrame(
+    "the vasprun.xml of an elastic band or a saddle search may hold the method's forces and not the true ones; "
+    "keep the OUTCAR of each image, which is read instead"
+)
 _DECLARATION = re.compile(r"<\?xml[^<>]*>")
 _STRING = re.compile(r'(<i type="string" name="\w+" ?>)([^\n]{0,500}?)(?=</i>)')
 
@@ -104,6 +111,8 @@ class _Run:
     def __init__(self) -> None:
         self.tags: dict[str, str] = {}
         self.numbers = np.zeros(0, int)
+        self.potentials: list[str] = []  # the title of each type's
+        self.valences = np.zeros(0)  # [atoms]
         self.move_mask: dict[str, np.ndarray] = {}  # as an entry of a frame's arrays, if any atom is fixed
         self.steps = 0
         self.first: RawFrame | None = None
@@ -113,9 +122,12 @@ class _Run:
             case "incar" | "parameters":
                 # The first of each: the parameters of a response calculation have their own NELM.
                 items = reversed(list(section.iter("i")))
-                self.tags |= {item.get("name", ""): (item.text or "").strip() for item in items}
+                tags = {item.get("name", "").strip(): (item.text or "").strip() for item in items}
+                if tags.get("METAGGA") in ("T", "F"):  # an older switch of the same name
+                    del tags["METAGGA"]
+                self.tags |= tags
             case "atominfo":
-                self.numbers = _numbers(section)
+                self.numbers, self.valences, self.potentials = _atoms(section)
             case "structure" if section.get("name") == "initialpos":
                 self.move_mask = _move_mask(section, len(self.numbers))
             case "calculation":
@@ -131,13 +143,18 @@ class _Run:
         settings, iterations = vasp.Settings(self.tags), _iterations(step)
         if not len(self.numbers):
             raise _damaged("no list of atoms comes before the step")
+        settings.refuse_delta_mode()
+        if settings.number("IMAGES") > 0 or settings.number("ICHAIN") > 0:
+            return _OF_A_BAND
         if step.find("energy") is None and step.find("varray[@name='forces']") is None:
             return vasp.NO_GROUND_STATE
         if (settings.is_on("ML_LMLFF") or settings.is_on("ML_FF_LMLFF")) and not iterations:
             return vasp.FORCE_FIELD_STEP
         cell = _table(step, "structure/crystal/", "basis", 3)
         positions = np.dot(_table(step, "structure/", "positions", len(self.numbers)), cell)
-        info = _energies(step, iterations, settings.number("PSTRESS"), cell) | settings.usable_stress(_stress(step))
+        info: dict[str, Any] = settings.usable_stress(_stress(step))
+        info |= _energies(step, iterations, settings.number("PSTRESS"), cell)
+        info |= settings.state(self.potentials, self.valences)
         arrays = dict(self.move_mask)
         if step.find("varray[@name='forces']") is not None:
             arrays["forces"] = _table(step, "", "forces", len(self.numbers))
@@ -159,18 +176,25 @@ def read_vasprun(path: str) -> Iterator[RawFrame | NoFrame]:
             yield from run.read(section)
 
 
-def _numbers(atominfo: Element) -> np.ndarray:
-    """VASP may clip a symbol, so that Zr is `r` and Xe is `X`. The title of the type's potential has it whole."""
-    types = atominfo.iterfind("array[@name='atomtypes']/set/rc")
-    potentials = {str(index): row.findtext("c[5]", "") for index, row in enumerate(types, 1)}
-    numbers = []
+def is_of_a_band(path: Path) -> bool:
+    """Tell from the INCAR at its start, since this is asked of every run in a folder."""
+    with contextlib.suppress(*READ_ERRORS, UnicodeError, UserError), open_text(path) as file:
+        return re.search(r'name="(IMAGES|ICHAIN) *" *> *[1-9]', file.read(8192)) is not None
+    return False
+
+
+def _atoms(atominfo: Element) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Return each atom's element and valence, and the titles of the potentials."""
+    types = {str(index): row for index, row in enumerate(atominfo.iterfind("array[@name='atomtypes']/set/rc"), 1)}
+    numbers, valences = [], []
     for atom in atominfo.iterfind("array[@name='atoms']/set/rc"):
-        symbol = atom.findtext("c[1]", "").strip()
-        whole = vasp.element_of_potential(potentials.get(atom.findtext("c[2]", "").strip(), ""))
+        symbol, row = atom.findtext("c[1]", "").strip(), types.get(atom.findtext("c[2]", "").strip(), Element("rc"))
+        valences.append(_number(row.findtext("c[4]", "NaN")))
+        whole = vasp.element_of_potential(row.findtext("c[5]", ""))  # VASP may clip Zr to `r`, and Xe to `X`
         numbers.append(whole if whole and symbol in chemical_symbols[whole] else element_of(symbol) or whole)
         if not numbers[-1]:
             raise _damaged(f"atom {len(numbers) - 1} is called {symbol[:20]!r}, which is no element")
-    return np.array(numbers, int)
+    return np.array(numbers, int), np.array(valences), [row.findtext("c[5]", "") for row in types.values()]
 
 
 def _move_mask(structure: Element, atoms: int) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
 from mlip.data.readers.codes.vasp import stress_from_row
 from mlip.data.readers.lines import Lines, element_of, open_lines
@@ -16,6 +17,8 @@ _RULE = re.compile(r"\s*(?:(?P<between>\*{10,}|={10,})|-{10,})\s*$")  # between 
 # The sections that are read, by the start of their titles, and the numbers in a row of each.
 _SECTIONS = {
     "the number of configurations": ("declared", 1),
+    "the atom types in the data file": ("names", 0),
+    "atomic mass": ("masses", 0),
     "atom types and atom numbers": ("types", 1),
     "primitive lattice vectors": ("cell", 3),
     "atomic positions": ("positions", 3),
@@ -33,21 +36,36 @@ _EMPTY = NoFrame("the file holds no configuration; move it out of the data folde
 class _Configuration:
     """Or the file's header, which is made of sections too."""
 
+    elements: dict[str, int] = field(default_factory=dict)  # by the name of a type, as the header has them
     rows: dict[str, list[list[float]]] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)  # of the header's types
     types: list[tuple[int, int]] = field(default_factory=list)  # atomic number and count
 
     def add(self, section: str, columns: int, line: str, lines: Lines) -> None:
         words = line.split()
-        if section == "types":
+        if section == "names":
+            self.names += words
+        elif section == "masses":
+            self.rows[section] += [[mass] for mass in lines.values(line, len(words))]
+        elif section == "types":
             if not line.endswith("\n"):
                 raise UnfinishedStep()
-            if len(words) != 2 or not element_of(words[0]):
+            if len(words) != 2 or not (element := self.elements.get(words[0]) or element_of(words[0])):
                 raise lines.error(f"expected an element and its number of atoms but found {line.strip()[:40]!r}")
-            self.types.append((element_of(words[0]), lines.atom_count(words[1])))
+            self.types.append((element, lines.atom_count(words[1])))
         elif section != "stress" or line.upper().split() not in _STRESS_HEADINGS:
             # Converters leave the last line unended. A number that was cut has fewer digits than those beside it.
             is_whole = len(words) == 3 and len({len(word.partition(".")[2]) for word in words}) == 1
             self.rows[section].append(lines.values(line + " " * is_whole, columns))
+
+    def known_elements(self) -> dict[str, int]:
+        """Return `elements` for the next configuration."""
+        masses = [mass for (mass,) in self.rows.get("masses", ())]
+        if len(masses) != len(self.names):
+            return self.elements
+        return self.elements | {
+            name: _element(name, mass, masses) for name, mass in zip(self.names, masses, strict=True)
+        }
 
     def frame(self, lines: Lines) -> RawFrame:
         atoms = sum(count for _, count in self.types)
@@ -66,6 +84,19 @@ class _Configuration:
         return RawFrame(numbers, tables["positions"], tables["cell"], np.ones(3, bool), info, arrays)
 
 
+def _element(name: str, mass: float, masses: list[float]) -> int:
+    """Return the element of a type. Its name has two characters, so two kinds of silicon may be S1 and S2."""
+    named, weighed = element_of(name), int(np.nanargmin(np.abs(atomic_masses - np.nan_to_num(mass))))
+    is_made_up = not abs(atomic_masses[weighed] - mass) < 0.05 or (named and mass.is_integer())  # as for heavy hydrogen
+    if is_made_up or abs(atomic_masses[named] - mass) < 0.5:
+        return named
+    if name not in atomic_numbers:
+        return weighed
+    # A true symbol stands if the masses may be in another order or of another file, as after a script has merged two.
+    has_its_mass = any(abs(atomic_masses[named] - other) < 0.5 for other in masses)
+    return named if has_its_mass or name[0] != chemical_symbols[weighed][0] else weighed
+
+
 def _configurations(lines: Lines) -> Iterator[tuple[_Configuration, bool]]:
     """The header and then each configuration, with whether it is the last."""
     current, is_title = _Configuration(), False
@@ -75,7 +106,7 @@ def _configurations(lines: Lines) -> Iterator[tuple[_Configuration, bool]]:
             is_title = is_title or bool(rule["between"])
         elif line.lstrip().startswith(_START):
             yield current, False
-            current, is_title, section = _Configuration(), False, ""
+            current, is_title, section = _Configuration(current.known_elements()), False, ""
         elif is_title:
             title, is_title = line.strip().lower(), False
             section, columns = next((known for start, known in _SECTIONS.items() if title.startswith(start)), ("", 0))
