@@ -57,4 +57,6 @@ def _how_to_hold_out_formulas(dataset: Dataset) -> str:
         return "to measure those, put other formulas in the validation files"
     if dataset.config.group_by == "formula":
         return "the split followed the frames' own key named formula"
+    if dataset.config.group_by == "auto":
+        return "the largest formulas, and those that a config_type needs, were kept in training"
     return "data.group_by=formula holds out whole formulas"

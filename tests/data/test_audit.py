@@ -232,7 +232,7 @@ def test_frames_in_both_train_and_test(tmp_path):
     frames = crystals(6)
     write(tmp_path / "train.xyz", frames[:4])
     write(tmp_path / "test.xyz", [frames[5], frames[3], frames[2]])
-    (warning,) = load(tmp_path).warnings
+    (warning,) = load(tmp_path, accept=["shared_frames"]).warnings
     assert warning.startswith("train and test share 2 frames, such as test.xyz frame 1")
 
 

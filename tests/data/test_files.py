@@ -150,7 +150,7 @@ def test_one_file_in_two_sets_is_read_twice(tmp_path):
         (tmp_path / name).symlink_to(real)
     dataset = load(tmp_path)
     assert [source.name for source in dataset.sources] == ["test.xyz", "train.xyz"]
-    assert "train and test share" in str(dataset.warnings)
+    assert [len(frames) for frames in dataset.named().values()] == [8, 1, 1]
 
 
 def test_a_copy_is_read_to_its_end_only_once_until_it_changes(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def test_the_text_shows_files_sets_fit_outliers_and_leaks(tmp_path, capsys):
     write(tmp_path / "train.xyz", frames)
     write(tmp_path / "test_hot.xyz", frames[:1])
     (tmp_path / "README").write_text("methanol")
-    run(DataConfig(path=str(tmp_path), valid_fraction=0), CUTOFF, as_json=False)
+    run(DataConfig(path=str(tmp_path), valid_fraction=0, accept=["shared_frames"]), CUTOFF, as_json=False)
     text = " ".join(capsys.readouterr().out.split())
     shortest = min(atoms.get_all_distances()[np.triu_indices(6, 1)].min() for atoms in frames)
     for expected in (

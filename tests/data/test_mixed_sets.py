@@ -1,5 +1,6 @@
 """Sets of many formulas and elements: their split and their summary."""
 
+import pytest
 from ase import Atoms
 from ase.data import chemical_symbols
 
@@ -24,16 +25,33 @@ def summary(path, **settings):
     return "\n".join(summary_lines(load(path, **settings)))
 
 
-def test_a_formula_stays_on_one_side_with_its_supercells_and_no_element_is_lost(tmp_path):
+@pytest.mark.parametrize("group_by", ["auto", "formula"])
+def test_a_formula_stays_on_one_side_with_its_supercells_and_no_element_is_lost(tmp_path, group_by):
     write(tmp_path / "a.xyz", [*compounds(), chain([1, 29]), chain([1, 1, 29, 29])])
     for seed in range(6):
-        dataset = load(tmp_path, group_by="formula", split_seed=seed, valid_fraction=0.3)
+        dataset = load(tmp_path, group_by=group_by, split_seed=seed, valid_fraction=0.3)
         formulas = [
             {frames.atoms(index).get_chemical_formula(empirical=True) for index in range(len(frames))}
             for frames in dataset.named().values()
         ]
         assert all(formulas) and sum(map(len, formulas)) == 16
         assert dataset.train.elements == dataset.frames.elements
+
+
+def test_the_main_formula_of_a_mixed_set_and_each_config_type_stay_in_training(tmp_path):
+    frames = [*compounds(), *molecules(9, name="H2O")]
+    for atoms in frames[:3]:
+        atoms.info["config_type"] = "rare"
+    write(tmp_path / "a.xyz", frames)
+    for seed in range(10):
+        train = load(tmp_path, split_seed=seed, valid_fraction=0.3).train
+        assert "rare" in train.config_types()[0] and 8 in train.elements
+
+
+def test_a_mixed_set_that_can_spare_no_formula_still_has_validation_frames(tmp_path):
+    frames = [chain([1, number], step) for number in range(2, 14) for step in (0, 7, 3, 9, 1)]
+    dataset = load(write(tmp_path / "train.xyz", frames))
+    assert len(dataset.valid) == 6 and dataset.train.elements == dataset.frames.elements
 
 
 def test_an_info_key_named_formula_splits_as_any_other_key(tmp_path):
@@ -47,7 +65,8 @@ def test_an_info_key_named_formula_splits_as_any_other_key(tmp_path):
 
 def test_only_a_mixed_set_is_told_that_it_validates_on_its_own_formulas(tmp_path):
     mixed = write(tmp_path / "mixed.xyz", compounds())
-    assert "formulas in training, so expect larger errors on new formulas; data.group_by=formula" in summary(mixed)
+    assert "so expect larger errors on new formulas; data.group_by=formula" in summary(mixed, group_by=None)
+    assert "The validation set is 1 whole formula\n" in summary(mixed) and "new formulas" not in summary(mixed)
     assert "formulas" not in summary(mixed, group_by="formula")
     alloy = [chain([29] * count + [79] * (23 - count), step) for count in range(24) for step in range(2)]
     assert "formulas" not in summary(write(tmp_path / "alloy.xyz", alloy))

@@ -6,7 +6,7 @@ import pytest
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
 from mlip.data.readers.sources import Source
-from mlip.data.sampling import splits
+from mlip.data.sampling import draw
 from tests.data.samples import CUTOFF, crystals, load, molecules, refusal, write
 
 
@@ -79,7 +79,7 @@ def test_very_few_frames_still_train(tmp_path, count):
 
 
 def test_held_out_sets_are_capped(tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "MAX_HELD_OUT", 2)
+    monkeypatch.setattr(draw, "MAX_HELD_OUT", 2)
     assert len(load(write(tmp_path / "a.xyz", molecules(40))).train) == 36
 
 
@@ -139,3 +139,64 @@ def test_a_path_with_no_data_is_refused(tmp_path):
     assert "no data file found among notes.txt" in refusal(tmp_path)
     (tmp_path / "a.xyz").symlink_to(tmp_path / "absent")
     assert "a.xyz is a broken link" in refusal(tmp_path)
+
+
+def sizes(dataset):
+    return {name: len(frames) for name, frames in dataset.named().items()}
+
+
+def test_a_frame_in_several_files_is_in_one_set_and_the_test_set_stays_whole(tmp_path):
+    frames = molecules(30)
+    write(tmp_path / "train.xyz", frames[:22])
+    write(tmp_path / "valid.xyz", frames[19:26])
+    write(tmp_path / "test.xyz", [*frames[25:], *frames[:2]])
+    dataset = load(tmp_path)
+    assert sizes(dataset) == {"train": 17, "valid": 6, "test": 7} and not dataset.warnings
+    assert dataset.split["left_out"] == {"train.xyz": "0-1,19-21", "valid.xyz": "6"}
+    assert "Left 2 frames out of training, since a test set has the same" in dataset.notes
+    accepted = load(tmp_path, accept=["shared_frames"])
+    assert sizes(accepted) == {"train": 22, "valid": 7, "test": 7} and not len(accepted.left_out)
+
+
+@pytest.mark.parametrize(
+    ("name", "stop", "expected"),
+    [
+        ("test", 30, {"train": 18, "valid": 2, "test": 10}),
+        ("test", 20, {"train": 16, "valid": 2, "test": 2}),
+        ("valid", 20, {"train": 18, "valid": 2}),
+    ],
+)
+def test_a_file_that_holds_all_training_frames_gives_them_up(tmp_path, name, stop, expected):
+    frames = molecules(30)
+    write(tmp_path / "train.xyz", frames[:20])
+    write(tmp_path / f"{name}.xyz", frames[:stop][::-1])
+    dataset = load(tmp_path)
+    assert sizes(dataset) == expected
+    assert len({energy for part in dataset.named().values() for energy in energies(part)}) == stop
+
+
+def test_one_geometry_in_two_states_is_no_copy(tmp_path):
+    for name, charge in ("train", 0), ("test", 1):
+        frames = molecules(4)
+        for index, atoms in enumerate(frames):
+            atoms.info["charge"] = (index + charge) % 2
+        write(tmp_path / f"{name}.xyz", frames)
+    assert sizes(load(tmp_path)) == {"train": 4, "valid": 0, "test": 4}
+
+
+def test_groups_that_share_a_frame_do_not_share_it_between_sets(tmp_path):
+    for run in range(10):
+        write(tmp_path / f"md{run}.xyz", molecules(1) + molecules(4, seed=run + 1))
+    assert sizes(load(tmp_path, group_by="file")) == {"train": 32, "valid": 4, "test": 5}
+
+
+@pytest.mark.parametrize("group_by", ["auto", None])
+def test_frames_that_are_marked_as_tests_are_the_test_set(tmp_path, group_by):
+    frames = molecules(23)
+    for index, atoms in enumerate(frames):
+        atoms.info["set"] = "test" if index in (3, 4, 9) else "train"
+    dataset = load(write(tmp_path / "a.xyz", frames), group_by=group_by)
+    assert dataset.split["tests"] == {"test": {"a.xyz": "3-4,9"}}
+    assert sizes(dataset) == {"train": 18, "valid": 2, "test": 3}
+    write(tmp_path / "test.xyz", molecules(2, seed=1))
+    assert sizes(load(tmp_path, group_by=group_by)) == {"train": 18, "valid": 2, "test": 2, "test marked": 3}

@@ -1,10 +1,16 @@
 """Which frames belong together, so that a split keeps them on one side."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from mlip.conditions import DIGITS
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.hashing import digest, scramble
 from mlip.errors import UserError
+
+# A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.
+MIXED_FORMULAS, MIXED_SYSTEMS = 10, 4
 
 
 def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:
@@ -48,3 +54,15 @@ def system_identities(frames: Frames) -> np.ndarray:
     """[frames]: a number for each set of elements, such as Cu–Au."""
     composition = frames.composition()
     return np.add.reduceat(scramble(composition.indices.astype(np.uint64)), composition.indptr[:-1])
+
+
+def is_mixed(frames: Frames) -> bool:
+    """Return whether the frames are of so many compounds that a model of them will be used on others too."""
+    has_formulas = len(np.unique(formula_identities(frames))) >= MIXED_FORMULAS
+    return has_formulas and len(np.unique(system_identities(frames))) >= MIXED_SYSTEMS
+
+
+def is_among(frames: Frames, others: Sequence[Frames]) -> np.ndarray:
+    """Return which of the frames are in one of the `others` too, with the same geometry, head and state."""
+    own, *theirs = (part.column("geometry_hash") ^ kind_identities(part, DIGITS) for part in (frames, *others))
+    return np.isin(own, np.concatenate([own[:0], *theirs]))

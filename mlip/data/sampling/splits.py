@@ -2,8 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,13 +10,13 @@ from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.readers.sources import Source, roles_of, set_names
 from mlip.data.sampling.cleaning import Cleaning
-from mlip.data.sampling.groups import group_identities
-from mlip.data.sampling.hashing import digest, scramble
+from mlip.data.sampling.draw import Draw, can_spare
+from mlip.data.sampling.groups import is_among
 from mlip.data.sampling.subsets import subset
 from mlip.quantities import LABELS
 from mlip.text import counted
 
-MAX_HELD_OUT = 5_000  # frames in a seeded validation or test set; more would cost time and add no precision
+SHARED = "shared_frames"  # in `data.accept`, it lets a frame stay in several sets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +26,8 @@ class Splits:
     tests: dict[str, Frames]
     isolated: Frames  # lone atoms, which set reference energies
     unlabelled: Frames
-    left_out: Frames  # by data.drop_outliers, data.config_type_weights, data.head_weights or data.train_size
-    notes: list[str]  # how many frames each of those keys, and data.mask_fixed_atoms, touched
+    left_out: Frames  # copies and neighbours of held-out frames, and what keys such as data.drop_outliers leave out
+    notes: list[str]  # how the sets were drawn, and how many frames were masked, weighted or left out
     split: dict[str, Any]  # for split.json: which frames of which file are in which set
 
     def named(self) -> dict[str, Frames]:
@@ -42,27 +41,42 @@ class Splits:
         return fields | {"tests": {name: whole.select(test.rows) for name, test in self.tests.items()}}
 
 
+class _Sets(NamedTuple):
+    train: Frames
+    valid: Frames
+    tests: dict[str, Frames]
+
+
 def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) -> Splits:
     """Frames are left out after the draw, so that runs with and without them are judged on the same frames."""
     frames, roles = cleaning.frames, roles_of(sources)
     origin = frames.column("source")
     role = np.array([{"valid": 1, "test": 2}.get(role or "", 0) for role in roles], np.int8)[origin]
-    labelled = is_labelled(frames, config)
-    lone = frames.column("lone") & labelled & (role != 2)
-    usable = labelled & ~lone
+    labelled, is_marked = is_labelled(frames, config), _marked_as_test(frames, config) & (role != 2)
+    lone = frames.column("lone") & labelled & (role != 2) & ~is_marked
+    usable = labelled & ~lone & ~is_marked
 
     train, valid = frames.select(usable & (role == 0)), frames.select(usable & (role == 1))
     test_sources = [index for index, role in enumerate(roles) if role == "test"]
     names = set_names([sources[index] for index in test_sources])
     tests = dict(zip(names, by_source(frames.select(usable), test_sources), strict=True))
-
-    draw = _Draw(train, config, cleaning.not_trained)
-    if not any(roles):
-        train, tests["test"] = draw.hold_out(train, config.test_fraction)
-    if "valid" not in roles:
-        train, valid = draw.hold_out(train, config.valid_fraction)
-
     notes = list(cleaning.notes)
+    if len(marked := frames.select(labelled & is_marked)):
+        tests["marked" if "test" in tests else "test"] = marked
+        notes.append(f"set=test makes a test set of {counted(len(marked), 'frame')}")
+
+    given = _Sets(train, valid, tests)
+    train, valid, tests = _in_one_set(given, cleaning, config, notes)
+    draw = Draw(train, config, cleaning.not_trained)
+    # A given set that held nothing but copies is drawn anew.
+    if not any(map(len, tests.values())) and (not any(roles) or any(map(len, given.tests.values()))):
+        tests = {"test": draw.hold_out(config.test_fraction, "test")}
+    if not len(valid) and ("valid" not in roles or len(given.valid)):
+        valid = draw.hold_out(config.valid_fraction, "validation")
+    notes += draw.notes
+    # Groups by file or by a key can have copies of each other's frames.
+    train, valid, tests = _in_one_set(_Sets(draw.rest, valid, tests), cleaning, config, notes)
+
     if config.drop_outliers != "false":
         notes.append(_outliers_note(cleaning, train, valid, tests, config))
     train, valid, isolated = cleaning.kept(train), cleaning.kept(valid), cleaning.kept(frames.select(lone))
@@ -92,6 +106,43 @@ def is_labelled(frames: Frames, config: DataConfig) -> np.ndarray:
     return np.any([frames.has(one.name) for one in LABELS if not one.is_optional or config.key(one.name)], axis=0)
 
 
+def _marked_as_test(frames: Frames, config: DataConfig) -> np.ndarray:
+    """Return which frames have `set=test` in their info, as n2p2 marks them."""
+    marked = np.zeros(len(frames), bool)
+    if config.group_by == "auto" or SHARED not in config.accept:  # a run from before the mark was read keeps its split
+        has_key = np.array(["set" in record["present"] for record in frames.store.manifest["sources"]])
+        for index in np.flatnonzero(has_key[frames.column("source")]):
+            marked[index] = frames.info(index).get("set") == "test"
+    return marked
+
+
+def _in_one_set(sets: _Sets, cleaning: Cleaning, config: DataConfig, notes: list[str]) -> _Sets:
+    """Return the sets with no frame in two of them, and add to the `notes` what that took.
+
+    A test set stays whole, and then the validation set, unless training cannot spare the frames.
+    """
+    if SHARED in config.accept:
+        return sets
+
+    def without(frames: Frames, name: str, others: list[Frames], where: str) -> Frames:
+        if count := int((is_copy := is_among(frames, others)).sum()):
+            notes.append(f"Left {counted(count, 'frame')} out of {name}, since {where} has the same")
+        return frames.select(~is_copy)
+
+    train, valid, tests = sets
+    trained, tested = cleaning.kept(train), [cleaning.kept(test, is_test=True) for test in tests.values()]
+    if can_spare(trained, is_among(trained, tested)):
+        train = without(train, "training", tested, "a test set")
+    else:
+        tests = {name: without(test, f"the test set {name}", [trained], "training") for name, test in tests.items()}
+        tested = [cleaning.kept(test, is_test=True) for test in tests.values()]
+    valid = without(valid, "validation", tested, "a test set")
+    trained, validated = cleaning.kept(train), [cleaning.kept(valid)]
+    if can_spare(trained, is_among(trained, validated)):
+        return _Sets(without(train, "training", validated, "the validation set"), valid, tests)
+    return _Sets(train, without(valid, "validation", [trained], "training"), tests)
+
+
 def _outliers_note(
     cleaning: Cleaning, train: Frames, valid: Frames, tests: dict[str, Frames], config: DataConfig
 ) -> str:
@@ -118,40 +169,3 @@ def _ranges(frames: Frames) -> dict[str, str]:
         runs = zip(numbers[np.append(0, breaks + 1)].tolist(), numbers[np.append(breaks, -1)].tolist(), strict=True)
         record[frames.store.names[source]] = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in runs)
     return record
-
-
-@dataclass(frozen=True)
-class _Draw:
-    """Draws whole groups from a pool of frames, by a hash of the seed and each group's identity."""
-
-    pool: Frames  # in the cache's order
-    config: DataConfig
-    not_trained: np.ndarray  # see `Cleaning`
-
-    @cached_property
-    def identities(self) -> np.ndarray:
-        return group_identities(self.pool, self.config.group_by)
-
-    def hold_out(self, frames: Frames, fraction: float) -> tuple[Frames, Frames]:
-        """The rest of `frames`, and about this `fraction` of the pool."""
-        wanted = min(round(fraction * len(self.pool)), MAX_HELD_OUT, len(frames) - 1)
-        if wanted <= 0:
-            return frames, frames.select([])
-        of_frames = self.identities[np.searchsorted(self.pool.rows, frames.rows)]
-        identities, group, sizes = np.unique(of_frames, return_inverse=True, return_counts=True)
-        order = np.argsort(scramble(identities ^ np.uint64(digest(self.config.split_seed))), kind="stable")
-        small = order[sizes[order] <= 2 * wanted]
-        order = small if len(small) else order[[sizes[order].argmin()]]
-        held = np.isin(group, order[: np.searchsorted(np.cumsum(sizes[order]), wanted) + 1])
-
-        # The model can only learn elements that training sees, so a rare element's first group stays in training.
-        composition, trainable = frames.composition(), ~self.not_trained[frames.rows]
-        for element in set(frames.elements) - set(frames.select(trainable & ~held).elements):
-            carriers = trainable & (composition[:, [element]].toarray().ravel() > 0)
-            if carriers.any() and held[carriers].all():
-                held &= group != group[carriers.argmax()]
-        for values in frames.conditions().round().T:  # and so does that of a rare head, charge or spin
-            for value in np.setdiff1d(values[trainable & held], values[trainable & ~held]):
-                if held[carriers := trainable & (values == value)].all():
-                    held &= group != group[carriers.argmax()]
-        return frames.select(~held), frames.select(held)
