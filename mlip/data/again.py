@@ -49,6 +49,18 @@ def survey_again(
     return dataset if is_same(dataset) else as_read_then() or dataset
 
 
+def survey_for_model(config: DataConfig, cutoff: float, is_same: Callable[[Dataset], bool], own: Conditions) -> Dataset:
+    """Return the data of a model with the `own` conditions, if possible with no head or state that it lacks.
+
+    Its fingerprints leave those out, and a later release may find a charge or a functional that its run did not read.
+    """
+
+    def is_as_trained(dataset: Dataset) -> bool:
+        return is_same(dataset) and (not own.heads or dataset.conditions == own)
+
+    return survey_again(config, cutoff, is_as_trained, known=own)
+
+
 def _earlier_readings(config: DataConfig, cutoff: float, patience: float) -> Iterator[tuple[list[Source], Store, str]]:
     """Each with its warning. First the earlier choices of files, which need no old cache."""
     for earlier_scan in (False, True):

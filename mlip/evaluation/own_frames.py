@@ -7,7 +7,7 @@ from typing import Any
 from mlip.conditions import Conditions
 from mlip.config.fields import field_names
 from mlip.config.schema import UNREAD, DataConfig
-from mlip.data.again import survey_again
+from mlip.data.again import survey_for_model
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.store import VERSION
 from mlip.data.dataset import Dataset
@@ -32,7 +32,7 @@ def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Condi
         raise UserError(f"the model's data is no longer at {config.path}; give frames with --datadir")
     recorded = model.provenance["fingerprints"]
     own = model.spec.conditions
-    splits = survey_again(config, cutoff, lambda dataset: not _changed_sets(dataset, recorded), known=own)
+    splits = survey_for_model(config, cutoff, lambda dataset: not _changed_sets(dataset, recorded), own)
     if changed := _changed_sets(splits, recorded):
         raise UserError(
             f"{config.path} no longer gives the run's own frames for {', '.join(changed)}: the files or the data.* "

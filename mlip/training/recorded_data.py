@@ -7,7 +7,7 @@ from typing import Any
 
 from mlip.config.fields import field_names
 from mlip.config.schema import UNREAD, DataConfig, build_section
-from mlip.data.again import survey_again
+from mlip.data.again import survey_for_model
 from mlip.data.dataset import Dataset
 from mlip.data.sampling.heads import check_heads
 from mlip.errors import UserError
@@ -30,7 +30,7 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
         return all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid"))
 
     config = build_section("data", (UNREAD | settings if recorded else {}) | dict(overrides))
-    dataset = survey_again(config, model.spec.cutoff, is_the_runs, known=model.spec.conditions)
+    dataset = survey_for_model(config, model.spec.cutoff, is_the_runs, model.spec.conditions)
     if not is_the_runs(dataset):
         difference = f"{config.path} does not give the training and validation frames of the model's run"
         if "data.path" not in overrides:

@@ -20,7 +20,7 @@ from mlip.training.run_folder import RunFolder
 
 # With another value of one of these, other frames are the user's doing.
 _CHOOSING = [*READING_KEYS, "valid_fraction", "test_fraction", "split_seed", "group_by", "train_size"]
-_CHOOSING += ["drop_outliers", "mask_fixed_atoms", "config_type_weights", "head_weights"]
+_CHOOSING += ["drop_outliers", "mask_fixed_atoms", "config_type_weights", "head_weights", "accept"]
 
 
 def resumed_data(record: Record, config: Config, patience: float, known: Conditions) -> Dataset:

@@ -1,7 +1,8 @@
 """Stopped runs whose files now read differently: `Weight` is a weight, and an atom in a box is a lone atom.
 
 Each fixture is a run of `COMMAND` that the release with that version of the cache stopped after two steps, with its
-cache, and the model that it had after four.
+cache, and the model that it had after four. That of version 6 has its own data, an OUTCAR whose NELECT is now a charge.
+`v6-faults` has no cache, and data that a new run would refuse, mask and split differently.
 """
 
 import json
@@ -12,7 +13,10 @@ from safetensors.torch import load_file
 
 import mlip
 from mlip.cli.main import main
+from mlip.conditions import State
 from mlip.data.cache.integrity import MANIFEST, write_manifest
+from mlip.models.file import read_model
+from mlip.training.recorded_data import recorded_dataset
 from tests.ranks import ROOT
 from tests.samples import difference
 
@@ -22,8 +26,9 @@ COMMAND = "model=schnet model.width=4 model.layers=1 optimizer=adamw trainer.pre
 
 def stopped(version, folder):
     """A copy, whose cache is told where the data now is."""
-    data = shutil.copytree(FIXTURES / "data", folder / "data")
     shutil.copytree(FIXTURES / version, folder, dirs_exist_ok=True)
+    if not (data := folder / "data").exists():
+        shutil.copytree(FIXTURES / "data", data)
     (cache,) = (folder / "cache").iterdir()
     manifest = json.loads(text := (cache / MANIFEST).read_text())
     manifest = json.loads(text.replace(manifest["path"], str(data)))
@@ -37,7 +42,7 @@ def resume(folder, *words, steps=4):
     return main(["train", *places, *COMMAND.split(), f"trainer.max_steps={steps}", *words])
 
 
-@pytest.mark.parametrize("version", ["v2", "v4-first", "v4", "v5"])
+@pytest.mark.parametrize("version", ["v2", "v4-first", "v4", "v5", "v6"])
 def test_a_run_carries_on_from_its_old_cache(version, tmp_path, capsys):
     assert resume(stopped(version, tmp_path)) == 0
     assert "keeps the frames that it began with, from its old cache" in capsys.readouterr().err
@@ -45,15 +50,38 @@ def test_a_run_carries_on_from_its_old_cache(version, tmp_path, capsys):
     assert difference(ours, load_file(tmp_path / "final.safetensors")) < 1e-9
 
 
-def test_it_does_so_again_and_is_evaluated_on_its_own_frames(tmp_path, capsys):
+@pytest.mark.parametrize("version", ["v5", "v6"])
+def test_it_does_so_again_and_is_evaluated_on_its_own_frames(version, tmp_path):
     cache = f"data.cache_dir={tmp_path / 'cache'}"
-    assert resume(stopped("v5", tmp_path), steps=3) == 0
+    assert resume(stopped(version, tmp_path), steps=3) == 0
     (tmp_path / "run/metrics.json").unlink()
     assert main(["cache", "--prune", cache]) == 0
     assert resume(tmp_path) == 0
     errors = json.loads((tmp_path / "run/metrics.json").read_text())["test"]
     found = mlip.evaluate(tmp_path / "run", None, cache, dtype="float64").errors["test"]
     assert found["forces_rmse"] == pytest.approx(errors["forces_rmse"])
+    calibrated_on = recorded_dataset(read_model(tmp_path / "run"), {"data.cache_dir": str(tmp_path / "cache")})
+    assert calibrated_on.conditions.states == (State(),)
+
+
+def test_a_run_on_data_that_is_now_refused_ends_as_it_did(tmp_path):
+    """Its trajectory has gradients as forces, zeros on a fixed atom and as stress, test frames and a `set=test`."""
+    shutil.copytree(FIXTURES / "v6-faults", tmp_path, dirs_exist_ok=True)
+    split = (tmp_path / "run/split.json").read_text()
+    assert resume(tmp_path) == 0
+    ours = load_file(tmp_path / "run/checkpoints/step-4/model.safetensors")
+    assert difference(ours, load_file(tmp_path / "final.safetensors")) < 1e-9
+    assert (tmp_path / "run/split.json").read_text() == split
+
+
+def test_a_model_of_such_a_run_finds_its_frames(tmp_path):
+    folder, cache = FIXTURES / "v6-faults", f"data.cache_dir={tmp_path / 'cache'}"
+    model = read_model(folder / "final.safetensors")
+    model.provenance["data"]["path"] = str(folder / "data")
+    model.save(path := tmp_path / "model.safetensors")
+    errors = mlip.evaluate(path, None, cache, dtype="float64").errors["test"]
+    assert errors["forces_rmse"] == pytest.approx(1.2399507406267452)  # as that release reported it
+    assert main(["calibrate", str(path), cache, "--output", str(tmp_path / "calibrated.safetensors")]) == 0
 
 
 @pytest.mark.parametrize("version", ["v2", "v5"])

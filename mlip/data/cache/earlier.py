@@ -23,7 +23,8 @@ from mlip.quantities import LABELS, QUANTITIES
 # By the bytes in a row of the table, where each column starts. A column has had the same type in all versions.
 _LAYOUTS = Path(__file__).with_name("earlier_rows.json")
 _DEFAULTS = {f"{label.name}_weight": 1.0 for label in LABELS} | {name: one.default for name, one in QUANTITIES.items()}
-_UNCOUNTED: dict[str, Any] = {name: {} for name in ("unused", "unusable", "left_out", "conventions", "doubts")}
+_LATER_COUNTS = "unused", "unusable", "left_out", "conventions", "doubts", "contradictions"
+_UNCOUNTED: dict[str, Any] = {name: {} for name in _LATER_COUNTS}
 
 
 def earlier_stores(config: DataConfig, cutoff: float) -> Iterator[Store]:
