@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import re
 import subprocess
@@ -6,13 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from ase import Atoms
 from ase.build import bulk
 from ase.io import read
 
 from mlip import MLIPCalculator
 from mlip.cli.main import main
+from mlip.conditions import Conditions, State
+from mlip.config.schema import OFF
+from mlip.models.file import read_model
 from tests.interfaces.tiny import alloy, tiny_model
+from tests.test_precision import Emulation, host  # noqa: F401
 
 needs_lammps = pytest.mark.skipif(not importlib.util.find_spec("lammps"), reason="the lammps extra is not installed")
 BAR = 1 / 1.6021765e6  # eV/Å³, by LAMMPS's own constant
@@ -292,3 +298,35 @@ def test_the_style_takes_a_head_a_charge_and_a_spin(run, either_way, capsys):
     }.items():
         assert run(script.replace("pair_style mlip", f"pair_style mlip {words}")) == 2
         assert message in capsys.readouterr().err
+
+
+@needs_lammps
+@pytest.mark.parametrize("settings", [{}, {"charge_key": OFF, "spin_key": OFF}])
+def test_a_model_of_one_state_refuses_any_other(run, either_way, capsys, settings):
+    file = read_model("a model.safetensors")
+    spec = dataclasses.replace(file.spec, conditions=Conditions(states=(State(),)))
+    dataclasses.replace(file, spec=spec, provenance={"data": settings}).save(Path("a model.safetensors"))
+    for words in ("charge 1", "spin 3"):
+        assert run(SCRIPT.replace("mlip", f"mlip {words}") + MEASURE) == 2
+        assert "has only seen the states" in capsys.readouterr().err
+    assert run(SCRIPT.replace("mlip", "mlip charge 0 spin 1") + MEASURE) == 0
+    assert_matches_ase()
+
+
+@needs_lammps
+def test_a_model_that_gives_no_finite_energy_ends_the_run(run, either_way, monkeypatch, capsys):
+    monkeypatch.setattr("mlip.models.terms.References.__call__", lambda *_: {"energies": torch.tensor(np.inf)})
+    assert run(SCRIPT + "run 100000000\n") == 1
+    assert "at step 0 are not finite" in capsys.readouterr().err
+
+
+@needs_lammps
+@pytest.mark.usefixtures("host")
+def test_tf32_changes_no_result(run, either_way):
+    dumps = []
+    for level in ("highest", "high"):
+        torch.set_float32_matmul_precision(level)
+        with Emulation():
+            assert run(SCRIPT + MEASURE, "--dtype", "float32") == 0
+        dumps.append(Path("atoms.dump").read_text())
+    assert dumps[0] == dumps[1]

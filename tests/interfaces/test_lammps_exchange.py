@@ -176,3 +176,10 @@ def test_an_atom_that_is_only_far_from_the_others_keeps_its_energy(run, dtype):
     )
     assert run(script, "-var", "M", model_with_zero(-10), "--dtype", dtype) == 0
     assert np.loadtxt("energy") == pytest.approx(-20, abs=1e-5)
+
+
+def test_the_last_atom_may_be_deleted_under_electrostatics(run, either_way):
+    script = GAS.partition("molecule dimer")[0].replace("molecular", "atomic").replace("mlip", "mlip head a")
+    script += "create_atoms 1 single 1 1 1\nfix mc all gcmc 1 10 0 1 7 6000 -200 0\nrun 2\n"
+    assert run(script + COUNT, "-var", "M", str(LONG_RANGE)) == 0
+    assert np.loadtxt("counts")[:2].tolist() == [0, 0]

@@ -15,9 +15,11 @@ from mlip.conditions import Conditions, State
 from mlip.errors import UserError
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.interfaces.committee import Committee
+from mlip.interfaces.states import is_learned, never_seen
 from mlip.models.file import ModelFile, read_model
 
 UNUSED = "NULL"  # as the element of a type that `pair_style hybrid` gives to another style
+_INFO_KEYS = {"charge": "charge", "spin": "multiplicity"}  # to some models, the key `spin` means 2S
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Style:
     def of(cls, words: Sequence[str]) -> "Style":
         given = dict(zip(words[::2], words[1::2], strict=False))
         with contextlib.suppress(ValueError):
-            info: dict[str, float] = {name: float(given[name]) for name in ("charge", "spin") if name in given}
+            info: dict[str, float] = {key: float(given[word]) for word, key in _INFO_KEYS.items() if word in given}
             from_atoms = given.get("origin") == "atoms"
             if 2 * (len(info) + ("head" in given) + from_atoms) == len(words) and np.isfinite([*info.values()]).all():
                 return cls(given.get("head"), info, from_atoms)
@@ -43,9 +45,13 @@ class Style:
     def conditions(self, committee: Committee) -> tuple[int, State]:
         known = committee.conditions
         head = self.head_index(known)
-        if known.completed(self.info.get("charge"), self.info.get("spin")) is None:
+        charge, spin = map(self.info.get, _INFO_KEYS.values())
+        if (asked := known.completed(charge, 1.0 if spin == 0 else spin)) is None:
             mend = "choose one with `pair_style mlip charge Q spin M`"
             raise UserError(f"the model has seen the states {known.listed_states}; {mend}")
+        # Checked here too, since a model that was trained to ignore these keys would ignore them in `info`.
+        if not is_learned(committee.files[0], asked, protons=0, is_lone=False):
+            raise never_seen(committee.files[0], "pair_style mlip", asked, "name one of those")
         return head, committee.state_of(Atoms(info=self.info), "pair_style mlip")
 
 

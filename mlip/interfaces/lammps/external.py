@@ -3,7 +3,6 @@
 LAMMPS itself reads all that stands before and after the `pair_coeff` line, so variables, loops and includes work there.
 """
 
-import contextlib
 import re
 import shlex
 from pathlib import Path
@@ -14,7 +13,7 @@ from ase import Atoms
 
 from mlip.errors import TrainingError, UserError
 from mlip.interfaces.calculator import MLIPCalculator
-from mlip.interfaces.finite import CoincidentAtoms
+from mlip.interfaces.finite import NotFinite
 from mlip.interfaces.lammps.checks import check_insertions, check_masses
 from mlip.interfaces.lammps.choice import UNUSED, Style, read_coefficients
 from mlip.interfaces.lammps.commands import execute_text, with_includes
@@ -157,10 +156,9 @@ class _Coupling:
     def _results(self, step: int, types: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
         low, high, xy, yz, xz, periodic, _ = self.lammps.extract_box()
         cell = np.diag(np.subtract(high, low)) + np.array([[0, 0, 0], [xy, 0, 0], [xz, yz, 0]])
-        with contextlib.suppress(CoincidentAtoms):  # it leaves no results, and its indices are not LAMMPS's IDs
-            atoms = Atoms(self.number_of_type[types], positions, cell=cell, pbc=periodic, info=self.info)
+        atoms = Atoms(self.number_of_type[types], positions, cell=cell, pbc=periodic, info=self.info)
+        try:
             self.calculator.calculate(atoms, self.properties)
-        results = self.calculator.results
-        if not (results and np.isfinite(results["forces"]).all()):
-            raise TrainingError(f"the forces at step {step} are not finite; look for atoms that overlap")
-        return results
+        except NotFinite as error:  # its message has indices that are not LAMMPS's IDs
+            raise TrainingError(f"the forces at step {step} are not finite; look for atoms that overlap") from error
+        return self.calculator.results
