@@ -125,3 +125,14 @@ def test_a_heat_flux_that_would_not_be_exact_is_refused(run, capsys):
 def test_a_compute_that_would_see_nothing_is_refused(run, capsys, compute):
     assert run(f"{SCRIPT}compute pairs all {compute}\nrun 0\n") == 2
     assert compute.split()[0] in capsys.readouterr().err.partition("Last")[0]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-5), ("float32", 0.01)], ids=["network", "tables"])
+def test_a_strain_of_the_atoms_and_ghosts_alone_is_seen(run, dtype, tolerance):
+    """`fix numdiff/virial` and `compute born/matrix numdiff` leave the box as it is."""
+    tiny_model(Path("a model.safetensors"), name="tesseral", layers=1)
+    by_differences = "fix strain all numdiff/virial 1 1e-4\n" + MEASURE
+    by_differences += f'print "{" ".join(f"$(f_strain[{n}])" for n in range(1, 7))}" file differences\n'
+    assert run(SCRIPT + by_differences, "--dtype", dtype) == 0
+    pressure = np.loadtxt("totals")[1:]
+    np.testing.assert_allclose(np.loadtxt("differences"), pressure, atol=tolerance * np.abs(pressure).max(), rtol=0)

@@ -112,7 +112,7 @@ class DomainModel:
         domain.exchange(origins, True)
         is_foreign = origins[:, 0] != self.rank
         owners = np.where(is_foreign, np.arange(count), origins[:, 1].astype(np.int64))
-        shifts = np.rint((domain.positions - domain.positions[owners]) @ np.linalg.inv(domain.cell)).astype(np.int64)
+        shifts, cell = _shifts_and_cell(domain.positions - domain.positions[owners], domain.cell)
 
         # Each pair of owned atoms is listed from both ends. Of an atom and its own image, the shift's sign decides.
         signs = np.sign(np.sign(shifts) @ [4, 2, 1])
@@ -126,7 +126,7 @@ class DomainModel:
             numbers=domain.numbers[atoms].astype(np.int64),
             positions=domain.positions[atoms],
             sizes=np.array([len(atoms)]),
-            cell=domain.cell[None],
+            cell=cell[None],
             pbc=domain.pbc[None],
             volume=np.zeros(1),
             weight=np.ones(1),
@@ -137,3 +137,14 @@ class DomainModel:
             owned=atoms < owned if self._on_domain else None,
         )
         return dataclasses.replace(batch, sizes=torch.tensor([domain.total])), atoms
+
+
+def _shifts_and_cell(offsets: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the whole numbers [all, 3] and the cell whose product gives the images' `offsets` from their atoms.
+
+    That cell is not always the box: `compute born/matrix numdiff` strains the atoms and their ghosts, and leaves it.
+    """
+    shifts = np.rint(offsets @ np.linalg.inv(box))
+    misfit = offsets - shifts @ box
+    is_strained = np.abs(misfit).max(initial=0) > 1e-11  # Å
+    return shifts.astype(np.int64), box + np.linalg.lstsq(shifts, misfit, rcond=None)[0] if is_strained else box
