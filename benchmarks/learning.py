@@ -26,8 +26,8 @@ from mlip.learning.selection import select
 
 SMALL = ["model.width=16", "trainer.max_steps=200", "trainer.validate_every=50", "trainer.compile=false"]
 EMT_LOOP = ["learn.calculator=ase.calculators.emt.EMT", "learn.frames=10", "learn.temperature=900"]
-TEACHER = ["trainer.max_epochs=12", "trainer.compile=false"]
-STUDENT = ["experiment=md", "trainer.compile=false"]
+TEACHER = ["trainer.max_epochs=12", "trainer.compile=false", "data.group_by=null"]
+STUDENT = ["experiment=md", "trainer.compile=false", "data.group_by=null"]
 
 
 def copies(out: Path, model_path: str, pool_path: str) -> None:

@@ -25,7 +25,7 @@ def run(data: str | Path, *overrides: str) -> dict[str, float]:
     """Steps taken, the best model's validation loss, and its force errors in meV/Å."""
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stdout(io.StringIO()):
-            status = main(["train", "--datadir", str(data), f"run_dir={folder}", *overrides])
+            status = main(["train", "--datadir", str(data), f"run_dir={folder}", "data.group_by=null", *overrides])
         if status == 1:  # diverged
             return {"loss": math.inf, "valid": math.inf}
         if status:

@@ -32,7 +32,7 @@ def write_split(datadir: Path, folder: Path) -> tuple[int, int]:
 
     Returns mlip's batch size and the number of elements.
     """
-    dataset = load_dataset(DataConfig(path=str(datadir)), CUTOFF)
+    dataset = load_dataset(DataConfig(path=str(datadir), group_by=None), CUTOFF)  # as in the recorded curves
     folder.mkdir(parents=True, exist_ok=True)
     test = next(iter(dataset.tests.values()), dataset.valid)
     for name, frames in (("train", dataset.train), ("valid", dataset.valid), ("test", test)):

@@ -34,10 +34,10 @@ def survey_again(
     """The data as it reads today, unless only an earlier way of reading it gives the run's frames."""
 
     def as_read_then() -> Dataset | None:
-        for sources, store, note in _earlier_readings(config, cutoff, patience):
+        for sources, store, finding in _earlier_readings(config, cutoff, patience):
             with contextlib.suppress(UserError):
                 if is_same(dataset := survey_store(store, sources, {}, config, cutoff, known)):
-                    return replace(dataset, findings=[Finding(Level.NOTE, note, name="old_reading"), *dataset.findings])
+                    return replace(dataset, findings=[finding, *dataset.findings])
         return None
 
     try:
@@ -61,16 +61,19 @@ def survey_for_model(config: DataConfig, cutoff: float, is_same: Callable[[Datas
     return survey_again(config, cutoff, is_as_trained, known=own)
 
 
-def _earlier_readings(config: DataConfig, cutoff: float, patience: float) -> Iterator[tuple[list[Source], Store, str]]:
+def _earlier_readings(
+    config: DataConfig, cutoff: float, patience: float
+) -> Iterator[tuple[list[Source], Store, Finding]]:
     """Each with its warning. First the earlier choices of files, which need no old cache."""
     for earlier_scan in (False, True):
         with contextlib.suppress(UserError):
             found = found_sources(config, None, earlier_scan)[0]
             if sources := [source for source in found if source.format.name in FIRST_FORMATS]:
-                yield sources, open_cache(sources, config, cutoff, patience), _OTHER_FILES
+                store = open_cache(sources, config, cutoff, patience)
+                yield sources, store, Finding(Level.NOTE, _OTHER_FILES, name="old_files")
     for store in earlier_stores(config, cutoff):
         sources = [_cached_source(Path(store.manifest["path"]), name) for name in store.names]
-        yield sources, store, _OLD_CACHE.format(store.folder)
+        yield sources, store, Finding(Level.CAUTION, _OLD_CACHE.format(store.folder), name="old_reading")
 
 
 def _cached_source(root: Path, name: str) -> Source:

@@ -46,6 +46,8 @@ def resume(folder, *words, steps=4):
 def test_a_run_carries_on_from_its_old_cache(version, tmp_path, capsys):
     assert resume(stopped(version, tmp_path)) == 0
     assert "keeps the frames that it began with, from its old cache" in capsys.readouterr().err
+    findings = json.loads((tmp_path / "run/verdict.json").read_text())["findings"]
+    assert [one["level"] for one in findings if one["name"] == "old_reading"] == ["caution"]
     ours = load_file(tmp_path / "run/checkpoints/step-4/model.safetensors")
     assert difference(ours, load_file(tmp_path / "final.safetensors")) < 1e-9
 

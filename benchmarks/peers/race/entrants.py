@@ -61,7 +61,7 @@ class Training:
         timed = ["experiment=md", f"trainer.max_time={self.seconds:g}", "trainer.max_epochs=null"]
         settings = [*(timed if name == "mlip-md" else ["trainer.max_epochs=20"]), "trainer.device=cpu"]
         command = [sys.executable, "-m", "mlip", "train", "--datadir", str(self.datadir)]
-        return [*command, *settings, f"run_dir={self.runs / name}"]
+        return [*command, *settings, "data.group_by=null", f"run_dir={self.runs / name}"]
 
     def _peer(self, name: str) -> list[str]:
         python = python_of(name, self.folder)  # installing is off the clock

@@ -111,7 +111,7 @@ def _marked_as_test(frames: Frames, config: DataConfig) -> np.ndarray:
     marked = np.zeros(len(frames), bool)
     if config.group_by == "auto" or SHARED not in config.accept:  # a run from before the mark was read keeps its split
         has_key = np.array(["set" in record["present"] for record in frames.store.manifest["sources"]])
-        for index in np.flatnonzero(has_key[frames.column("source")]):
+        for index in np.flatnonzero(has_key[frames.column("source")]).tolist():
             marked[index] = frames.info(index).get("set") == "test"
     return marked
 
