@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ from mlip.config.overrides import Request
 from mlip.errors import TrainingError, UserError, is_explained
 from mlip.evaluation.history import read_history
 from mlip.evaluation.tables import milli
+from mlip.models.file import read_model
 from mlip.parallel.launcher import Launch
 from mlip.quantities import LABELS
 from mlip.signals import stop_request
@@ -101,12 +101,8 @@ def _errors(folder: RunFolder) -> dict[str, dict[str, float]]:
     """Of the best model: on the validation frames, by which to choose among the jobs, and on the test frames."""
     errors = {}
     with contextlib.suppress(OSError, ValueError):
-        rows = [
-            row
-            for row in read_history(folder.path / "metrics.csv")[0]
-            if math.isfinite(row.get("valid_loss", math.nan))
-        ]
-        best = min(rows, key=lambda row: row["valid_loss"])
+        step = read_model(folder.model).provenance["step"]  # by trainer.best_margin, not always that of the least loss
+        (best,) = (row for row in read_history(folder.path / "metrics.csv")[0] if row["step"] == step)
         errors["valid"] = {name.removeprefix("valid_"): value for name, value in best.items()}
     return errors | json.loads(folder.results.read_text())
 

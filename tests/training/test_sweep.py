@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+import mlip
 from mlip.evaluation.tables import milli
 from tests.faults import Fault, finished
 from tests.samples import arguments, train
@@ -43,6 +44,15 @@ def test_a_folder_that_holds_another_run_is_found_before_the_first_job_starts(sm
     assert train(small_data, tmp_path, "-m", "seed=0,1") == 2
     assert "seed: was 5, now 1" in capsys.readouterr().err
     assert not (tmp_path / "0").exists()
+
+
+def test_the_table_has_the_validation_error_of_the_model_that_was_kept(small_data, tmp_path, capsys):
+    words = "trainer.max_steps=6", "trainer.validate_every=1", "trainer.best_margin=1", "optimizer.lr=0.3"
+    assert train(small_data, tmp_path, "-m", "seed=0,1", *words) == 0
+    rows = capsys.readouterr().out.partition("The sweep's jobs")[2].splitlines()[-2:]
+    for number, row in enumerate(rows):
+        errors = mlip.evaluate(tmp_path / str(number), small_data / "valid.xyz").errors["valid"]
+        assert row.split()[5] == milli(errors["forces_rmse"])
 
 
 def hide_gpus(rank):
