@@ -1,26 +1,29 @@
 """A trained model made ready for new data: with its elements, heads, states and labels, and its zero of energy."""
 
 import dataclasses
+import itertools
 import logging
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlip.conditions import HEAD_AXIS, Conditions, Knot, with_lone_atoms
+from mlip.conditions import DEFAULT_HEAD, HEAD_AXIS, Conditions, Knot, with_lone_atoms
 from mlip.config.schema import Config
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.mixture import Mixture
 from mlip.data.dataset import Dataset
 from mlip.data.references import LEAST_SHIFT, fit_reference_changes, fit_state_changes, knot_weights
-from mlip.data.statistics import References
+from mlip.data.statistics import References, forces_rms
 from mlip.evaluation.scores import map_pieces
+from mlip.findings import Finding, Level, accepting, logged, refuse
 from mlip.models.file import ModelFile
 from mlip.models.potential import Potential
 from mlip.nn.layers import Role, parameter_roles
 from mlip.parallel.world import World
 from mlip.quantities import FORCES
+from mlip.training.replay import REPLAY_ZERO
 from mlip.training.start import built, fill_missing_offsets, outputs_for, shift_offsets
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,8 @@ log = logging.getLogger(__name__)
 REFIT_FRAMES = 2000  # for each head
 COMPARED_FRAMES = 100  # on which the old heads compete to be a new one's start
 MOST_BINDING = 12.0  # eV; no element's atoms are bound by more
+FOREIGN_GAP = 2.0  # eV/atom; a model is seldom off by more on a phase that it has never seen
+UNDERSTOOD = 0.2  # the mean force error, over the forces' RMS, of a model that knows the frames
 _BY_CONDITION = ("conditioning.table", "state_energies", "reference_energies", "binding_energies")
 
 
@@ -152,8 +157,8 @@ def _refit(run: _Runner, head: int, dataset: Dataset, added: list[int], old: Con
         of_states = fit_state_changes(frames, conditions, errors, is_old, added)
         potential.state_energies[head] += torch.from_numpy(of_states).to(potential.state_energies.device)
         errors = errors - knot_weights(frames, conditions) @ of_states
-    if dataset.replay:
-        _compare_zeros(frames, errors, len(samples[0]), added)
+    if dataset.replay and (gap := _compare_zeros(frames, errors, len(samples[0]), added)) > LEAST_SHIFT:
+        _report_two_zeros(run, head, dataset, samples[0], gap)
     pinned = {element for one in datasets if (fit := one.statistics.references.get(head)) for element in fit.pinned}
     shift_offsets(potential, head, fit_reference_changes(frames, potential.spec.elements, errors, added), pinned)
 
@@ -162,17 +167,30 @@ def _sample(frames: Frames, most: int) -> Frames:
     return frames.select(np.random.default_rng(0).permutation(len(frames))[:most])
 
 
-def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: list[int]) -> None:
-    """One head cannot fit two zeros of energy. The new frames come first, and then the replayed ones."""
+def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: list[int]) -> float:
+    """Return by how many eV/atom the errors of the new frames, which come first, differ from the replayed ones'."""
     is_comparable = (frames.composition()[:, added].sum(axis=1) == 0) & (frames.weights > 0)
     is_new = np.arange(len(frames)) < new_frames
     new, replayed = ((errors / frames.sizes)[is_comparable & side] for side in (is_new, ~is_new))
-    if len(new) and len(replayed) and abs(gap := np.median(new) - np.median(replayed)) > LEAST_SHIFT:
-        log.warning(
-            "the model's energy error differs by %.3g eV/atom between the new frames and the replayed ones. If they "
-            "are of different levels of theory, give the new ones a head of their own with data.head=NAME",
-            abs(gap),
-        )
+    return float(abs(np.median(new) - np.median(replayed))) if len(new) and len(replayed) else 0.0
+
+
+def _report_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, gap: float) -> None:
+    """Refuse a gap that the model's ignorance of the new frames cannot explain, since one head cannot fit two zeros."""
+    new = _sample(new, COMPARED_FRAMES)
+    typical_forces = 3 * new.labelled(FORCES.name).sum() * (forces_rms(new) or 0)
+    is_proved = gap > FOREIGN_GAP or run.force_error(new, head) < UNDERSTOOD * typical_forces
+    name = next(name for n in itertools.count() if (name := f"new{n or ''}") not in dataset.conditions.heads)
+    text = (
+        f"The model's energy error differs by {gap:.3g} eV/atom between the new frames and the replayed ones, so they "
+        "seem to be of different levels of theory, and the new ones need a head of their own"
+    )
+    # Frames that name their head must be given another in their files.
+    mend = (f"data.head={name}",) if dataset.conditions.heads[head] in (DEFAULT_HEAD, dataset.config.head) else ()
+    found = [Finding(Level.FAIL if is_proved else Level.CAUTION, text, name=REPLAY_ZERO, mend=mend)]
+    refuse(found := accepting(found, dataset.config.accept), dataset.config.accept)
+    logged(found)
+    dataset.findings.extend(found)
 
 
 def _with_moved_lone_atoms(potential: Potential, before: Tensor, dataset: Dataset) -> Conditions:

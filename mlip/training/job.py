@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mlip.config.overrides import Request
@@ -9,6 +11,7 @@ from mlip.config.schema import Config, ParallelConfig, dotted
 from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, load_dataset, ready_to_train
 from mlip.data.readers.sources import Structures
 from mlip.errors import UserError
+from mlip.findings import Finding, stored
 from mlip.guest import tf32
 from mlip.memory import explained
 from mlip.models.ewald import NO_WIRES
@@ -22,7 +25,7 @@ from mlip.quantities import CHARGES, DIPOLE
 from mlip.signals import stop_request
 from mlip.training.log import log_file
 from mlip.training.records import SOURCE_CHECKSUM
-from mlip.training.replay import load_replay, with_replay
+from mlip.training.replay import REPLAY_ZERO, load_replay, with_replay
 from mlip.training.resumed_data import resumed_data
 from mlip.training.run import Run
 from mlip.training.run_folder import RunFolder
@@ -32,14 +35,22 @@ from mlip.training.settings import Settings, resolve
 OF_THE_RANK = ("run_dir", "init_from", "replay", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
 
 
-def run_training(request: Request, structures: Structures | None, is_command: bool) -> Config:
-    """Returns the config, with `run_dir` set. Only a command may tune the process's allocator."""
+def run_training(
+    request: Request, structures: Structures | None, is_command: bool, findings: Sequence[Finding] = ()
+) -> Config:
+    """Return the config, with `run_dir` set. Only a command may tune the process's allocator.
+
+    `findings` are what the caller knows of the data. The model keeps them beside those of the data's own audit.
+    """
     launch, timeout = detect_launch(os.environ), request.values.get("parallel.timeout", ParallelConfig.timeout)
     with log_file() as start_log, watched(launch, timeout) as watchdog, stop_request().at_once():
         settings = checked_settings(request, launch)
         config = settings.config
         # Before there is a group: a first build of the cache may take longer than any collective may wait.
         dataset = training_data(settings, structures, has_peers=watchdog is not None)
+        dataset = replace(
+            dataset, findings=[*dataset.findings, *(one for one in findings if one not in dataset.findings)]
+        )
         with (
             join(launch, config.trainer.device, timeout, config.parallel.is_fsdp, watchdog) as world,
             tf32(False, world.device),  # whatever the caller has set; only the training passes may use it
@@ -81,6 +92,8 @@ def training_data(settings: Settings, structures: Structures | None, has_peers: 
     else:
         dataset = load_dataset(config.data, config.model.cutoff, elements, structures, patience, known)
     dataset = with_replay(dataset, replay) if replay else dataset
+    if settings.record and source:  # only the start of a fine-tune compares the zeros
+        dataset.findings.extend(one for one in stored(source.provenance) if one.name == REPLAY_ZERO)
     _check_labels(config, dataset)
     if config.model.electrostatics:
         _check_electrostatics(config, dataset)

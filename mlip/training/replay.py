@@ -22,6 +22,7 @@ from mlip.training.records import REPLAYED, Record
 
 log = logging.getLogger(__name__)
 
+REPLAY_ZERO = "replay_zero"  # the finding that new and replayed frames count energies from different zeros
 VALIDATED = 200  # of them at most, since an epoch of new frames is often short
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "group_by")
 

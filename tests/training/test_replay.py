@@ -60,15 +60,28 @@ def test_replay_keeps_what_a_fine_tune_forgets_and_reports_it(folder, tmp_path):
         assert all(float(row["valid_forces_rmse/replay"]) > 0 for row in csv.DictReader(file))
 
 
-def test_another_zero_of_energy_gets_a_warning_and_a_head_mends_it(folder, tmp_path, caplog):
-    ase.io.write(tmp_path / "train.xyz", alloys("Cu4", "Au4", seed=5, zeros={"Cu": -30, "Au": -30}))
-    assert train(tmp_path / "train.xyz", tmp_path / "one", *tuning(folder, "trainer.max_steps=1")) == 0
-    assert "differs by 30 eV/atom between the new frames and the replayed ones" in caplog.text
-    caplog.clear()
-    assert train(tmp_path / "train.xyz", tmp_path / "two", *tuning(folder, "trainer.max_steps=1", "data.head=new")) == 0
-    assert "differs by" not in caplog.text and mlip.load(tmp_path / "two").heads == ("default", "new")
+def test_another_zero_of_energy_is_refused_and_a_head_mends_it(folder, tmp_path, capsys):
+    for zero in (-30, -0.5):
+        ase.io.write(tmp_path / "train.xyz", alloys("Cu4", "Au4", seed=5, zeros={"Cu": zero, "Au": zero}))
+        assert train(tmp_path / "train.xyz", tmp_path / "two", *tuning(folder, "trainer.max_steps=1")) == 2
+        refusal = capsys.readouterr().err
+        assert "eV/atom between the new frames and the replayed ones" in refusal
+    mend = refusal.split()[-1]
+    assert train(tmp_path / "train.xyz", tmp_path / "two", *tuning(folder, "trainer.max_steps=1", mend)) == 0
+    assert mlip.load(tmp_path / "two").heads == ("default", "new")
     metrics = json.loads((tmp_path / "two/metrics.json").read_text())
     assert max(one["energy_per_atom_rmse"] for one in metrics.values()) < 0.05
+
+
+def test_a_gap_on_frames_that_the_model_does_not_know_stays_with_it_as_a_caution(folder, tmp_path):
+    frames = alloys("Cu4", "Au4", seed=5, zeros={"Cu": -0.5, "Au": -0.5})
+    for atoms in frames:
+        atoms.calc.results["forces"] *= 2
+    ase.io.write(tmp_path / "train.xyz", frames)
+    for steps in (1, 2):  # the second resumes
+        assert train(tmp_path / "train.xyz", tmp_path / "run", *tuning(folder, f"trainer.max_steps={steps}")) == 0
+        findings = json.loads((tmp_path / "run/verdict.json").read_text())["findings"]
+        assert [one["level"] for one in findings if "replayed ones" in one["text"]] == ["caution"]
 
 
 @pytest.mark.slow
