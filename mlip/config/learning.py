@@ -23,7 +23,7 @@ class LearnConfig:
     frames: int = number(20, least=1, most=100_000)
     temperature: float = number(600.0, above=0, most=100_000)
     steps: int = number(500, least=1, most=10**9)
-    align_energies: bool | None = None  # if it is not said, labels with another energy zero stop the loop
+    align_energies: bool | None = None  # unless it is false, labels with another energy zero stop the loop
 
 
 def split_learn_words(words: Sequence[str]) -> tuple[LearnConfig, list[str]]:

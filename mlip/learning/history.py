@@ -33,6 +33,10 @@ class Yield:
     def of(cls, finished: Round) -> "Yield":
         return cls(**read_json(finished.summary)) if finished.number else cls()
 
+    @property
+    def keys(self) -> list[tuple[int, int]]:
+        return [(number, index) for number, index in self.taken]
+
     def save(self, path: Path) -> None:
         write_atomically(path, json.dumps(dataclasses.asdict(self)))
 

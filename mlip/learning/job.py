@@ -11,9 +11,11 @@ from typing import Any
 from mlip.conditions import DEFAULT_HEAD
 from mlip.config.learning import LearnConfig
 from mlip.config.overrides import Request
+from mlip.config.schema import DataConfig
 from mlip.data.dataset import Dataset
 from mlip.errors import Stopped, UserError
 from mlip.learning.folder import LoopFolder
+from mlip.learning.gathering import Gathering
 from mlip.learning.labelling import Labeller, make_calculator
 from mlip.learning.loop import Loop, Selector
 from mlip.learning.selection import select
@@ -32,20 +34,37 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
     folder = LoopFolder(Path(request.values["run_dir"]).expanduser())
     if folder.path.resolve().is_relative_to(Path(request.values["data.path"]).resolve()):
         raise UserError(f"run_dir={folder.path} is inside --datadir, where its frames would be read as yours; move it")
-    folder.read_record()
+    record = folder.read_record()
+    defaults = record["defaults"] if record else {"data.group_by": DataConfig.group_by}
+    as_begun = _with_defaults(request, defaults)
     try:
         with log_file() as start_log:
-            settings = checked_settings(request.with_values({"run_dir": None}), detect_launch(os.environ))
+            settings = checked_settings(as_begun.with_values({"run_dir": None}), detect_launch(os.environ))
             calculator = make_calculator(learn) if learn.calculator else None
             dataset = training_data(settings, None)
             head = _labelled_head(dataset)
             with folder.locked():
-                _begin_or_resume(folder, dataset, request, learn)
+                _begin_or_resume(folder, dataset, _recorded_settings(request, learn), defaults)
                 start_log(folder.path / "learn.log")
-                labeller = Labeller(calculator, dataset.train.labels, folder.confirm) if learn.calculator else None
-                Loop(folder, request, learn, dataset, head, labeller, selector).run()
+                labeller = Labeller(calculator, dataset.train.labels, folder.confirm, _calculator_identity(learn))
+                device = settings.config.trainer.device
+                gathering = Gathering(folder, learn, dataset, head, labeller if learn.calculator else None, device)
+                Loop(folder, as_begun, learn, gathering, selector).run()
     except Stopped as stop:  # a round's training would name its own folder
         raise Stopped(f"{str(stop).partition(';')[0]}; the same command carries on") from None
+
+
+def _with_defaults(request: Request, defaults: dict[str, Any]) -> Request:
+    """Return the request over the defaults that the loop began with, so that its frames are read and split as then."""
+    accepted = [*defaults.get("data.accept", ()), *(request.values.get("data.accept") or ())]
+    values = defaults | dict(request.values) | ({"data.accept": list(dict.fromkeys(accepted))} if accepted else {})
+    return request.with_values(values)
+
+
+def _calculator_identity(learn: LearnConfig) -> str:
+    return hashlib.sha256(
+        json.dumps([learn.calculator, learn.calculator_options], sort_keys=True).encode()
+    ).hexdigest()[:8]
 
 
 def _labelled_head(dataset: Dataset) -> str:
@@ -59,8 +78,8 @@ def _labelled_head(dataset: Dataset) -> str:
     return heads[0] if len(heads) == 1 else dataset.config.head or DEFAULT_HEAD
 
 
-def _begin_or_resume(folder: LoopFolder, dataset: Dataset, request: Request, learn: LearnConfig) -> None:
-    record, fingerprint, settings = folder.read_record(), _fingerprint(dataset), _recorded_settings(request, learn)
+def _begin_or_resume(folder: LoopFolder, dataset: Dataset, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+    record, fingerprint = folder.read_record(), _fingerprint(dataset)
     if record and folder.data.exists():
         if record["data"] != fingerprint:
             raise UserError(
@@ -71,7 +90,7 @@ def _begin_or_resume(folder: LoopFolder, dataset: Dataset, request: Request, lea
         if changed := [key for key in sorted(before.keys() | settings.keys()) if before.get(key) != settings.get(key)]:
             changes = (f"{key}: was {before.get(key, 'unset')}, now {settings.get(key, 'unset')}" for key in changed)
             log.warning("the loop carries on with other settings (%s)", "; ".join(changes))
-    folder.write_record(fingerprint, settings)
+    folder.write_record(fingerprint, settings, defaults)
     if not folder.data.exists():
         folder.copy_data(dataset)
 

@@ -1,8 +1,9 @@
-"""Labels from an ASE calculator. Each is on disk the moment that it exists, and none is computed twice."""
+"""Labels from an ASE calculator. Each is on disk the moment that it exists, and a stop costs none."""
 
 import contextlib
 import logging
 import pkgutil
+import shutil
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from ase import Atoms
 
 from mlip.atomic import write_atomically
 from mlip.config.learning import LearnConfig
-from mlip.errors import Stopped, UserError, first_line
-from mlip.learning.structures import read_first_of_xyz, with_labels, write_xyz
+from mlip.errors import Stopped, TrainingError, UserError, first_line
+from mlip.learning.structures import agree, read_first_of_xyz, with_labels, write_xyz
 from mlip.progress import read_note
 from mlip.quantities import CHARGES, DIPOLE, ENERGY, FORCES, QUANTITIES, STRESS
 from mlip.signals import stop_request
@@ -55,13 +56,19 @@ class LabelFolder:
     def file(self, index: int, suffix: str = ".xyz") -> Path:
         return self.path / f"frame-{index:04d}{suffix}"
 
-    def labels(self, index: int) -> dict[str, Any] | None:
-        if not (file := self.file(index)).exists():
-            return None
-        try:
-            return dict(read_first_of_xyz(file).calc.results)
-        except Exception as error:  # a parser meets a damaged file with any error
-            raise UserError(f"{file} is damaged ({_described(error)}); remove it to have it computed again") from error
+    def labelled(self, structures: Mapping[int, Atoms]) -> dict[int, Atoms]:
+        """Return those of the structures that have labels here, with them."""
+        files = {index: self.file(index) for index in structures}
+        return {n: with_labels(structures[n], _read(file).calc.results) for n, file in files.items() if file.exists()}
+
+    @property
+    def signature(self) -> Path:
+        return self.path / ".calculator"
+
+    def mark_refused(self) -> None:
+        """Have the next command test these labels, since a calculator can be corrected under the same name."""
+        if self.path.exists():
+            write_atomically(self.signature, "refused")
 
     def failure(self, index: int) -> str:
         """Empty if it has not failed."""
@@ -73,10 +80,36 @@ class Labeller:
     calculator: Any
     wanted: Collection[str]  # the labels of the user's frames. Energy and forces are always asked for
     confirm: Callable[[], None]  # raises if the folder is no longer this job's
+    identity: str = ""  # changes with the calculator's name and options
+
+    def sign(self, folder: LabelFolder) -> None:
+        write_atomically(folder.signature, self.identity)
+
+    def answers_for(self, folder: LabelFolder, is_doubted: bool = False) -> bool:
+        """Return whether the labels in `folder` are those that this calculator gives.
+
+        Many options, such as a number of cores, change no result. So one frame is computed again, to find out.
+        """
+        if not (files := sorted(folder.path.glob("frame-*.xyz"))):
+            return True
+        if is_doubted or read_note(folder.signature) not in ("", self.identity):
+            log.info("Computing %s again, to see whether the calculator has changed", files[-1])
+            kept, trial = _read(files[-1]), LabelFolder(folder.path / ".trial")
+            shutil.rmtree(trial.path, ignore_errors=True)
+            self.label_all({0: kept}, trial)
+            if failure := trial.failure(0):
+                raise TrainingError(
+                    f"the calculator now fails on {files[-1]}, with {failure}; mend it, or remove that file"
+                )
+            if not agree(kept, _read(trial.file(0))):
+                return False
+        self.sign(folder)
+        return True
 
     def label_all(self, structures: Mapping[int, Atoms], folder: LabelFolder) -> None:
         """Those, by their index, that have neither a label nor a failure in `folder`."""
         folder.path.mkdir(parents=True, exist_ok=True)
+        self.sign(folder)
         due = [index for index in structures if not (folder.file(index).exists() or folder.failure(index))]
         for number, index in enumerate(due, 1):
             with stop_request().postponed():  # a signal must not come between a result and its file
@@ -109,6 +142,13 @@ class Labeller:
             with contextlib.suppress(Exception):  # so that the next frame does not start from the wreck
                 self.calculator.reset()
         else:
+            if (count := len(labels[FORCES.name])) != len(atoms):
+                begun.unlink()
+                folder.mark_refused()
+                raise UserError(
+                    f"the calculator gave {count} forces for the {len(atoms)} atoms of frame {index}, as it would by "
+                    "repeating an earlier result. Correct it and repeat the command, and the new labels count"
+                )
             write_xyz(folder.file(index), [with_labels(atoms, labels)])
         begun.unlink()
         return failure
@@ -128,12 +168,20 @@ class Labeller:
         # With smearing, the forces are the gradient of the free energy.
         if (free_energy := getattr(self.calculator, "results", {}).get("free_energy")) is not None:
             labels[ENERGY.name] = free_energy
-        return {name: _checked(name, values, len(atoms)) for name, values in labels.items()}
+        return {name: _checked(name, values, len(labels[FORCES.name])) for name, values in labels.items()}
 
     def _if_offered(self, name: str, compute: Callable[[], Any]) -> dict[str, Any]:
         with contextlib.suppress(NotImplementedError):
             return {name: compute()} if name in self.wanted else {}
         return {}
+
+
+def _read(file: Path) -> Atoms:
+    try:
+        atoms = read_first_of_xyz(file)
+        return with_labels(atoms, atoms.calc.results)
+    except Exception as error:  # a parser meets a damaged file with any error
+        raise UserError(f"{file} is damaged ({_described(error)}); remove it to have it computed again") from error
 
 
 def _checked(name: str, values: Any, atoms: int) -> Any:

@@ -4,11 +4,11 @@ A DFT code drops `info`, and may sort, wrap, shift or turn the atoms, or put a m
 by their atoms' surroundings, and each result is trained on with the geometry that it came with.
 """
 
-import dataclasses
+import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 from ase import Atoms
@@ -16,78 +16,115 @@ from ase.constraints import FixAtoms
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from mlip.config.schema import OFF, DataConfig
+from mlip.config.schema import DataConfig
+from mlip.data.audit import audit_files, audit_reading
+from mlip.data.cache.build import open_cache
 from mlip.data.cache.frames import Frames
-from mlip.data.dataset import load_sets
+from mlip.data.dataset import found_sources, keys_used
 from mlip.data.neighbors import search_pairs
 from mlip.errors import UserError
-from mlip.learning.structures import labelled_structure
-from mlip.quantities import ENERGY, FORCES
+from mlip.learning.structures import REACH, agree, labelled_structure
+from mlip.quantities import ENERGY, FORCES, INPUTS
 
-REACH = 4.0  # Å, of an atom's surroundings
+log = logging.getLogger(__name__)
+
 TOLERANCE = 2e-3  # of their features: positions with four decimals pass, and a move of 0.02 Å does not
 
-# What selects or weighs the user's first frames has no bearing on these.
-_FOR_RESULTS = {
-    **dict.fromkeys(("head", "head_weights", "config_type_weights")),
-    "head_by": OFF,
-    "drop_outliers": "false",
-    "mask_fixed_atoms": False,
-    "skip_invalid": True,  # a run that crashed is one missing label
-}
+Labels = dict[tuple[int, int], Atoms]  # by the round that selected a frame, and its index there
 
 
-@dataclasses.dataclass(frozen=True)
-class _ResultsConfig(DataConfig):
-    keys_must_occur: ClassVar[bool] = False
+@dataclass(frozen=True)
+class Returned:
+    labels: Labels = field(default_factory=dict)
+    strays: list[str] = field(default_factory=list)  # where the results of no wanted frame are
+    answering: set[Path] = field(default_factory=set)  # the folders that hold a result of a wanted one
 
 
-def find_returned(folder: Path, wanted: Mapping[int, Atoms], config: DataConfig, cutoff: float) -> dict[int, Atoms]:
-    """The labelled frames under `folder` that are among the `wanted`, by their index there.
+@dataclass(frozen=True)
+class _Result:
+    atoms: Atoms
+    place: str
+    key: tuple[int, int] | None  # of the wanted frame that it answers
+    gap: float  # between their features
+
+
+def find_returned(folders: Iterable[Path], wanted: Labels, config: DataConfig, cutoff: float) -> Returned:
+    """Return the labelled frames under these folders of rounds that are among the `wanted`.
 
     They are read as the user's first frames were, by `config`. Where that finds none, keys and units are detected.
     """
-    own = dataclasses.asdict(config) | _FOR_RESULTS | {"path": str(folder)}
-    plain = _FOR_RESULTS | {"path": str(folder), "cache_dir": config.cache_dir}
-    as_first, detected = _ResultsConfig(**own), _ResultsConfig(**plain)  # type: ignore[arg-type]
-    try:
-        found = _matched(list(load_sets(as_first, cutoff).values()), wanted)
-        if not found and _reading(as_first) != _reading(detected):
-            found = _matched(list(load_sets(detected, cutoff).values()), wanted)
-    except UserError as error:
-        raise UserError(f"among the results in {folder}: {error}") from error
-    return found
+    as_first = replace(config, skip_invalid=True)  # a run that crashed is one missing label
+    detected = DataConfig(skip_invalid=True, cache_dir=config.cache_dir)
+    returned, answers = Returned(), defaultdict(list)
+    for folder in folders:
+        results = list(_matched(folder, _read(folder, as_first, cutoff), wanted))
+        if not any(one.key for one in results) and _reading(as_first) != _reading(detected):
+            results = list(_matched(folder, _read(folder, detected, cutoff), wanted))
+        for result in results:
+            if result.key:
+                answers[result.key].append(result)
+                returned.answering.add(folder)
+            else:
+                returned.strays.append(result.place)
+    returned.labels.update({key: _adopted(_only(answers[key]), wanted[key]) for key in sorted(answers)})
+    return returned
 
 
 def _reading(config: DataConfig) -> dict[str, str | None]:
     return {name: value for name, value in vars(config).items() if name.endswith(("_key", "_unit"))}
 
 
-def _matched(sets: list[Frames], wanted: Mapping[int, Atoms]) -> dict[int, Atoms]:
+def _read(folder: Path, config: DataConfig, cutoff: float) -> Frames:
+    """Return the frames with an energy and forces. They are not audited here, since the loop judges those it takes."""
+    config = replace(config, path=str(folder))
+    try:
+        sources, passed_over = found_sources(config, None)
+        sources = [source for source in sources if not source.name.startswith(("computed/", "run/"))]
+        frames = Frames(open_cache(sources, config, cutoff))
+    except UserError as error:
+        raise UserError(f"among the results in {folder}: {error}") from error
+    for warning in (*audit_files(passed_over), *audit_reading(frames, keys_used(frames))):
+        log.warning("%s: %s", folder, warning)
+    return frames.select(frames.has(ENERGY.name) & frames.has(FORCES.name))
+
+
+def _matched(folder: Path, frames: Frames, wanted: Labels) -> Iterator[_Result]:
     by_formula = defaultdict(list)
-    for index, atoms in wanted.items():
-        by_formula[atoms.get_chemical_formula()].append((index, _ranked(atoms)))
-    best: dict[int, tuple[float, Frames, int]] = {}
-    for frames in sets:
-        for place in np.flatnonzero(frames.has(ENERGY.name) & frames.has(FORCES.name)).tolist():
-            atoms = frames.atoms(place)
-            if alike := by_formula.get(atoms.get_chemical_formula()):
-                ranked = _ranked(atoms)
-                gap, index = min((float(np.abs(ranked - other).max()), index) for index, other in alike)
-                if gap < (best[index][0] if index in best else TOLERANCE):
-                    best[index] = gap, frames, place
-    results = {index: labelled_structure(frames, place) for index, (_, frames, place) in best.items()}
-    return {index: _adopted(results[index], wanted[index]) for index in sorted(results)}
+    for key, atoms in wanted.items():
+        by_formula[atoms.get_chemical_formula()].append((key, _ranked(atoms)))
+    for index in range(len(frames)):
+        atoms = labelled_structure(frames, index)
+        ranked, alike = _ranked(atoms), by_formula[atoms.get_chemical_formula()]
+        gap, nearest = min(((float(np.abs(ranked - other).max()), key) for key, other in alike), default=(np.inf, None))
+        yield _Result(atoms, f"{folder.name}/{frames.origin(index)}", nearest if gap < TOLERANCE else None, gap)
 
 
-def _adopted(result: Atoms, selected: Atoms) -> Atoms:
-    """With the `info` and the fixed atoms of the frame that it answers."""
-    result.info = dict(selected.info)
-    result.set_constraint()
+def _only(results: list[_Result]) -> _Result:
+    """Return the one that is nearest to the frame, unless another contradicts it."""
+    best, *others = sorted(results, key=lambda one: one.gap)
+    for other in others:
+        if not agree(best.atoms, other.atoms, moved=REACH * other.gap):
+            raise UserError(
+                f"{best.place} and {other.place} are results of the same frame, and they disagree; remove the wrong one"
+            )
+    return best
+
+
+def _adopted(result: _Result, selected: Atoms) -> Atoms:
+    """Return the result with the `info` and the fixed atoms of the frame that it answers."""
+    atoms = result.atoms
+    for quantity in INPUTS:
+        said, asked = atoms.info.get(quantity.name), selected.info.get(quantity.name)
+        if said is not None and asked is not None and abs(said - asked) > 0.1:
+            raise UserError(
+                f"{result.place} was computed with a {quantity.noun} of {said:g}, and its frame has {asked:g}; "
+                "compute it again, or remove it"
+            )
+    atoms.info = dict(selected.info)
     if selected.constraints:
-        _, places = linear_sum_assignment(cdist(_surroundings(selected), _surroundings(result)))
-        result.set_constraint(FixAtoms(np.sort(places[selected.constraints[0].index])))
-    return result
+        _, places = linear_sum_assignment(cdist(_surroundings(selected), _surroundings(atoms)))
+        atoms.set_constraint(FixAtoms(np.sort(places[selected.constraints[0].index])))
+    return atoms
 
 
 def _ranked(atoms: Atoms) -> np.ndarray:

@@ -12,7 +12,7 @@ from mlip.learning.folder import LoopFolder, Round
 
 LEAST_STEPS = 400  # the default epochs on a handful of frames give a model that is of no use in dynamics
 # The other `data.*` keys say how to read, split and choose frames. They had their effect when the copy was made.
-_STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head_weights", "mask_fixed_atoms")
+_STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head_weights", "mask_fixed_atoms", "accept")
 
 
 def round_request(request: Request, first: Dataset, new_frames: int, folder: LoopFolder, current: Round) -> Request:

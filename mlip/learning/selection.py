@@ -5,6 +5,7 @@ and an atom counts for less the closer its descriptor is to that of an atom whic
 """
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +13,12 @@ import numpy as np
 from ase import Atoms
 from scipy.spatial.distance import cdist
 
+from mlip.interfaces.finite import NotFinite
 from mlip.interfaces.model import Model
-from mlip.learning.structures import UNCERTAINTY
+from mlip.learning.structures import ORIGIN, UNCERTAINTY
 from mlip.models.uncertainty import FORCES_UNCERTAINTY, features_of
+
+log = logging.getLogger(__name__)
 
 ATOMS_JUDGED = 8  # of a structure, so that a rare event in a large cell is not averaged away
 SHORTLIST = 200  # structures, at least, that are carried through the stream
@@ -101,11 +105,20 @@ def _by_head(structures: Iterable[Atoms], model: Model) -> Iterator[tuple[str | 
 def _candidates(model: Model, structures: Iterator[Atoms]) -> Iterator[Candidate]:
     while some := list(itertools.islice(structures, STRUCTURES_AT_ONCE)):
         for head, run in _by_head(some, model):
-            predictions = model.predict(run, head=head, uncertainty=True)
-            for atoms, results, descriptors in zip(run, predictions, model.descriptors(run, head=head), strict=True):
-                uncertainties = results[FORCES_UNCERTAINTY]
-                if not (np.isfinite(uncertainties).all() and np.isfinite(descriptors).all()):
-                    continue  # the model has warned of it
-                atoms.info[UNCERTAINTY] = float(f"{uncertainties.mean():.4g}")
-                worst = np.argsort(-uncertainties, kind="stable")[:ATOMS_JUDGED]
-                yield Candidate(atoms, atoms.numbers[worst], uncertainties[worst], features_of(descriptors)[worst])
+            yield from _of_run(model, run, head)
+
+
+def _of_run(model: Model, run: list[Atoms], head: str | None) -> Iterator[Candidate]:
+    try:
+        predictions, descriptors = model.predict(run, head=head, uncertainty=True), model.descriptors(run, head=head)
+    except NotFinite:
+        if len(run) == 1:
+            log.warning("%s is passed over, since the model's results for it are not finite", run[0].info.get(ORIGIN))
+        for atoms in run if len(run) > 1 else ():
+            yield from _of_run(model, [atoms], head)
+        return
+    for atoms, results, of_atoms in zip(run, predictions, descriptors, strict=True):
+        uncertainties = results[FORCES_UNCERTAINTY]
+        atoms.info[UNCERTAINTY] = float(f"{uncertainties.mean():.4g}")
+        worst = np.argsort(-uncertainties, kind="stable")[:ATOMS_JUDGED]
+        yield Candidate(atoms, atoms.numbers[worst], uncertainties[worst], features_of(of_atoms)[worst])

@@ -7,21 +7,28 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from ase.io.extxyz import read_extxyz, write_extxyz
 from ase.io.trajectory import TrajectoryReader, TrajectoryWriter
+from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlip.atomic import naming, write_atomically
 from mlip.conditions import DEFAULT_HEAD
 from mlip.data.cache.frames import Frames
-from mlip.quantities import INPUTS, LABELS
+from mlip.data.neighbors import search_pairs
+from mlip.quantities import ENERGY, FORCES, INPUTS, LABELS, STRESS
 from mlip.text import printable
 
 # Keys of `info`. No reader takes them for a label.
 ORIGIN = "MLIP_origin"
 UNCERTAINTY = "MLIP_uncertainty"  # eV/Å: the mean over the frame's atoms
+
+REACH = 4.0  # Å, of an atom's surroundings
+# By how much two runs of one calculation may differ, in eV and Å, and how much more for each Å that atoms move.
+_SAME = {ENERGY.name: (1e-3, 2.0), FORCES.name: (0.02, 50.0), STRESS.name: (1e-3, 1.0)}
 
 _PLAIN_KEY = re.compile(r"[\w.:/+-]+")
 # Results under any name, their weights, and other spellings of what is written under a standard key.
@@ -53,9 +60,10 @@ def bare_structure(frames: Frames, index: int, needs_state: bool = False) -> Ato
     return atoms
 
 
-def labelled_structure(frames: Frames, index: int) -> Atoms:
+def labelled_structure(frames: Frames, index: int, needs_state: bool = False) -> Atoms:
     """In eV and Å and under ASE's keys, whatever its file had."""
-    atoms, batch = bare_structure(frames, index), frames.batch([index], [one.name for one in LABELS if one.is_optional])
+    atoms = bare_structure(frames, index, needs_state)
+    batch = frames.batch([index], [one.name for one in LABELS if one.is_optional])
     if (weight := float(batch.weight[0])) != 1:
         atoms.info["config_weight"] = weight
     for label in LABELS:
@@ -69,6 +77,34 @@ def with_labels(atoms: Atoms, labels: Mapping[str, Any]) -> Atoms:
     labelled = atoms.copy()
     labelled.calc = SinglePointCalculator(labelled, **labels)
     return labelled
+
+
+def agree(one: Atoms, other: Atoms, moved: float = 0.0) -> bool:
+    """Return whether two results of one structure are the same, whatever its orientation and the order of its atoms.
+
+    `moved` is by how much their positions may differ, in Å.
+    """
+    first, second = _invariants(one), _invariants(other)
+    return all(
+        np.abs(first[name] - second[name]).max() <= noise + slope * moved
+        for name, (noise, slope) in _SAME.items()
+        if name in first and name in second
+    )
+
+
+def _invariants(atoms: Atoms) -> dict[str, np.ndarray]:
+    labels = atoms.calc.results
+    found = {ENERGY.name: np.array(labels[ENERGY.name] / len(atoms))} if ENERGY.name in labels else {}
+    if STRESS.name in labels:
+        found[STRESS.name] = np.linalg.eigvalsh(voigt_6_to_full_3x3_stress(labels[STRESS.name]))
+    if (forces := labels.get(FORCES.name)) is not None:
+        # Sizes cannot tell a sign, so each atom also gets how hard it and its neighbours are pushed apart.
+        pairs, shifts, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, REACH)
+        vectors = np.diff(atoms.positions[pairs], axis=1)[:, 0] + shifts @ atoms.cell.array
+        pushes = (np.diff(forces[pairs], axis=1)[:, 0] * vectors).sum(axis=1) / distances * (1 - distances / REACH) ** 2
+        by_atom = np.bincount(pairs.ravel(), pushes.repeat(2), len(atoms))
+        found[FORCES.name] = np.sort([np.linalg.norm(forces, axis=1), by_atom], axis=1)
+    return found
 
 
 def as_xyz(structures: Iterable[Atoms]) -> str:

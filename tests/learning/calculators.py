@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from ase.calculators.emt import EMT
@@ -32,3 +33,20 @@ class Billed(EMT):
             self.results["forces"] = np.full((len(atoms), 3), np.nan)
         with self.bill.open("a") as file:
             file.write(f"{np.square(atoms.positions).sum():.5f}\n")
+
+
+class Mistaken(EMT):
+    """Makes the mistakes that `MISTAKES` holds, so that a test can correct it under the same name and options."""
+
+    MISTAKES: ClassVar[dict] = {}  # a factor for a label; `zero` in eV/atom; or `repeats`
+
+    def calculate(self, atoms, properties, system_changes):
+        super().calculate(atoms, ["energy", "forces", "stress"], system_changes)
+        self.results = spoilt(self.results, len(atoms), **self.MISTAKES)
+        if self.MISTAKES.get("repeats"):
+            self.results = vars(self).setdefault("first", self.results).copy()
+
+
+def spoilt(results, atoms, zero=0.0, **factors):
+    labels = {name: results[name] * factors.get(name, 1) for name in ("energy", "forces", "stress") if name in results}
+    return labels | {"energy": labels["energy"] + zero * atoms}

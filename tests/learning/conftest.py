@@ -1,10 +1,12 @@
 import shutil
 
 import ase.io
+import numpy as np
 import pytest
 
 from mlip.cli.main import main
 from mlip.config.overrides import shipped
+from mlip.learning import history
 
 QUICK = ["model.width=8", "model.layers=1", "model.cutoff=4.0", "trainer.max_steps=3", "trainer.compile=false"]
 QUICK += ["optimizer=adamw", "learn.frames=4", "learn.steps=20"]
@@ -28,7 +30,9 @@ class Learning:
         return main(self.words(*self.calculator, *overrides))
 
     def paid(self):
-        return self.bill.read_text().split() if self.bill.exists() else []
+        """Return the calculations of selected frames, without those of the user's own that check the calculator."""
+        own = {f"{np.square(atoms.positions).sum():.5f}" for atoms in ase.io.read(self.folder / "data/train.traj", ":")}
+        return [line for line in self.bill.read_text().split() if line not in own] if self.bill.exists() else []
 
     def new_frames(self, number=1):
         return ase.io.read(self.folder / f"data/train-round-{number}.traj", ":")
@@ -48,6 +52,11 @@ def begun(tmp_path_factory):
 def learning(begun, tmp_path):
     shutil.copytree(begun.folder, tmp_path / "loop")
     return Learning(begun.data, tmp_path)
+
+
+@pytest.fixture
+def no_plot(monkeypatch):
+    monkeypatch.setattr(history.History, "_png", lambda _: b"")
 
 
 @pytest.fixture

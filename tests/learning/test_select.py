@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -48,6 +49,12 @@ def test_near_copies_of_the_worst_frame_are_taken_once(begun, select, frames, tm
     assert max(held) <= 2 * shortlist
 
 
+def test_a_structure_without_a_finite_result_costs_no_other(begun, frames):
+    frames[1].positions[1] = frames[1].positions[0]
+    chosen = selection.select(mlip.load(begun.folder), frames[:3], 3)
+    assert sorted(map(id, chosen)) == sorted(map(id, [frames[0], frames[2]]))
+
+
 def test_a_structure_that_has_hardly_moved_comes_last_whatever_its_descriptors():
     def candidate(shift, uncertainty, feature, **info):
         atoms = bulk("Cu")
@@ -71,6 +78,21 @@ def test_the_output_has_no_label_and_keeps_what_a_calculation_needs(select, fram
         assert atoms.calc is None and set(atoms.arrays) == {"numbers", "positions"}
         assert set(atoms.info) == {"config_type", "note", "charge", "spin", "MLIP_origin", "MLIP_uncertainty"}
         assert atoms.info["note"] == 'a "b" c' and atoms.constraints[0].index.tolist() == [1, 2]
+
+
+def test_a_lammps_dump_is_a_pool(begun, tmp_path):
+    pool = Path(__file__).parents[1] / "data/cases/lammps_dump"
+    words = [begun.folder, "--datadir", pool, "--count", 2, "--output", tmp_path / "chosen.xyz"]
+    assert main(["select", *map(str, words)]) == 0
+    dumped, chosen = (
+        ase.io.read(next(pool.iterdir()), ":", "lammps-dump-text"),
+        ase.io.read(tmp_path / "chosen.xyz", ":"),
+    )
+    places = [int(atoms.info["MLIP_origin"].split()[-1]) for atoms in chosen]
+    assert len(set(places)) == len(chosen) == 2
+    for atoms, place in zip(chosen, places, strict=True):
+        assert list(atoms.symbols) == ["Au", "Cu", "Cu", "Cu"] and atoms.pbc.all() and atoms.calc is None
+        np.testing.assert_allclose(atoms.positions, dumped[place].positions, atol=1e-7)
 
 
 def test_mistakes_are_explained_and_nothing_is_written(begun, select, frames, tmp_path, capsys):
