@@ -190,6 +190,13 @@ def test_groups_that_share_a_frame_do_not_share_it_between_sets(tmp_path):
     assert sizes(load(tmp_path, group_by="file")) == {"train": 32, "valid": 4, "test": 5}
 
 
+def test_the_test_frames_of_an_n2p2_file_are_not_trained_on(tmp_path):
+    frame = "begin set={}\natom 0 0 0 H 0 0 0.01 0 0\natom {} 0 0 H 0 0 -0.01 0 0\nenergy -1.1\nend\n"
+    names = ["train", "test", "train", "train", "test"]
+    (tmp_path / "input.data").write_text("".join(frame.format(name, 1.4 + n / 50) for n, name in enumerate(names)))
+    assert load(tmp_path).split["tests"] == {"test": {"input.data": "1,4"}}
+
+
 @pytest.mark.parametrize("group_by", ["auto", None])
 def test_frames_that_are_marked_as_tests_are_the_test_set(tmp_path, group_by):
     frames = molecules(23)

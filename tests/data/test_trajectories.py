@@ -83,6 +83,12 @@ def test_many_short_runs_in_one_file_are_held_out_whole(tmp_path, make, count):
     assert least_gap(dataset) > 900 and len(dataset.valid) == count
 
 
+def test_short_runs_that_each_have_a_config_type_are_cut(tmp_path):
+    frames = [atoms for seed in range(20) for atoms in dynamics(10, seed, config_type=f"T{seed}")]
+    dataset = load(write(tmp_path / "all.xyz", frames))
+    assert least_gap(dataset) > 1 and len(dataset.valid) >= 15 and len(dataset.train.config_types()[0]) == 20
+
+
 @pytest.mark.parametrize("steps", [2, 6, 12])
 def test_a_very_short_trajectory_still_trains_and_validates(tmp_path, steps):
     dataset = load(write(tmp_path / "md.xyz", dynamics(steps)))

@@ -47,24 +47,26 @@ class Draw:
     def _trajectories(self) -> Trajectories:
         return find_trajectories(self.pool)
 
-    def _choices(self) -> Iterator[np.ndarray]:
-        """Yield which frames go by their formula: first those of a mixed set, and then none."""
+    def _choices(self, wanted: int) -> Iterator[tuple[np.ndarray, int]]:
+        """Yield ever finer groupings: which frames go by their formula, and the size to cut trajectories for."""
         if is_mixed(self.pool):
             _, formula, sizes = np.unique(formula_identities(self.pool), return_inverse=True, return_counts=True)
             # A formula that makes up much of the set is what the model is for, so it must not leave training.
-            yield (sizes <= min(max(len(self.pool) / 10, 2 * sizes.mean()), MAX_HELD_OUT))[formula]
-        yield np.zeros(len(self.pool), bool)
+            yield (sizes <= min(max(len(self.pool) / 10, 2 * sizes.mean()), MAX_HELD_OUT))[formula], wanted
+        yield np.zeros(len(self.pool), bool), wanted
+        yield np.zeros(len(self.pool), bool), 1  # each short run may be all that there is of its config_type
 
     def _unrelated(self, wanted: int, name: str) -> np.ndarray | None:
         """Return a mask of whole formulas and blocks of trajectories, or None if there are none to hold out."""
         types = self.pool.column("type_hash")
-        for by_formula in self._choices():
+        for by_formula, size in self._choices(wanted):
             identities, in_motion = formula_identities(self.pool), np.zeros_like(by_formula)
             families = [types * (len(np.unique(types)) < MANY_TYPES)]
             if not by_formula.all():
-                identities = np.where(by_formula, identities, self._trajectories.blocks(wanted))
+                cut = self._trajectories.cut(size)
+                identities = np.where(by_formula, identities, self._trajectories.blocks(wanted, cut))
                 in_motion = self._trajectories.in_motion & ~by_formula
-                families.append(self._trajectories.cut(wanted) * ~by_formula)
+                families.append(cut * ~by_formula)
             if (by_formula | in_motion).any() and (held := self._whole_groups(identities, wanted, families)).any():
                 kinds = {"whole formula": by_formula, "trajectory block": in_motion}
                 counts = {noun: len(np.unique(identities[held & mask])) for noun, mask in kinds.items()}

@@ -59,16 +59,17 @@ class Trajectories:
         is_cut = self.lengths > np.where(self.is_relaxing, 1.5, 0.5) * max(wanted, 2)
         return ((self.starts + 1) * is_cut)[self.places]
 
-    def blocks(self, wanted: int) -> np.ndarray:
-        """Return the hash of the first structure in each frame's block."""
+    def blocks(self, wanted: int, cut: np.ndarray) -> np.ndarray:
+        """Return the hash of the first structure in each frame's block. A trajectory that is not `cut` is one block."""
         starts, lengths = self.starts[self.places], self.lengths[self.places]
-        counts = np.where(self.cut(wanted), np.maximum(-(-lengths // self.block_size(wanted)), 2), 1)
+        counts = np.where(cut, np.maximum(-(-lengths // self.block_size(wanted)), 2), 1)
         block = (self.places - starts) * counts // lengths
         return self.hashes[starts + np.ceil(block * lengths / counts).astype(int)]
 
     def gap(self, held: np.ndarray, wanted: int) -> np.ndarray:
         """Return which other frames are too near in time to a `held` one. Both are `[frames]` masks."""
-        steps = min(self.memory, max(self.block_size(wanted) // GAPS_IN_BLOCK, 1))
+        sizes = np.minimum(self.block_size(wanted), self.lengths[self.places] // 2)  # of each frame's block, if cut
+        steps = np.clip(sizes // GAPS_IN_BLOCK, 1, self.memory)
         before = np.append(0, np.cumsum(np.bincount(self.places[held], minlength=len(self.starts))))
         first = np.maximum(self.places - steps, self.starts[self.places])
         stop = np.minimum(self.places + steps + 1, (self.starts + self.lengths)[self.places])
