@@ -46,8 +46,6 @@ def resume(folder, *words, steps=4):
 def test_a_run_carries_on_from_its_old_cache(version, tmp_path, capsys):
     assert resume(stopped(version, tmp_path)) == 0
     assert "keeps the frames that it began with, from its old cache" in capsys.readouterr().err
-    findings = json.loads((tmp_path / "run/verdict.json").read_text())["findings"]
-    assert [one["level"] for one in findings if one["name"] == "old_reading"] == ["caution"]
     ours = load_file(tmp_path / "run/checkpoints/step-4/model.safetensors")
     assert difference(ours, load_file(tmp_path / "final.safetensors")) < 1e-9
 
@@ -59,6 +57,8 @@ def test_it_does_so_again_and_is_evaluated_on_its_own_frames(version, tmp_path):
     (tmp_path / "run/metrics.json").unlink()
     assert main(["cache", "--prune", cache]) == 0
     assert resume(tmp_path) == 0
+    findings = json.loads((tmp_path / "run/verdict.json").read_text())["findings"]
+    assert [one["level"] for one in findings if one["name"] == "old_reading"] == ["caution"]
     errors = json.loads((tmp_path / "run/metrics.json").read_text())["test"]
     found = mlip.evaluate(tmp_path / "run", None, cache, dtype="float64").errors["test"]
     assert found["forces_rmse"] == pytest.approx(errors["forces_rmse"])
