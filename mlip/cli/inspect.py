@@ -20,6 +20,7 @@ from mlip.data.overview import summary_lines
 from mlip.data.statistics import forces_rms
 from mlip.data.summary import frames_by_element, frames_by_state
 from mlip.errors import UserError
+from mlip.findings import Level
 from mlip.quantities import LABELS
 from mlip.text import FEW_ELEMENTS, Table, counted
 
@@ -51,7 +52,7 @@ def run(config: DataConfig, cutoff: float, as_json: bool) -> None:
 
 def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
     statistics, store = dataset.statistics, dataset.frames.store
-    warnings = list(dataset.warnings)
+    warnings = [("Training would stop: " if one.level == Level.FAIL else "") + str(one) for one in dataset.findings]
     try:
         check_trainable(dataset)
     except UserError as error:  # such data can still be evaluated, or used to fine-tune
@@ -92,6 +93,7 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         ],
         "summary": summary_lines(dataset),
         "warnings": warnings,
+        "findings": [finding.to_json() for finding in dataset.findings],
         "cache": str(store.folder),
     }
 

@@ -23,9 +23,14 @@ _SHOWN = 100  # characters of a value in a message
 REQUIRED: Any = dataclasses.MISSING  # as the default of a `number` that has none
 
 
-def one_of(default: Any, *choices: str) -> Any:
-    """A text field that takes one of `choices`, in any letter case."""
+def one_of(default: Any, *choices: str | int) -> Any:
+    """A field that takes one of `choices`, in any letter case."""
     return dataclasses.field(default=default, metadata={"choices": choices})
+
+
+def order_of(default: Any, *items: str) -> Any:
+    """A field that takes a list of all `items`, in any order."""
+    return dataclasses.field(default=default, metadata={"items": items})
 
 
 def number(
@@ -65,7 +70,9 @@ def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
     if typing.get_origin(kind) in (UnionType, typing.Union):
         if value is None and NoneType in typing.get_args(kind):
             return None
-        kind = typing.get_args(kind)[0]
+        kind, other = typing.get_args(kind)[:2]
+        if isinstance(value, Mapping) and typing.get_origin(other) is dict:  # one value, or one for each scope
+            return {str(scope): _one(schema, name, item, prefix) for scope, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
         return build(typing.cast(type, kind), value, f"{prefix}{name}.", required=field_names(kind))
     # A subclass that only changes a default keeps its parent's limits.
@@ -76,6 +83,10 @@ def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
     except (KeyError, TypeError, ValueError, OverflowError):
         shown = text if len(text := str(value)) <= _SHOWN else f"{text[:_SHOWN]}..."
         raise UserError(f"{prefix}{name}={shown} is not possible; allowed: {_allowed(kind, limits)}") from None
+
+
+def _one(schema: Any, name: str, value: Any, prefix: str) -> Any:
+    return checked(schema, name, str(value) if isinstance(value, Mapping) else value, prefix)
 
 
 def _converted(kind: Any, value: Any) -> Any:
@@ -91,7 +102,9 @@ def _converted(kind: Any, value: Any) -> Any:
 
 def _within(limits: Mapping[str, Any], value: Any) -> Any:
     if "choices" in limits:
-        return {choice.lower(): choice for choice in limits["choices"]}[value.lower()]
+        return {str(choice).lower(): choice for choice in limits["choices"]}[str(value).lower()]
+    if "items" in limits and sorted(value) != sorted(limits["items"]):
+        raise ValueError(value)
     if "range" in limits:
         items = list(value.values()) if isinstance(value, dict) else value
         for item in items if isinstance(items, tuple | list) else [items]:
@@ -103,7 +116,9 @@ def _within(limits: Mapping[str, Any], value: Any) -> Any:
 
 def _allowed(kind: Any, limits: Mapping[str, Any]) -> str:
     if "choices" in limits:
-        return ", ".join(limits["choices"])
+        return ", ".join(map(str, limits["choices"]))
+    if "items" in limits:
+        return f"[{','.join(limits['items'])}] in any order"
     if dataclasses.is_dataclass(kind):
         return f"the keys {', '.join(field_names(kind))}"
     if typing.get_origin(kind) in (tuple, list):

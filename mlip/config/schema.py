@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any, ClassVar
 
-from mlip.config.fields import build, field_names, number, one_of
+from mlip.config.fields import build, field_names, number, one_of, order_of
 from mlip.errors import UserError
 from mlip.quantities import FORMS, LABELS, QUANTITIES
 from mlip.registry import ARCHITECTURES, LOSSES
@@ -18,7 +18,7 @@ from mlip.registry import ARCHITECTURES, LOSSES
 DEFAULT_EPOCHS = 40  # where none of the limits in BUDGET is set
 BUDGET = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 RATES = {"soap": 0.008, "shampoo": 0.004, "muon": 0.008, "adamw": 0.004}  # the default optimizer.lr of each
-MAX_WIDTH, MAX_LAYERS = 16_384, 256
+MAX_WIDTH, MAX_LAYERS, MAX_CUTOFF = 16_384, 256, 20
 # For a count that costs nothing when it is huge, and that users make huge to mean "all" or "never". It must only stay
 # within what a float can hold.
 ENDLESS = 1e30
@@ -27,8 +27,15 @@ BY_FOLDER = "folder"  # as `data.head_by`
 # How a run read its data if its record is older than these keys, and so how it goes on.
 UNREAD: dict[str, Any] = {
     **{f"data.{key}": OFF for key in ("head_by", "charge_key", "spin_key", "dipole_key", "charges_key")},
-    "data.accept": ["fixed_zeros", "zero_stress", "shared_frames"],
+    "data.accept": ["fixed_zeros", "zero_stress", "zero_spin", "shared_frames", "header_units"],
 }
+
+ENERGIES, LENGTHS = ("eV", "kcal/mol", "kJ/mol", "Hartree", "Rydberg"), ("Angstrom", "Bohr")
+FORCE_UNITS = tuple(f"{energy}/{length}" for energy in ENERGIES for length in LENGTHS)
+# A stress in a unit of energy has been multiplied by the volume.
+STRESS_UNITS = ("GPa", "kbar", "bar", "eV/Angstrom3", "Hartree/Bohr3", "Rydberg/Bohr3", *ENERGIES)
+DIPOLE_UNITS = ("e*Angstrom", "e*Bohr", "Debye")
+VOIGT_NAMES = ("xx", "yy", "zz", "yz", "xz", "xy")
 
 # The keys `data.NAME_key` and `loss.NAME`, for each declared quantity.
 _Keys: Any = make_dataclass("_Keys", [(f"{form}_key", str | None, None) for form in FORMS], frozen=True, kw_only=True)
@@ -49,7 +56,7 @@ class ModelConfig:
     name: str = "tesseral"
     width: int = number(48, least=1, most=MAX_WIDTH)
     layers: int = number(2, least=1, most=MAX_LAYERS)
-    cutoff: float = number(5.0, above=0.001, below=20)
+    cutoff: float = number(5.0, above=0.001, below=MAX_CUTOFF)
     base_width: int | None = number(None, least=1, most=MAX_WIDTH)
     electrostatics: bool = field(default=False, kw_only=True)
 
@@ -61,9 +68,15 @@ class DataConfig(_Keys):
     path: str = ""  # set by --datadir; empty for frames that are given in memory
     batch_size: int | None = number(None, least=1, most=ENDLESS)
     max_atoms: int = number(1000, least=1, below=2**63)
-    energy_unit: str | None = one_of(None, "eV", "kcal/mol", "kJ/mol", "Hartree")
-    length_unit: str | None = one_of(None, "Angstrom", "Bohr")
-    stress_unit: str | None = one_of(None, "GPa", "kbar", "bar")
+    # Each of these takes one value or {SCOPE:VALUE,...}, as data/readers/conventions.py explains.
+    energy_unit: str | dict[str, str] | None = one_of(None, *ENERGIES)
+    length_unit: str | dict[str, str] | None = one_of(None, *LENGTHS)
+    forces_unit: str | dict[str, str] | None = one_of(None, *FORCE_UNITS)
+    stress_unit: str | dict[str, str] | None = one_of(None, *STRESS_UNITS)
+    dipole_unit: str | dict[str, str] | None = one_of(None, *DIPOLE_UNITS)
+    forces_sign: int | dict[str, int] | None = one_of(None, 1, -1)
+    stress_sign: int | dict[str, int] | None = one_of(None, 1, -1)
+    stress_order: list[str] | dict[str, list[str]] | None = order_of(None, *VOIGT_NAMES)
     element_names: list[str] | None = None  # of the types 0, 1, ..., where a file has only their numbers
     valid_fraction: float = number(0.1, least=0, below=1)
     test_fraction: float = number(0.1, least=0, below=1)
@@ -74,6 +87,7 @@ class DataConfig(_Keys):
     keep_unconverged: bool = False
     drop_outliers: str = one_of("false", "false", "true", "all")  # "true" spares the test frames
     mask_fixed_atoms: bool = False
+    use_lone_atoms: bool = True
     config_type_weights: dict[str, float] | None = number(None, least=0)
     head_by: str = "head"
     head: str | None = None  # of the frames that name none; a run fills it in

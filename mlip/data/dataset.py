@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,22 +10,14 @@ import numpy as np
 
 from mlip.conditions import Conditions
 from mlip.config.schema import OFF, DataConfig
-from mlip.data.audit import (
-    audit_cutoff,
-    audit_files,
-    audit_fixed_atoms,
-    audit_labels,
-    audit_outliers,
-    audit_predictions,
-    audit_reading,
-    audit_splits,
-    audit_states,
-)
+from mlip.data import audit
 from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.identity import cache_root
 from mlip.data.cache.mixture import Mixture
 from mlip.data.cache.store import Store
+from mlip.data.plausibility.labels import audit_labels
+from mlip.data.readers.conventions import DEFAULTS, is_in_scope
 from mlip.data.readers.files import find_sources
 from mlip.data.readers.recognition import PassedOver
 from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
@@ -42,20 +34,20 @@ from mlip.data.sampling.heads import (
     with_head_names,
     with_states,
     with_unnamed_as,
+    with_zero_spins_as_singlets,
 )
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
 from mlip.data.summary import (
     conventions_followed,
-    doubts_in_reading,
     left_out_dipoles,
     weightless_frames,
 )
 from mlip.errors import UserError
-from mlip.findings import Finding, Level
+from mlip.findings import Finding, Level, accepting, logged, refuse
 from mlip.quantities import FORMS
-from mlip.text import counted, symbols
+from mlip.text import counted, first_few, symbols
 
 logger = logging.getLogger(__name__)
 
@@ -105,9 +97,9 @@ def load_dataset(
     return ready_to_train(survey_dataset(config, cutoff, structures, patience, known=known), known_elements)
 
 
-def ready_to_train(dataset: Dataset, known_elements: Iterable[int] = ()) -> Dataset:
-    for warning in dataset.warnings:  # first, since a file that was passed over may be why there is nothing to train on
-        logger.warning(warning)
+def ready_to_train(dataset: Dataset, known_elements: Iterable[int] = (), is_resumed: bool = False) -> Dataset:
+    """Log the findings, and refuse what is wrong. A run that has begun goes on, and its verdict fails instead."""
+    _stop_at_failures(dataset.findings, dataset.config, is_resumed)
     check_trainable(dataset, known_elements)
     return dataset
 
@@ -132,7 +124,8 @@ def survey_store(
     cutoff: float,
     known: Conditions,
 ) -> Dataset:
-    frames = with_states(_frames_of(store, sources, config), known)
+    frames, notes = with_zero_spins_as_singlets(_frames_of(store, sources, config), config, known)
+    frames = with_states(frames, known)
     config = replace(config, head=config.head or head_of_unnamed(frames, sources, known))
     cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames, splits = cleaning.frames, split_frames(cleaning, sources, config)
@@ -141,26 +134,33 @@ def survey_store(
             f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "
             "name the labels with data.energy_key and data.forces_key"
         )
+    of_frames = _audit_frames(cleaning.wanted, sources, config, cutoff)
     conditions = conditions_of(splits.train, known)
     check_head_weights(frames, config)
     config = replace(config, head_weights=config.head_weights or default_head_weights(splits.train))
     strangers = list(unseen({"valid": splits.valid, **splits.tests}, conditions))
     frames = numbered(frames, conditions)
-    splits = Splits(**splits.taken_from(frames))
+    splits = Splits(**splits.taken_from(frames) | {"notes": [*notes, *splits.notes]})
     statistics = compute_statistics(splits.train, splits.isolated, conditions)
     keys = keys_used(frames)
     kept = cleaning.outliers.without(np.concatenate([splits.left_out.rows, splits.unlabelled.rows]))
     are_tests = not np.isin(kept.frames.rows, np.concatenate([splits.train.rows, splits.valid.rows])).any()
-    warnings = [
-        *audit_files(passed_over),
-        *audit_outliers(kept, are_tests),
-        *_audit_frames(frames, sources, config, cutoff),
-        *audit_splits(splits, config),
-        *strangers,
-        *foreign_lone_atoms(splits.isolated, conditions),
+    # In a wrong unit, any frame is an outlier and any lone atom is off.
+    is_misread = any(one.level == Level.FAIL for one in of_frames)
+    findings = [
+        *audit.audit_files(passed_over),
+        *(() if is_misread else audit.audit_outliers(kept, are_tests)),
+        *of_frames,
+        *audit.audit_splits(splits, config),
+        *(() if is_misread else audit.audit_lone_atoms(splits)),
+        *(Finding(Level.CAUTION, text, name="unseen") for text in strangers),
+        *(
+            Finding(Level.NOTE, text, name="foreign_lone_atoms")
+            for text in foreign_lone_atoms(splits.isolated, conditions)
+        ),
     ]
     reasons = {name: why.reason for name, why in passed_over.items()}
-    found = sources, reasons, keys, [Finding(Level.NOTE, text) for text in warnings], cleaning.outliers
+    found = sources, reasons, keys, accepting(findings, config.accept), cleaning.outliers
     return Dataset(frames, statistics, *found, config, conditions, **vars(splits))
 
 
@@ -177,13 +177,15 @@ def load_sets(
     """
     sources, passed_over = found_sources(config, structures)
     store = open_cache(sources, config, cutoff, patience)
-    frames = with_states(_frames_of(store, sources, config), known, is_strict=True)
+    frames, notes = with_zero_spins_as_singlets(_frames_of(store, sources, config), config, known)
+    frames = with_states(frames, known, is_strict=True)
     cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames = cleaning.kept(numbered(cleaning.frames, known), is_test=True)
     check_heads(frames, known, "--head NAME")
     for warning in unseen({"The data": cleaning.frames}, known):
         logger.warning(warning)
     for note in [
+        *notes,
         *cleaning.notes,
         *weightless_frames([frames]),
         *left_out_dipoles(frames),
@@ -194,9 +196,9 @@ def load_sets(
         logger.warning("data.drop_outliers=all leaves out %s, which mlip inspect lists", counted(dropped, "frame"))
     if not len(frames):
         raise UserError("data.config_type_weights or data.drop_outliers leaves out every frame; change that setting")
-    outliers = audit_outliers(cleaning.outliers.without(np.flatnonzero(cleaning.not_tested)), are_tests=True)
-    for warning in [*audit_files(passed_over), *outliers, *_audit_frames(cleaning.frames, sources, config, cutoff)]:
-        logger.warning(warning)
+    outliers = audit.audit_outliers(cleaning.outliers.without(np.flatnonzero(cleaning.not_tested)), are_tests=True)
+    findings = [*audit.audit_files(passed_over), *outliers, *_audit_frames(cleaning.wanted, sources, config, cutoff)]
+    _stop_at_failures(accepting(findings, config.accept), config)
     sets = zip(set_names(sources), by_source(frames, list(range(len(sources)))), strict=True)
     return {name: part for name, part in sets if len(part)}
 
@@ -244,14 +246,29 @@ def found_sources(
     return find_sources(config.path, earlier_scan, digests=cache_root(config) / ".digests")
 
 
-def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> Iterator[str]:
-    yield from audit_predictions(sources, config)
-    yield from audit_reading(frames, keys_used(frames))
-    yield from doubts_in_reading(frames)
-    yield from audit_fixed_atoms(frames)
-    yield from audit_states(frames)
-    yield from audit_labels(frames, sources)
-    yield from audit_cutoff(frames, cutoff)
+def _audit_frames(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> list[Finding]:
+    keys = keys_used(frames)
+    of_units = list(audit.audit_headers(frames, sources, config))
+    if not of_units or "header_units" in config.accept:
+        of_units += audit_labels(frames, sources, config)
+    is_misread = any(one.name == "length_unit" and one.name not in config.accept for one in of_units)
+    findings = [
+        *audit.audit_predictions(sources, config),
+        *audit.audit_reading(frames),
+        *audit.audit_keys(frames, keys),
+        *audit.audit_functionals(frames, sources),
+        *audit.audit_spins(frames, keys),
+        *audit.audit_charges(frames),
+        *of_units,
+        *(() if is_misread else audit.audit_cutoff(frames, cutoff)),
+    ]
+    return accepting(findings, config.accept)
+
+
+def _stop_at_failures(findings: list[Finding], config: DataConfig, only_logs: bool = False) -> None:
+    logged(one for one in findings if only_logs or one.level < Level.FAIL)
+    if not only_logs:
+        refuse(findings, config.accept)
 
 
 def _frames_of(store: Store, sources: list[Source], config: DataConfig) -> Frames:
@@ -270,7 +287,19 @@ def _frames_of(store: Store, sources: list[Source], config: DataConfig) -> Frame
         harmless = may_not_apply and any(key in record["present"] for record in records)
         if key and not used[form] and not harmless and not (quantity.is_optional and key == OFF):
             raise UserError(f"data.{form}_key={key}: no frame has its {form} there. {keys_present(frames)}")
+    if config.keys_must_occur:
+        _check_scopes(frames, config)
     return with_head_names(frames, sources, config)
+
+
+def _check_scopes(frames: Frames, config: DataConfig) -> None:
+    """Refuse a scope that names no frame, since its setting would be lost in silence."""
+    scopes = [(key, scope) for key in DEFAULTS if isinstance(value := getattr(config, key), dict) for scope in value]
+    files, kinds = frames.store.names, frames.config_types()[0] if scopes else []
+    for key, scope in scopes:
+        if not any(is_in_scope(scope, file, kind) for file in files for kind in kinds):
+            names = first_few([*files[:10], *filter(None, kinds)], 20)
+            raise UserError(f"data.{key}: no file, folder or config_type is named {scope}; there are {names}")
 
 
 def keys_present(frames: Frames) -> str:

@@ -1,6 +1,6 @@
 """Parts of the summary: what the training frames hardly teach, and what the validation frames do not measure."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -12,7 +12,7 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.groups import formula_identities, system_identities
 from mlip.data.statistics import References
 from mlip.quantities import CHARGE, DIPOLE, SPIN
-from mlip.text import FEW_ELEMENTS, counted, first_few, printable
+from mlip.text import FEW_ELEMENTS, counted, first_few
 
 FEW_FRAMES = 20  # an element in fewer training frames is poorly learned
 # A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.
@@ -82,15 +82,6 @@ def conventions_followed(frames: Frames) -> Iterator[str]:
     if keys:
         entries = [f"{key} on {counted(count, 'frame')}" for key, count in keys.most_common()]
         yield f"Units and weights that the frames give: {first_few(entries, 10)}"
-
-
-def doubts_in_reading(frames: Frames) -> Iterator[str]:
-    files = defaultdict(list)
-    for record in frames.store.manifest["sources"]:
-        for doubt in record["doubts"]:
-            files[doubt].append(record["name"])
-    for doubt, names in list(files.items())[:5]:
-        yield f"{first_few(names, 5)}: {printable(doubt)}"
 
 
 def weightless_frames(sets: Iterable[Frames]) -> Iterator[str]:

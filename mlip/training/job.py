@@ -88,7 +88,7 @@ def training_data(settings: Settings, structures: Structures | None, has_peers: 
     replay = load_replay(config, source, settings.record, patience) if source and config.replay else None
     known = replay.conditions if replay else known
     if settings.record and structures is None:
-        dataset = ready_to_train(resumed_data(settings.record, config, patience, known), elements)
+        dataset = ready_to_train(resumed_data(settings.record, config, patience, known), elements, is_resumed=True)
     else:
         dataset = load_dataset(config.data, config.model.cutoff, elements, structures, patience, known)
     dataset = with_replay(dataset, replay) if replay else dataset

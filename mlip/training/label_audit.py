@@ -6,38 +6,32 @@ A model cannot learn such a mistake. It ties stress, forces and energy to each o
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
+from mlip.data.plausibility.groups import Group, groups_of
+from mlip.data.plausibility.mends import mended, overrides_between
 from mlip.data.plausibility.sample import group_means, spread_over, substances
-from mlip.data.sampling.hashing import scramble
 from mlip.evaluation.scores import map_pieces
+from mlip.findings import Finding, Level, accepting
 from mlip.interfaces.committee import Committee
 from mlip.parallel.world import World
 from mlip.quantities import DIPOLE, ENERGY, FORCES, STRESS, Quantity
 from mlip.text import first_few
-from mlip.training.misreadings import MISREADINGS, Misreading
+from mlip.training.misreadings import MISREADINGS, Misreading, convention_for
 
-# Frames are grouped by these columns, each time into at most so many groups. What is left goes on to the next line.
-GROUPINGS = ((("source", "type_hash"), 24), (("type_hash",), 8), (("source",), 8), ((), 8))
 LEAST_FRAMES, MOST_FRAMES, MOST_ATOMS = 6, 24, 1_500  # of a group's sample
 FITS = 0.7  # a misfit below this is a fit; unrelated values have 1.4
 FAR_BETTER = 2.0  # the misfit as read, over that as corrected
 CERTAINTY = 2.4  # standard deviations by which the frames that gain outnumber those that lose
 ABOVE_NOISE = 2.0  # the predictions, over the model's error where it fits
 LEAST_WITNESSES = 1 / 3  # the share of the other groups that it must fit
-SHOWN = 6  # groups that a warning names
-
-
-@dataclass(frozen=True)
-class _Group:
-    name: str
-    head: int
-    rows: np.ndarray  # of the cache: the sample
+CLEARLY = 0.8  # of one misfit to the other, for a group to side with a reading that another group has proved
+SHOWN = 6  # groups that a finding names
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ class _Comparison:
     """One label of one group. A row is an atom or a frame."""
 
     label: Quantity
-    group: _Group
+    group: Group
     frames: Frames  # that of each row
     given: np.ndarray  # [rows, components]
     predicted: np.ndarray
@@ -74,54 +68,58 @@ class _Comparison:
     def fits(self) -> bool:
         return self.misfit(self.given) < FITS
 
+    @functools.cached_property
+    def can_prove(self) -> bool:
+        return len(np.unique(self.frames.rows)) >= LEAST_FRAMES
 
-@dataclass(frozen=True)
-class _Suspicion:
-    comparison: _Comparison
-    corrected: np.ndarray
+    def corrected(self, misreading: Misreading) -> np.ndarray:
+        return misreading.corrected(self.given, self.frames.column("volume"))
+
+    def sides_with(self, misreading: Misreading) -> bool | None:
+        """Return whether the corrected labels are clearly nearer to the predictions, clearly farther, or neither."""
+        touched = misreading.touched(self.given.shape[1])
+        before, after = (self.misfit(values, touched) for values in (self.given, self.corrected(misreading)))
+        return True if after < min(CLEARLY * before, 1) else False if before < CLEARLY * after else None
 
 
-def audit_by_model(committee: Committee, dataset: Dataset, world: World, max_atoms: int) -> list[str]:
-    """Warnings. All ranks call this, and get the same whatever their number."""
+Faults = dict[tuple[Quantity, Misreading], list[_Comparison]]  # the groups that prove each
+
+
+def audit_by_model(committee: Committee, dataset: Dataset, world: World, max_atoms: int) -> list[Finding]:
+    """Return the findings. All ranks call this, and get the same whatever their number."""
     used = dataset.frames.select(np.sort(np.concatenate([part.rows for part in dataset.named().values()])))
-    groups = list(_groups(used.select(used.weights > 0)))
+    groups = groups_of(used.select(used.weights > 0), dataset.sources, dataset.config)
     comparisons = list(_comparisons(committee, dataset.frames, groups, world, max_atoms))
-    found: dict[tuple[Quantity, Misreading], list[_Suspicion]] = defaultdict(list)
-    for one in comparisons:
-        if suspected := _best_misreading(one, comparisons):
-            found[one.label, suspected[0]].append(_Suspicion(one, suspected[1]))
-    return [_warning(label, misreading, suspicions) for (label, misreading), suspicions in found.items()]
+    large = [one for one in comparisons if one.can_prove]
+    faults: Faults = defaultdict(list)
+    for one in large:
+        if misreading := _best_misreading(one, large):
+            faults[one.label, misreading].append(one)
+    mend = _mend(faults, comparisons, dataset) if faults else ()
+    return accepting([_finding(*fault, proofs, mend) for fault, proofs in faults.items()], dataset.config.accept)
 
 
-def _groups(frames: Frames) -> Iterator[_Group]:
-    """The largest. No group has frames of two heads."""
-    for columns, most in GROUPINGS:
-        identities = frames.column("head").astype(np.uint64)
-        for column in columns:
-            identities = scramble(identities + np.uint64(1)) ^ frames.column(column).astype(np.uint64)
-        distinct, firsts, counts = np.unique(identities, return_index=True, return_counts=True)
-        largest = np.lexsort((firsts, -counts))[: min(most, np.count_nonzero(counts >= LEAST_FRAMES))]
-        for identity in distinct[largest]:
-            members = frames.select(identities == identity)
-            count = np.clip(MOST_ATOMS // members.sizes.mean(), LEAST_FRAMES + 2, MOST_FRAMES)
-            yield _Group(_name(members), int(members.column("head")[0]), spread_over(members.rows, int(count)))
-        frames = frames.select(~np.isin(identities, distinct[largest]))
+def _mend(faults: Faults, comparisons: list[_Comparison], dataset: Dataset) -> tuple[str, ...]:
+    """Return overrides for the groups that prove a fault or side with it, which spare those that speak against it."""
+    groups: dict[int, tuple[Group, dict[Quantity, Misreading]]] = {}
+    for (label, misreading), proofs in faults.items():
+        for one in (one for one in comparisons if one.label is label):
+            if (has_it := any(one is proof for proof in proofs) or one.sides_with(misreading)) is not None:
+                groups.setdefault(id(one.group), (one.group, {}))[1].update({label: misreading} if has_it else {})
+    needs = [(group, asdict(convention_for(group, misreadings))) for group, misreadings in groups.values()]
+    return overrides_between(dataset.config, mended(dataset.config, dataset.sources, needs))
 
 
-def _name(members: Frames) -> str:
-    files = first_few([members.store.names[source] for source in np.unique(members.column("source"))], 2)
-    types, details = members.column("type_hash"), []
-    if types[0] and (types == types[0]).all():
-        details.append(f"config_type={members.config_type(0)}")
-    if len(members.heads) > 1:
-        details.append(f"head {members.head_names()[0]}")
-    return f"{files} ({first_few(details, 2)})" if details else files
+def _sample_rows(group: Group) -> np.ndarray:
+    count = np.clip(MOST_ATOMS // group.members.sizes.mean(), LEAST_FRAMES + 2, MOST_FRAMES)
+    return spread_over(group.members.rows, int(count))
 
 
 def _comparisons(
-    committee: Committee, whole: Frames, groups: list[_Group], world: World, max_atoms: int
+    committee: Committee, whole: Frames, groups: list[Group], world: World, max_atoms: int
 ) -> Iterator[_Comparison]:
-    sample = whole.select([row for group in groups for row in group.rows])
+    samples = list(map(_sample_rows, groups))
+    sample = whole.select([row for rows in samples for row in rows])
     mine = list(map_pieces(functools.partial(_predict, committee), sample, world, max_atoms, committee.extras))
     pieces = [piece for of_rank in world.gather(mine) for piece in of_rank]
     for label in MISREADINGS:
@@ -129,9 +127,9 @@ def _comparisons(
             continue
         indices, given, predicted = map(np.concatenate, zip(*parts, strict=True))
         in_order = np.argsort(indices, kind="stable")
-        for group in groups:
-            own = in_order[np.isin(sample.rows[indices[in_order]], group.rows)]
-            if len(np.unique(indices[own])) >= LEAST_FRAMES and np.isfinite(predicted[own]).all():
+        for group, rows in zip(groups, samples, strict=True):
+            own = in_order[np.isin(sample.rows[indices[in_order]], rows)]
+            if len(own) and np.isfinite(predicted[own]).all():
                 yield _Comparison(label, group, sample.select(indices[own]), given[own], predicted[own])
 
 
@@ -146,14 +144,12 @@ def _predict(committee: Committee, indices: list[int], batch: Batch) -> dict[str
     return compared
 
 
-def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> tuple[Misreading, np.ndarray] | None:
-    """With the labels that it gives."""
-    volumes, is_trusted = one.frames.column("volume"), _is_model_trusted(one, everything)
+def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> Misreading | None:
+    is_trusted = _is_model_trusted(one, everything)
     # No model fits the forces on hundreds of atoms in another order by chance.
     possible = [way for way in MISREADINGS[one.label] if is_trusted or (one.label is FORCES and way.order)]
-    candidates = [(misreading, misreading.corrected(one.given, volumes)) for misreading in possible]
-    best = min(candidates, key=lambda candidate: one.misfit(candidate[1]), default=None)
-    return best if best and _fits_far_better(one, *best) else None
+    best = min(possible, key=lambda way: one.misfit(one.corrected(way)), default=None)
+    return best if best and _fits_far_better(one, best) else None
 
 
 def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
@@ -171,15 +167,15 @@ def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
 def _witnesses(one: _Comparison, everything: list[_Comparison]) -> list[_Comparison]:
     """The other groups in which the model fits this label as it was read; none if they are so few as to be luck."""
     others = [other for other in everything if other.label is one.label and other is not one]
-    others = [other for other in others if other.group.head == one.group.head]
+    others = [other for other in others if other.frames.column("head")[0] == one.frames.column("head")[0]]
     if one.label is DIPOLE:  # that of an unknown molecule can be off by any factor
         others = [other for other in others if np.isin(substances(one.frames), substances(other.frames)).all()]
     fitting = [other for other in others if other.fits]
     return fitting if len(fitting) >= LEAST_WITNESSES * len(others) else []
 
 
-def _fits_far_better(one: _Comparison, misreading: Misreading, corrected: np.ndarray) -> bool:
-    touched = misreading.touched(one.given.shape[1])
+def _fits_far_better(one: _Comparison, misreading: Misreading) -> bool:
+    touched, corrected = misreading.touched(one.given.shape[1]), one.corrected(misreading)
     before, after = one.misfit(one.given, touched), one.misfit(corrected, touched)
     frame = np.unique(one.frames.rows, return_inverse=True)[1]
     errors = (one.varying(values - one.predicted) for values in (one.given, corrected))
@@ -189,15 +185,17 @@ def _fits_far_better(one: _Comparison, misreading: Misreading, corrected: np.nda
     return is_certain and after < min(FITS, before / FAR_BETTER)
 
 
-def _warning(label: Quantity, misreading: Misreading, suspicions: list[_Suspicion]) -> str:
-    groups = first_few([one.comparison.group.name for one in suspicions], SHOWN)
-    before = _rms(np.array([one.comparison.scatter(one.comparison.given) for one in suspicions]))
-    after = _rms(np.array([one.comparison.scatter(one.corrected) for one in suspicions]))
-    return (
+def _finding(label: Quantity, misreading: Misreading, proofs: list[_Comparison], mend: tuple[str, ...]) -> Finding:
+    groups = first_few([one.group.name for one in proofs], SHOWN)
+    before = _rms(np.array([one.scatter(one.given) for one in proofs]))
+    after = _rms(np.array([one.scatter(one.corrected(misreading)) for one in proofs]))
+    is_mended = convention_for(proofs[0].group, {label: misreading}) != proofs[0].group.convention and mend
+    text = (
         f"The {label.noun} labels of {groups} fit the model far better {misreading.words}: their scatter about its "
-        f"predictions falls from {before:.2g} to {after:.2g} {label.metric_unit}. Check how they were written; if it "
-        f"is so, {misreading.mend}, and train again"
+        f"predictions falls from {before:.2g} to {after:.2g} {label.metric_unit}. "
+        f"{'Train' if is_mended else 'Mend them in the file, and train'} again in a new run_dir."
     )
+    return Finding(Level.FAIL, text, name=f"{label.name}_{misreading.kind}", mend=mend if is_mended else ())
 
 
 def _rms(values: np.ndarray) -> float:

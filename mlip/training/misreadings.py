@@ -1,18 +1,24 @@
-"""The other orders, signs and units in which a label may have been written, and how to mend each."""
+"""The other orders, signs and units in which a label may have been written, and the settings that read each."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from ase import units
 
-from mlip.data.plausibility.units import STRESS_UNITS
-from mlip.data.readers.units import ENERGY_UNITS
-from mlip.quantities import DIPOLE, ENERGY, FORCES, STRESS
+from mlip.config import schema
+from mlip.config.schema import VOIGT_NAMES
+from mlip.data.plausibility.groups import Group
+from mlip.data.plausibility.witness import STRESS_ORDERS
+from mlip.data.readers.conventions import Convention
+from mlip.data.readers.units import ENERGY_UNITS, PRESSURE_UNITS
+from mlip.quantities import DIPOLE, ENERGY, FORCES, STRESS, Quantity
 
-AXES, VOIGT_NAMES = ("x", "y", "z"), ("xx", "yy", "zz", "yz", "xz", "xy")
-TRIANGLES = (("xx", "xy", "xz", "yy", "yz", "zz"), ("xx", "xy", "yy", "xz", "yz", "zz"))  # of the matrix, by rows
+AXES = ("x", "y", "z")
+STRESS_UNITS = {name: PRESSURE_UNITS[name] for name in ("GPa", "kbar", "bar")}
 OTHER_ENERGY_UNITS = {name: ENERGY_UNITS[name] for name in ("Hartree", "Rydberg", "kcal/mol", "kJ/mol")}
 FORCE_UNITS = {
     "Hartree/Bohr": units.Hartree / units.Bohr,
@@ -26,10 +32,13 @@ DIPOLE_UNITS = {"Debye": units.Debye, "e·Bohr": units.Bohr}
 @dataclass(frozen=True)
 class Misreading:
     words: str  # they follow "fits the model far better"
-    mend: str
     order: tuple[int, ...] | None = None  # where each true component is found
     factor: float | tuple[float, ...] = 1.0
     is_virial: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "order" if self.order else "unit" if self.is_virial or np.any(np.abs(self.factor) != 1) else "sign"
 
     def corrected(self, values: np.ndarray, volumes: np.ndarray) -> np.ndarray:
         """Of `values` [rows, components], in frames of these `volumes` [rows]."""
@@ -46,42 +55,60 @@ def _orders(names: Sequence[str], others: Sequence[Sequence[str]]) -> Iterator[M
     for written in others:
         if moved := [name for name, there in zip(names, written, strict=True) if name != there]:
             words = f"with {' and '.join(moved)} swapped" if len(moved) == 2 else f"in the order {' '.join(written)}"
-            order = tuple(map(written.index, names))
-            yield Misreading(words, f"write the components in the order {' '.join(names)}", order)
+            yield Misreading(words, tuple(map(written.index, names)))
 
 
-def _units(sizes: dict[str, float], right: str, sign: float = 1.0, called: str = "") -> Iterator[Misreading]:
-    for unit, size in sizes.items():
-        yield Misreading(
-            f"as {called}{unit}", f"convert to {right}, by a factor of {sign * size:.4g}", factor=sign * size
-        )
-
-
-def _of_stress() -> Iterator[Misreading]:
-    yield from _orders(VOIGT_NAMES, [*(VOIGT_NAMES[:3] + one for one in itertools.permutations(VOIGT_NAMES[3:]))])
-    yield from _orders(VOIGT_NAMES, TRIANGLES)
-    yield Misreading("with the other sign", "change the sign, which is positive in tension", factor=-1.0)
-    yield Misreading("with the other sign of yz, xz and xy", "change their sign", factor=(1, 1, 1, -1, -1, -1))
-    yield Misreading("as a virial", "give it the key virial, or set data.virial_key", factor=-1.0, is_virial=True)
-    yield Misreading("as a virial of the other sign", "divide it by the volume", is_virial=True)
-    for unit, size in STRESS_UNITS.items():
-        mend = f"multiply it by {size:.5g}, or set data.stress_unit={unit} if all files are so"
-        yield Misreading(f"as {unit}", mend, factor=size)
-    yield from _units(STRESS_UNITS, STRESS.unit, sign=-1, called="a pressure in ")
-    yield from _units({"Hartree/Bohr³": units.Hartree / units.Bohr**3}, STRESS.unit)
+def _units(sizes: dict[str, float], sign: float = 1.0, called: str = "") -> Iterator[Misreading]:
+    return (Misreading(f"as {called}{unit}", factor=sign * size) for unit, size in sizes.items())
 
 
 _OTHER_AXES = list(_orders(AXES, list(itertools.permutations(AXES))))
-_REVERSED = Misreading("with the other sign", "change the sign", factor=-1.0)
+_REVERSED = Misreading("with the other sign", factor=-1.0)
 
 MISREADINGS = {
-    ENERGY: [_REVERSED, *_units(OTHER_ENERGY_UNITS, ENERGY.unit)],
-    FORCES: [
-        *_OTHER_AXES,
-        Misreading("with the other sign", "change the sign, since forces are minus the gradient", factor=-1.0),
-        *_units(FORCE_UNITS, FORCES.unit),
-        *_units(FORCE_UNITS, FORCES.unit, sign=-1, called="a gradient in "),
+    ENERGY: [_REVERSED, *_units(OTHER_ENERGY_UNITS)],
+    FORCES: [*_OTHER_AXES, _REVERSED, *_units(FORCE_UNITS), *_units(FORCE_UNITS, -1, "a gradient in ")],
+    STRESS: [
+        *_orders(VOIGT_NAMES, STRESS_ORDERS),
+        _REVERSED,
+        Misreading("with the other sign of yz, xz and xy", factor=(1, 1, 1, -1, -1, -1)),
+        Misreading("as a virial", factor=-1.0, is_virial=True),
+        Misreading("as a virial of the other sign", is_virial=True),
+        *_units(STRESS_UNITS | {"Hartree/Bohr³": units.Hartree / units.Bohr**3}),
+        *_units(STRESS_UNITS, -1, "a pressure in "),
     ],
-    STRESS: list(_of_stress()),
-    DIPOLE: [*_OTHER_AXES, _REVERSED, *_units(DIPOLE_UNITS, DIPOLE.unit)],
+    DIPOLE: [*_OTHER_AXES, _REVERSED, *_units(DIPOLE_UNITS)],
 }
+
+
+def _signed(name: str, choices: Sequence[str]) -> list[dict[str, Any]]:
+    return [{f"{name}_unit": unit, f"{name}_sign": sign} for unit in (None, *choices) for sign in (1, -1)]
+
+
+# The settings that scale each label. The energy's come first, since the other labels follow its unit.
+_SETTINGS: dict[Quantity, list[dict[str, Any]]] = {
+    ENERGY: [{"energy_unit": unit} for unit in schema.ENERGIES],
+    FORCES: _signed("forces", schema.FORCE_UNITS),
+    STRESS: _signed("stress", schema.STRESS_UNITS),
+    DIPOLE: [{"dipole_unit": unit} for unit in schema.DIPOLE_UNITS],
+}
+_ANY_VOLUME = 1234.5  # Å³
+
+
+def convention_for(group: Group, misreadings: Mapping[Quantity, Misreading]) -> Convention:
+    """Return the convention that undoes these misreadings of a group, as far as there are settings for them."""
+    convention = group.convention
+    for label, settings in _SETTINGS.items():
+        way = misreadings.get(label, Misreading(""))
+        if label is STRESS and way.order:
+            orders = itertools.permutations(VOIGT_NAMES)
+            order = next(one for one in orders if tuple(group.stress_places(one)) == way.order)
+            convention = replace(convention, stress_order=order)
+        if isinstance(way.factor, float) and group.members.has(label.name).any():
+            wanted = way.factor / (_ANY_VOLUME if way.is_virial else 1)
+            tried = (replace(convention, **one) for one in ({}, *settings))
+            fitting = (
+                one for one in tried if math.isclose(group.factor(label, one, _ANY_VOLUME), wanted, rel_tol=0.01)
+            )
+            convention = next(fitting, convention)
+    return convention

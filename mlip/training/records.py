@@ -16,6 +16,7 @@ import mlip
 from mlip.config.schema import BUDGET, UNREAD, Config, dotted
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
+from mlip.data.readers.conventions import DEFAULTS as CONVENTIONS
 from mlip.data.summary import frames_by_element
 from mlip.errors import UserError
 from mlip.models.file import MODEL_NAME, read_model
@@ -37,7 +38,8 @@ _SELECTION = {
 _OF_OLDER_RECORDS = {
     "trainer.best_margin": 0.0,
     "model.electrostatics": False,
-    "data.stress_unit": None,
+    **{f"data.{key}": None for key in CONVENTIONS},
+    "data.use_lone_atoms": True,
     "data.element_names": None,
     "data.keep_unconverged": False,
 }

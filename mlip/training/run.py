@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from mlip.errors import Stopped
 from mlip.evaluation.evaluate import evaluate
 from mlip.evaluation.scores import score_sets
 from mlip.evaluation.tables import error_tables
+from mlip.findings import Finding, Level, logged, stored
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.models.file import ModelFile, read_model
 from mlip.nn.layers import Role, parameter_roles
@@ -72,22 +74,26 @@ class Run:
                     log.info(line)
                 self._loop(checkpoint, is_command).run()
                 best = calibrated(world.on_main(self._best_model), self.dataset, world, config.inference_precision)
+                calculator = self._calculator(best)
+                found = audit_by_model(calculator.committee, self.dataset, world, config.data.max_atoms)
+                best = _with_findings(best, [*found, *self._of_training(best)])
                 world.on_main(lambda: folder.keep(best))
-                if not best.provenance["step"]:
-                    log.warning(
-                        "no step beat the starting model on the validation frames, so that model is kept, with "
-                        "refitted reference energies. Try a lower optimizer.lr, or more steps"
-                    )
                 log.info("Errors of the best model, from step %d:", best.provenance["step"])
                 calculator = self._calculator(best)
-                doubts = audit_by_model(calculator.committee, self.dataset, world, config.data.max_atoms)
                 evaluate(calculator, self.tests, folder.path, world, config.data.max_atoms, confirm=folder.confirm)
-                for doubt in doubts:  # last, where they are seen
-                    log.warning("%s", doubt)
             except Stopped as stop:
                 reason = str(stop).partition(";")[0]
                 raise type(stop)(f"{reason}; repeat the command with run_dir={folder.path} to resume") from None
             log.info("Model: %s", folder.model)
+
+    def _of_training(self, best: ModelFile) -> Iterator[Finding]:
+        if not best.provenance["step"]:
+            text = (
+                "No step beat the starting model on the validation frames, so that model is kept, with refitted "
+                "reference energies. Try a lower optimizer.lr, or more steps."
+            )
+            logged([finding := Finding(Level.CAUTION, text, name="no_progress")])
+            yield finding
 
     def _best_model(self) -> ModelFile:
         self.folder.confirm()
@@ -200,6 +206,11 @@ class Run:
             f"Training: {budget} with {config.optimizer.name}, batch size {self.plan.batch_size}, {config.precision}, "
             f"on {world.size} × {world.device.type} ({layout}), in {self.folder.path}"
         )
+
+
+def _with_findings(model: ModelFile, findings: list[Finding]) -> ModelFile:
+    kept = [finding.to_json() for finding in (*stored(model.provenance), *findings)]
+    return replace(model, provenance={**model.provenance, "findings": kept})
 
 
 def _head_weights(dataset: Dataset) -> list[float]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from mlip.config.schema import DataConfig
 from mlip.data.cache.rows import tabulate, work_between
 from mlip.data.cache.store import StoreWriter
 from mlip.data.neighbors import periodic_volume
-from mlip.data.readers.labels import Labels, read_labels
+from mlip.data.readers.conventions import convention_of
+from mlip.data.readers.labels import Labels, config_type_of, read_labels
 from mlip.data.readers.raw import NoFrame, RawFrame, UnfinishedStep
 from mlip.data.readers.sources import Source
 from mlip.data.readers.units import LENGTH_UNITS, Units, units_of
@@ -53,6 +55,8 @@ class Tally:
     used: Counter[str] = field(default_factory=Counter)  # "label=key" or "energy_unit=eV": frames
     conventions: Counter[str] = field(default_factory=Counter)  # keys that gave a unit or a weight: frames
     doubts: Counter[str] = field(default_factory=Counter)  # about a unit, or a label that was lost: frames
+    contradictions: Counter[str] = field(default_factory=Counter)  # see `Units`: frames
+    usual_units: list[str] = field(default_factory=list)  # of energy and length, where no setting names one
     present: list[str] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # quantity: frames; see `Labels`
     unusable: dict[str, tuple[int, str]] = field(default_factory=dict)  # quantity: the first such frame, and why
@@ -80,9 +84,11 @@ class Tally:
             (self.left_out, labels.left_out),
             (self.conventions, (*units.from_header, *labels.weight_keys)),
             (self.doubts, filter(None, (*units.doubts, frame.lost))),
+            (self.contradictions, units.contradictions),
         ):
             for entry in entries:
                 counter[entry] += 1
+        self.usual_units = self.usual_units or list(units.usual)
         for name, why in labels.unusable.items():
             self.unusable.setdefault(name, (self.read, why))
         self.read += 1
@@ -98,9 +104,10 @@ class Tally:
     def extend(self, later: "Tally") -> None:
         self.examples = [*self.examples, *((self.read + frame, why) for frame, why in later.examples)][:5]
         self.unusable = {name: (self.read + n, why) for name, (n, why) in later.unusable.items()} | self.unusable
-        for name in ("used", "unused", "left_out", "conventions", "doubts"):
+        for name in ("used", "unused", "left_out", "conventions", "doubts", "contradictions"):
             getattr(self, name).update(getattr(later, name))
         self.read, self.skipped = self.read + later.read, self.skipped + later.skipped
+        self.usual_units = self.usual_units or later.usual_units
         self.present = sorted({*self.present, *later.present})
 
 
@@ -115,6 +122,7 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
     config, tally = conversion.config, Tally()
     present: set[str] = set()
     previous = None
+    convention_for = functools.lru_cache(256)(functools.partial(convention_of, config, section.source))
     with StoreWriter(folder) as writer:
         try:
             for frame in section.source.read(config, section.start, section.stop):
@@ -123,7 +131,8 @@ def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
                 if isinstance(frame, NoFrame) or (frame.unconverged and not config.keep_unconverged):
                     tally.leave_out(frame)
                     continue
-                units = Units(*frame.units) if section.source.format.has_own_units else units_of(frame, config)
+                convention = convention_for(config_type_of(frame.info))
+                units = Units(*frame.units) if section.source.format.is_output else units_of(frame, config, convention)
                 if (scale := LENGTH_UNITS[units.length]) != 1:
                     frame = dataclasses.replace(frame, positions=frame.positions * scale, cell=frame.cell * scale)
                 volume = periodic_volume(frame.cell, frame.pbc)

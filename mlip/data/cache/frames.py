@@ -26,8 +26,8 @@ class Frames:
     """A view that holds only row numbers: frames are read from the memory-mapped cache when asked for.
 
     `replaced` has columns, for all rows of the store, that stand in for the table's. With `masks_fixed`, the forces on
-    fixed atoms are no labels. `heads` are the names that the further column `head` indexes. A selection inherits all
-    three, and sampling/cleaning.py and sampling/heads.py set them.
+    fixed atoms are no labels where the column `fixed_atoms` counts any. `heads` are the names that the further column
+    `head` indexes. A selection inherits all three, and the modules in sampling/ set them.
     """
 
     def __init__(
@@ -62,7 +62,8 @@ class Frames:
         values = {name: gather(name, table) if name in ARRAYS else table[name].copy() for name in names}
         has = {name: table[f"has_{name}"].copy() for name in names}
         head = self.select(indices).column(HEAD).astype(np.int64) if HEAD in extras else None
-        masked = gather("fixed", table) if self.masks_fixed else None
+        has_masks = (table["fixed_atoms"] > 0).repeat(table["atoms"])
+        masked = gather("fixed", table) & has_masks if self.masks_fixed else None
         geometry["label_weights"] = np.stack([table[f"{label.name}_weight"] for label in LABELS], 1)
         return Batch.from_arrays(**geometry, values=values, has=has, masked=masked, head=head)
 

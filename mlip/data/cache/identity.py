@@ -15,12 +15,14 @@ from pathlib import Path
 from mlip.config.schema import DataConfig
 from mlip.data.cache.integrity import chunks
 from mlip.data.cache.store import ROW, VERSION
+from mlip.data.readers.conventions import DEFAULTS
 from mlip.data.readers.sources import Source
 from mlip.quantities import FORMS, QUANTITIES
 
 READING_KEYS = (
     *(f"{form}_key" for form in FORMS),
-    *("energy_unit", "length_unit", "stress_unit", "element_names", "skip_invalid", "keep_unconverged", "head_by"),
+    *DEFAULTS,
+    *("element_names", "skip_invalid", "keep_unconverged", "head_by"),
 )
 
 Stamps = dict[str, str]  # by a file's real path: its size and times

@@ -20,6 +20,7 @@ from mlip.errors import UserError
 from mlip.quantities import FORMS, LABELS, QUANTITIES
 
 SAME_SPOT = 0.01  # Å
+UNBALANCED = 0.01  # eV/Å: true forces add up to less
 MAX_SHIFT = np.iinfo(np.int16).max  # cells between two unwrapped neighbours
 _HASHED_APART = [name for name in QUANTITIES if name not in IN_CONTENT_HASH]
 _UNWEIGHTED = {f"{label.name}_weight": 1.0 for label in LABELS}
@@ -58,6 +59,8 @@ def tabulate(
     if weights:  # only then, so that other frames keep the hash that stopped runs hold
         scalars = np.append(scalars, list((_UNWEIGHTED | weights).values()))
     fixed = fixed_directions(frame) & has["forces"]
+    if not forces.all() and not fixed.any() and np.abs(forces.sum(axis=0)).max() > UNBALANCED:
+        fixed[~forces.any(axis=1)] = True  # the file has lost the constraint, and kept its zeros
     row = {
         **_force_summary(forces, fixed),
         **{f"has_{name}": has[name] for name in QUANTITIES},

@@ -7,6 +7,7 @@ from ase.data import chemical_symbols
 
 from mlip.data.cache.frames import Frames
 from mlip.data.plausibility.sample import spread_over
+from mlip.findings import Finding, Level
 from mlip.text import symbols
 
 MOST_FRAMES = 10_000
@@ -16,7 +17,7 @@ CRUSHED = 0.7  # a pair over its covalent radii, below which a frame may have an
 RELAXATION = 1.0  # Å over which a frame's forces might lower its energy
 
 
-def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[str]:
+def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[Finding]:
     """Both are of one head. Ions are left out, since an ionisation energy can be of any size."""
     lone = lone.select(lone.has("energy") & (lone.column("charge") == 0))
     if not len(lone):
@@ -38,11 +39,12 @@ def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[str]:
     if suspects:
         gap = max(suspects.values(), key=abs)
         example = lone.origin(int(np.isin(lone.composition().indices, list(suspects)).argmax()))
-        yield (
+        text = (
             f"The frames with {symbols(suspects)} lie {abs(gap):,.1f} eV/atom {'above' if gap > 0 else 'below'} their "
             f"lone atoms, such as {example}, which no bonding explains, so the lone atoms seem to have another energy "
-            "zero; compute them with the same code and settings, or remove them to have the reference energies fitted"
+            "zero; compute them with the same code and settings, or have the reference energies fitted without them"
         )
+        yield Finding(Level.FAIL, text, name="lone_atom_zero", mend=("data.use_lone_atoms=false",))
 
 
 def _strain_energies(frames: Frames) -> np.ndarray:

@@ -6,16 +6,33 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.groups import formula_identities, kind_identities
 from mlip.data.sampling.hashing import scramble
 
+RUN = 4
+
 
 def spread_over(indices: np.ndarray, most: int) -> np.ndarray:
     """At most so many of them, evenly spaced."""
     return indices[np.linspace(0, len(indices) - 1, min(len(indices), most)).astype(int)]
 
 
+def in_runs(indices: np.ndarray, most: int) -> np.ndarray:
+    """Return at most so many of them, in short runs, since frames that follow each other tend to be related."""
+    runs = spread_over(np.arange(0, len(indices), RUN), most // RUN)[:, None] + np.arange(RUN)
+    return indices[runs[runs < len(indices)]]
+
+
 def gathered(frames: Frames, *names: str) -> list[np.ndarray]:
     """These flat arrays of the cache. A batch would need torch."""
     table = frames.store.table[frames.rows]
     return [frames.store.gather(name, table) for name in names]
+
+
+def pair_vectors(frames: Frames) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each pair's two atoms, counted through all frames, its frame, and its vector in Å."""
+    positions, pairs, shifts = gathered(frames, "positions", "pairs", "shifts")
+    frame = np.arange(len(frames)).repeat(frames.pairs)
+    ends = pairs + (np.cumsum(frames.sizes) - frames.sizes)[frame, None]
+    images = np.einsum("pi,pij->pj", shifts, frames.column("cell")[frame])
+    return ends, frame, positions[ends[:, 1]] - positions[ends[:, 0]] + images
 
 
 def substances(frames: Frames) -> np.ndarray:
@@ -33,3 +50,13 @@ def group_sizes(identities: np.ndarray) -> np.ndarray:
     """For each identity, how often it occurs."""
     _, places, counts = np.unique(identities, return_inverse=True, return_counts=True)
     return counts[places]
+
+
+def shear(tensors: np.ndarray) -> np.ndarray:
+    """Return tensors in Voigt order, `[frames, 6]`, without their pressure, and scaled to keep their norm."""
+    return np.hstack([tensors[:, :3] - tensors[:, :3].mean(axis=1, keepdims=True), 2**0.5 * tensors[:, 3:]])
+
+
+def cosine(first: np.ndarray, second: np.ndarray) -> float:
+    norms = np.linalg.norm(first) * np.linalg.norm(second)
+    return float(np.vdot(first, second) / norms) if norms > 1e-20 else 0.0

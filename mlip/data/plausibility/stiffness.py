@@ -10,14 +10,22 @@ import numpy as np
 from ase.data import covalent_radii
 
 from mlip.data.cache.frames import Frames
-from mlip.data.plausibility.sample import gathered, group_means, group_sizes, spread_over, substances
+from mlip.data.plausibility.sample import (
+    cosine,
+    gathered,
+    group_means,
+    group_sizes,
+    in_runs,
+    pair_vectors,
+    shear,
+    substances,
+)
 from mlip.data.sampling.hashing import scramble
 from mlip.quantities import in_voigt_order
 
 NOBLE_GASES = [2, 10, 18, 36, 54, 86]
 MOST_FRAMES, MOST_PAIRS = 200, 60_000  # that are read; of large frames, up to ten times those pairs
 LEAST_FRAMES = 8
-RUN = 4  # frames in a row are read, since a file of many molecules tends to have those of each together
 # A frame's shortest bond over its covalent radii. Below, it is far up a repulsive wall; above, it is hardly a bond.
 BONDED = (0.65, 1.2)
 REACH = 1.25  # a pair is a bond if it is at most so much longer than the shortest at either of its atoms
@@ -76,7 +84,7 @@ def bond_stiffness(frames: Frames) -> Stiffness:
     true_virials = -sample.column("stress") * sample.column("volume")[:, None]
     frame_of_atom, (true_forces,) = np.arange(len(sample)).repeat(sample.sizes), gathered(sample, "forces")
     by_forces = _common_slope(forces, true_forces, frame_of_atom, is_moving)
-    by_stress = _common_slope(_shear(virials), _shear(true_virials), np.arange(len(sample)), is_moving)
+    by_stress = _common_slope(shear(virials), shear(true_virials), np.arange(len(sample)), is_moving)
 
     ratios = bonds.frame_means(bonds.ratios)
     tensions = -true_virials[:, :3].mean(axis=1) / sample.sizes * bonds.frame_means(bonds.lengths)  # also in eV·Å
@@ -99,10 +107,10 @@ def bulk_modulus(frames: Frames) -> float | None:
     )
     freedom = len(np.unique(kinds + (1000 * volumes).astype(np.uint64))) - len(np.unique(kinds))
     # Hot frames are often both roomier and under more pressure.
-    if freedom < LEAST_FRAMES or expansion.std() < LEAST_EXPANSION or _cosine(expansion, heat) > MOST_HEATING:
+    if freedom < LEAST_FRAMES or expansion.std() < LEAST_EXPANSION or cosine(expansion, heat) > MOST_HEATING:
         return None
     modulus = float(expansion @ tension / (expansion @ expansion))
-    is_clear = abs(_cosine(expansion, tension)) > max(LEAST_CORRELATION, 2.5 / freedom**0.5)
+    is_clear = abs(cosine(expansion, tension)) > max(LEAST_CORRELATION, 2.5 / freedom**0.5)
     return modulus if is_clear and np.median(np.abs(tensions[is_compared])) < MOST_STRAIN * abs(modulus) else None
 
 
@@ -110,8 +118,7 @@ def _bonded(frames: Frames, is_wanted: np.ndarray, most: int) -> Frames:
     """At most so many, in runs, with no repeats. Noble gases have no bonds, and are stiff only when pressed hard."""
     ratios = frames.column("shortest_ratio")
     usable = np.flatnonzero(is_wanted & (BONDED[0] < ratios) & (ratios < BONDED[1]))
-    runs = spread_over(np.arange(0, len(usable), RUN), most // RUN)[:, None] + np.arange(RUN)
-    sample = frames.select(usable[runs[runs < len(usable)]])
+    sample = frames.select(in_runs(usable, most))
     sample = sample.select(np.sort(np.unique(sample.column("geometry_hash"), return_index=True)[1]))
     return sample.select(2 * sample.composition()[:, NOBLE_GASES].sum(axis=1) < sample.sizes)
 
@@ -123,11 +130,7 @@ def _sample(frames: Frames) -> Frames:
 
 
 def _bonds(frames: Frames) -> _Bonds:
-    numbers, positions, pairs, shifts = gathered(frames, "numbers", "positions", "pairs", "shifts")
-    frame = np.arange(len(frames)).repeat(frames.pairs)
-    ends = pairs + (np.cumsum(frames.sizes) - frames.sizes)[frame, None]
-    images = np.einsum("pi,pij->pj", shifts, frames.column("cell")[frame])
-    vectors = positions[ends[:, 1]] - positions[ends[:, 0]] + images
+    (numbers,), (ends, frame, vectors) = gathered(frames, "numbers"), pair_vectors(frames)
     lengths = np.linalg.norm(vectors, axis=1)
     ratios = lengths / covalent_radii[numbers[ends]].sum(axis=1)
     shortest = np.full(len(numbers), np.inf)
@@ -160,11 +163,6 @@ def _paired(numbers: np.ndarray) -> np.ndarray:
     return scramble(first << np.uint64(32) | second)
 
 
-def _shear(tensors: np.ndarray) -> np.ndarray:
-    """[frames, 6] without the pressure, which the springs know nothing of."""
-    return np.hstack([tensors[:, :3] - tensors[:, :3].mean(axis=1, keepdims=True), 2**0.5 * tensors[:, 3:]])
-
-
 def _common_slope(springs: np.ndarray, labels: np.ndarray, frame: np.ndarray, is_moving: np.ndarray) -> float | None:
     """Of the labels against the springs' values, both [rows, components], if the frames agree on it."""
     overlap, of_springs, of_labels = (
@@ -175,15 +173,10 @@ def _common_slope(springs: np.ndarray, labels: np.ndarray, frame: np.ndarray, is
     if used.sum() < LEAST_FRAMES:
         return None
     cosines = overlap[used] / np.sqrt(of_springs * of_labels)[used]
-    cosine, slope = np.median(cosines), float(np.median(overlap[used] / of_springs[used]))
-    agreeing = np.mean(cosines * cosine > 0)
+    typical, slope = np.median(cosines), float(np.median(overlap[used] / of_springs[used]))
+    agreeing = np.mean(cosines * typical > 0)
     # A dimer that only ever pulls follows its spring in every frame, and most frames may have the same sign.
-    overall = np.sign(cosine) * overlap[used].sum() / np.sqrt(of_springs[used].sum() * of_labels[used].sum())
+    overall = np.sign(typical) * overlap[used].sum() / np.sqrt(of_springs[used].sum() * of_labels[used].sum())
     is_beyond_chance = (2 * agreeing - 1) ** 2 * used.sum() >= LEAST_FRAMES
-    is_followed = abs(cosine) > LEAST_COSINE and overall > LEAST_COSINE / 2
+    is_followed = abs(typical) > LEAST_COSINE and overall > LEAST_COSINE / 2
     return slope if is_followed and agreeing >= QUORUM and is_beyond_chance else None
-
-
-def _cosine(first: np.ndarray, second: np.ndarray) -> float:
-    norms = np.linalg.norm(first) * np.linalg.norm(second)
-    return float(first @ second / norms) if norms > 1e-20 else 0.0

@@ -94,6 +94,11 @@ def read_state(info: Mapping[str, Any]) -> tuple[float | None, float | None]:
     return state[0], state[1]
 
 
+def config_type_of(info: Mapping[str, Any]) -> str | None:
+    key = spelling_of("config_type", tuple(info))
+    return str(info[key]) if key else None
+
+
 def head_name(info: Mapping[str, Any], head_by: str) -> str:
     """Empty for a frame that names none."""
     value = info.get(head_by) if head_by in info else next((info[k] for k in info if k.lower() == head_by), None)
@@ -111,7 +116,7 @@ def _find(
             continue
         for key in candidates(form.name, config.key(form.name) or frame.label_keys.get(form.name), tuple(store)):
             if not _is_blank(store[key]):
-                found[form.name, key] = _shaped(quantity, key, store[key]) * units.scale(form, volume)
+                found[form.name, key] = units.converted(form, _shaped(quantity, key, store[key]), volume)
                 if form.offset:
                     found[form.name, key] += form.offset
     return found

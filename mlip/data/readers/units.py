@@ -1,18 +1,19 @@
-"""The units of a frame: those that the user sets, else those that its header names, else those of its format."""
+"""The units of a frame: those that its header names or the user sets, else those of its format."""
 
 import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ase import units
 
-from mlip.config.schema import DataConfig
+from mlip.config.schema import VOIGT_NAMES, DataConfig
+from mlip.data.readers.conventions import Convention
 from mlip.data.readers.keys import forms_of_key
 from mlip.data.readers.raw import RawFrame
 from mlip.errors import UserError
-from mlip.quantities import DIPOLE, FORMS, STRESS, Form
+from mlip.quantities import DIPOLE, FORCES, FORMS, STRESS, Form
 
 ENERGY_UNITS = {
     "eV": 1.0,
@@ -32,6 +33,7 @@ PRESSURE_UNITS = {
 }
 
 LENGTH = "length"  # what a unit can be of, beside the forms of the labels
+_SET_BY_A_KEY = (LENGTH, "energy", "forces", "stress", "dipole")
 _SPELLINGS = {
     "eV": "ev|electronvolts?",
     "meV": "mev",
@@ -70,25 +72,37 @@ class Units:
     own: Mapping[str, Named] = field(default_factory=dict)  # of the forms that do not follow from those two
     from_header: tuple[str, ...] = ()  # such as force-unit=hartree/bohr
     doubts: tuple[str, ...] = ()
+    contradictions: tuple[str, ...] = ()  # a setting's key, a space, and what the header says against it
+    convention: Convention = field(default_factory=Convention)
+    usual: tuple[str, ...] = ()  # the units of energy and length that would hold with no setting
 
-    def scale(self, form: Form, volume: float) -> float:
-        """To eV and Å. `volume` is in Å³."""
-        energy, length, whole = self.own.get(form.name, _NONE)
+    def scale(self, form: Form, volume: Any) -> Any:
+        """Return the factor that gives eV and Å, and ASE's sign. `volume` is in Å³."""
+        quantity, (energy, length, whole) = FORMS[form.name], self.own.get(form.name, _NONE)
+        sign = self.convention.forces_sign if quantity is FORCES else 1
+        sign = self.convention.stress_sign if quantity is STRESS else sign
         if whole:
-            return PRESSURE_UNITS.get(whole, units.Debye)
+            return sign * PRESSURE_UNITS.get(whole, units.Debye)
         ev, angstrom = ENERGY_UNITS[energy or self.energy], LENGTH_UNITS[length or self.length]
-        energy_power, length_power = FORMS[form.name].dimension
-        return -ev / volume if form.is_virial else ev**energy_power / angstrom**-length_power
+        if form.is_virial or (quantity is STRESS and energy and not length):
+            return (-sign if form.is_virial else sign) * ev / volume
+        energy_power, length_power = quantity.dimension
+        return sign * ev**energy_power / angstrom**-length_power
+
+    def converted(self, form: Form, value: Any, volume: float) -> Any:
+        """Return a file's value in ASE's units, sign and order."""
+        if FORMS[form.name] is STRESS and (order := self.convention.stress_order) != VOIGT_NAMES:
+            value = value[list(map(order.index, VOIGT_NAMES))]
+        return value * self.scale(form, volume)
 
 
 _NONE = Named()
 
 
-def units_of(frame: RawFrame, config: DataConfig) -> Units:
+def units_of(frame: RawFrame, config: DataConfig, convention: Convention) -> Units:
     texts = ((key, frame.info[key]) for key in unit_keys(tuple(frame.info)))
     header = tuple((key, text) for key, text in texts if isinstance(text, str) and text.strip())
-    label_keys = tuple(map(config.key, FORMS)) if header else ()
-    return _units(frame.units, header, label_keys, config.energy_unit, config.length_unit, config.stress_unit)
+    return units_from(frame.units, convention, header, tuple(map(config.key, FORMS)) if header else ())
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,39 +124,46 @@ def parse_unit(text: str) -> Named | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _units(
+def units_from(
     default: tuple[str, str],
-    header: tuple[tuple[str, str], ...],
-    label_keys: tuple[str | None, ...],
-    energy: str | None,
-    length: str | None,
-    stress: str | None,
+    convention: Convention,
+    header: tuple[tuple[str, str], ...] = (),
+    label_keys: tuple[str | None, ...] = (),
 ) -> Units:
-    settings = {LENGTH: ("length_unit", length), "stress": ("stress_unit", stress) if stress else None}
-    named: dict[str, Named] = {"stress": Named(whole=stress)} if stress else {}
-    used, doubts = [], []
+    """Return the units that hold. A setting that contradicts the header counts here, and the audit refuses it."""
+    settings = {subject: getattr(convention, f"{subject}_unit") for subject in _SET_BY_A_KEY}
+    set_units = {subject: parse_unit(value) or _NONE for subject, value in settings.items() if value}
+    named: dict[str, Named] = {}
+    used, doubts, contradictions = [], [], []
     for key, text in header:
         for subject in _subjects(key, label_keys):
             unit, entry = _unit_for(subject, text), f"{key}={text[:40]}"
-            setting, value = settings.get(subject) or ("energy_unit", energy if subject != DIPOLE.name else None)
-            if unit and not _contradicts(unit, value):
+            if unit:
                 named[subject] = unit
-                used.append(entry)
-            elif value:
-                doubts.append(f"the header says {entry}, but data.{setting}={value} counts")
-            elif subject == DIPOLE.name or not subject:
+                rivals = [subject] if subject else ["energy", LENGTH]
+                against = [f"{one}_unit {entry}" for one in rivals if _contradicts(unit, set_units.get(one))]
+                contradictions += against
+                used += [] if against else [entry]
+            elif subject in set_units or subject in ("", DIPOLE.name):
                 doubts.append(f"{entry} in the header is no unit that mlip knows, and was ignored")
             else:
-                raise UserError(f"{entry} is no unit of that kind that mlip knows; mend it, or set data.{setting}")
+                mend = f", or set data.{subject}_unit" if subject in settings else ""
+                raise UserError(f"{entry} is no unit of that kind that mlip knows; mend it{mend}")
     general = named.pop("", _NONE)
-    energy = energy or named.pop("energy", _NONE).energy or general.energy or default[0]
-    length = length or named.pop(LENGTH, _NONE).length or general.length or default[1]
+    usual = (
+        named.pop("energy", _NONE).energy or general.energy or default[0],
+        named.pop(LENGTH, _NONE).length or general.length or default[1],
+    )
+    energy, length = convention.energy_unit or usual[0], convention.length_unit or usual[1]
+    named |= {subject: unit for subject, unit in set_units.items() if subject not in ("energy", LENGTH)}
     if energy not in ENERGY_UNITS or length not in LENGTH_UNITS:
         raise UserError(
             f"the units {energy!r} and {length!r} are not both known; set data.energy_unit "
             "(eV, kcal/mol, kJ/mol, Hartree) and data.length_unit (Angstrom, Bohr)"
         )
-    return Units(energy, length, named, tuple(dict.fromkeys(used)), tuple(dict.fromkeys(doubts)))
+    distinct = (tuple(dict.fromkeys(entries)) for entries in (used, doubts, contradictions))
+    from_header, in_doubt, contradicted = distinct
+    return Units(energy, length, named, from_header, in_doubt, contradicted, convention, usual)
 
 
 def _subjects(key: str, label_keys: tuple[str | None, ...]) -> list[str]:
@@ -167,8 +188,7 @@ def _unit_for(subject: str, text: str) -> Named | None:
     return unit if fits else None
 
 
-def _contradicts(unit: Named, setting: str | None) -> bool:
-    """A unit of energy that is set says nothing against GPa."""
-    if setting in ENERGY_UNITS:
-        return unit.energy not in ("", setting)
-    return setting is not None and setting not in unit
+def _contradicts(unit: Named, setting: Named | None) -> bool:
+    if setting is None:
+        return False
+    return unit.whole != setting.whole or any(a and b and a != b for a, b in zip(unit, setting, strict=True))

@@ -1,4 +1,4 @@
-"""The keys that mend dirty data with no change to its files, or to its cache: masks, weights and what is left out."""
+"""What mends dirty data with no change to its files, or to its cache: masks, weights and what is left out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +22,11 @@ class Cleaning:
     not_tested: np.ndarray
     notes: list[str]  # what the masks and weights touched
 
+    @property
+    def wanted(self) -> Frames:
+        """Return the frames that no setting leaves out of all sets."""
+        return self.kept(self.frames, is_test=True)
+
     def kept(self, part: Frames, is_test: bool = False) -> Frames:
         return part.select(~(self.not_tested if is_test else self.not_trained)[part.rows])
 
@@ -33,10 +38,10 @@ class Cleaning:
 def clean(frames: Frames, config: DataConfig) -> Cleaning:
     """`frames` is a whole cache."""
     notes, unwanted = [], np.zeros(len(frames), bool)
-    if config.mask_fixed_atoms:
-        frames, fixed = _with_fixed_atoms_masked(frames), frames.column("fixed_atoms")
-        atoms, touched = counted(int(fixed.sum()), "fixed atom"), counted(int((fixed > 0).sum()), "frame")
-        notes.append(f"data.mask_fixed_atoms=true masks the forces on {atoms} in {touched}")
+    for mend in (_mask_fixed_atoms, _mask_zero_stress):
+        if mended := mend(frames, config):
+            frames = mended[0]
+            notes.append(mended[1])
     if config.config_type_weights:
         factors, note = _type_factors(frames, config.config_type_weights)
         frames, unwanted = _with_weights(frames, factors), factors == 0
@@ -44,6 +49,9 @@ def clean(frames: Frames, config: DataConfig) -> Cleaning:
     if config.head_weights:
         is_zero = [config.head_weights.get(name) == 0 for name in frames.heads]
         unwanted = unwanted | np.array(is_zero)[frames.column("head")]
+    if not config.use_lone_atoms:
+        unwanted = unwanted | frames.column("lone")
+        notes.append(f"data.use_lone_atoms=false leaves out {counted(int(frames.column('lone').sum()), 'lone atom')}")
     outliers = find_outliers(frames.select(~unwanted))
     or_outlier = unwanted.copy()
     or_outlier[outliers.frames.rows] = True
@@ -52,15 +60,36 @@ def clean(frames: Frames, config: DataConfig) -> Cleaning:
     return Cleaning(frames, outliers, not_trained, not_tested, notes)
 
 
-def _with_fixed_atoms_masked(frames: Frames) -> Frames:
-    fixed = frames.column("fixed_atoms")
+def _mask_fixed_atoms(frames: Frames, config: DataConfig) -> tuple[Frames, str] | None:
+    """Mask the zeros that some tools write for the forces on fixed atoms, or all such forces if the user asks."""
+    is_masked = frames.column("zeroed") & ("fixed_zeros" not in config.accept) | config.mask_fixed_atoms
+    if not is_masked.any():
+        return None
+    fixed = frames.column("fixed_atoms") * is_masked
     columns = {
+        "fixed_atoms": fixed,
         "has_forces": frames.has("forces") & (fixed < frames.sizes),
-        "force_squares": frames.column("free_force_squares"),
-        "force_max": frames.column("free_force_max"),
+        "force_squares": np.where(is_masked, frames.column("free_force_squares"), frames.column("force_squares")),
+        "force_max": np.where(is_masked, frames.column("free_force_max"), frames.column("force_max")),
         "content_hash": _rehashed(frames, fixed > 0, frames.column("fixed_hash")),
     }
-    return frames.changed(columns, masks_fixed=True)
+    atoms = f"{counted(int(fixed.sum()), 'fixed atom')} in {counted(int((fixed > 0).sum()), 'frame')}"
+    by_setting, by_default = "data.mask_fixed_atoms=true masks the forces", "Masked the zeros that stand for the forces"
+    return frames.changed(
+        columns, masks_fixed=True
+    ), f"{by_setting if config.mask_fixed_atoms else by_default} on {atoms}"
+
+
+def _mask_zero_stress(frames: Frames, config: DataConfig) -> tuple[Frames, str] | None:
+    """Mask a stress of six exact zeros. No calculation gives that to atoms that touch, so it is a placeholder."""
+    is_zero = frames.has("stress") & ~frames.column("stress").any(axis=1) & (frames.pairs > 0)
+    if "zero_stress" in config.accept or not is_zero.any():
+        return None
+    columns = {
+        "has_stress": frames.has("stress") & ~is_zero,
+        "content_hash": _rehashed(frames, is_zero, np.ones(len(frames), np.uint64)),
+    }
+    return frames.changed(columns), f"Masked a stress of exactly zero in {counted(int(is_zero.sum()), 'frame')}"
 
 
 def _type_factors(frames: Frames, weights: Mapping[str, float]) -> tuple[np.ndarray, str]:

@@ -59,6 +59,20 @@ def head_of_unnamed(frames: Frames, sources: Sequence[Source], known: Conditions
     return known.heads[0] if len(known.heads) == 1 else DEFAULT_HEAD
 
 
+def with_zero_spins_as_singlets(frames: Frames, config: DataConfig, known: Conditions) -> tuple[Frames, list[str]]:
+    """Return a whole cache, and a note if it changed. A multiplicity is never 0, so that counts unpaired electrons.
+
+    Beside other values it would change their meaning too, which the audit leaves to the user.
+    """
+    has = frames.has("spin")
+    is_kept = "zero_spin" in config.accept or any(state.spin == 0 for state in known.states)
+    if is_kept or not has.any() or frames.column("spin")[has].any():
+        return frames, []
+    return frames.changed({"spin": np.ones(len(frames))}), [
+        f"Read spin=0 as a singlet in {counted(has.sum(), 'frame')}"
+    ]
+
+
 def with_states(frames: Frames, known: Conditions, is_strict: bool = False) -> Frames:
     """`frames` is a whole cache. If none of them gives a charge, or a spin, they get that of the `known` state.
 

@@ -1,0 +1,199 @@
+"""Evidence from a linear potential that is fitted to the forces: do the other labels, and other groups, follow it?"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlip.config.schema import VOIGT_NAMES
+from mlip.data.plausibility import linear
+from mlip.data.plausibility.evidence import Evidence, of_sign, of_size, rounded
+from mlip.data.plausibility.groups import LEAST_FRAMES, Group
+from mlip.data.plausibility.physics import GRADIENTS, of_stress
+from mlip.data.plausibility.sample import cosine, gathered, group_means, shear, substances
+from mlip.data.sampling.groups import formula_identities, kind_identities
+from mlip.data.sampling.hashing import scramble
+from mlip.findings import Level
+
+# The orders in which files give a stress: any of the shear components, and a triangle of the matrix by rows.
+STRESS_ORDERS = [VOIGT_NAMES[:3] + order for order in itertools.permutations(VOIGT_NAMES[3:])]
+STRESS_ORDERS += [("xx", "xy", "xz", "yy", "yz", "zz"), ("xx", "xy", "yy", "xz", "yz", "zz")]
+
+RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions
+LEAST_FORCES = 20  # of different sizes. Symmetry may leave so few that they follow any prediction by chance
+LEAST_DIRECTIONS = 2.5  # of the five in which a stress can shear
+LEAST_FACTOR, SUSPECT_FACTOR = 6.0, 1.7  # a rough model may be off by less
+SURE, LIKELY = 2.7, 2.2  # standard deviations by which the frames prefer another order
+
+
+class Witness:
+    """A group's sample, with the terms of the linear potential on it."""
+
+    def __init__(self, group: Group, species: np.ndarray) -> None:
+        self.group, self.frames = group, group.sample
+        self.terms = linear.terms_of(self.frames, species)
+        (forces,) = gathered(self.frames, "forces")
+        counts = self.frames.has("forces").repeat(self.frames.sizes) & forces.any(axis=1)  # zeros may be masked ones
+        self.forces, self.force_terms = forces[counts], self.terms.forces[counts]
+
+    def force_fit(self, coefficients: np.ndarray) -> tuple[float, float]:
+        """Return the cosine and the slope of the forces against their prediction; zeros if it proves nothing."""
+        predicted = self.force_terms @ coefficients
+        sizes, label_sizes = (np.linalg.norm(one, axis=1) for one in (predicted, self.forces))
+        if not sizes.any() or len(np.unique((30 * np.abs(predicted) / sizes.mean()).round())) < LEAST_FORCES:
+            return 0.0, 0.0
+        weights = 1 / np.hypot(sizes / sizes.mean(), label_sizes / label_sizes.mean()).clip(1)[:, None]
+        predicted, given = predicted * weights, self.forces * weights
+        return cosine(predicted, given), float(np.vdot(predicted, given) / np.vdot(predicted, predicted))
+
+
+def fitted(witnesses: Sequence[Witness]) -> np.ndarray | None:
+    if not sum(len(one.forces) for one in witnesses):
+        return None
+    return linear.fit([one.force_terms for one in witnesses], [one.forces for one in witnesses])
+
+
+def of_energies(one: Witness) -> Iterator[Evidence]:
+    """Compare the energies with those that the group's own forces imply."""
+    if one.frames.has("energy").sum() < LEAST_FRAMES or (coefficients := fitted([one])) is None:
+        return
+    force_cosine, force_slope = one.force_fit(coefficients)
+    given, predicted, freedom, in_fixed_cells = _energy_differences(one, coefficients)
+    if force_cosine < RELATED or freedom < LEAST_FRAMES or abs(agreement := cosine(given, predicted)) < RELATED:
+        return
+    ratio = force_slope * float(predicted @ predicted / (predicted @ given))
+    seen = f"the forces imply about {rounded(ratio)} times the differences of energy that the frames have"
+    is_clear = force_cosine > CLOSE and abs(agreement) * freedom**0.5 > 3.3
+    is_sure, gap = is_clear and in_fixed_cells and abs(agreement) > CLOSE, max(abs(ratio), 1 / abs(ratio))
+    yield of_sign(one.group, "forces_sign", ratio, f"{seen}, {GRADIENTS}", is_sure)
+    is_proof, doubt = is_clear and gap > LEAST_FACTOR * (1 if is_sure else 2.5), 0.2 if in_fixed_cells else 0.6
+    evidence = of_size(one.group, "force_work", ratio, doubt, f"{seen}, so the two are in different units", is_proof)
+    yield replace(evidence, level=Level.CAUTION) if is_sure and not is_proof and gap > SUSPECT_FACTOR else evidence
+
+
+def _energy_differences(one: Witness, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, bool]:
+    """Return the energies and their predictions, less what follows from the atoms and the cell, which forces miss.
+
+    With them come the number of independent values, and whether only frames of the very same cell were compared.
+    """
+    frames = one.frames.select(has := one.frames.has("energy"))
+    cells = np.unique((frames.column("cell") * frames.column("pbc")[..., None]).round(3), axis=0, return_inverse=True)[
+        1
+    ]
+    kinds = substances(frames) ^ scramble(cells.ravel().astype(np.uint64))
+    in_fixed_cells = len(np.unique(kinds)) <= len(frames) / 2
+    kinds = kinds if in_fixed_cells else substances(frames)
+    volumes = np.log(frames.column("volume").clip(1)) * (not in_fixed_cells)
+    columns = (frames.column("energy"), one.terms.energy[has] @ coefficients, volumes, volumes**2)
+    varying = np.stack([column - group_means(column, kinds) for column in columns], 1)
+    energies, trends = varying[:, :2], varying[:, 2:].round(9)
+    given, predicted = (energies - trends @ np.linalg.lstsq(trends, energies, rcond=1e-6)[0]).T
+    freedom = min(len(np.unique(given.round(7))), len(frames) - len(np.unique(kinds)) - 2 * (not in_fixed_cells))
+    return given, predicted, freedom, in_fixed_cells
+
+
+def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[Evidence]:
+    """Compare a group with a `model` group, whose forces gave the `coefficients`."""
+    agreement, slope = one.force_fit(coefficients)
+    if abs(agreement) > RELATED and (usual := model.force_fit(coefficients)[1]):
+        factor, is_sure = slope / usual, abs(agreement) > CLOSE and _is_within(one, model)
+        seen = f"the forces are about {rounded(factor)} times what those of {model.group.name} imply"
+        yield of_sign(one.group, "forces_sign", factor, f"{seen}, {GRADIENTS}", is_sure)
+        is_proof = is_sure and not 1 / LEAST_FACTOR < abs(factor) < LEAST_FACTOR
+        yield of_size(one.group, "forces_unit", factor, 0.4, f"{seen}, so they are in another unit", is_proof)
+    if factor := _energy_ratio(one, model):
+        seen = f"the energies are {rounded(factor, 3)} times those of like frames in {model.group.name}"
+        is_proof = not 1 / LEAST_FACTOR < factor < LEAST_FACTOR
+        yield of_size(one.group, "energy_unit", factor, 0.06, f"{seen}, so they are in another unit", is_proof)
+
+
+def _is_within(one: Witness, model: Witness) -> bool:
+    """Return whether the model group has the other's elements, and bonds about as short."""
+    ratios, known = (np.median(each.frames.column("shortest_ratio")) for each in (one, model))
+    elements = set(model.frames.elements)
+    return len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements and abs(ratios - known) < 0.15
+
+
+def _energy_ratio(one: Witness, model: Witness) -> float | None:
+    """Return the ratio of energies per atom in frames of one formula and state, if they are far from zero."""
+    if one.group.members.column("head")[0] != model.group.members.column("head")[0]:
+        return None
+    sets = [each.frames.select(each.frames.has("energy") & (each.frames.sizes > 2)) for each in (one, model)]
+    if not all(sets):
+        return None
+    kinds = [formula_identities(frames) ^ kind_identities(frames) for frames in sets]
+    energies = [frames.column("energy") / frames.sizes for frames in sets]
+    for kind in np.intersect1d(*kinds)[:1]:
+        ours, theirs = (values[among == kind] for values, among in zip(energies, kinds, strict=True))
+        if len(theirs) > 2 and all(np.ptp(values) < 0.3 * abs(values.mean()) for values in (ours, theirs)):
+            return ratio if (ratio := float(ours.mean() / theirs.mean())) > 0 else None
+    return None
+
+
+class StressWitness:
+    """A linear potential that is fitted to the forces of all groups, and the stresses that it predicts."""
+
+    def __init__(self, witnesses: Sequence[Witness]) -> None:
+        self.coefficients = fitted(witnesses) if any(one.frames.has("stress").any() for one in witnesses) else None
+        fits = [] if self.coefficients is None else [(one, one.force_fit(self.coefficients)[0]) for one in witnesses]
+        self.known = [set(one.frames.elements) for one, agreement in fits if agreement > RELATED - 0.1]
+
+    def stresses(self, one: Witness) -> tuple[np.ndarray, np.ndarray, bool] | None:
+        """Return a group's stresses, their predictions, and whether they vary in enough ways to rule out chance."""
+        if self.coefficients is None:
+            return None
+        has = one.frames.has("stress")
+        given, predicted = one.frames.column("stress")[has], one.terms.stress[has] @ self.coefficients
+        if len(given) >= LEAST_FRAMES:  # a model's constant error would pass for the agreement of all frames
+            given, predicted = given - np.median(given, axis=0), predicted - np.median(predicted, axis=0)
+        sizes = np.linalg.norm(shear(predicted), axis=1)
+        if not (is_sheared := sizes > 1e-6).any():
+            return None
+        strengths = np.linalg.svd(shear(predicted)[is_sheared] / sizes[is_sheared, None], compute_uv=False) ** 2
+        is_rich = strengths.sum() ** 2 > LEAST_DIRECTIONS * (strengths @ strengths)
+        is_known = any(set(one.frames.elements) <= elements for elements in self.known)
+        return given[is_sheared], predicted[is_sheared], bool(is_rich and is_known)
+
+
+def of_stress_order(one: Witness, model: StressWitness) -> Iterator[Evidence]:
+    if not (compared := model.stresses(one)):
+        return
+    given, predicted, is_rich = compared
+    cosines = {order: _frame_cosines(given[:, one.group.stress_places(order)], predicted) for order in STRESS_ORDERS}
+    as_read = _frame_cosines(given, predicted)
+    best = max(cosines, key=lambda order: abs(cosines[order].sum()))
+    if (agreement := abs(cosines[best].mean())) < RELATED:
+        return
+    gains = np.sign(cosines[best].sum()) * (cosines[best] - as_read)
+    certainty = gains.sum() / np.sqrt(gains @ gains + 1e-9) if is_rich and gains.mean() > 0.3 * (1 - agreement) else 0
+    seen = (
+        f"the stress follows the forces far better in the order {' '.join(best)}: its correlation with what they "
+        f"imply rises from {abs(as_read.mean()):.2f} to {agreement:.2f}"
+    )
+    level = Level.FAIL if certainty > SURE else Level.CAUTION if certainty > LIKELY else Level.NOTE
+    costs = {order: (len(values) - abs(values.sum())) / max(1 - agreement, 0.1) for order, values in cosines.items()}
+    yield Evidence("stress_order", seen, level, lambda other: costs.get(other.stress_order, np.inf) - costs[best])
+
+
+def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], bool]:
+    """Return the evidence, and whether it is strong enough to settle the unit and the sign."""
+    if not (compared := model.stresses(one)):
+        return [], False
+    given, predicted, is_rich = compared
+    agreement = _frame_cosines(given, predicted).mean()
+    sizes = [np.linalg.norm(shear(values), axis=1) for values in (given, predicted)]
+    factor = float(np.sign(agreement) * np.median(sizes[0] / sizes[1]))
+    if abs(agreement) < RELATED / 2 or not factor:
+        return [], False
+    is_clear = is_rich and len(given) >= LEAST_FRAMES
+    is_sure = is_clear and abs(agreement) > RELATED + 0.1
+    seen = f"the stress is about {rounded(factor)} times what the forces imply"
+    limit, doubt = (LEAST_FACTOR, 0.35) if is_sure else (LEAST_FACTOR**2 if is_clear else np.inf, 0.7)
+    return of_stress(one.group, factor, doubt, seen, limit, proves_sign=is_sure), is_sure
+
+
+def _frame_cosines(given: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Return each frame's cosine between two stresses, without their pressures, which forces hardly determine."""
+    first, second = shear(given), shear(predicted)
+    return (first * second).sum(axis=1) / (np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1) + 1e-300)
