@@ -183,8 +183,11 @@ def audit_spins(frames: Frames, keys: dict[str, list[str]]) -> Iterator[Finding]
             f"{given.origin(first)}, with {electrons[first]:g} electrons and a multiplicity of {spins[first]:g}. It is "
             "read as 2S+1; if a key counts unpaired electrons, name it with data.unpaired_key. Or is a charge missing?"
         )
-        mend = ("data.spin_key=null", f"data.unpaired_key={keys['spin'][0]}") if keys["spin"] else ()
-        yield Finding(Level.FAIL if counts_unpaired else Level.CAUTION, text, name="spin", mend=mend * counts_unpaired)
+        if counts_unpaired and keys["spin"]:
+            mend = ("data.spin_key=null", f"data.unpaired_key={keys['spin'][0]}")
+            yield Finding(Level.FAIL, text, name="spin", mend=mend)
+        else:
+            yield Finding(Level.CAUTION, text, name="spin")
 
 
 def audit_charges(frames: Frames) -> Iterator[Finding]:

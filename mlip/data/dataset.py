@@ -130,6 +130,8 @@ def survey_store(
     cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames, splits = cleaning.frames, split_frames(cleaning, sources, config)
     if len(splits.unlabelled) == len(frames):
+        if record := next((one for one in store.manifest["sources"] if one["unused"]), None):
+            raise UserError(f"no frame has a label. {record['name']}: {next(iter(record['unused']))}")
         raise UserError(
             f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "
             "name the labels with data.energy_key and data.forces_key"
@@ -140,7 +142,7 @@ def survey_store(
     config = replace(config, head_weights=config.head_weights or default_head_weights(splits.train))
     strangers = list(unseen({"valid": splits.valid, **splits.tests}, conditions))
     frames = numbered(frames, conditions)
-    splits = Splits(**splits.taken_from(frames) | {"notes": [*notes, *splits.notes]})
+    splits = replace(Splits(**splits.taken_from(frames)), notes=[*notes, *splits.notes])
     statistics = compute_statistics(splits.train, splits.isolated, conditions)
     keys = keys_used(frames)
     kept = cleaning.outliers.without(np.concatenate([splits.left_out.rows, splits.unlabelled.rows]))

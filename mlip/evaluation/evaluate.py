@@ -125,15 +125,25 @@ def _conclude(
     errors = {one.name: one.metrics() for one in with_heads(scores)}
     outcomes = {name: finding.level.word for name, finding in checked.findings.items()}
     if draft:
+        checks = _labels_check(models, of_labels) | dict(checked.findings)
         all_types = [kind for of_set in types for kind in of_set]
         files["report.html"] = render_report(verdict, findings, tables, periodic, sections, scores, models)
-        files["verdict.json"] = verdict_json(verdict, findings, checked.findings, all_types, differences, slabs)
+        files["verdict.json"] = verdict_json(verdict, findings, checks, all_types, differences, slabs)
         files["metrics.json"] = metrics_json(errors, outcomes)
         for name, text in files.items():
             write_atomically(draft / name, text)
         publish(draft)
         log.info("Report: %s", draft.parent / "report.html")
     return Evaluation(errors, verdict.text, overall_level(verdict), listed, outcomes)
+
+
+def _labels_check(models: Sequence[ModelFile], findings: Sequence[Finding]) -> dict[str, Finding]:
+    """Return the worst that is known of the labels, unless a model's file is too old to hold findings."""
+    doubts = [one for one in findings if one.level > Level.PASS]
+    if not doubts and not all("findings" in model.provenance for model in models):
+        return {}
+    passed = Finding(Level.PASS, "No fault was found in the labels.")
+    return {"labels": max(doubts, key=lambda one: one.level, default=passed)}
 
 
 def _differences_section(differences: Sequence[Differences], slabs: Sequence[Slab]) -> Section:

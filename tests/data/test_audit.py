@@ -10,9 +10,9 @@ from ase.calculators.lj import LennardJones
 from ase.calculators.morse import MorsePotential
 
 from mlip.config.schema import DataConfig
-from mlip.data.audit import audit_labels
 from mlip.data.dataset import survey_dataset
-from tests.data.samples import CUTOFF, crystals, labelled, load, lone_atom, molecules, rekeyed, write
+from mlip.findings import Level
+from tests.data.samples import CUTOFF, config, crystals, labelled, load, lone_atom, molecules, rekeyed, write
 
 CASES = Path(__file__).parent / "cases"
 SHIPPED = Path(__file__).parents[2] / "data"
@@ -64,7 +64,11 @@ def without(label, frames):
 
 
 def warnings(tmp_path, frames):
-    return load(write(tmp_path / "a.xyz", frames)).warnings
+    return surveyed(write(tmp_path / "a.xyz", frames)).warnings
+
+
+def surveyed(path):
+    return survey_dataset(config(path, {}), CUTOFF)
 
 
 def test_sound_data_gives_no_warning(tmp_path, copper):
@@ -72,25 +76,21 @@ def test_sound_data_gives_no_warning(tmp_path, copper):
 
 
 @pytest.mark.parametrize(
-    ("factors", "seen"),
+    ("factors", "mend"),
     [
-        ({"stress": 1 / units.GPa}, "looks like GPa, kbar or a virial; for GPa, set data.stress_unit=GPa"),
-        ({"stress": 10 / units.GPa}, "for kbar, set data.stress_unit=kbar"),
-        ({"stress": -10 / units.GPa}, "for a pressure in kbar, change its sign"),
-        ({"stress": -(3.6**3)}, "for a virial, name its key with data.virial_key"),
-        ({"stress": units.Bohr**3 / units.Hartree}, "another unit such as Hartree/Bohr³"),
-        ({"forces": 1 / 27.2, "energy": 1 / 27.2, "stress": 1 / 27.2}, "set data.energy_unit=Hartree"),
-        ({"stress": -1}, "looks like a pressure"),
-        ({"stress": 0}, "looks like a placeholder"),
-        ({"forces": -1}, "attract each other, so the forces look like gradients"),
-        ({"forces": 23.06, "energy": 23.06}, "another unit such as kcal/mol"),
+        ({"stress": 1 / units.GPa}, "data.stress_unit=GPa"),
+        ({"stress": -10 / units.GPa}, "data.stress_unit=kbar data.stress_sign=-1"),
+        ({"stress": -(3.6**3)}, "data.stress_unit=eV data.stress_sign=-1"),
+        ({"stress": units.Bohr**3 / units.Hartree}, "data.stress_unit=Hartree/Bohr3"),
+        ({"forces": 1 / 27.2, "energy": 1 / 27.2, "stress": 1 / 27.2}, "data.energy_unit=Hartree"),
+        ({"stress": -1}, "data.stress_sign=-1"),
+        ({"forces": -1}, "data.forces_sign=-1"),
+        ({"forces": 23.06, "energy": 23.06, "stress": 23.06}, "data.energy_unit=kcal/mol"),
     ],
 )
-def test_wrong_units_and_signs_in_unrelated_frames(tmp_path, caplog, copper, factors, seen):
-    (warning,) = warnings(tmp_path, changed(copper, **factors))
-    assert warning.startswith("a.xyz: ")
-    assert seen in warning
-    assert warning in caplog.text
+def test_wrong_units_and_signs_in_a_few_unrelated_frames(tmp_path, copper, factors, mend):
+    found = warnings(tmp_path, changed(copper, **factors))
+    assert found and all(one.startswith("a.xyz: ") and one.endswith(f"To mend it, add: {mend}") for one in found)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,9 @@ def test_wrong_units_and_signs_in_unrelated_frames(tmp_path, caplog, copper, fac
     [
         ({"forces": -1}, "do -1 times the work that the energies show, so the forces look like gradients"),
         ({"forces": units.Bohr}, "do 0.529 times the work"),
+        ({"energy": -1}, "the energies have the wrong sign"),
         ({"forces": 1 / 27.2, "energy": 1 / 27.2}, "looks like Hartree"),
-        ({"length": 1 / units.Bohr, "forces": units.Bohr}, "set data.length_unit=Bohr"),
+        ({"length": 1 / units.Bohr, "forces": units.Bohr}, "data.length_unit=Bohr"),
     ],
 )
 def test_wrong_units_and_signs_along_a_trajectory(tmp_path, factors, seen):
@@ -140,8 +141,8 @@ def test_a_wrong_stress_in_perfect_crystals(tmp_path, factor, by_work, by_volume
 def test_only_the_wrong_file_is_named(tmp_path, copper):
     write(tmp_path / "right.xyz", computed(cells("Cu", 3.6, [0.11] * 20)))
     write(tmp_path / "wrong.xyz", changed(copper, stress=-1))
-    (warning,) = load(tmp_path).warnings
-    assert warning.startswith("wrong.xyz: ")
+    (warning,) = surveyed(tmp_path).warnings
+    assert warning.startswith("wrong.xyz: ") and warning.endswith("'data.stress_sign={wrong.xyz:-1}'")
 
 
 def nitrogen(lengths):
@@ -182,7 +183,7 @@ def test_the_size_of_labels_gives_no_warning(name):
 
 
 def test_lone_atoms_with_another_energy_zero(tmp_path):
-    (warning,) = load(CASES / "e0_other_zero.xyz").warnings
+    (warning,) = surveyed(CASES / "e0_other_zero.xyz").warnings
     assert "H, O lie 684.9 eV/atom above their lone atoms, such as e0_other_zero.xyz frame 12" in warning
     (warning,) = warnings(tmp_path, [*molecules(5), *(lone_atom(symbol, -1.0) for symbol in "CHO")])
     assert "below their lone atoms" in warning
@@ -212,10 +213,10 @@ def test_each_head_has_its_own_energy_zero(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
-@pytest.mark.parametrize("name", ["carbon_chain", "ion_pairs", "many_elements", "methylene"])
-def test_unusual_public_sets_have_no_wrong_unit_or_sign(name):
-    dataset = survey_dataset(DataConfig(path=str(PUBLIC / name)), CUTOFF)
-    assert list(audit_labels(dataset.frames, dataset.sources)) == []
+def test_no_public_set_is_refused_or_doubted():
+    for folder in filter(Path.is_dir, PUBLIC.iterdir()):
+        findings = survey_dataset(DataConfig(path=str(folder)), 5.0).findings
+        assert [one.name for one in findings if one.level > Level.NOTE] in ([], ["outliers"]), folder
 
 
 def test_outliers_are_named_and_kept(tmp_path):

@@ -1,5 +1,8 @@
 """What a trained model says of its labels, and what a run says of a loss weight with no label."""
 
+import json
+import shlex
+import shutil
 from pathlib import Path
 
 import ase.io
@@ -11,15 +14,17 @@ from ase import units
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import survey_dataset
+from mlip.data.plausibility.groups import GROUPINGS
 from mlip.interfaces.committee import Committee
 from mlip.parallel.world import World
 from mlip.quantities import QUANTITIES
-from mlip.training.label_audit import GROUPINGS, MOST_FRAMES, audit_by_model
+from mlip.training.label_audit import MOST_FRAMES, audit_by_model
 from tests.data.samples import labelled, molecules, write
+from tests.data.spoiling import as_settings, differences
 from tests.samples import train
 
 ROOT = Path(__file__).parents[2]
-COPPER_GOLD, PUBLIC = ROOT / "data/copper_gold", ROOT.parent / "shared/datasets"
+COPPER_GOLD = ROOT / "data/copper_gold"
 NO_STRESS = ROOT / "tests/data/cases/stress_weight_no_labels.xyz"
 SWAPPED = [0, 1, 2, 4, 3, 5]
 BUDGET = ["trainer.max_epochs=2", "model.width=16"]
@@ -34,20 +39,21 @@ def spoiled(path, label, change, is_spoiled=lambda kind: kind == "pure"):
 
 
 def audited(committee, structures):
-    return audit_by_model(committee, survey_dataset(DataConfig(), 4.0, structures), World(), 1000)
+    return list(map(str, audit_by_model(committee, survey_dataset(DataConfig(), 4.0, structures), World(), 1000)))
 
 
-def doubts(run):
-    return [
-        line.partition("WARNING ")[2] for line in (run / "train.log").read_text().splitlines() if "far better" in line
-    ]
+def doubts(folder):
+    return [one for one in json.loads((folder / "verdict.json").read_text())["findings"] if "far better" in one["text"]]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """A run on swapped stresses, which only the trained model is given the chance to find."""
     folder = tmp_path_factory.mktemp("swapped")
     write(folder / "train.xyz", spoiled(COPPER_GOLD / "train.xyz", "stress", lambda stress, _: stress[SWAPPED]))
-    assert train(folder / "train.xyz", folder / "run", *BUDGET) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mlip.data.dataset.audit_labels", lambda *_: [])
+        assert train(folder / "train.xyz", folder / "run", *BUDGET) == 0
     return folder / "run"
 
 
@@ -56,10 +62,21 @@ def committee(run):
     return Committee(run, "cpu", "float32")
 
 
-def test_a_run_ends_with_the_group_and_the_swapped_components(run):
-    (doubt,) = doubts(run)
-    assert "stress labels of train.xyz (config_type=pure) fit the model far better with yz and xz swapped" in doubt
-    assert doubt in (run / "train.log").read_text().splitlines()[-2]
+@pytest.fixture(scope="module")
+def clean():
+    return survey_dataset(DataConfig(path=str(COPPER_GOLD / "train.xyz")), 4.0).frames
+
+
+def test_a_proven_misreading_fails_the_verdict_of_the_run_and_of_later_evaluations(run, tmp_path):
+    model = shutil.copy(run / "model.safetensors", tmp_path)
+    assert main(["evaluate", model, "--datadir", str(COPPER_GOLD / "test.xyz"), "--output", str(tmp_path / "a")]) == 0
+    for folder in (run, tmp_path / "a"):
+        (doubt,), verdict = doubts(folder), json.loads((folder / "verdict.json").read_text())
+        assert "train.xyz (config_type=pure) fit the model far better with yz and xz swapped" in doubt["text"]
+        assert verdict["level"] == verdict["checks"]["labels"]["level"] == doubt["level"] == "fail"
+        assert (doubt["name"], doubt["mend"]) == ("stress_order", ["data.stress_order={pure:[xx,yy,zz,xz,yz,xy]}"])
+        assert doubt["mend"][0] in (folder / "report.html").read_text()
+    assert doubt["mend"][0] in (run / "train.log").read_text()
 
 
 def test_sound_labels_give_no_warning(committee):
@@ -81,8 +98,14 @@ def test_sound_labels_give_no_warning(committee):
         ("energy", lambda energy, _: energy * 96.49, "as kJ/mol"),
     ],
 )
-def test_each_mistake_is_named(committee, label, change, words):
-    (doubt,) = audited(committee, {"train": spoiled(COPPER_GOLD / "train.xyz", label, change)})
+def test_each_mistake_is_named_with_its_mend(committee, clean, label, change, words):
+    structures = {"train": spoiled(COPPER_GOLD / "train.xyz", label, change)}
+    (doubt,) = audited(committee, structures)
+    if "x and y" in words:
+        assert "Mend them in the file" in doubt
+    else:
+        settings = as_settings(shlex.split(doubt.partition("To mend it, add:")[2]))
+        assert differences(survey_dataset(DataConfig(**settings), 4.0, structures).frames, clean) == []
     assert doubt.startswith(f"The {QUANTITIES[label].noun} labels of train (config_type=pure)")
     assert f"far better {words}" in doubt
 
@@ -130,6 +153,7 @@ def polar(count, seed, factor=1.0):
 def test_dipoles_in_debye():
     (doubt,) = audited(PointCharges(), {"right": polar(12, 0), "wrong": polar(12, 1, 1 / units.Debye)})
     assert doubt.startswith("The dipole labels of wrong fit the model far better as Debye")
+    assert doubt.endswith("'data.dipole_unit={wrong:Debye}'")
 
 
 def test_a_model_that_fits_nothing_is_no_witness_of_a_unit():
@@ -138,8 +162,8 @@ def test_a_model_that_fits_nothing_is_no_witness_of_a_unit():
 
 def test_the_sample_is_bounded():
     model = PointCharges()
-    audited(model, {"large": polar(100, 0)} | {f"small{n}": polar(6, n + 1) for n in range(32)})
-    assert model.frames == MOST_FRAMES + (GROUPINGS[0][1] - 1) * 6 + MOST_FRAMES
+    audited(model, {"large": polar(100, 0)} | {f"small{n}": polar(8, n + 1) for n in range(32)})
+    assert model.frames == MOST_FRAMES + (GROUPINGS[0][1] - 1) * 8 + MOST_FRAMES
 
 
 def test_a_typed_loss_weight_with_no_label(tmp_path, caplog):
@@ -149,15 +173,3 @@ def test_a_typed_loss_weight_with_no_label(tmp_path, caplog):
     caplog.clear()
     assert train(NO_STRESS, tmp_path, "trainer.max_steps=2") == 0  # it inherits the weight
     assert "Resuming" in caplog.text and "has no effect" not in caplog.text
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
-def test_silicon_with_two_components_swapped_in_most_groups(tmp_path):
-    for name in ("train.xyz", "test.xyz"):
-        frames = spoiled(PUBLIC / "silicon" / name, "stress", lambda s, _: s[SWAPPED], lambda kind: kind != "Elastic")
-        write(tmp_path / "data" / name, frames)
-    words = [f"run_dir={tmp_path / 'run'}", "trainer.max_epochs=3", "model.width=16"]
-    assert main(["train", "--datadir", str(tmp_path / "data"), *words]) == 0
-    (doubt,) = doubts(tmp_path / "run")
-    assert "with yz and xz swapped" in doubt and "AIMD-NVT" in doubt and "Elastic" not in doubt

@@ -190,8 +190,7 @@ def _of_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
 
 
 def _of_stress_order(audit: _Audit) -> Iterator[Iterable[Evidence]]:
-    model = witness.StressWitness(audit.subjects)
-    return (witness.of_stress_order(subject, model) for subject in audit.subjects)
+    return witness.of_stress_orders(audit.subjects)
 
 
 def _of_stress_size(audit: _Audit) -> Iterator[Iterable[Evidence]]:

@@ -53,7 +53,7 @@ def species_of(frames: Frames) -> np.ndarray:
     """Return the set of coefficients, `[119]`, that each atomic number uses."""
     counts = frames.composition().sum(axis=0)
     ranks = np.argsort(np.argsort(-counts, kind="stable"))
-    return np.minimum(ranks, min(SPECIES, np.count_nonzero(counts)) - 1)
+    return np.minimum(ranks, min(SPECIES, len(frames.elements)) - 1)
 
 
 def terms_of(frames: Frames, species: np.ndarray) -> Terms:

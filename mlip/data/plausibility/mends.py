@@ -34,15 +34,17 @@ def mended(
 
 def setting_for(key: str, setting: Any, wanted: Wanted) -> Any:
     """Return the shortest change of the `setting` that gives what is `wanted`, or the setting if there is none."""
-    wrong = [(source, kind, value) for source, kind, value in wanted if value_for(key, setting, source, kind) != value]
-    if not wrong:
+    if not (wrong := _missed(key, setting, wanted)):
         return setting
     kept = setting if isinstance(setting, dict) else {} if setting is None else {"*": setting}
     scoped = [{scope_of(naming(one.name, kind)): value for one, kind, value in wrong} for naming in _NAMINGS]
     candidates = [wrong[0][2], *(kept | one for one in sorted(scoped, key=len) if len(one) <= MOST_SCOPES)]
     candidates.append(kept | {"*": wrong[0][2]})
-    fitting = (one for one in candidates if all(value_for(key, one, *part) == value for *part, value in wanted))
-    return next(fitting, setting)
+    return next((one for one in candidates if not _missed(key, one, wanted)), setting)
+
+
+def _missed(key: str, setting: Any, wanted: Wanted) -> Wanted:
+    return [(source, kind, value) for source, kind, value in wanted if value_for(key, setting, source, kind) != value]
 
 
 def overrides_between(old: DataConfig, new: DataConfig) -> tuple[str, ...]:

@@ -29,8 +29,9 @@ COMPRESSED, LOOSE = 0.88, 1.1  # bonds over their covalent radii: shorter ones m
 TYPICAL_MODULUS, MODULUS_RANGE = 10.0, 50.0
 
 # A frame's typical bond over its covalent radii: as a rule, if Bohr are read as Å, and if Å are read as Bohr.
-TYPICAL_BOND, LONG_BONDS, SHORT_BONDS = 0.95, (1.45, 2.3), (0.35, 0.6)
+TYPICAL_BOND, LONG_BONDS, SHORT_BONDS = 0.95, (1.33, 2.3), (0.35, 0.6)
 UNBONDED = 1.15  # and in Bohr even its shortest is above this
+NEVER_STABLE = 1.6  # below it, a soft metal may be merely stretched
 LONG_BONDED = {1, 4, 12, 30, 48, 80}  # among themselves, these elements are truly so far apart
 
 GRADIENTS = "so the forces look like gradients"
@@ -55,7 +56,7 @@ def of_lengths(group: Group) -> Iterator[Evidence]:
         # Bonds that are truly so long pull. Where symmetry hides that from the forces, only a stress can deny it.
         is_tense = np.where(frames.has("stress"), frames.column("stress")[:, :3].sum(axis=1) > 0, frames.has("forces"))
         pulls = np.where(np.abs(pushes) > 1e-6, pushes < 0, is_tense)
-        is_proof = is_long.mean() >= 0.9 and (~pulls[is_long]).mean() >= 0.1
+        is_proof = is_long.mean() >= 0.9 and (~pulls[is_long]).mean() >= (0.1 if ratio > NEVER_STABLE else 0.6)
         seen += ", and not because they were pulled apart, which looks like Bohr"
     yield of_size(group, "length_unit", ratio / TYPICAL_BOND, 0.2, seen, bool(is_proof))
 

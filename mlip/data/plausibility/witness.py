@@ -12,6 +12,7 @@ from mlip.data.plausibility.evidence import Evidence, of_sign, of_size, rounded
 from mlip.data.plausibility.groups import LEAST_FRAMES, Group
 from mlip.data.plausibility.physics import GRADIENTS, of_stress
 from mlip.data.plausibility.sample import cosine, gathered, group_means, shear, substances
+from mlip.data.readers.conventions import Convention
 from mlip.data.sampling.groups import formula_identities, kind_identities
 from mlip.data.sampling.hashing import scramble
 from mlip.findings import Level
@@ -24,7 +25,8 @@ RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions
 LEAST_FORCES = 20  # of different sizes. Symmetry may leave so few that they follow any prediction by chance
 LEAST_DIRECTIONS = 2.5  # of the five in which a stress can shear
 LEAST_FACTOR, SUSPECT_FACTOR = 6.0, 1.7  # a rough model may be off by less
-SURE, LIKELY = 2.7, 2.2  # standard deviations by which the frames prefer another order
+HUGE_SHEAR = 1.0  # eV/Å³: no solid bears more
+SURE, LIKELY, LEANING = 2.7, 2.2, 1.6  # standard deviations by which the frames prefer another order
 
 
 class Witness:
@@ -102,10 +104,10 @@ def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[E
         yield of_sign(one.group, "forces_sign", factor, f"{seen}, {GRADIENTS}", is_sure)
         is_proof = is_sure and not 1 / LEAST_FACTOR < abs(factor) < LEAST_FACTOR
         yield of_size(one.group, "forces_unit", factor, 0.4, f"{seen}, so they are in another unit", is_proof)
-    if factor := _energy_ratio(one, model):
-        seen = f"the energies are {rounded(factor, 3)} times those of like frames in {model.group.name}"
-        is_proof = not 1 / LEAST_FACTOR < factor < LEAST_FACTOR
-        yield of_size(one.group, "energy_unit", factor, 0.06, f"{seen}, so they are in another unit", is_proof)
+    if ratio := _energy_ratio(one, model):
+        seen = f"the energies are {rounded(ratio, 3)} times those of like frames in {model.group.name}"
+        is_proof = not 1 / LEAST_FACTOR < ratio < LEAST_FACTOR
+        yield of_size(one.group, "energy_unit", ratio, 0.06, f"{seen}, so they are in another unit", is_proof)
 
 
 def _is_within(one: Witness, model: Witness) -> bool:
@@ -156,24 +158,47 @@ class StressWitness:
         return given[is_sheared], predicted[is_sheared], bool(is_rich and is_known)
 
 
-def of_stress_order(one: Witness, model: StressWitness) -> Iterator[Evidence]:
-    if not (compared := model.stresses(one)):
-        return
-    given, predicted, is_rich = compared
-    cosines = {order: _frame_cosines(given[:, one.group.stress_places(order)], predicted) for order in STRESS_ORDERS}
-    as_read = _frame_cosines(given, predicted)
-    best = max(cosines, key=lambda order: abs(cosines[order].sum()))
-    if (agreement := abs(cosines[best].mean())) < RELATED:
-        return
-    gains = np.sign(cosines[best].sum()) * (cosines[best] - as_read)
-    certainty = gains.sum() / np.sqrt(gains @ gains + 1e-9) if is_rich and gains.mean() > 0.3 * (1 - agreement) else 0
-    seen = (
-        f"the stress follows the forces far better in the order {' '.join(best)}: its correlation with what they "
-        f"imply rises from {abs(as_read.mean()):.2f} to {agreement:.2f}"
-    )
-    level = Level.FAIL if certainty > SURE else Level.CAUTION if certainty > LIKELY else Level.NOTE
-    costs = {order: (len(values) - abs(values.sum())) / max(1 - agreement, 0.1) for order, values in cosines.items()}
-    yield Evidence("stress_order", seen, level, lambda other: costs.get(other.stress_order, np.inf) - costs[best])
+def of_stress_orders(witnesses: Sequence[Witness]) -> Iterator[list[Evidence]]:
+    """Yield each group's evidence. Groups that lean towards the same other order prove it together."""
+    model = StressWitness(witnesses)
+    fits = [_OrderFit(one.group, *compared) if (compared := model.stresses(one)) else None for one in witnesses]
+    leaning = [fit for fit in fits if fit and fit.certainty > LEANING]
+    for fit in fits:
+        if not fit or fit.agreement < RELATED:
+            yield []
+            continue
+        together = _certainty(np.concatenate([[], *(other.gains for other in leaning if other.best == fit.best)]))
+        is_proof = fit.certainty > (LIKELY if fit.agreement > 0.9 else SURE) or (
+            fit in leaning and together > SURE + 0.3
+        )
+        seen = (
+            f"the stress follows the forces far better in the order {' '.join(fit.best)}: its correlation with what "
+            f"they imply rises from {abs(fit.as_read.mean()):.2f} to {fit.agreement:.2f}"
+        )
+        level = Level.FAIL if is_proof else Level.CAUTION if fit.certainty > LIKELY else Level.NOTE
+        yield [Evidence("stress_order", seen, level, fit.cost)]
+
+
+class _OrderFit:
+    """How well a group's stresses follow their predictions in each order, whatever their unit and sign."""
+
+    def __init__(self, group: Group, given: np.ndarray, predicted: np.ndarray, is_rich: bool) -> None:
+        self.cosines = {one: _frame_cosines(given[:, group.stress_places(one)], predicted) for one in STRESS_ORDERS}
+        self.best = max(self.cosines, key=lambda order: abs(self.cosines[order].sum()))
+        self.as_read, of_best = _frame_cosines(given, predicted), self.cosines[self.best]
+        self.agreement = abs(of_best.mean())
+        self.gains = np.sign(of_best.sum()) * (of_best - self.as_read)
+        is_far_better = self.agreement > RELATED and self.gains.mean() > 0.3 * (1 - self.agreement)
+        self.certainty = _certainty(self.gains) if is_rich and is_far_better else 0.0
+
+    def cost(self, convention: Convention) -> float:
+        cosines = self.cosines.get(convention.stress_order, self.as_read)
+        return len(cosines) * (self.agreement - abs(cosines.mean())) / max(1 - self.agreement, 0.1)
+
+
+def _certainty(gains: np.ndarray) -> float:
+    """Return by how many standard deviations the frames gain, if a gain were as likely as a loss."""
+    return float(gains.sum() / np.sqrt(gains @ gains + 1e-9))
 
 
 def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], bool]:
@@ -189,7 +214,11 @@ def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], 
     is_clear = is_rich and len(given) >= LEAST_FRAMES
     is_sure = is_clear and abs(agreement) > RELATED + 0.1
     seen = f"the stress is about {rounded(factor)} times what the forces imply"
-    limit, doubt = (LEAST_FACTOR, 0.35) if is_sure else (LEAST_FACTOR**2 if is_clear else np.inf, 0.7)
+    limit, doubt = (
+        (LEAST_FACTOR, 0.35)
+        if is_sure
+        else (LEAST_FACTOR**2 if is_clear or np.median(sizes[0]) > HUGE_SHEAR else np.inf, 0.7)
+    )
     return of_stress(one.group, factor, doubt, seen, limit, proves_sign=is_sure), is_sure
 
 
