@@ -38,7 +38,11 @@ class Finding:
     mend: tuple[str, ...] = ()  # overrides that put it right
 
     def __str__(self) -> str:
-        return f"{self.text.removesuffix('.')}. To mend it, add: {shlex.join(self.mend)}" if self.mend else self.text
+        return f"{self.sentence} To mend it, add: {shlex.join(self.mend)}" if self.mend else self.text
+
+    @property
+    def sentence(self) -> str:
+        return self.text if self.text.endswith((".", "?")) else f"{self.text}."
 
     def to_json(self) -> dict[str, Any]:
         return {"level": self.level.word, "text": self.text, "name": self.name, "mend": list(self.mend)}
@@ -58,7 +62,7 @@ def stored(provenance: Mapping[str, Any]) -> list[Finding]:
 def accepting(findings: Iterable[Finding], names: Collection[str] | None) -> list[Finding]:
     """Return the findings, with those that `data.accept` names lowered to notes."""
     return [
-        replace(one, level=Level.NOTE, text=f"{one.text.removesuffix('.')}. data.accept lets this pass.", mend=())
+        replace(one, level=Level.NOTE, text=f"{one.sentence} data.accept lets this pass.", mend=())
         if one.name in (names or ()) and one.level > Level.NOTE
         else one
         for one in findings
@@ -78,7 +82,7 @@ def refuse(findings: Iterable[Finding], accepted: Collection[str] | None = None)
     if not (failures := [one for one in findings if one.level == Level.FAIL]):
         return
     names = ",".join(dict.fromkeys([*(accepted or ()), *(one.name for one in failures)]))
-    lines = [f"  {printable(one.text).removesuffix('.')}." for one in failures]
+    lines = [f"  {printable(one.sentence)}" for one in failures]
     lines.append(f"If you know the data to be sound, {shlex.quote(f'data.accept=[{names}]')} lets it pass.")
     if mend := list(dict.fromkeys(override for one in failures for override in one.mend)):
         lines += ["To mend it, add:", f"  {shlex.join(mend)}"]

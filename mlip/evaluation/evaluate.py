@@ -29,6 +29,7 @@ from mlip.evaluation.uncertainty import uncertainty_charts, uncertainty_findings
 from mlip.evaluation.verdict import headline, judge_errors
 from mlip.findings import Finding, Level, stored
 from mlip.interfaces.calculator import MLIPCalculator
+from mlip.models.file import ModelFile
 from mlip.parallel.world import World
 from mlip.text import printable
 

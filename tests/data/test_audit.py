@@ -104,8 +104,7 @@ def test_wrong_units_and_signs_in_a_few_unrelated_frames(tmp_path, copper, facto
     ],
 )
 def test_wrong_units_and_signs_along_a_trajectory(tmp_path, factors, seen):
-    (warning,) = warnings(tmp_path, changed(molecules(20), **factors))
-    assert seen in warning
+    assert seen in warnings(tmp_path, changed(molecules(20), **factors))[0]
 
 
 def test_gradients_in_rotated_molecules_whose_bonds_are_as_often_long_as_short(tmp_path):
@@ -124,8 +123,9 @@ def test_gradients_in_rotated_molecules_whose_bonds_are_as_often_long_as_short(t
 
 def test_gradients_in_hartree_get_both_warnings(tmp_path):
     frames = changed(ase.io.read(SHIPPED / "methanol/test.xyz", ":"), energy=1 / 27.2, forces=-1 / 51.4)
-    of_sign, of_unit = warnings(tmp_path, frames)
+    of_sign, of_unit, *_ = warnings(tmp_path, frames)
     assert "look like gradients" in of_sign and "looks like Hartree" in of_unit
+    assert of_unit.endswith("data.energy_unit=Hartree data.forces_unit=Hartree/Bohr data.forces_sign=-1")
 
 
 @pytest.mark.parametrize(

@@ -100,17 +100,15 @@ def test_constraints_of_frames_in_memory():
     assert masked_atoms(load_dataset(config("", {"mask_fixed_atoms": True}), CUTOFF, structures=frames).train) == [4]
 
 
-def test_zeros_on_fixed_atoms_are_warned_of_until_they_are_masked(tmp_path):
+def test_zeros_that_symmetry_explains_are_not_masked(tmp_path):
     frames = crystals(4)
     for atoms in frames:
         atoms.set_constraint(FixAtoms([0, 1]))
     frames[0].calc.results["forces"][:] = 0  # a perfect crystal
     frames[1].calc.results["forces"][:, :2] = 0  # a symmetric slab
-    assert load(write(tmp_path / "a.xyz", frames)).warnings == []
+    assert load(write(tmp_path / "a.xyz", frames)).frames.labelled("forces").tolist() == [4, 4, 4, 4]
     frames[2].calc.results["forces"][:2] = 0
-    (warning,) = load(write(tmp_path / "a.xyz", frames)).warnings
-    assert "1 frame, such as a.xyz frame 2" in warning and "set data.mask_fixed_atoms=true" in warning
-    assert load(tmp_path, mask_fixed_atoms=True).warnings == []
+    assert load(write(tmp_path / "a.xyz", frames)).frames.labelled("forces").tolist() == [4, 4, 2, 4]
 
 
 def test_weights_by_config_type(tmp_path):

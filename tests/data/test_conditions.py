@@ -59,9 +59,9 @@ def test_a_frames_charge_is_not_its_atoms(tmp_path):
     assert (batch.values["charge"].tolist(), batch.values["charges"].tolist()) == ([-1], [-1.6, 0.2, 0.2, 0.2])
 
 
-def test_a_spin_that_contradicts_the_electrons_gets_a_warning_whose_mend_works(tmp_path):
+def test_a_spin_that_contradicts_the_electrons_is_refused_with_a_mend_that_works(tmp_path):
     path = write(tmp_path / "train.xyz", tagged(molecules(3), spin=0) + tagged(molecules(3, 1), spin=2))
-    (warning,) = load(path).warnings
+    warning = refusal(path)
     assert "in 6 frames, such as train.xyz frame 0, with 18 electrons" in warning and "data.unpaired_key" in warning
     mended = load(path, unpaired_key="spin")
     assert mended.conditions.states == (State(0, 1), State(0, 3)) and not mended.warnings
@@ -102,7 +102,7 @@ def test_a_split_may_still_follow_the_charge(tmp_path):
 def test_only_a_neutral_molecule_has_a_dipole_label(tmp_path):
     frames = [*molecules(2), *tagged(molecules(1, 1), charge=2), *crystals(1)]
     path = write(tmp_path / "train.xyz", tagged(frames, dipole=[1.0, 2.0, 3.0]))
-    dataset = load(path, valid_fraction=0, length_unit="Bohr")
+    dataset = load(path, valid_fraction=0, length_unit="Bohr", accept=["length_unit"])
     assert dataset.train.has("dipole").tolist() == [True, True, False, False]
     np.testing.assert_allclose(dataset.train.column("dipole")[0], units.Bohr * np.array([1, 2, 3]))
     assert "Left out the dipole of 2 periodic or charged frames" in summary(dataset)

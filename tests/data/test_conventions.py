@@ -66,12 +66,13 @@ def test_a_unit_that_is_not_understood_is_refused(tmp_path, header):
     assert f"{header} is no unit" in refusal(dimer(tmp_path, f"energy=1 {header}"))
 
 
-def test_a_setting_overrules_a_header_with_a_warning(tmp_path, caplog):
+def test_a_setting_overrules_a_header_only_if_that_is_accepted(tmp_path, caplog):
     path = dimer(tmp_path, f"{BOX} energy=1 energy_unit=Hartree force_unit=Ha/Bohr stress_unit=GPa")
     assert scales(path, energy_unit="Hartree") == pytest.approx([HARTREE, 1, HARTREE / BOHR, GPA])
     assert "header" not in caplog.text
-    assert scales(path, energy_unit="eV", stress_unit="kbar") == pytest.approx([1, 1, 1, GPA / 10])
-    assert "a.xyz: the header says energy_unit=Hartree, but data.energy_unit=eV counts" in caplog.text
+    assert "the header says stress_unit=GPa, which data.stress_unit contradicts" in refusal(path, stress_unit="kbar")
+    settings = {"energy_unit": "eV", "stress_unit": "kbar", "accept": ["header_units"]}
+    assert scales(path, **settings) == pytest.approx([1, 1, HARTREE / BOHR, GPA / 10])
 
 
 def test_converted_frames_no_longer_name_the_old_units(tmp_path):

@@ -62,7 +62,10 @@ def of_energies(one: Witness) -> Iterator[Evidence]:
         return
     force_cosine, force_slope = one.force_fit(coefficients)
     given, predicted, freedom, in_fixed_cells = _energy_differences(one, coefficients)
-    if force_cosine < RELATED or freedom < LEAST_FRAMES or abs(agreement := cosine(given, predicted)) < RELATED:
+    if force_cosine < RELATED or freedom < 3 or not (agreement := cosine(given, predicted)):
+        return
+    if freedom < LEAST_FRAMES or abs(agreement) < RELATED:  # their spread is still a rough guide
+        yield of_size(one.group, "force_work", force_slope * float(np.std(predicted) / np.std(given)), doubt=1.2)
         return
     ratio = force_slope * float(predicted @ predicted / (predicted @ given))
     seen = f"the forces imply about {rounded(ratio)} times the differences of energy that the frames have"
