@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -11,6 +12,7 @@ from ase import Atoms
 from mlip.config.learning import LearnConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
+from mlip.data.plausibility.mends import overrides_between
 from mlip.data.plausibility.sample import spread_over
 from mlip.errors import TrainingError, UserError
 from mlip.findings import Finding, Level, accepting, refuse
@@ -19,10 +21,17 @@ from mlip.learning import checks, controls
 from mlip.learning.folder import LoopFolder, Round
 from mlip.learning.history import Yield
 from mlip.learning.labelling import Labeller
-from mlip.learning.returned import Labels, Returned, find_returned
-from mlip.learning.structures import UNCERTAINTY, agree, labelled_structure, read_trajectory, write_trajectory
+from mlip.learning.returned import Labels, Returned, find_returned, with_scopes
+from mlip.learning.structures import (
+    UNCERTAINTY,
+    agree,
+    labelled_structure,
+    read_trajectory,
+    with_labels,
+    write_trajectory,
+)
 from mlip.models.file import read_model
-from mlip.quantities import ENERGY, FORCES
+from mlip.quantities import ENERGY, FORCES, STRESS
 from mlip.text import counted, first_few
 
 log = logging.getLogger(__name__)
@@ -38,6 +47,7 @@ class Gathering:
     head: str  # of the new labels
     labeller: Labeller | None
     device: str
+    scoped: Mapping[str, Any]  # the units and signs that the user has set for the results of some rounds
 
     @cached_property
     def own(self) -> Frames:
@@ -58,7 +68,7 @@ class Gathering:
         if not (folders := [one.path for one in rounds if one.has_results()]):
             return Returned()
         wanted = {(one.number, index): atoms for one in rounds for index, atoms in one.structures().items()}
-        return find_returned(folders, wanted, self.first.config, self.model_before(rounds[0]).cutoff)
+        return find_returned(folders, wanted, self.first.config, self.model_before(rounds[0]).cutoff, self.scoped)
 
     def findings(self, rounds: Sequence[Round]) -> Iterator[Finding]:
         """Yield what a model that is trained after these rounds must tell of their labels."""
@@ -162,23 +172,29 @@ class Gathering:
             judged = self._by_model(current, labels)
             if labels is computed and self.labeller and (self.learn.align_energies or self._has_doubts(judged)):
                 judged |= self._by_controls(current)
-            found += self._heeded(judged)
-        culprit = "calculator" if computed and self.labeller else "results"
-        advice = f"Correct the {culprit} and repeat the command, and the new labels count. {current.how_to_redo}"
-        return self._refused(
-            [
-                replace(
-                    one,
-                    text=f"In round {current.number}, {one.text}. {advice}",
-                    mend=("learn.align_energies=true",) if self._can_align(one, computed) else (),
-                )
-                for one in found
-                if one.level >= Level.CAUTION
-            ]
-        )
+            doubts = [one for one in self._heeded(judged) if one.level >= Level.CAUTION]
+            found += [replace(one, mend=self._mend(one, current, labels, labels is computed)) for one in doubts]
+        if computed and self.labeller:
+            advice = "Correct the calculator and repeat the command, and the new labels count"
+        else:
+            example = f"'data.energy_unit={{{current.path.name}:Hartree}}'"
+            advice = f"Correct the results, or say how they are written, as in {example}, and repeat the command"
+        texts = (f"In round {current.number}, {one.text}. {advice}. {current.how_to_redo}" for one in found)
+        return self._refused([replace(one, text=text) for one, text in zip(found, texts, strict=True)])
 
-    def _can_align(self, finding: Finding, computed: Labels) -> bool:
-        return finding.name == "energy_zero" and bool(computed and self.labeller) and not self.learn.align_energies
+    def _mend(self, finding: Finding, current: Round, labels: Labels, are_computed: bool) -> tuple[str, ...]:
+        if are_computed:
+            can_align = finding.name == "energy_zero" and self.labeller and not self.learn.align_energies
+            return ("learn.align_energies=true",) if can_align else ()
+        if not (label := {"forces_sign": FORCES, "stress_sign": STRESS}.get(finding.name)):
+            return ()
+        turned = {key: _negated(atoms, label.name) for key, atoms in labels.items()}
+        if self._by_model(current, turned)[label].level == Level.FAIL:  # only some have the wrong sign
+            return ()
+        config, scope = with_scopes(self.first.config, self.scoped), current.path.name
+        signs = getattr(with_scopes(config, {finding.name: {}}), finding.name)
+        sign = signs.get(scope, signs.get("*", 1))
+        return overrides_between(config, with_scopes(config, {finding.name: {scope: -sign}}))
 
     def _refused(self, findings: Sequence[Finding]) -> list[Finding]:
         refuse(findings := accepting(findings, self.first.config.accept), self.first.config.accept)
@@ -212,3 +228,7 @@ class Gathering:
     def _compared(self, current: Round, frames: Sequence[Atoms]) -> checks.Comparison:
         model = self.model_before(current)
         return checks.Comparison(frames, model.predict(frames, head=self.head_for(model)))
+
+
+def _negated(atoms: Atoms, label: str) -> Atoms:
+    return with_labels(atoms, {name: -one if name == label else one for name, one in atoms.calc.results.items()})

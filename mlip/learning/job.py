@@ -5,14 +5,16 @@ import hashlib
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from mlip.conditions import DEFAULT_HEAD
 from mlip.config.learning import LearnConfig
 from mlip.config.overrides import Request
-from mlip.config.schema import DataConfig
+from mlip.config.schema import DataConfig, build_section
 from mlip.data.dataset import Dataset
+from mlip.data.readers.conventions import DEFAULTS
 from mlip.errors import Stopped, UserError
 from mlip.learning.folder import LoopFolder
 from mlip.learning.gathering import Gathering
@@ -36,10 +38,13 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
         raise UserError(f"run_dir={folder.path} is inside --datadir, where its frames would be read as yours; move it")
     record = folder.read_record()
     defaults = record["defaults"] if record else {"data.group_by": DataConfig.group_by}
-    as_begun = _with_defaults(request, defaults)
+    as_begun, of_results = _apart_from_results(_with_defaults(request, defaults))
     try:
         with log_file() as start_log:
             settings = checked_settings(as_begun.with_values({"run_dir": None}), detect_launch(os.environ))
+            build_section(
+                "data", {f"data.{key}": scopes for key, scopes in of_results.items()}
+            )  # refuses a wrong value
             calculator = make_calculator(learn) if learn.calculator else None
             dataset = training_data(settings, None)
             head = _labelled_head(dataset)
@@ -48,7 +53,9 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
                 start_log(folder.path / "learn.log")
                 labeller = Labeller(calculator, dataset.train.labels, folder.confirm, _calculator_identity(learn))
                 device = settings.config.trainer.device
-                gathering = Gathering(folder, learn, dataset, head, labeller if learn.calculator else None, device)
+                gathering = Gathering(
+                    folder, learn, dataset, head, labeller if learn.calculator else None, device, of_results
+                )
                 Loop(folder, as_begun, learn, gathering, selector).run()
     except Stopped as stop:  # a round's training would name its own folder
         raise Stopped(f"{str(stop).partition(';')[0]}; the same command carries on") from None
@@ -61,10 +68,22 @@ def _with_defaults(request: Request, defaults: dict[str, Any]) -> Request:
     return request.with_values(values)
 
 
+def _apart_from_results(request: Request) -> tuple[Request, dict[str, Any]]:
+    """Return the request without the units and signs of returned results, and those, as `{KEY: {round-N: VALUE}}`."""
+    values, of_results = dict(request.values), dict[str, Any]()
+    for key in DEFAULTS:
+        if isinstance(setting := values.get(f"data.{key}"), dict):
+            rounds = [match for scope in setting if (match := re.fullmatch(r"(round-[\d*]+)(/.*)?", scope))]
+            # The user's own folders may be named like rounds.
+            scopes = {one[0]: setting[one[0]] for one in rounds if not any(Path(values["data.path"]).glob(one[1]))}
+            values[f"data.{key}"] = {scope: value for scope, value in setting.items() if scope not in scopes} or None
+            of_results |= {key: scopes} if scopes else {}
+    return dataclasses.replace(request, values=values), of_results
+
+
 def _calculator_identity(learn: LearnConfig) -> str:
-    return hashlib.sha256(
-        json.dumps([learn.calculator, learn.calculator_options], sort_keys=True).encode()
-    ).hexdigest()[:8]
+    described = json.dumps([learn.calculator, learn.calculator_options], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()[:8]
 
 
 def _labelled_head(dataset: Dataset) -> str:

@@ -113,6 +113,9 @@ class Loop:
                 if current.number:  # the new labels may be what was refused
                     self.folder.reopen(current)
                     current.computed.mark_refused()
+                    reason = str(error).partition("To mend it, add:")[0].strip()  # it names the loop's own files
+                    advice = "Correct the labels and repeat the command, and the new ones count"
+                    raise UserError(f"{reason}\n{advice}. {current.how_to_redo}") from error
                 raise
             raise UserError(f"{error}\nOr remove {current.run.path}, and the loop trains this round anew") from error
 

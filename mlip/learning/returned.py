@@ -4,11 +4,11 @@ A DFT code drops `info`, and may sort, wrap, shift or turn the atoms, or put a m
 by their atoms' surroundings, and each result is trained on with the geometry that it came with.
 """
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -17,16 +17,15 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from mlip.config.schema import DataConfig
-from mlip.data.audit import audit_files, audit_reading
+from mlip.data.audit import audit_files, audit_keys, audit_reading
 from mlip.data.cache.build import open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import found_sources, keys_used
 from mlip.data.neighbors import search_pairs
 from mlip.errors import UserError
+from mlip.findings import logged
 from mlip.learning.structures import REACH, agree, labelled_structure
 from mlip.quantities import ENERGY, FORCES, INPUTS
-
-log = logging.getLogger(__name__)
 
 TOLERANCE = 2e-3  # of their features: positions with four decimals pass, and a move of 0.02 Å does not
 
@@ -48,18 +47,21 @@ class _Result:
     gap: float  # between their features
 
 
-def find_returned(folders: Iterable[Path], wanted: Labels, config: DataConfig, cutoff: float) -> Returned:
+def find_returned(
+    folders: Iterable[Path], wanted: Labels, config: DataConfig, cutoff: float, scoped: Mapping[str, Any]
+) -> Returned:
     """Return the labelled frames under these folders of rounds that are among the `wanted`.
 
     They are read as the user's first frames were, by `config`. Where that finds none, keys and units are detected.
+    `scoped` has the units and signs that the user has set for some rounds, which count in either case.
     """
-    as_first = replace(config, skip_invalid=True)  # a run that crashed is one missing label
-    detected = DataConfig(skip_invalid=True, cache_dir=config.cache_dir)
+    as_first = with_scopes(replace(config, skip_invalid=True), scoped)  # a run that crashed is one missing label
+    detected = with_scopes(DataConfig(skip_invalid=True, cache_dir=config.cache_dir), scoped)
     returned, answers = Returned(), defaultdict(list)
     for folder in folders:
-        results = list(_matched(folder, _read(folder, as_first, cutoff), wanted))
+        results = list(_matched(_read(folder, as_first, cutoff), wanted))
         if not any(one.key for one in results) and _reading(as_first) != _reading(detected):
-            results = list(_matched(folder, _read(folder, detected, cutoff), wanted))
+            results = list(_matched(_read(folder, detected, cutoff), wanted))
         for result in results:
             if result.key:
                 answers[result.key].append(result)
@@ -68,6 +70,15 @@ def find_returned(folders: Iterable[Path], wanted: Labels, config: DataConfig, c
                 returned.strays.append(result.place)
     returned.labels.update({key: _adopted(_only(answers[key]), wanted[key]) for key in sorted(answers)})
     return returned
+
+
+def with_scopes(config: DataConfig, scoped: Mapping[str, Any]) -> DataConfig:
+    """Return the config with further scopes for some of its units and signs."""
+    for key, scopes in scoped.items():
+        setting = getattr(config, key)
+        kept = setting if isinstance(setting, dict) else {} if setting is None else {"*": setting}
+        config = replace(config, **{key: kept | scopes})
+    return config
 
 
 def _reading(config: DataConfig) -> dict[str, str | None]:
@@ -80,15 +91,14 @@ def _read(folder: Path, config: DataConfig, cutoff: float) -> Frames:
     try:
         sources, passed_over = found_sources(config, None)
         sources = [source for source in sources if not source.name.startswith(("computed/", "run/"))]
-        frames = Frames(open_cache(sources, config, cutoff))
+        frames = Frames(open_cache([replace(one, name=f"{folder.name}/{one.name}") for one in sources], config, cutoff))
     except UserError as error:
         raise UserError(f"among the results in {folder}: {error}") from error
-    for warning in (*audit_files(passed_over), *audit_reading(frames, keys_used(frames))):
-        log.warning("%s: %s", folder, warning)
+    logged([*audit_files(passed_over), *audit_reading(frames), *audit_keys(frames, keys_used(frames))])
     return frames.select(frames.has(ENERGY.name) & frames.has(FORCES.name))
 
 
-def _matched(folder: Path, frames: Frames, wanted: Labels) -> Iterator[_Result]:
+def _matched(frames: Frames, wanted: Labels) -> Iterator[_Result]:
     by_formula = defaultdict(list)
     for key, atoms in wanted.items():
         by_formula[atoms.get_chemical_formula()].append((key, _ranked(atoms)))
@@ -96,7 +106,7 @@ def _matched(folder: Path, frames: Frames, wanted: Labels) -> Iterator[_Result]:
         atoms = labelled_structure(frames, index)
         ranked, alike = _ranked(atoms), by_formula[atoms.get_chemical_formula()]
         gap, nearest = min(((float(np.abs(ranked - other).max()), key) for key, other in alike), default=(np.inf, None))
-        yield _Result(atoms, f"{folder.name}/{frames.origin(index)}", nearest if gap < TOLERANCE else None, gap)
+        yield _Result(atoms, frames.origin(index), nearest if gap < TOLERANCE else None, gap)
 
 
 def _only(results: list[_Result]) -> _Result:

@@ -38,11 +38,12 @@ class Billed(EMT):
 class Mistaken(EMT):
     """Makes the mistakes that `MISTAKES` holds, so that a test can correct it under the same name and options."""
 
-    MISTAKES: ClassVar[dict] = {}  # a factor for a label; `zero` in eV/atom; or `repeats`
+    MISTAKES: ClassVar[dict] = {}  # a factor for a label; `zero` in eV/atom; the stress's `order`; `repeats`
 
     def calculate(self, atoms, properties, system_changes):
         super().calculate(atoms, ["energy", "forces", "stress"], system_changes)
         self.results = spoilt(self.results, len(atoms), **self.MISTAKES)
+        self.results["stress"] = self.results["stress"][self.MISTAKES.get("order", slice(None))]
         if self.MISTAKES.get("repeats"):
             self.results = vars(self).setdefault("first", self.results).copy()
 

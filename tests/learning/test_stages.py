@@ -36,7 +36,9 @@ def explored(start, forces, steps, kelvin=600):
 
 
 def returned(folder, wanted, **config):
-    found = find_returned([folder], {(1, index): atoms for index, atoms in wanted.items()}, DataConfig(**config), 4.0)
+    found = find_returned(
+        [folder], {(1, index): atoms for index, atoms in wanted.items()}, DataConfig(**config), 4.0, {}
+    )
     return {index: atoms for (_, index), atoms in found.labels.items()}
 
 

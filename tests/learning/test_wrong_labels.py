@@ -1,6 +1,7 @@
 """Calculators and results that are wrong, and what happens once they are corrected."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from ase.build import molecule
 
 import mlip
-from mlip.findings import Level, stored
+from mlip.findings import Finding, Level, stored
 from mlip.learning import checks
 from mlip.learning.structures import with_labels
 from mlip.models.file import read_model
@@ -92,6 +93,25 @@ def test_a_calculator_that_repeats_its_first_result_is_stopped(learning, monkeyp
     assert_trained_on_true_labels(learning)
 
 
+def test_labels_that_the_rounds_own_audit_refuses_are_replaced_too(learning, monkeypatch, capsys):
+    monkeypatch.setattr(Mistaken, "MISTAKES", {"order": [0, 1, 2, 4, 3, 5]})
+    assert learning.by_hand(MISTAKEN, "learn.frames=20") == 2
+    assert_stopped(learning, capsys, "stress_order")
+    monkeypatch.setattr(Mistaken, "MISTAKES", {})
+    assert learning.by_hand(MISTAKEN, "learn.frames=20") == 0
+    assert_trained_on_true_labels(learning, count=20)
+
+
+def test_no_label_is_paid_for_once_a_model_has_proved_its_data_wrong(learning, capsys):
+    model, proof = read_model(learning.folder), Finding(Level.FAIL, "yz and xz are swapped", name="stress_order")
+    model.provenance["findings"] = [proof.to_json()]
+    model.save(learning.folder / "round-0/run/model.safetensors")
+    assert learning.run() == 2
+    assert_stopped(learning, capsys, proof.text)
+    assert not learning.paid()
+    assert learning.run("data.accept=[stress_order]") == 0
+
+
 def test_an_offset_is_mended_by_the_override_that_the_refusal_ends_with(learning, monkeypatch, capsys):
     monkeypatch.setattr(Mistaken, "MISTAKES", {"zero": 0.1})
     assert learning.by_hand(MISTAKEN) == 2
@@ -114,6 +134,17 @@ def test_wrong_results_are_stopped_and_count_once_corrected(waiting, capsys):
     assert_stopped(waiting, capsys, "repeated_result")
     hand_in(waiting)
     assert waiting.by_hand() == 0
+    assert_trained_on_true_labels(waiting)
+
+
+def test_results_in_other_signs_and_units_need_no_rewriting(waiting, capsys):
+    hand_in(waiting, forces=-23.0605478, energy=23.0605478, stress=-160.21766208)
+    units = "data.energy_unit={round-1:kcal/mol}", "data.stress_unit={round-1/labelled:GPa}"
+    assert waiting.by_hand(*units) == 2
+    mends = shlex.split(capsys.readouterr().err.splitlines()[-1])
+    assert waiting.by_hand(*units, *mends) == 2  # only right forces show that the stress is wrong
+    mends += shlex.split(capsys.readouterr().err.splitlines()[-1])
+    assert waiting.by_hand(*units, *mends) == 0
     assert_trained_on_true_labels(waiting)
 
 
