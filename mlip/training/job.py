@@ -8,13 +8,14 @@ from pathlib import Path
 
 from mlip.config.overrides import Request
 from mlip.config.schema import Config, ParallelConfig, dotted
-from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, load_dataset, ready_to_train
+from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, ready_to_train, survey_dataset
 from mlip.data.readers.sources import Structures
 from mlip.errors import UserError
-from mlip.findings import Finding, stored
+from mlip.findings import Finding, Level, stored
 from mlip.guest import tf32
 from mlip.memory import explained
 from mlip.models.ewald import NO_WIRES
+from mlip.models.file import ModelFile
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.devices import choose_device
 from mlip.parallel.heartbeat import LEAST_SILENCE
@@ -31,6 +32,7 @@ from mlip.training.run import Run
 from mlip.training.run_folder import RunFolder
 from mlip.training.settings import Settings, resolve
 
+INHERITED = "starting_model"  # the name of a finding
 # These may differ between ranks. The data and the starting model are compared by content.
 OF_THE_RANK = ("run_dir", "init_from", "replay", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
 
@@ -88,16 +90,28 @@ def training_data(settings: Settings, structures: Structures | None, has_peers: 
     replay = load_replay(config, source, settings.record, patience) if source and config.replay else None
     known = replay.conditions if replay else known
     if settings.record and structures is None:
-        dataset = ready_to_train(resumed_data(settings.record, config, patience, known), elements, is_resumed=True)
+        dataset = resumed_data(settings.record, config, patience, known)
     else:
-        dataset = load_dataset(config.data, config.model.cutoff, elements, structures, patience, known)
+        dataset = survey_dataset(config.data, config.model.cutoff, structures, patience, known)
+    dataset = ready_to_train(dataset, elements, is_resumed=bool(settings.record))
     dataset = with_replay(dataset, replay) if replay else dataset
-    if settings.record and source:  # only the start of a fine-tune compares the zeros
-        dataset.findings.extend(one for one in stored(source.provenance) if one.name == REPLAY_ZERO)
+    if source:
+        dataset = replace(dataset, findings=[*dataset.findings, *_inherited(source, bool(settings.record))])
     _check_labels(config, dataset)
     if config.model.electrostatics:
         _check_electrostatics(config, dataset)
     return dataset
+
+
+def _inherited(source: ModelFile, is_resumed: bool) -> list[Finding]:
+    """Return what a fine-tune keeps of its starting model's findings or, on a resume, of its own checkpoint's."""
+    findings = stored(source.provenance)
+    if is_resumed:  # only the start of a fine-tune can find these
+        return [one for one in findings if one.name in (REPLAY_ZERO, INHERITED)]
+    failures = (one for one in findings if one.level == Level.FAIL)
+    return [
+        Finding(Level.CAUTION, f"The starting model had wrong labels. {one.text}", name=INHERITED) for one in failures
+    ]
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:

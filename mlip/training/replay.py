@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from mlip.conditions import DEFAULT_HEAD
 from mlip.config.fields import build, field_names
-from mlip.config.schema import Config, DataConfig
+from mlip.config.schema import UNREAD, Config, DataConfig
 from mlip.data.again import survey_again
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, load_dataset, ready_to_train, survey_dataset
@@ -42,7 +42,8 @@ def load_replay(config: Config, source: ModelFile, record: Record | None, patien
             return not began_with or began_with.startswith(replay.fingerprint)
 
         survey = functools.partial(survey_again, is_same=is_same) if record else survey_dataset
-        replay = ready_to_train(survey(settings, config.model.cutoff, patience=patience, known=known), elements)
+        replay = survey(settings, config.model.cutoff, patience=patience, known=known)
+        replay = ready_to_train(replay, elements, is_resumed=bool(record))
         if unknown := sorted(set(replay.train.elements) - set(elements)):
             raise UserError(f"the starting model does not know {symbols(unknown)}; put such frames with the new ones")
         if known.heads and DEFAULT_HEAD in set(replay.conditions.heads) - set(known.heads):
@@ -59,6 +60,7 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
     for recorded in map(source.provenance.get, ["replay"] if is_resumed else ["data", "replay"]):
         if recorded and (is_resumed or (recorded.get("path") and Path(path).is_relative_to(str(recorded["path"])))):
             values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+            values.setdefault("accept", UNREAD["data.accept"] if is_resumed else [])
             if not is_resumed and path != recorded["path"]:  # a part may lack what these name
                 values |= dict.fromkeys(("head_weights", "config_type_weights", "train_size"))
             break
@@ -81,7 +83,9 @@ def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
 def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:
     """`dataset` was loaded with the conditions of `replay` as the known ones."""
     frames = numbered(replay.frames, dataset.conditions)
-    return dataclasses.replace(dataset, replay=dataclasses.replace(replay, frames=frames, **replay.taken_from(frames)))
+    of_replay = [dataclasses.replace(one, text=f"In the replayed frames: {one.text}") for one in replay.findings]
+    replay = dataclasses.replace(replay, frames=frames, **replay.taken_from(frames))
+    return dataclasses.replace(dataset, replay=replay, findings=[*dataset.findings, *of_replay])
 
 
 def replay_validation(replay: Dataset) -> Frames:

@@ -79,6 +79,12 @@ def test_a_proven_misreading_fails_the_verdict_of_the_run_and_of_later_evaluatio
     assert doubt["mend"][0] in (run / "train.log").read_text()
 
 
+def test_a_fine_tune_of_such_a_model_is_cautioned(run, tmp_path):
+    assert train(COPPER_GOLD / "test.xyz", tmp_path, f"init_from={run}", "model.width=16", "trainer.max_steps=1") == 0
+    (doubt,) = doubts(tmp_path)
+    assert (doubt["name"], doubt["level"]) == ("starting_model", "caution")
+
+
 def test_sound_labels_give_no_warning(committee):
     assert audited(committee, {name: ase.io.read(COPPER_GOLD / f"{name}.xyz", ":") for name in ("train", "test")}) == []
 
