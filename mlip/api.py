@@ -11,12 +11,13 @@ from typing import Any
 from mlip.config.overrides import Request, compose, compose_data
 from mlip.config.schema import DataConfig, build_section
 from mlip.data.dataset import load_sets
-from mlip.data.readers.sources import Structures
+from mlip.data.readers.sources import Structures, sources_in_memory
 from mlip.data.sampling.heads import commonest_head
 from mlip.errors import Stopped, UserError
 from mlip.evaluation import evaluate as evaluation
 from mlip.evaluation.output import prepare_output
 from mlip.evaluation.own_frames import own_frames, recorded_settings
+from mlip.evaluation.run_settings import fitting_config
 from mlip.evaluation.scores import Sets
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
@@ -114,16 +115,28 @@ def _sets(
     if head is not None:
         known.head_index(head)  # refuses one that the model lacks
     if "data.path" in request.values:
-        config = build_section("data", ({"data.head": head} if head else {}) | dict(request.values))
+        if structures is not None:  # they are read twice, and may be an iterator
+            structures = {source.name: source.structures for source in sources_in_memory(structures)}
+        config = fitting_config(models[0], ({"data.head": head} if head else {}) | dict(request.values), structures)
         sets = load_sets(config, cutoff, structures, known=known)
         for model, frames in itertools.product(models, sets.values()):
             check_states(model, frames)
         return config, sets
     config = build_section("data", recorded_settings(models[0]) | dict(request.values))
     sets = own_frames(models[0], config, cutoff, known)
-    if any(one.provenance.get("fingerprints") != models[0].provenance["fingerprints"] for one in models):
-        log.warning("these are the test frames of %s; the others may have been trained on them", models[0].path)
+    _check_same_tests(models)
     return config, sets
+
+
+def _check_same_tests(models: Sequence[ModelFile]) -> None:
+    """Refuse a committee whose members split one set of data differently, since it has no test frames in common."""
+    first, prints = models[0], models[0].recorded("fingerprints")
+    tested = [name for name in prints if name.startswith("test")] or list(prints)
+    for other in (one for one in models if any(one.recorded("fingerprints").get(n) != prints[n] for n in tested)):
+        doubt = f"these are the test frames of {first.path}, and {other.path} may have been trained on them"
+        if other.recorded("data").get("path") == first.recorded("data")["path"]:
+            raise UserError(f"{doubt}, since it split the same data differently; give other frames with --datadir")
+        log.warning("%s", doubt)
 
 
 def _with_frames(request: Request, frames: Frames | None) -> tuple[Request, Structures | None]:

@@ -43,7 +43,7 @@ class _Precision:
     """Lends out torch's settings, which all threads share: the first to come saves them, and the last restores them."""
 
     def __init__(self) -> None:
-        self._backends: tuple[Any, Any] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        self._backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         self._lock, self._hosts = threading.Lock(), list[str]()
         self._wishes: dict[object, tuple[int, bool]] = {}  # a thread, and whether it wants TF32. Its latest counts
 

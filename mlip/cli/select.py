@@ -7,7 +7,6 @@ from pathlib import Path
 
 import mlip
 from mlip.config.overrides import compose_data
-from mlip.config.schema import build_section
 from mlip.errors import UserError
 from mlip.parallel.launcher import detect_launch
 
@@ -32,8 +31,8 @@ def main(arguments: Sequence[str]) -> None:
     if (ranks := detect_launch(os.environ).size) > 1:
         raise UserError(f"mlip select runs in one process, and was started as {ranks}; start it with no launcher")
     values = compose_data(options.overrides).with_path(options.datadir).values
-    config = build_section("data", ({"data.head": options.head} if options.head else {}) | dict(values))
+    values = ({"data.head": options.head} if options.head else {}) | dict(values)
     from mlip.learning.pool import select_from_pool  # torch takes seconds to import
 
     mlip.keep_freed_memory()
-    select_from_pool(options.model, config, options.count, Path(options.output).expanduser())
+    select_from_pool(options.model, values, options.count, Path(options.output).expanduser())

@@ -24,7 +24,8 @@ def stated(model: ModelFile, atoms: Atoms) -> tuple[float | None, float | None]:
     is_ambiguous = model.recorded("data").get("unpaired_key") == "spin" and "spin" in atoms.info
     if spin and is_ambiguous and (not len(atoms) or (atoms.numbers.sum() - (charge or 0) + spin) % 2 == 0):
         spin -= 1
-    return charge, 1.0 if spin == 0 else spin  # no multiplicity is 0, and PySCF's singlet is
+    # No multiplicity is 0, and PySCF's singlet is. But an earlier release trained on such a spin as it stood.
+    return charge, 1.0 if spin == 0 and all(state.spin for state in model.spec.conditions.states) else spin
 
 
 def _stated(model: ModelFile, info: Mapping[str, Any], quantity: Quantity) -> float | None:

@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import load_sets
 from mlip.errors import UserError
+from mlip.evaluation.run_settings import fitting_config
 from mlip.interfaces.model import Model
 from mlip.learning.selection import select
 from mlip.learning.structures import ORIGIN, UNCERTAINTY, bare_structure, write_xyz
@@ -22,11 +23,13 @@ log = logging.getLogger(__name__)
 SHOWN = 20  # frames in the table
 
 
-def select_from_pool(model_path: str, config: DataConfig, count: int, output: Path) -> None:
+def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, output: Path) -> None:
+    """Write the `count` best frames of the pool that the `data.*` values describe."""
     _check_output(output)
     file = read_model(model_path)
     model = Model(file)
     model.predict([], head=model.heads[0], uncertainty=True)  # refuses a model with none, before the pool is read
+    config = fitting_config(file, values)
     if config.head is not None:
         file.spec.conditions.head_index(config.head)  # refuses one that the model lacks
     pool = list(load_sets(config, model.cutoff, known=file.spec.conditions).values())

@@ -3,14 +3,17 @@
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mlip.config.fields import field_names
 from mlip.config.schema import UNREAD, DataConfig, build_section
 from mlip.data.again import survey_for_model
-from mlip.data.dataset import Dataset
+from mlip.data.dataset import Dataset, survey_dataset
 from mlip.data.sampling.heads import check_heads
 from mlip.errors import UserError
+from mlip.evaluation.run_settings import READING, fitting_config
+from mlip.findings import refuse
 from mlip.models.file import ModelFile
 from mlip.text import symbols
 from mlip.training.replay import recorded_replay, with_replay
@@ -30,11 +33,20 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
         return all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid"))
 
     config = build_section("data", (UNREAD | settings if recorded else {}) | dict(overrides))
-    dataset = survey_for_model(config, model.spec.cutoff, is_the_runs, model.spec.conditions)
-    if not is_the_runs(dataset):
+    try:
+        dataset = survey_for_model(config, model.spec.cutoff, is_the_runs, model.spec.conditions)
+    except UserError:
+        if "data.path" not in overrides:
+            raise
+        dataset = None  # other files need not have the run's keys
+    if not (dataset and is_the_runs(dataset)):
         difference = f"{config.path} does not give the training and validation frames of the model's run"
         if "data.path" not in overrides:
             raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
+        fitting = fitting_config(model, overrides)
+        config = replace(config, **{name: getattr(fitting, name) for name in READING})
+        dataset = survey_dataset(config, model.spec.cutoff, known=model.spec.conditions)
+        refuse(dataset.findings, config.accept)
         log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
     _check(dataset, model)
     replay = recorded_replay(model, config)

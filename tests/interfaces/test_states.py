@@ -97,6 +97,10 @@ def test_what_data_without_such_keys_implies_is_not_refused(tmp_path, caplog):
         having_seen(tmp_path, [(0, 1)], {"spin": ["spin"]}).predict(structure("OH", spin=2))
 
 
+def test_a_model_that_was_trained_on_a_spin_of_zero_keeps_it(tmp_path):
+    assert state_of(having_seen(tmp_path, [(0, 0), (0, 2)]), "O2", spin=0) == State(0, 0)
+
+
 def test_fractional_charges_are_interpolated(tmp_path):
     assert state_of(having_seen(tmp_path, [(-0.3, 1), (0.4, 1)]), "H2O", charge=0.1) == State(0.1, 1)
 
