@@ -25,6 +25,7 @@ RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions
 LEAST_FORCES = 20  # of different sizes. Symmetry may leave so few that they follow any prediction by chance
 LEAST_DIRECTIONS = 2.5  # of the five in which a stress can shear
 LEAST_FACTOR, SUSPECT_FACTOR = 6.0, 1.7  # a rough model may be off by less
+BEYOND_RANGE = 2.5  # and by this factor more where it misses energy
 HUGE_SHEAR = 1.0  # eV/Å³: no solid bears more
 SURE, LIKELY, LEANING = 2.7, 2.2, 1.6  # standard deviations by which the frames prefer another order
 
@@ -70,10 +71,13 @@ def of_energies(one: Witness) -> Iterator[Evidence]:
     ratio = force_slope * float(predicted @ predicted / (predicted @ given))
     seen = f"the forces imply about {rounded(ratio)} times the differences of energy that the frames have"
     is_clear = force_cosine > CLOSE and abs(agreement) * freedom**0.5 > 3.3
-    is_sure, gap = is_clear and in_fixed_cells and abs(agreement) > CLOSE, max(abs(ratio), 1 / abs(ratio))
+    is_sure = is_clear and in_fixed_cells and abs(agreement) > CLOSE
     yield of_sign(one.group, "forces_sign", ratio, f"{seen}, {GRADIENTS}", is_sure)
-    is_proof, doubt = is_clear and gap > LEAST_FACTOR * (1 if is_sure else 2.5), 0.2 if in_fixed_cells else 0.6
-    evidence = of_size(one.group, "force_work", ratio, doubt, f"{seen}, so the two are in different units", is_proof)
+    # Ions beyond the model's range add to the energies, and hardly to the forces.
+    gap = max(abs(ratio), 1 / (BEYOND_RANGE * abs(ratio)))
+    is_proof = is_clear and gap > LEAST_FACTOR * (2.5 if abs(ratio) > 1 and not is_sure else 1)
+    seen, doubt = f"{seen}, so the two are in different units", 0.2 if in_fixed_cells else 0.6
+    evidence = of_size(one.group, "force_work", ratio, doubt, seen, is_proof)
     yield replace(evidence, level=Level.CAUTION) if is_sure and not is_proof and gap > SUSPECT_FACTOR else evidence
 
 
