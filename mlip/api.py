@@ -19,6 +19,7 @@ from mlip.evaluation.output import prepare_output
 from mlip.evaluation.own_frames import own_frames, recorded_settings
 from mlip.evaluation.run_settings import fitting_config
 from mlip.evaluation.scores import Sets
+from mlip.findings import Finding
 from mlip.guest import ordinary_torch
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.interfaces.committee import model_files, shared_conditions
@@ -94,7 +95,7 @@ def evaluate(
     with watched(launch) as watchdog, stop_request().at_once():
         models = model_files(model)
         # Before there is a group: a first build of the cache may take longer than any collective may wait.
-        config, sets = _sets(models, request, structures, head)
+        config, sets = _sets(models, request, structures, head, found := list[Finding]())
         with join(launch, str(device), watchdog=watchdog) as world:
             settings = {"--dtype": dtype, "--checks": checks, "--head": head, "data.max_atoms": config.max_atoms}
             check_agreement(world, settings, sets, models)
@@ -104,12 +105,12 @@ def evaluate(
             options: dict[str, Any] = {"head": checked, "uncertainty": all(one.uncertainty for one in models)}
             calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype), **options)
             return evaluation.evaluate(
-                calculator, sets, folder, world, config.max_atoms, checks, check_seconds=check_seconds
+                calculator, sets, folder, world, config.max_atoms, checks, check_seconds=check_seconds, of_frames=found
             )
 
 
 def _sets(
-    models: Sequence[ModelFile], request: Request, structures: Structures | None, head: str | None
+    models: Sequence[ModelFile], request: Request, structures: Structures | None, head: str | None, found: list[Finding]
 ) -> tuple[DataConfig, Sets]:
     cutoff, known = max(one.spec.cutoff for one in models), shared_conditions(models)
     if head is not None:
@@ -118,7 +119,7 @@ def _sets(
         if structures is not None:  # they are read twice, and may be an iterator
             structures = {source.name: source.structures for source in sources_in_memory(structures)}
         config = fitting_config(models[0], ({"data.head": head} if head else {}) | dict(request.values), structures)
-        sets = load_sets(config, cutoff, structures, known=known)
+        sets = load_sets(config, cutoff, structures, known=known, found=found)
         for model, frames in itertools.product(models, sets.values()):
             check_states(model, frames)
         return config, sets

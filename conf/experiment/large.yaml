@@ -7,7 +7,6 @@ model:
 data:
   batch_size: 256
   max_atoms: 4000
-  group_by: formula
   valid_fraction: 0.005
   test_fraction: 0.005
 loss:

@@ -155,11 +155,8 @@ def survey_store(
         *of_frames,
         *audit.audit_splits(splits, config),
         *(() if is_misread else audit.audit_lone_atoms(splits)),
-        *(Finding(Level.CAUTION, text, name="unseen") for text in strangers),
-        *(
-            Finding(Level.NOTE, text, name="foreign_lone_atoms")
-            for text in foreign_lone_atoms(splits.isolated, conditions)
-        ),
+        *strangers,
+        *foreign_lone_atoms(splits.isolated, conditions),
     ]
     reasons = {name: why.reason for name, why in passed_over.items()}
     found = sources, reasons, keys, accepting(findings, config.accept), cleaning.outliers
@@ -172,10 +169,11 @@ def load_sets(
     structures: Structures | None = None,
     patience: float = PATIENCE,
     known: Conditions = NOTHING_KNOWN,
+    found: list[Finding] | None = None,
 ) -> dict[str, Frames]:
     """Every data file, or list of structures, as a set of its own, with or without labels.
 
-    All are test sets, for a model with the `known` conditions.
+    All are test sets, for a model with the `known` conditions. The findings are added to `found`, if it is given.
     """
     sources, passed_over = found_sources(config, structures)
     store = open_cache(sources, config, cutoff, patience)
@@ -184,8 +182,6 @@ def load_sets(
     cleaning = clean(with_unnamed_as(frames, config.head), config)
     frames = cleaning.kept(numbered(cleaning.frames, known), is_test=True)
     check_heads(frames, known, "--head NAME")
-    for warning in unseen({"The data": cleaning.frames}, known):
-        logger.warning(warning)
     for note in [
         *notes,
         *cleaning.notes,
@@ -199,8 +195,15 @@ def load_sets(
     if not len(frames):
         raise UserError("data.config_type_weights or data.drop_outliers leaves out every frame; change that setting")
     outliers = audit.audit_outliers(cleaning.outliers.without(np.flatnonzero(cleaning.not_tested)), are_tests=True)
-    findings = [*audit.audit_files(passed_over), *outliers, *_audit_frames(cleaning.wanted, sources, config, cutoff)]
-    _stop_at_failures(accepting(findings, config.accept), config)
+    findings = [
+        *audit.audit_files(passed_over),
+        *outliers,
+        *_audit_frames(cleaning.wanted, sources, config, cutoff),
+        *unseen({"The data": cleaning.frames}, replace(known, states=())),  # the model itself judges the states
+    ]
+    _stop_at_failures(findings := accepting(findings, config.accept), config)
+    if found is not None:
+        found += findings
     sets = zip(set_names(sources), by_source(frames, list(range(len(sources)))), strict=True)
     return {name: part for name, part in sets if len(part)}
 

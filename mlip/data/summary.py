@@ -9,14 +9,12 @@ from ase.data import chemical_symbols
 from mlip.conditions import DEFAULT_HEAD, State, distinct_states
 from mlip.config.schema import DataConfig
 from mlip.data.cache.frames import Frames
-from mlip.data.sampling.groups import formula_identities, system_identities
+from mlip.data.sampling.groups import formula_identities, is_mixed
 from mlip.data.statistics import References
 from mlip.quantities import CHARGE, DIPOLE, SPIN
 from mlip.text import FEW_ELEMENTS, counted, first_few
 
 FEW_FRAMES = 20  # an element in fewer training frames is poorly learned
-# A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.
-MIXED_FORMULAS, MIXED_SYSTEMS = 10, 4
 
 
 def references_in_brief(references: References) -> str:
@@ -106,9 +104,9 @@ def scarce_elements(train: Frames) -> Iterator[str]:
 def shared_formulas(train: Frames, valid: Frames, mend: str) -> Iterator[str]:
     """A model of one system is meant for the formulas that it saw. One of a mixed set is used on others too."""
     train, valid = train.select(train.weights > 0), valid.select(valid.weights > 0)
-    known = np.unique(formula_identities(train))
-    if len(known) < MIXED_FORMULAS or len(np.unique(system_identities(train))) < MIXED_SYSTEMS:
+    if not is_mixed(train):
         return
+    known = np.unique(formula_identities(train))
     if (shared := int(np.isin(formula_identities(valid), known).sum())) > len(valid) / 10:
         yield (
             f"{shared:,} of the {len(valid):,} validation frames have one of the {len(known):,} formulas in training, "

@@ -58,10 +58,11 @@ def evaluate(
     checks: bool = False,
     confirm: Callable[[], None] = lambda: None,
     check_seconds: float | None = None,
+    of_frames: Sequence[Finding] = (),
 ) -> Evaluation:
     """All ranks call this, and rank 0 writes into the folder `output`, if there is one.
 
-    `confirm` raises if that folder is no longer the caller's.
+    `confirm` raises if that folder is no longer the caller's. `of_frames` is what reading the sets found.
     """
 
     @functools.cache
@@ -88,7 +89,7 @@ def evaluate(
             os.fsync(file.fileno())
         has_cells = any(frames.column("pbc").any() for frames in sets.values())
         slabs = surface_energies(related(), predict) if has_cells else []
-        return world.on_main(lambda: _conclude(calculator, scores, slabs, check, draft))
+        return world.on_main(lambda: _conclude(calculator, scores, slabs, check, draft, of_frames))
 
 
 def _conclude(
@@ -97,6 +98,7 @@ def _conclude(
     slabs: Sequence[Slab],
     check: Callable[[], Checks],
     draft: Path | None,
+    of_frames: Sequence[Finding],
 ) -> Evaluation:
     models, tables, files = calculator.committee.files, error_tables(scores), dict[str, str | bytes]()
     coverage = Coverage.of(calculator.committee.elements, models, scores)
@@ -114,7 +116,8 @@ def _conclude(
     differences = [group for part in parts for group in energy_differences(part)]
     uncertainty = Section("Uncertainty", uncertainty_findings(models, parts), charts=uncertainty_charts(parts))
     sections = [_differences_section(differences, slabs), uncertainty, _checks_section(checked)]
-    of_labels = list({one.text: one for model in models for one in stored(model.provenance)}.values())
+    of_models = (one for model in models for one in stored(model.provenance))
+    of_labels = list({one.text: one for one in (*of_frames, *of_models)}.values())
     findings = [*of_labels, *judge_errors(models, parts), *judge_types(types)]
     findings += [finding for section in sections for finding in section.findings]
     findings += [*(Finding(Level.NOTE, sentence) for sentence in coverage.sentences()), *checked.remarks]

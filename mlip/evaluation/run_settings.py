@@ -26,6 +26,7 @@ from mlip.data.readers.raw import RawFrame
 from mlip.data.readers.sources import Source, Structures
 from mlip.errors import UserError
 from mlip.evaluation.readings import Sample, judge_readings
+from mlip.findings import stored
 from mlip.interfaces.model import Model
 from mlip.interfaces.states import stated
 from mlip.models.file import ModelFile
@@ -39,7 +40,9 @@ LOOKED_AT = 200  # frames at the start of a file, or of a config_type in it
 
 def fitting_config(model: ModelFile, values: Mapping[str, Any], structures: Structures | None = None) -> DataConfig:
     """Return the config of the user's `data.*` values, with those settings of the model's run that fit the frames."""
-    plain, recorded = build_section("data", values), model.recorded("data")
+    recorded = model.recorded("data")
+    false_alarms = [one.name for one in stored(model.provenance) if one.name in recorded.get("accept", ())]
+    plain = build_section("data", {"data.accept": false_alarms, **values})
     unset = [name for name in READING if name in recorded and f"data.{name}" not in values]
     if (run := build_section("data", {f"data.{name}": recorded[name] for name in unset})) == DataConfig():
         return plain

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from mlip.text import Table, counted, symbols
 log = logging.getLogger(__name__)
 
 SHOWN = 20  # frames in the table
+# The findings that do not matter in a pool, whose labels are never used.
+OF_LABELS = ["energy_unit", "energy_sign", "forces_unit", "forces_sign", "force_work", "functionals"]
+OF_LABELS += ["stress_unit", "stress_sign", "stress_order"]
 
 
 def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, output: Path) -> None:
@@ -32,6 +36,7 @@ def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, out
     config = fitting_config(file, values)
     if config.head is not None:
         file.spec.conditions.head_index(config.head)  # refuses one that the model lacks
+    config = replace(config, accept=[*config.accept, *OF_LABELS])
     pool = list(load_sets(config, model.cutoff, known=file.spec.conditions).values())
     size = sum(map(len, pool))
     if count > size:

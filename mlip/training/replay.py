@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 REPLAY_ZERO = "replay_zero"  # the finding that new and replayed frames count energies from different zeros
 VALIDATED = 200  # of them at most, since an epoch of new frames is often short
-_OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "group_by")
+_OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,7 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
     """Frames that the model has seen are read and split as they were then, and others as the new ones are."""
     path = os.path.abspath(os.path.expanduser(str(config.replay)))
     values: dict[str, Any] = dataclasses.asdict(config.data) | dict.fromkeys(_OF_THE_NEW_FRAMES)
+    values["group_by"] = DataConfig.group_by
     for recorded in map(source.provenance.get, ["replay"] if is_resumed else ["data", "replay"]):
         if recorded and (is_resumed or (recorded.get("path") and Path(path).is_relative_to(str(recorded["path"])))):
             values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
@@ -72,6 +73,7 @@ def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
     if not (recorded := model.provenance.get("replay")):
         return None
     values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+    values.setdefault("accept", UNREAD["data.accept"])
     try:
         settings = build(_ReplayConfig, values | {"cache_dir": own.cache_dir}, "data.")
         return load_dataset(settings, model.spec.cutoff, model.spec.elements, known=model.spec.conditions)

@@ -22,7 +22,7 @@ from mlip.errors import Stopped
 from mlip.evaluation.evaluate import evaluate
 from mlip.evaluation.scores import score_sets
 from mlip.evaluation.tables import error_tables
-from mlip.findings import Finding, Level, logged, stored
+from mlip.findings import Finding, Level, stored
 from mlip.interfaces.calculator import MLIPCalculator
 from mlip.models.file import ModelFile, read_model
 from mlip.nn.layers import Role, parameter_roles
@@ -76,7 +76,8 @@ class Run:
                 best = calibrated(world.on_main(self._best_model), self.dataset, world, config.inference_precision)
                 calculator = self._calculator(best)
                 found = audit_by_model(calculator.committee, self.dataset, world, config.data.max_atoms)
-                best = _with_findings(best, [*found, *self._of_training(best)])
+                # The best model may date from before a resume, and so from a release that found less in the data.
+                best = _with_findings(best, [*self.dataset.findings, *found, *_of_training(best)])
                 world.on_main(lambda: folder.keep(best))
                 log.info("Errors of the best model, from step %d:", best.provenance["step"])
                 calculator = self._calculator(best)
@@ -85,15 +86,6 @@ class Run:
                 reason = str(stop).partition(";")[0]
                 raise type(stop)(f"{reason}; repeat the command with run_dir={folder.path} to resume") from None
             log.info("Model: %s", folder.model)
-
-    def _of_training(self, best: ModelFile) -> Iterator[Finding]:
-        if not best.provenance["step"]:
-            text = (
-                "No step beat the starting model on the validation frames, so that model is kept, with refitted "
-                "reference energies. Try a lower optimizer.lr, or more steps."
-            )
-            logged([finding := Finding(Level.CAUTION, text, name="no_progress")])
-            yield finding
 
     def _best_model(self) -> ModelFile:
         self.folder.confirm()
@@ -208,9 +200,18 @@ class Run:
         )
 
 
+def _of_training(best: ModelFile) -> Iterator[Finding]:
+    if not best.provenance["step"]:
+        text = (
+            "No step beat the starting model on the validation frames, so that model is kept, with refitted "
+            "reference energies. Try a lower optimizer.lr, or more steps."
+        )
+        yield Finding(Level.CAUTION, text, name="no_progress")
+
+
 def _with_findings(model: ModelFile, findings: list[Finding]) -> ModelFile:
-    kept = [finding.to_json() for finding in (*stored(model.provenance), *findings)]
-    return replace(model, provenance={**model.provenance, "findings": kept})
+    kept = {finding.text: finding.to_json() for finding in (*stored(model.provenance), *findings)}
+    return replace(model, provenance={**model.provenance, "findings": list(kept.values())})
 
 
 def _head_weights(dataset: Dataset) -> list[float]:

@@ -130,7 +130,7 @@ def test_the_large_preset_validates_within_an_epoch_on_few_new_formulas():
     config = read_config(["experiment=large"])
     assert config.trainer.validate_every * config.data.batch_size < 10**6
     assert (config.data.group_by, config.trainer.checkpoint_every) == (
-        "formula",
+        "auto",
         None,
     )  # by the clock
     assert config.data.valid_fraction < 0.01

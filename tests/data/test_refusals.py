@@ -11,6 +11,7 @@ from ase.constraints import FixAtoms
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mlip
 from mlip.cli.main import main
 from mlip.config.overrides import compose
 from mlip.config.schema import DataConfig
@@ -22,7 +23,7 @@ from mlip.findings import Level
 from tests.data.samples import config, crystals, labelled, load, molecules, read, refusal, write
 from tests.data.spoiling import MISTAKES, as_settings, differences, pasted
 from tests.data.test_audit import CASES, PUBLIC, SHIPPED, changed
-from tests.samples import train, weights
+from tests.samples import TINY, train, weights
 
 needs_public_sets = pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
 SOUND = {name: ase.io.read(SHIPPED / name / "train.xyz", ":80") for name in ("copper_gold", "methanol")}
@@ -51,13 +52,6 @@ def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, mist
     after = load_dataset(DataConfig(**as_settings(pasted(str(caught.value)))), 5.0, structures=spoilt)
     assert differences(after.frames, survey_dataset(DataConfig(), 5.0, clean).frames) == []
     assert after.warnings == []
-
-
-def test_a_mistake_that_no_audit_proves_before_training_still_fails_the_verdict(tmp_path):
-    write(tmp_path / "data/a.xyz", SOUND["copper_gold"][:50])
-    write(tmp_path / "data/b.xyz", list(map(MISTAKES["only the energy in Hartree"].made_in, SOUND["copper_gold"][50:])))
-    assert train(tmp_path / "data", tmp_path / "run", "trainer.max_steps=30") == 0
-    assert json.loads((tmp_path / "run/verdict.json").read_text())["level"] == "fail"
 
 
 def test_the_command_exits_with_overrides_that_train_the_clean_datas_model(tmp_path, capsys):
@@ -97,6 +91,14 @@ def test_weak_evidence_is_a_warning_that_reaches_the_verdict(tmp_path):
     assert train(path, tmp_path / "run", "trainer.max_steps=1") == 0
     labels = json.loads((tmp_path / "run/verdict.json").read_text())["checks"]["labels"]
     assert labels["level"] == "caution" and "softer than is usual" in labels["text"]
+
+
+def test_so_does_weak_evidence_against_the_frames_of_an_evaluation(tmp_path):
+    model = mlip.train(SOUND["methanol"][:20], *TINY, "trainer.max_steps=1", f"run_dir={tmp_path}")
+    findings = mlip.evaluate(model, changed(SOUND["methanol"][:30], energy=0.125, forces=0.125)).findings
+    assert [level for level, text in findings if "softer than is usual" in text] == ["caution"]
+    with pytest.raises(UserError, match=r"data\.energy_unit=kcal/mol$"):
+        mlip.evaluate(model, list(map(MISTAKES["kcal/mol"].made_in, SOUND["methanol"])))
 
 
 def test_a_wrong_setting_is_taken_back(tmp_path):

@@ -89,7 +89,8 @@ def test_so_they_do_for_other_sizes(max_l, width, small_data, tmp_path):
         calculator.calculate(Atoms("Cu2"))
 
 
-def test_without_a_compiler_the_network_itself_runs(model, monkeypatch, caplog):
+def test_without_a_compiler_the_network_itself_runs(model, monkeypatch, caplog, tmp_path):
+    monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path))  # a kernel that is built would be used
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(kernel, "_kernel", functools.cache(kernel._kernel.__wrapped__))
     calculator = mlip.MLIPCalculator(model, device="cpu", head="a")

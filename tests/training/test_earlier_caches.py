@@ -74,6 +74,8 @@ def test_a_run_on_data_that_is_now_refused_ends_as_it_did(tmp_path):
     ours = load_file(tmp_path / "run/checkpoints/step-4/model.safetensors")
     assert difference(ours, load_file(tmp_path / "final.safetensors")) < 1e-9
     assert (tmp_path / "run/split.json").read_text() == split
+    findings = json.loads((tmp_path / "run/verdict.json").read_text())["findings"]
+    assert [one["level"] for one in findings if one["name"] == "forces_sign"] == ["fail"]
 
 
 def test_a_model_of_such_a_run_finds_its_frames(tmp_path):

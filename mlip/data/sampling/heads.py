@@ -12,6 +12,7 @@ from mlip.data.cache.frames import UNNAMED, Frames
 from mlip.data.readers.labels import head_name
 from mlip.data.readers.sources import Source, roles_of
 from mlip.errors import UserError
+from mlip.findings import Finding, Level
 from mlip.text import counted, first_few, printable
 
 MOST_REPEATS = 4  # of a small head's frames in an epoch, unless the user says more
@@ -142,17 +143,18 @@ def check_head_weights(frames: Frames, config: DataConfig) -> None:
         raise UserError(f"data.head_weights: no frame has the head {unknown[0]}; choose among {first_few(present, 20)}")
 
 
-def foreign_lone_atoms(isolated: Frames, conditions: Conditions) -> Iterator[str]:
-    """A warning, of frames that are `numbered`."""
+def foreign_lone_atoms(isolated: Frames, conditions: Conditions) -> Iterator[Finding]:
+    """Name the lone atoms that are left out, among frames that are `numbered`."""
     if len(foreign := isolated.select(isolated.column("head") >= conditions.head_count)):
-        yield (
+        text = (
             f"Left out {counted(len(foreign), 'lone atom')} of no head that is trained, such as {foreign.origin(0)}; "
             "each head needs its own"
         )
+        yield Finding(Level.NOTE, text, name="foreign_lone_atoms")
 
 
-def unseen(sets: Mapping[str, Frames], conditions: Conditions) -> Iterator[str]:
-    """Warnings of frames, not yet `numbered`, that a model will be judged on and was not made for."""
+def unseen(sets: Mapping[str, Frames], conditions: Conditions) -> Iterator[Finding]:
+    """Name the frames, not yet `numbered`, that a model will be judged on and was not made for."""
     named = {name for frames in sets.values() for name in frames.head_names()}
     others = named - {
         UNNAMED,
@@ -161,12 +163,14 @@ def unseen(sets: Mapping[str, Frames], conditions: Conditions) -> Iterator[str]:
     }
     # A head with no name of its own may well be the one that the frames name.
     if conditions.head_count == 1 and len(others) > (1 if set(conditions.heads) <= {DEFAULT_HEAD} else 0):
-        yield f"The model has one head, which is also used for the frames of {first_few(sorted(others), 10)}"
+        text = f"The model has one head, which is also used for the frames of {first_few(sorted(others), 10)}"
+        yield Finding(Level.CAUTION, text, name="unseen_head")
     for name, frames in sets.items() if conditions.states else ():
         frames = frames.select(~frames.column("lone"))
         states, places = distinct_states(frames.column("charge"), frames.column("spin"))
         if new := [place for place, state in enumerate(states) if not conditions.covers(state)]:
-            yield (
+            text = (
                 f"{name} has frames of a state beyond those in training, such as "
                 f"{frames.origin(int((places == new[0]).argmax()))} ({states[new[0]]}); expect large errors there"
             )
+            yield Finding(Level.CAUTION, text, name="unseen_state")
