@@ -247,3 +247,10 @@ def test_the_linear_potentials_forces_and_stress_are_the_derivatives_of_its_ener
     slopes = (terms.energy[1:] - terms.energy[0]) / step
     np.testing.assert_allclose(slopes[0], -terms.forces[1, 2], atol=1e-3 * np.abs(slopes[0]).max())
     np.testing.assert_allclose(slopes[1], terms.stress[0, 5] * atoms.get_volume(), atol=3e-3 * np.abs(slopes[1]).max())
+
+
+def test_energies_by_atom_can_be_named_as_the_energy(tmp_path):
+    path = tmp_path / "a.xyz"
+    path.write_text("2\nProperties=species:S:1:pos:R:3:energies:R:1\nSi 0 0 0 -1\nSi 1 1 1.5 -2.5\n")
+    assert "The keys present are energies; name the labels with data.energy_key" in refusal(path)
+    assert read(path, energy_key="energies").column("energy").tolist() == [-3.5]

@@ -111,6 +111,8 @@ def _find(
     """The value under each key that may hold the quantity. Naming the key of one form rules out the other forms."""
     store, forms = frame.arrays if quantity.per_atom else frame.info, quantity.forms
     found = {}
+    if quantity is ENERGY and (named := config.key(ENERGY.name)) in frame.arrays and named not in store:
+        store = {named: _numbers(named, frame.arrays[named], (len(frame.numbers),), "one number an atom").sum()}
     for form in [form for form in forms if config.key(form.name)] or forms:
         if weights.get(form.weight_key) == 0:
             continue
