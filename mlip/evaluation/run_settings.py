@@ -80,7 +80,7 @@ def _fitting_keys(
             continue
         present: dict[str, set[str]] = defaultdict(set)
         for name, frame in frames:
-            present[name].update(frame.arrays if quantity.per_atom else frame.info)
+            present[name].update(frame.arrays if quantity.per_atom or key in frame.arrays else frame.info)
         having = [name for name, keys in present.items() if key in keys]
         if (form, key) == ("unpaired", "spin") and any(_is_multiplicity(model, frame) for _, frame in frames):
             continue

@@ -12,7 +12,7 @@ from ase import units
 from mlip.config import schema
 from mlip.config.schema import VOIGT_NAMES
 from mlip.data.plausibility.groups import Group
-from mlip.data.plausibility.witness import STRESS_ORDERS
+from mlip.data.plausibility.stresses import STRESS_ORDERS
 from mlip.data.readers.conventions import Convention
 from mlip.data.readers.units import ENERGY_UNITS, PRESSURE_UNITS
 from mlip.quantities import DIPOLE, ENERGY, FORCES, STRESS, Quantity

@@ -20,7 +20,7 @@ from mlip.text import first_few
 # Frames are grouped by these columns, each time into at most so many groups. What is left goes on to the next line.
 GROUPINGS = ((("source", "type_hash"), 24), (("type_hash",), 8), (("source",), 8), ((), 8))
 LEAST_FRAMES = 8  # in a group, unless it is one of a few small ones beside larger ones
-SAMPLE_FRAMES, SAMPLE_ATOMS = (24, 100), (1_500, 5_000)  # the least that is wanted, and the most
+SAMPLE_FRAMES, SAMPLE_ATOMS, SAMPLE_PAIRS = (24, 100), 1_500, 200_000  # it has that many atoms, within the others
 REREAD_FRAMES, REREAD_ATOMS = 400, 10_000
 
 
@@ -43,8 +43,8 @@ class Group:
 
     @cached_property
     def sample(self) -> Frames:
-        usual, affordable = SAMPLE_ATOMS // self.frames.sizes.mean()
-        count = min(np.clip(usual, *SAMPLE_FRAMES), max(affordable, 1))
+        wanted = np.clip(SAMPLE_ATOMS // self.frames.sizes.mean(), *SAMPLE_FRAMES)
+        count = np.clip(SAMPLE_PAIRS // max(self.frames.pairs.mean(), 1), 1, wanted)
         return self.frames.select(spread_over(np.arange(len(self.frames)), int(count)))
 
     @cached_property

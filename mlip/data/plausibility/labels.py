@@ -16,9 +16,9 @@ import numpy as np
 
 from mlip.config.schema import ENERGIES, FORCE_UNITS, LENGTHS, STRESS_UNITS, DataConfig
 from mlip.data.cache.frames import Frames
-from mlip.data.plausibility import physics, witness
+from mlip.data.plausibility import physics, stresses, witness
 from mlip.data.plausibility.evidence import Evidence, of_size
-from mlip.data.plausibility.groups import Group, groups_of
+from mlip.data.plausibility.groups import SAMPLE_PAIRS, Group, groups_of
 from mlip.data.plausibility.linear import species_of
 from mlip.data.plausibility.mends import mended, overrides_between
 from mlip.data.plausibility.stiffness import Stiffness, bond_stiffness
@@ -58,7 +58,7 @@ class _Subject(witness.Witness):
 def audit_labels(frames: Frames, sources: Sequence[Source], config: DataConfig) -> list[Finding]:
     """Return the findings. Each failure has all the overrides, since none may help alone."""
     is_output = np.array([source.format.is_output for source in sources])[frames.column("source")]
-    frames = frames.select(~is_output & ~frames.column("lone") & (frames.weights > 0))
+    frames = frames.select(~is_output & ~frames.column("lone") & (frames.weights > 0) & (frames.pairs < SAMPLE_PAIRS))
     if not len(frames):
         return []
     audit = _Audit(groups_of(frames, sources, config), sources, config)
@@ -190,14 +190,14 @@ def _of_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
 
 
 def _of_stress_order(audit: _Audit) -> Iterator[Iterable[Evidence]]:
-    return witness.of_stress_orders(audit.subjects)
+    return stresses.of_stress_orders(audit.subjects)
 
 
 def _of_stress_size(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     """Yield for each group the best evidence that there is, whether it speaks for the stress or against it."""
-    model = witness.StressWitness(audit.subjects)
+    model = stresses.StressWitness(audit.subjects)
     for subject in audit.subjects:
-        evidence, is_sure = witness.of_stress_size(subject, model)
+        evidence, is_sure = stresses.of_stress_size(subject, model)
         if not is_sure and subject.frames.has("stress").any():
             evidence += physics.of_stress_stiffness(subject.group, subject.stiffness)
         yield physics.of_stress_work(subject.group) or evidence
@@ -219,6 +219,6 @@ _STAGES = [
     _Stage(("length_unit",), {(unit,): 0.0 for unit in LENGTHS}, _of_lengths),
     _Stage((*_OF_ENERGIES, "forces_sign"), _force_options(), _of_forces),
     _Stage((*_OF_ENERGIES, "forces_sign"), _force_options(), _of_other_groups),
-    _Stage(("stress_order",), {(order,): 0.0 for order in witness.STRESS_ORDERS}, _of_stress_order),
+    _Stage(("stress_order",), {(order,): 0.0 for order in stresses.STRESS_ORDERS}, _of_stress_order),
     _Stage(("stress_unit", "stress_sign"), _STRESS_OPTIONS, _of_stress_size),
 ]

@@ -89,7 +89,8 @@ def fit(terms: Sequence[np.ndarray], forces: Sequence[np.ndarray]) -> np.ndarray
     """Return the coefficients that give these `forces`, each `[atoms, 3]`, from the `terms` of the same atoms."""
     design, target = np.concatenate(terms), np.concatenate(forces)
     sizes = np.linalg.norm(target, axis=1)
-    weights = 1 / np.hypot(sizes, np.median(sizes) + 1e-12)  # or a few hard collisions would be all that is fitted
+    # Without weights, a few hard collisions would be all that is fitted.
+    weights = 1 / np.hypot(sizes, max(np.median(sizes), sizes.mean() / 3))
     design, target = (design * weights[:, None, None]).reshape(-1, design.shape[-1]), target * weights[:, None]
     normal = design.T @ design
     ridge = RIDGE * np.trace(normal) / len(normal) + 1e-300

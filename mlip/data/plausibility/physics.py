@@ -115,7 +115,7 @@ def of_stress_work(group: Group) -> list[Evidence]:
     if (ratio := stress_work_ratio(group.frames)) is None:
         return []
     seen = f"between neighbouring frames the stress does {rounded(ratio, 3)} times the work that the energies show"
-    return of_stress(group, ratio, 0.12, seen, limit=4.0)
+    return of_stress(group, ratio, 0.2, seen, limit=4.0)
 
 
 def of_stress_stiffness(group: Group, stiffness: Stiffness) -> list[Evidence]:

@@ -1,33 +1,23 @@
-"""Evidence from a linear potential that is fitted to the forces: do the other labels, and other groups, follow it?"""
+"""Evidence from a linear potential that is fitted to the forces: do the energies, and other groups, follow it?"""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mlip.config.schema import VOIGT_NAMES
 from mlip.data.plausibility import linear
 from mlip.data.plausibility.evidence import Evidence, of_sign, of_size, rounded
 from mlip.data.plausibility.groups import LEAST_FRAMES, Group
-from mlip.data.plausibility.physics import GRADIENTS, of_stress
-from mlip.data.plausibility.sample import cosine, gathered, group_means, shear, substances
-from mlip.data.readers.conventions import Convention
+from mlip.data.plausibility.physics import GRADIENTS
+from mlip.data.plausibility.sample import cosine, gathered, group_means, substances
 from mlip.data.sampling.groups import formula_identities, kind_identities
 from mlip.data.sampling.hashing import scramble
 from mlip.findings import Level
 
-# The orders in which files give a stress: any of the shear components, and a triangle of the matrix by rows.
-STRESS_ORDERS = [VOIGT_NAMES[:3] + order for order in itertools.permutations(VOIGT_NAMES[3:])]
-STRESS_ORDERS += [("xx", "xy", "xz", "yy", "yz", "zz"), ("xx", "xy", "yy", "xz", "yz", "zz")]
-
 RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions
 LEAST_FORCES = 20  # of different sizes. Symmetry may leave so few that they follow any prediction by chance
-LEAST_DIRECTIONS = 2.5  # of the five in which a stress can shear
 LEAST_FACTOR, SUSPECT_FACTOR = 6.0, 1.7  # a rough model may be off by less
 BEYOND_RANGE = 2.5  # and by this factor more where it misses energy
-HUGE_SHEAR = 1.0  # eV/Å³: no solid bears more
-SURE, LIKELY, LEANING = 2.7, 2.2, 1.6  # standard deviations by which the frames prefer another order
 
 
 class Witness:
@@ -70,8 +60,8 @@ def of_energies(one: Witness) -> Iterator[Evidence]:
         return
     ratio = force_slope * float(predicted @ predicted / (predicted @ given))
     seen = f"the forces imply about {rounded(ratio)} times the differences of energy that the frames have"
-    is_clear = force_cosine > CLOSE and abs(agreement) * freedom**0.5 > 3.3
-    is_sure = is_clear and in_fixed_cells and abs(agreement) > CLOSE
+    is_clear = abs(agreement) * freedom**0.5 > 3.3 and (force_cosine > CLOSE or abs(ratio) > 1)
+    is_sure = is_clear and in_fixed_cells and min(force_cosine, abs(agreement)) > CLOSE
     yield of_sign(one.group, "forces_sign", ratio, f"{seen}, {GRADIENTS}", is_sure)
     # Ions beyond the model's range add to the energies, and hardly to the forces.
     gap = max(abs(ratio), 1 / (BEYOND_RANGE * abs(ratio)))
@@ -87,10 +77,8 @@ def _energy_differences(one: Witness, coefficients: np.ndarray) -> tuple[np.ndar
     With them come the number of independent values, and whether only frames of the very same cell were compared.
     """
     frames = one.frames.select(has := one.frames.has("energy"))
-    cells = np.unique((frames.column("cell") * frames.column("pbc")[..., None]).round(3), axis=0, return_inverse=True)[
-        1
-    ]
-    kinds = substances(frames) ^ scramble(cells.ravel().astype(np.uint64))
+    cells = (frames.column("cell") * frames.column("pbc")[..., None]).round(3).reshape(-1, 9)
+    kinds = substances(frames) ^ scramble(np.unique(cells, axis=0, return_inverse=True)[1].ravel().astype(np.uint64))
     in_fixed_cells = len(np.unique(kinds)) <= len(frames) / 2
     kinds = kinds if in_fixed_cells else substances(frames)
     volumes = np.log(frames.column("volume").clip(1)) * (not in_fixed_cells)
@@ -138,98 +126,3 @@ def _energy_ratio(one: Witness, model: Witness) -> float | None:
         if len(theirs) > 2 and all(np.ptp(values) < 0.3 * abs(values.mean()) for values in (ours, theirs)):
             return ratio if (ratio := float(ours.mean() / theirs.mean())) > 0 else None
     return None
-
-
-class StressWitness:
-    """A linear potential that is fitted to the forces of all groups, and the stresses that it predicts."""
-
-    def __init__(self, witnesses: Sequence[Witness]) -> None:
-        self.coefficients = fitted(witnesses) if any(one.frames.has("stress").any() for one in witnesses) else None
-        fits = [] if self.coefficients is None else [(one, one.force_fit(self.coefficients)[0]) for one in witnesses]
-        self.known = [set(one.frames.elements) for one, agreement in fits if agreement > RELATED - 0.1]
-
-    def stresses(self, one: Witness) -> tuple[np.ndarray, np.ndarray, bool] | None:
-        """Return a group's stresses, their predictions, and whether they vary in enough ways to rule out chance."""
-        if self.coefficients is None:
-            return None
-        has = one.frames.has("stress")
-        given, predicted = one.frames.column("stress")[has], one.terms.stress[has] @ self.coefficients
-        if len(given) >= LEAST_FRAMES:  # a model's constant error would pass for the agreement of all frames
-            given, predicted = given - np.median(given, axis=0), predicted - np.median(predicted, axis=0)
-        sizes = np.linalg.norm(shear(predicted), axis=1)
-        if not (is_sheared := sizes > 1e-6).any():
-            return None
-        strengths = np.linalg.svd(shear(predicted)[is_sheared] / sizes[is_sheared, None], compute_uv=False) ** 2
-        is_rich = strengths.sum() ** 2 > LEAST_DIRECTIONS * (strengths @ strengths)
-        is_known = any(set(one.frames.elements) <= elements for elements in self.known)
-        return given[is_sheared], predicted[is_sheared], bool(is_rich and is_known)
-
-
-def of_stress_orders(witnesses: Sequence[Witness]) -> Iterator[list[Evidence]]:
-    """Yield each group's evidence. Groups that lean towards the same other order prove it together."""
-    model = StressWitness(witnesses)
-    fits = [_OrderFit(one.group, *compared) if (compared := model.stresses(one)) else None for one in witnesses]
-    leaning = [fit for fit in fits if fit and fit.certainty > LEANING]
-    for fit in fits:
-        if not fit or fit.agreement < RELATED:
-            yield []
-            continue
-        together = _certainty(np.concatenate([[], *(other.gains for other in leaning if other.best == fit.best)]))
-        is_proof = fit.certainty > (LIKELY if fit.agreement > 0.9 else SURE) or (
-            fit in leaning and together > SURE + 0.3
-        )
-        seen = (
-            f"the stress follows the forces far better in the order {' '.join(fit.best)}: its correlation with what "
-            f"they imply rises from {abs(fit.as_read.mean()):.2f} to {fit.agreement:.2f}"
-        )
-        level = Level.FAIL if is_proof else Level.CAUTION if fit.certainty > LIKELY else Level.NOTE
-        yield [Evidence("stress_order", seen, level, fit.cost)]
-
-
-class _OrderFit:
-    """How well a group's stresses follow their predictions in each order, whatever their unit and sign."""
-
-    def __init__(self, group: Group, given: np.ndarray, predicted: np.ndarray, is_rich: bool) -> None:
-        self.cosines = {one: _frame_cosines(given[:, group.stress_places(one)], predicted) for one in STRESS_ORDERS}
-        self.best = max(self.cosines, key=lambda order: abs(self.cosines[order].sum()))
-        self.as_read, of_best = _frame_cosines(given, predicted), self.cosines[self.best]
-        self.agreement = abs(of_best.mean())
-        self.gains = np.sign(of_best.sum()) * (of_best - self.as_read)
-        is_far_better = self.agreement > RELATED and self.gains.mean() > 0.3 * (1 - self.agreement)
-        self.certainty = _certainty(self.gains) if is_rich and is_far_better else 0.0
-
-    def cost(self, convention: Convention) -> float:
-        cosines = self.cosines.get(convention.stress_order, self.as_read)
-        return len(cosines) * (self.agreement - abs(cosines.mean())) / max(1 - self.agreement, 0.1)
-
-
-def _certainty(gains: np.ndarray) -> float:
-    """Return by how many standard deviations the frames gain, if a gain were as likely as a loss."""
-    return float(gains.sum() / np.sqrt(gains @ gains + 1e-9))
-
-
-def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], bool]:
-    """Return the evidence, and whether it is strong enough to settle the unit and the sign."""
-    if not (compared := model.stresses(one)):
-        return [], False
-    given, predicted, is_rich = compared
-    agreement = _frame_cosines(given, predicted).mean()
-    sizes = [np.linalg.norm(shear(values), axis=1) for values in (given, predicted)]
-    factor = float(np.sign(agreement) * np.median(sizes[0] / sizes[1]))
-    if abs(agreement) < RELATED / 2 or not factor:
-        return [], False
-    is_clear = is_rich and len(given) >= LEAST_FRAMES
-    is_sure = is_clear and abs(agreement) > RELATED + 0.1
-    seen = f"the stress is about {rounded(factor)} times what the forces imply"
-    limit, doubt = (
-        (LEAST_FACTOR, 0.35)
-        if is_sure
-        else (LEAST_FACTOR**2 if is_clear or np.median(sizes[0]) > HUGE_SHEAR else np.inf, 0.7)
-    )
-    return of_stress(one.group, factor, doubt, seen, limit, proves_sign=is_sure), is_sure
-
-
-def _frame_cosines(given: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """Return each frame's cosine between two stresses, without their pressures, which forces hardly determine."""
-    first, second = shear(given), shear(predicted)
-    return (first * second).sum(axis=1) / (np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1) + 1e-300)
