@@ -213,7 +213,7 @@ def _force_options() -> dict[Option, float]:
 
 
 _OF_ENERGIES = ("energy_unit", "forces_unit")
-_STRESS_RARITY = {None: 0.0, "GPa": 0.0, "kbar": 0.0, "eV": 0.5, "eV/Angstrom3": 0.5, "bar": 1.0, "Hartree/Bohr3": 1.0}
+_STRESS_RARITY = {None: 0.0, "GPa": 0.0, "kbar": 0.0, "eV": 0.5, "eV/Angstrom3": 2.0, "bar": 1.0, "Hartree/Bohr3": 1.0}
 _STRESS_OPTIONS = {(unit, sign): _STRESS_RARITY.get(unit, 3.0) for unit in (None, *STRESS_UNITS) for sign in (1, -1)}
 _STAGES = [
     _Stage(("length_unit",), {(unit,): 0.0 for unit in LENGTHS}, _of_lengths),

@@ -32,9 +32,9 @@ class StressWitness:
     def __init__(self, witnesses: Sequence[Witness]) -> None:
         self.coefficients = fitted(witnesses) if any(one.frames.has("stress").any() for one in witnesses) else None
         fits = [] if self.coefficients is None else [(one, *one.force_fit(self.coefficients)) for one in witnesses]
-        # It knows the elements of the groups whose forces it follows, in direction and roughly in size.
+        # These are the groups whose forces it follows, in direction and roughly in size.
         followed = [(one, slope) for one, agreement, slope in fits if agreement > 0.45 and 0.3 < slope < 3]
-        self.known = [set(one.frames.elements) for one, _ in followed]
+        self.followed = [one for one, _ in followed]
         if self.coefficients is not None and followed:  # a rough fit is too weak throughout
             self.coefficients *= np.median([slope for _, slope in followed])
 
@@ -51,7 +51,7 @@ class StressWitness:
             return None
         strengths = np.linalg.svd(shear(predicted)[is_sheared] / sizes[is_sheared, None], compute_uv=False) ** 2
         is_rich = strengths.sum() ** 2 > LEAST_DIRECTIONS * (strengths @ strengths)
-        is_known = any(set(one.frames.elements) <= elements for elements in self.known)
+        is_known = any(set(one.frames.elements) <= set(other.frames.elements) for other in self.followed)
         return given[is_sheared], predicted[is_sheared], bool(is_rich and is_known)
 
 
@@ -108,7 +108,8 @@ def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], 
     if abs(agreement) < RELATED / 2 or not factor:
         return [], False
     is_clear = is_rich and len(given) >= LEAST_FRAMES
-    is_sure = is_clear and abs(agreement) > FIRM
+    # A model that has not seen the forces of this structure may well take it for an unstable one.
+    is_sure = is_clear and abs(agreement) > FIRM and one in model.followed
     seen = f"the stress is about {rounded(factor)} times what the forces imply"
     if is_sure:
         return of_stress(one.group, factor, 0.35, seen, LEAST_FACTOR), True
