@@ -201,6 +201,8 @@ def load_sets(
         *_audit_frames(cleaning.wanted, sources, config, cutoff),
         *unseen({"The data": cleaning.frames}, replace(known, states=())),  # the model itself judges the states
     ]
+    # A trained model's cutoff cannot be changed, and its errors show what it misses.
+    findings = [replace(one, level=Level.NOTE, mend=()) if one.name == "short_cutoff" else one for one in findings]
     _stop_at_failures(findings := accepting(findings, config.accept), config)
     if found is not None:
         found += findings

@@ -210,7 +210,7 @@ def test_workers_give_the_same_frames_and_count_them_across_sections(tmp_path, m
 def test_the_fingerprint_follows_content_and_selection_only(tmp_path):
     frames = read(write(tmp_path / "a" / "a.xyz", FRAMES))
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    assert read(tmp_path / "b", cutoff=2.0).fingerprint == frames.fingerprint
+    assert read(tmp_path / "b", cutoff=3.0).fingerprint == frames.fingerprint
     assert frames.select([0, 1]).fingerprint != frames.select([1, 0]).fingerprint
     other = crystals(12)
     other[5].calc.results["forces"][0, 0] += 1e-6

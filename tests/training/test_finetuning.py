@@ -171,7 +171,7 @@ def test_the_starting_model_is_kept_if_no_step_beats_it_also_over_a_resume(alloy
     (tmp_path / "wild/model.safetensors").unlink()
     capsys.readouterr()
     assert finetune(*words) == 0
-    assert "no step beat the starting model" in capsys.readouterr().err
+    assert "No step beat the starting model" in capsys.readouterr().out
     assert difference(weights(tmp_path / "wild"), weights(start)) < 1e-6
 
 

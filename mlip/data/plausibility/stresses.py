@@ -10,7 +10,7 @@ from mlip.data.plausibility.evidence import Evidence, rounded
 from mlip.data.plausibility.groups import LEAST_FRAMES, Group
 from mlip.data.plausibility.physics import of_stress
 from mlip.data.plausibility.sample import shear
-from mlip.data.plausibility.witness import LEAST_FACTOR, RELATED, Witness, fitted
+from mlip.data.plausibility.witness import CLOSE, LEAST_FACTOR, RELATED, Witness, fitted
 from mlip.data.readers.conventions import Convention
 from mlip.findings import Level
 
@@ -84,7 +84,10 @@ class _OrderFit:
         self.as_read, of_best = _frame_cosines(given, predicted), self.cosines[self.best]
         self.agreement = abs(of_best.mean())
         self.gains = np.sign(of_best.sum()) * (of_best - self.as_read)
-        is_far_better = self.agreement > RELATED and self.gains.mean() > 0.3 * (1 - self.agreement)
+        if self.agreement < VERY_CLOSE:  # frames in a row with much the same stress, as in a relaxation, count as one
+            runs = np.cumsum([0, *(_frame_cosines(given[1:], given[:-1]) < CLOSE)])
+            self.gains = np.bincount(runs, self.gains) / np.bincount(runs)
+        is_far_better = self.agreement > 0.6 and self.gains.mean() > 0.3 * (1 - self.agreement)
         self.certainty = _certainty(self.gains) if is_rich and is_far_better else 0.0
 
     def cost(self, convention: Convention) -> float:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlip.config.schema import ENERGIES
 from mlip.data.plausibility import linear
 from mlip.data.plausibility.evidence import Evidence, of_sign, of_size, rounded
 from mlip.data.plausibility.groups import LEAST_FRAMES, Group
 from mlip.data.plausibility.physics import GRADIENTS
 from mlip.data.plausibility.sample import cosine, gathered, group_means, substances
+from mlip.data.readers.units import ENERGY_UNITS
 from mlip.data.sampling.groups import formula_identities, kind_identities
 from mlip.data.sampling.hashing import scramble
 from mlip.findings import Level
@@ -18,6 +20,8 @@ RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions
 LEAST_FORCES = 20  # of different sizes. Symmetry may leave so few that they follow any prediction by chance
 LEAST_FACTOR, SUSPECT_FACTOR = 6.0, 1.7  # a rough model may be off by less
 BEYOND_RANGE = 2.5  # and by this factor more where it misses energy
+FAR_APART = 1.0  # eV/atom
+UNIT_RATIOS = np.array([ENERGY_UNITS[name] ** power for name in ENERGIES if name != "eV" for power in (1, -1)])
 
 
 class Witness:
@@ -99,10 +103,14 @@ def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[E
         yield of_sign(one.group, "forces_sign", factor, f"{seen}, {GRADIENTS}", is_sure)
         is_proof = is_sure and not 1 / LEAST_FACTOR < abs(factor) < LEAST_FACTOR
         yield of_size(one.group, "forces_unit", factor, 0.4, f"{seen}, so they are in another unit", is_proof)
-    if ratio := _energy_ratio(one, model):
+    if energies := _like_energies(one, model):
+        ratio = energies[0] / energies[1]
         seen = f"the energies are {rounded(ratio, 3)} times those of like frames in {model.group.name}"
-        is_proof = not 1 / LEAST_FACTOR < ratio < LEAST_FACTOR
-        yield of_size(one.group, "energy_unit", ratio, 0.06, f"{seen}, so they are in another unit", is_proof)
+        is_of_units = bool(np.any(np.abs(ratio / UNIT_RATIOS - 1) < 0.1))
+        # Near the zero of energy, two structures can have any ratio.
+        is_proof = is_of_units and abs(energies[0] - energies[1]) > FAR_APART and _is_within(one, model)
+        if is_proof or 0.5 < ratio < 2:
+            yield of_size(one.group, "energy_unit", ratio, 0.15, f"{seen}, so they are in another unit", is_proof)
 
 
 def _is_within(one: Witness, model: Witness) -> bool:
@@ -112,8 +120,8 @@ def _is_within(one: Witness, model: Witness) -> bool:
     return len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements and abs(ratios - known) < 0.15
 
 
-def _energy_ratio(one: Witness, model: Witness) -> float | None:
-    """Return the ratio of energies per atom in frames of one formula and state, if they are far from zero."""
+def _like_energies(one: Witness, model: Witness) -> tuple[float, float] | None:
+    """Return each one's energy per atom in frames of one formula and state, if it varies little among them."""
     if one.group.members.column("head")[0] != model.group.members.column("head")[0]:
         return None
     sets = [each.frames.select(each.frames.has("energy") & (each.frames.sizes > 2)) for each in (one, model)]
@@ -124,5 +132,5 @@ def _energy_ratio(one: Witness, model: Witness) -> float | None:
     for kind in np.intersect1d(*kinds)[:1]:
         ours, theirs = (values[among == kind] for values, among in zip(energies, kinds, strict=True))
         if len(theirs) > 2 and all(np.ptp(values) < 0.3 * abs(values.mean()) for values in (ours, theirs)):
-            return ratio if (ratio := float(ours.mean() / theirs.mean())) > 0 else None
+            return float(ours.mean()), float(theirs.mean())
     return None
