@@ -19,6 +19,7 @@ import mlip
 from mlip.config.schema import ModelConfig, build_section
 from mlip.data.dataset import Dataset, survey_dataset
 from mlip.findings import Level
+from tests.data.samples import write
 from tests.data.spoiling import MISTAKES, as_settings, differences
 
 FRAMES, ATOMS = (60, 300), 10_000  # of a trial
@@ -60,8 +61,17 @@ def outcome(spoilt: Sets, clean: Sets, trains: bool) -> str:
     if not trains:
         return "not refused"
     with tempfile.TemporaryDirectory() as folder:
-        mlip.train(spoilt, "experiment=md", "trainer.max_epochs=8", "trainer.compile=false", f"run_dir={folder}")
-        return f"trained, with the verdict {json.loads(Path(folder, 'verdict.json').read_text())['level']}"
+        for name, frames in spoilt.items():
+            write(Path(folder, "data", f"{name}.xyz"), frames)
+        mlip.train(
+            Path(folder, "data"),
+            f"data.cache_dir={folder}/cache",
+            "experiment=md",
+            "trainer.max_epochs=8",
+            "trainer.compile=false",
+            f"run_dir={folder}/run",
+        )
+        return f"trained, with the verdict {json.loads(Path(folder, 'run/verdict.json').read_text())['level']}"
 
 
 def main() -> None:

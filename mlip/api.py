@@ -124,7 +124,7 @@ def _sets(
             check_states(model, frames)
         return config, sets
     config = build_section("data", recorded_settings(models[0]) | dict(request.values))
-    sets = own_frames(models[0], config, cutoff, known)
+    sets = own_frames(models[0], config, cutoff, known, found)
     _check_same_tests(models)
     return config, sets
 

@@ -13,6 +13,7 @@ from mlip.data.cache.store import VERSION
 from mlip.data.dataset import Dataset
 from mlip.data.sampling.heads import check_heads, numbered
 from mlip.errors import UserError
+from mlip.findings import Finding, Level
 from mlip.models.file import ModelFile
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,13 @@ def recorded_settings(model: ModelFile) -> dict[str, Any]:
     return UNREAD | {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
 
 
-def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Conditions) -> dict[str, Frames]:
-    """The sets that the run ended by evaluating, with their heads numbered as in `known`."""
+def own_frames(
+    model: ModelFile, config: DataConfig, cutoff: float, known: Conditions, found: list[Finding] | None = None
+) -> dict[str, Frames]:
+    """Return the sets that the run ended by evaluating, with their heads numbered as in `known`.
+
+    If the model's file is too old to hold the findings about its data, they are added to `found`.
+    """
     if not os.path.exists(config.path):
         raise UserError(f"the model's data is no longer at {config.path}; give frames with --datadir")
     recorded = model.provenance["fingerprints"]
@@ -41,6 +47,8 @@ def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Condi
         )
     if splits.frames.store.version != VERSION:
         log.warning("%s", splits.warnings[0])
+    if found is not None and "findings" not in model.provenance:
+        found += [one for one in splits.findings if one.level > Level.NOTE]
     for note in splits.notes:
         log.info("%s", note)
     fallback = "valid" if len(splits.valid) else "train"

@@ -83,7 +83,9 @@ def test_a_model_of_such_a_run_finds_its_frames(tmp_path):
     model = read_model(folder / "final.safetensors")
     model.provenance["data"]["path"] = str(folder / "data")
     model.save(path := tmp_path / "model.safetensors")
-    errors = mlip.evaluate(path, None, cache, dtype="float64").errors["test"]
+    evaluation = mlip.evaluate(path, None, cache, dtype="float64")
+    assert [level for level, text in evaluation.findings if "look like gradients" in text] == ["fail"]
+    errors = evaluation.errors["test"]
     assert errors["forces_rmse"] == pytest.approx(1.2399507406267452)  # as that release reported it
     assert main(["calibrate", str(path), cache, "--output", str(tmp_path / "calibrated.safetensors")]) == 0
 

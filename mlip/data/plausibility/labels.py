@@ -178,7 +178,10 @@ def _of_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     """Compare each group with the largest of those whose own physics says most."""
     if len(audit.subjects) == 1:
         return iter([[]])
-    model = max(audit.subjects, key=lambda one: len({evidence.name for evidence in one.of_own_forces}))
+    merits = [
+        (len(one.of_own_forces), "forces_sign" in needs) for one, needs in zip(audit.subjects, audit.needs, strict=True)
+    ]
+    model = audit.subjects[merits.index(max(merits))]
     coefficients = witness.fitted([model])
 
     def beside_model(subject: _Subject) -> list[Evidence]:
@@ -214,7 +217,7 @@ def _force_options() -> dict[Option, float]:
 
 _OF_ENERGIES = ("energy_unit", "forces_unit")
 _STRESS_RARITY = {None: 0.0, "GPa": 0.0, "kbar": 0.0, "eV": 0.5, "eV/Angstrom3": 2.0, "bar": 1.0, "Hartree/Bohr3": 1.0}
-_STRESS_OPTIONS = {(unit, sign): _STRESS_RARITY.get(unit, 3.0) for unit in (None, *STRESS_UNITS) for sign in (1, -1)}
+_STRESS_OPTIONS = {(unit, sign): _STRESS_RARITY.get(unit, 5.0) for unit in (None, *STRESS_UNITS) for sign in (1, -1)}
 _STAGES = [
     _Stage(("length_unit",), {(unit,): 0.0 for unit in LENGTHS}, _of_lengths),
     _Stage((*_OF_ENERGIES, "forces_sign"), _force_options(), _of_forces),

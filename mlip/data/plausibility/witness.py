@@ -108,16 +108,20 @@ def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[E
         seen = f"the energies are {rounded(ratio, 3)} times those of like frames in {model.group.name}"
         is_of_units = bool(np.any(np.abs(ratio / UNIT_RATIOS - 1) < 0.1))
         # Near the zero of energy, two structures can have any ratio.
-        is_proof = is_of_units and abs(energies[0] - energies[1]) > FAR_APART and _is_within(one, model)
+        is_proof = is_of_units and abs(energies[0] - energies[1]) > FAR_APART and _has_like_bonds(one, model)
         if is_proof or 0.5 < ratio < 2:
             yield of_size(one.group, "energy_unit", ratio, 0.15, f"{seen}, so they are in another unit", is_proof)
 
 
 def _is_within(one: Witness, model: Witness) -> bool:
     """Return whether the model group has the other's elements, and bonds about as short."""
-    ratios, known = (np.median(each.frames.column("shortest_ratio")) for each in (one, model))
     elements = set(model.frames.elements)
-    return len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements and abs(ratios - known) < 0.15
+    return len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements and _has_like_bonds(one, model)
+
+
+def _has_like_bonds(one: Witness, model: Witness) -> bool:
+    ours, theirs = (np.median(each.frames.column("shortest_ratio")) for each in (one, model))
+    return bool(abs(ours - theirs) < 0.15)
 
 
 def _like_energies(one: Witness, model: Witness) -> tuple[float, float] | None:
@@ -129,7 +133,7 @@ def _like_energies(one: Witness, model: Witness) -> tuple[float, float] | None:
         return None
     kinds = [formula_identities(frames) ^ kind_identities(frames) for frames in sets]
     energies = [frames.column("energy") / frames.sizes for frames in sets]
-    for kind in np.intersect1d(*kinds)[:1]:
+    for kind in np.intersect1d(*kinds)[:20]:
         ours, theirs = (values[among == kind] for values, among in zip(energies, kinds, strict=True))
         if len(theirs) > 2 and all(np.ptp(values) < 0.3 * abs(values.mean()) for values in (ours, theirs)):
             return float(ours.mean()), float(theirs.mean())
