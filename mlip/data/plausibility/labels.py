@@ -17,7 +17,7 @@ import numpy as np
 from mlip.config.schema import ENERGIES, FORCE_UNITS, LENGTHS, STRESS_UNITS, DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.plausibility import physics, stresses, witness
-from mlip.data.plausibility.evidence import Evidence, of_size
+from mlip.data.plausibility.evidence import Evidence, of_sign, of_size
 from mlip.data.plausibility.groups import SAMPLE_PAIRS, Group, groups_of
 from mlip.data.plausibility.linear import species_of
 from mlip.data.plausibility.mends import mended, overrides_between
@@ -185,8 +185,10 @@ def _of_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     coefficients = witness.fitted([model])
 
     def beside_model(subject: _Subject) -> list[Evidence]:
+        if subject is model:  # it must keep its reading, whatever mends the others
+            return [of_sign(model.group, "forces_sign", 1), *(of_size(model.group, n, 1, 0.2) for n in _OF_ENERGIES)]
         own = [replace(one, level=Level.NOTE) for one in subject.of_own_forces]
-        others = [] if subject is model or coefficients is None else witness.beside(subject, model, coefficients)
+        others = [] if coefficients is None else witness.beside(subject, model, coefficients)
         return own + [one for one in others if one.name not in {evidence.name for evidence in own}]
 
     return map(beside_model, audit.subjects)
