@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mlip.config.schema import ENERGIES, FORCE_UNITS, LENGTHS, STRESS_UNITS, DataConfig
+from mlip.config.schema import ENERGIES, FORCE_UNITS, LENGTHS, DataConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.plausibility import physics, stresses, witness
 from mlip.data.plausibility.evidence import Evidence, of_sign, of_size
@@ -218,8 +218,9 @@ def _force_options() -> dict[Option, float]:
 
 
 _OF_ENERGIES = ("energy_unit", "forces_unit")
-_STRESS_RARITY = {None: 0.0, "GPa": 0.0, "kbar": 0.0, "eV": 0.5, "eV/Angstrom3": 2.0, "bar": 1.0, "Hartree/Bohr3": 1.0}
-_STRESS_OPTIONS = {(unit, sign): _STRESS_RARITY.get(unit, 5.0) for unit in (None, *STRESS_UNITS) for sign in (1, -1)}
+_STRESS_UNITS = {None: 0, "GPa": 0, "kbar": 0, "eV": 0.5, "bar": 1}
+_STRESS_UNITS |= {"Hartree/Bohr3": 1, "eV/Angstrom3": 2, "Rydberg/Bohr3": 5}
+_STRESS_OPTIONS = {(unit, sign): float(rarity) for unit, rarity in _STRESS_UNITS.items() for sign in (1, -1)}
 _STAGES = [
     _Stage(("length_unit",), {(unit,): 0.0 for unit in LENGTHS}, _of_lengths),
     _Stage((*_OF_ENERGIES, "forces_sign"), _force_options(), _of_forces),
