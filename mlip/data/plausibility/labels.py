@@ -113,7 +113,9 @@ class _Audit:
                 del faulty[index]
             in_use[best] = None
             if totals[second] < totals[best] + MARGIN:
-                self.rivals += [f"data.{key}={b}" for key, a, b in zip(stage.keys, best, second, strict=True) if a != b]
+                self.rivals += [
+                    f"data.{key}={b}" for key, a, b in zip(stage.keys, best, second, strict=True) if b not in (a, -1)
+                ]
         for index in others:
             own = costs(index, in_use)
             best, *rest = sorted(own, key=own.__getitem__)
