@@ -31,7 +31,7 @@ TYPICAL_MODULUS, MODULUS_RANGE = 10.0, 50.0
 # A frame's typical bond over its covalent radii: as a rule, if Bohr are read as Å, and if Å are read as Bohr.
 TYPICAL_BOND, LONG_BONDS, SHORT_BONDS = 0.95, (1.33, 2.3), (0.35, 0.6)
 UNBONDED = 1.15  # and in Bohr even its shortest is above this
-NEVER_STABLE = 1.6  # below it, a soft metal may be merely stretched
+NEVER_STABLE = 1.45  # below it, a soft metal may be merely stretched
 LONG_BONDED = {1, 4, 12, 30, 48, 80}  # among themselves, these elements are truly so far apart
 
 GRADIENTS = "so the forces look like gradients"
