@@ -101,6 +101,12 @@ def test_so_does_weak_evidence_against_the_frames_of_an_evaluation(tmp_path):
         mlip.evaluate(model, list(map(MISTAKES["kcal/mol"].made_in, SOUND["methanol"])))
 
 
+@pytest.mark.parametrize("mistake", ["Hartree and Å", "kcal/mol", "kJ/mol"])
+def test_the_energy_of_all_electrons_shows_its_unit_in_a_single_frame(tmp_path, mistake):
+    dataset = mended(write(tmp_path / "a.xyz", MISTAKES[mistake].made_in(SOUND["methanol"][0])))
+    assert differences(dataset.frames, read(write(tmp_path / "b.xyz", SOUND["methanol"][0]))) == []
+
+
 def test_a_wrong_setting_is_taken_back(tmp_path):
     write(tmp_path / "a.xyz", list(map(MISTAKES["kcal/mol"].made_in, SOUND["methanol"][:40])))
     write(tmp_path / "b.xyz", SOUND["methanol"][40:])

@@ -11,7 +11,7 @@ from mlip.data.readers.conventions import Convention
 from mlip.findings import Level
 from mlip.quantities import ENERGY, FORCES, STRESS
 
-WRONG_SIGN = 9.0  # the cost of a convention whose sign goes against the evidence
+WRONG = 9.0  # the cost of a convention that has the other sign, or is far from a hint
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ def of_size(group: Group, name: str, factor: float, doubt: float, seen: str = ""
     """Return the evidence that values are `factor` times too large. `doubt` is the error of that in its logarithm."""
 
     def cost(convention: Convention) -> float:
-        return (math.log(abs(factor * _CHANGES[name](group, convention))) / doubt) ** 2
+        squared = (math.log(abs(factor * _CHANGES[name](group, convention))) / doubt) ** 2
+        return squared if is_proof else min(squared, WRONG)  # a mere hint may be far off
 
     return Evidence(name, seen, Level.FAIL if is_proof else Level.NOTE, cost)
 
@@ -35,7 +36,7 @@ def of_sign(group: Group, name: str, factor: float, seen: str = "", is_proof: bo
     """Return the evidence that values have the wrong sign if `factor` is negative, and the right one otherwise."""
 
     def cost(convention: Convention) -> float:
-        return WRONG_SIGN * (factor * getattr(convention, name) * getattr(group.convention, name) < 0)
+        return WRONG * (factor * getattr(convention, name) * getattr(group.convention, name) < 0)
 
     return Evidence(name, seen, Level.FAIL if is_proof and factor < 0 else Level.NOTE, cost)
 

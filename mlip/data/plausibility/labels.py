@@ -51,7 +51,7 @@ class _Subject(witness.Witness):
 
     @cached_property
     def of_own_forces(self) -> list[Evidence]:
-        evidence = list(physics.of_forces(self.group, self.stiffness))
+        evidence = [*physics.of_forces(self.group, self.stiffness), *physics.of_total_energies(self.group)]
         return evidence + [one for one in witness.of_energies(self) if one.name not in {own.name for own in evidence}]
 
 
@@ -99,6 +99,8 @@ class _Audit:
         in_use = dict.fromkeys(_option_of(group, stage) for group in (*groups, *self.originals))
         faulty = {index: costs(index, stage.options) for index, one in enumerate(evidence) if _proves_a_fault(one)}
         others = [index for index, of_group in enumerate(evidence) if of_group and index not in faulty]
+        for index, own in faulty.items():
+            own[_option_of(groups[index], stage)] = HOPELESS
         while faulty:  # as few mistakes as possible explain them all
             totals = {
                 option: (-SHARED if option in in_use else rarity)

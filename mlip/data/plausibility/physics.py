@@ -1,4 +1,4 @@
-"""Evidence from the lengths and the stiffness of bonds, and from the work of forces and stresses.
+"""Evidence from the lengths and the stiffness of bonds, the work of forces and stresses, and total energies.
 
 The size of forces or stresses is no evidence: any size is right somewhere.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from ase.data import covalent_radii
-from ase.units import Bohr
+from ase.units import Bohr, Hartree
 
 from mlip.data.cache.frames import Frames
 from mlip.data.plausibility.evidence import Evidence, of_sign, of_size, rounded
@@ -16,6 +16,7 @@ from mlip.data.plausibility.groups import Group
 from mlip.data.plausibility.sample import gathered, pair_vectors
 from mlip.data.plausibility.stiffness import NOBLE_GASES, Stiffness, bulk_modulus
 from mlip.data.plausibility.work import force_work_ratio, stress_work_ratio
+from mlip.data.readers.units import ENERGY_UNITS
 from mlip.findings import Level
 
 # Work over the change of energy. A long step is off by a third at most, and the Bohr by a factor of 1.89.
@@ -33,6 +34,9 @@ TYPICAL_BOND, LONG_BONDS, SHORT_BONDS = 0.95, (1.33, 2.3), (0.35, 0.6)
 UNBONDED = 1.15  # and in Bohr even its shortest is above this
 NEVER_STABLE = 1.45  # below it, a soft metal may be merely stretched
 LONG_BONDED = {1, 4, 12, 30, 48, 80}  # among themselves, these elements are truly so far apart
+
+# The energy of each atom from H to Ne with all its electrons, as it roughly is in a molecule.
+IN_HARTREE = -np.array([0.59, 2.9, 7.5, 14.7, 24.8, 38.05, 54.7, 75.15, 99.8, 128.9])
 
 GRADIENTS = "so the forces look like gradients"
 PRESSURE = "so the stress has the sign of a pressure, and not ASE's, which is positive in tension"
@@ -72,6 +76,23 @@ def _typical_bonds(frames: Frames) -> np.ndarray:
     ratios, nearest = np.linalg.norm(vectors, axis=1) / covalent_radii[numbers[ends]].sum(axis=1), numbers * np.inf
     np.minimum.at(nearest, ends.ravel(), ratios.repeat(2))
     return np.array([np.median(part) for part in np.split(nearest, np.cumsum(frames.sizes))[:-1]])
+
+
+def of_total_energies(group: Group) -> Iterator[Evidence]:
+    """Recognise the energies of all electrons of organic matter, which fix their unit to a few percent."""
+    frames = group.sample.select(group.sample.has("energy"))
+    counts = frames.composition()[:, 1 : len(IN_HARTREE) + 1].toarray()
+    # Other matter may have such an energy in eV, by chance, under some pseudopotential.
+    is_organic = (
+        (counts.sum(axis=1) == frames.sizes) & counts[:, 5:9].any(axis=1) & (counts[:, 0] < 0.82 * frames.sizes)
+    )
+    if not is_organic.any():
+        return
+    factors = frames.column("energy")[is_organic] / (counts[is_organic] @ IN_HARTREE * Hartree)
+    for unit in ("eV", "Hartree", "kcal/mol", "kJ/mol"):
+        if np.mean(np.abs(factors * ENERGY_UNITS[unit] - 1) < 0.02) > 0.9:
+            seen = f"the energies are those of all electrons of these atoms, in {unit}"
+            yield of_size(group, "energy_unit", 1 / ENERGY_UNITS[unit], 0.1, seen, is_proof=unit != "eV")
 
 
 def of_forces(group: Group, stiffness: Stiffness) -> Iterator[Evidence]:

@@ -114,9 +114,11 @@ def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[E
 
 
 def _is_within(one: Witness, model: Witness) -> bool:
-    """Return whether the model group has the other's elements, and bonds about as short."""
+    """Return whether the model group has the other's elements, bonds about as short and about as many neighbours."""
     elements = set(model.frames.elements)
-    return len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements and _has_like_bonds(one, model)
+    ours, theirs = (each.frames.pairs.sum() / each.frames.sizes.sum() for each in (one, model))
+    is_alike = _has_like_bonds(one, model) and abs(ours - theirs) < 0.3 * theirs
+    return is_alike and len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements
 
 
 def _has_like_bonds(one: Witness, model: Witness) -> bool:
