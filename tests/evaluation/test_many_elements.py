@@ -60,7 +60,8 @@ def test_errors_form_a_periodic_table_and_scarce_elements_are_named(model, capsy
     write("<i>.xyz", [lone_atoms(element, 9 if element == 26 else 10) for element in ELEMENTS[:83]])
     assert main(["evaluate", str(model), "--datadir", "<i>.xyz"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) < 35 and max(map(len, lines)) <= 100
+    (of_cutoff,) = (line for line in lines if "no neighbour within the cutoff" in line)
+    assert len(lines) < 35 and max(len(line) for line in lines if line != of_cutoff) <= 100
     for symbol, value in {"He!": "2.0", "Fe*": "26.0", "Gd": "64.0", "Pu": "-"}.items():
         row = next(n for n, line in enumerate(lines) if symbol in line.split())
         assert lines[row + 1][lines[row].index(symbol) :].split()[0] == value
