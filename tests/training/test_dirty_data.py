@@ -77,7 +77,7 @@ def test_a_resume_keeps_the_selection_of_its_record(run, capsys):
 @pytest.mark.slow
 def test_two_ranks_give_the_model_of_one_and_compare_their_selections(run, tmp_path):
     words = ["train", *arguments(run.parent / "data", tmp_path / "run", *SETTINGS, "trainer.device=cpu")]
-    job = finished(words, [*words, "data.mask_fixed_atoms=false"], logs=tmp_path)
+    job = finished(words, [*words, "data.mask_fixed_atoms=false", "data.accept=[fixed_zeros]"], logs=tmp_path)
     assert job.statuses() == [2, 2]
     assert "data.mask_fixed_atoms: rank 0 has True" in job.log(0) and "data (test): rank 0" in job.log(0)
     assert finished(words, words, logs=tmp_path).statuses() == [0, 0]
