@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from benchmarks.trainers import make_trainer, read_config
-from mlip.data.batch import Batch
-from mlip.models.file import ModelFile
-from mlip.parallel.launcher import detect_launch
+from mlip.graph.batch import Batch
+from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World, join
+from mlip.system.launcher import detect_launch
 
 WIDTHS = (32, 64, 128, 256)
 STEPS = 5

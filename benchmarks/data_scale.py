@@ -44,7 +44,7 @@ import numpy as np
 from mlip.config.schema import DataConfig
 from mlip.data.cache.build import open_cache
 from mlip.data.cache.frames import Frames
-from mlip.data.readers.files import find_sources
+from mlip.readers.discovery.files import find_sources
 
 def milliseconds(action, repeats):
     times = []

@@ -17,13 +17,13 @@ from ase.build import bulk
 from benchmarks.silicon_speed import SILICON, speed
 from mlip import MLIPCalculator, keep_freed_memory
 from mlip.config.schema import build_section
-from mlip.evaluation.checks import starting_frames
-from mlip.evaluation.dynamics import check_conservation, check_heating, timestep
-from mlip.evaluation.eos import fit_state, volume_curve
-from mlip.evaluation.own_frames import own_frames, recorded_settings
-from mlip.evaluation.scores import score_sets
-from mlip.models.file import ModelFile, read_model
+from mlip.evaluation.checks.dynamics import check_conservation, check_heating, timestep
+from mlip.evaluation.checks.eos import fit_state, volume_curve
+from mlip.evaluation.checks.suite import starting_frames
+from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
+from mlip.scoring.scores import score_sets
+from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
 
 
 def stability(model: ModelFile, calculator: MLIPCalculator) -> None:

@@ -20,9 +20,9 @@ import mlip
 from mlip.cli.main import main
 from mlip.config.learning import split_learn_words
 from mlip.config.overrides import compose, shipped
-from mlip.learning.job import run_learning
-from mlip.learning.loop import Selector
-from mlip.learning.selection import select
+from mlip.workflows.active_learning.job import run_learning
+from mlip.workflows.active_learning.loop import Selector
+from mlip.workflows.active_learning.selection import select
 
 SMALL = ["model.width=16", "trainer.max_steps=200", "trainer.validate_every=50", "trainer.compile=false"]
 EMT_LOOP = ["learn.calculator=ase.calculators.emt.EMT", "learn.frames=10", "learn.temperature=900"]

@@ -16,8 +16,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.trainers import make_trainer, read_config
-from mlip.parallel.launcher import detect_launch
 from mlip.parallel.world import join
+from mlip.system.launcher import detect_launch
 
 
 class GatheredWeights(TorchDispatchMode):

@@ -18,8 +18,8 @@ from ase.calculators.emt import EMT
 from mlip.config.schema import DataConfig, ModelConfig
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import load_dataset
-from mlip.data.sampling.pieces import Cutter
 from mlip.data.sampling.plan import BatchPlan
+from mlip.graph.microbatches import Cutter
 
 
 def slots_per_edge(frames: Frames, batch_size: int) -> tuple[float, float]:

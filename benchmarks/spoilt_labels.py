@@ -17,10 +17,10 @@ from ase import Atoms
 
 import mlip
 from mlip.config.schema import ModelConfig, build_section
+from mlip.core.findings import Level
 from mlip.data.dataset import Dataset, survey_dataset
-from mlip.findings import Level
+from tests.audit.spoiling import MISTAKES, as_settings, differences
 from tests.data.samples import write
-from tests.data.spoiling import MISTAKES, as_settings, differences
 
 FRAMES, ATOMS = (60, 300), 10_000  # of a trial
 Sets = dict[str, list[Atoms]]

@@ -8,8 +8,8 @@ import sys
 import time
 
 from benchmarks.trainers import make_trainer, read_config
-from mlip.parallel.launcher import detect_launch
 from mlip.parallel.world import join
+from mlip.system.launcher import detect_launch
 
 WARMUP = 10
 

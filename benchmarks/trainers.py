@@ -3,17 +3,17 @@
 import argparse
 from collections.abc import Sequence
 
-from mlip.allocator import keep_freed_memory, return_freed_memory
 from mlip.cli.train import compose_jobs
 from mlip.config.schema import Config
 from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
+from mlip.system.allocator import keep_freed_memory, return_freed_memory
 from mlip.training.compiling import compile_if_wanted
-from mlip.training.settings import resolve
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
+from mlip.workflows.train.settings import resolve
 
 
 def read_config(arguments: Sequence[str]) -> Config:

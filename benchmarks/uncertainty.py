@@ -3,7 +3,7 @@
     python -m benchmarks.uncertainty MODEL [MODEL ...]
 
 On the test frames of the first model's run: each model's expected errors beside its true ones, and of several also the
-spread of their committee. The figures are in docs/uncertainty.md.
+spread of their committee. The figures are in docs/learning.md.
 """
 
 import argparse
@@ -15,14 +15,14 @@ from ase import Atoms
 
 from mlip import MLIPCalculator, keep_freed_memory
 from mlip.config.schema import build_section
-from mlip.data.batch import Batch
 from mlip.data.cache.frames import Frames
-from mlip.evaluation.metrics import expected_errors, uncertainty_metrics
-from mlip.evaluation.own_frames import own_frames, recorded_settings
-from mlip.evaluation.scores import map_pieces
-from mlip.interfaces.committee import Committee
-from mlip.models.file import ModelFile, read_model
+from mlip.graph.batch import Batch
+from mlip.inference.committee import Committee
+from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
+from mlip.scoring.metrics import expected_errors, uncertainty_metrics
+from mlip.scoring.scores import map_pieces
+from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
 
 LARGE = 1000  # atoms
 SECONDS = 4  # of plain calls, for each size

@@ -6,12 +6,12 @@ The public names are those in `__all__`, here and in `mlip.plugins`. All else is
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mlip.allocator import keep_freed_memory
-from mlip.errors import TrainingError, UserError
+from mlip.core.errors import TrainingError, UserError
+from mlip.system.allocator import keep_freed_memory
 
 if TYPE_CHECKING:
     from mlip.api import Model, Watch, evaluate, load, train
-    from mlip.interfaces.calculator import MLIPCalculator
+    from mlip.integrations.calculator import MLIPCalculator
 
 __version__ = "0.2.0"
 __all__ = [
@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that --help and most config errors do not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'mlip' has no attribute {name!r}")
-    module = "mlip.interfaces.calculator" if name == "MLIPCalculator" else "mlip.api"
+    module = "mlip.integrations.calculator" if name == "MLIPCalculator" else "mlip.api"
     return getattr(importlib.import_module(module), name)
 
 

@@ -10,29 +10,29 @@ from typing import Any
 
 from mlip.config.overrides import Request, compose, compose_data
 from mlip.config.schema import DataConfig, build_section
+from mlip.core.errors import Stopped, UserError
+from mlip.core.findings import Finding
 from mlip.data.dataset import load_sets
-from mlip.data.readers.sources import Structures, sources_in_memory
 from mlip.data.sampling.heads import commonest_head
-from mlip.errors import Stopped, UserError
 from mlip.evaluation import evaluate as evaluation
 from mlip.evaluation.output import prepare_output
-from mlip.evaluation.own_frames import own_frames, recorded_settings
-from mlip.evaluation.run_settings import fitting_config
-from mlip.evaluation.scores import Sets
-from mlip.findings import Finding
-from mlip.guest import ordinary_torch
-from mlip.interfaces.calculator import MLIPCalculator
-from mlip.interfaces.committee import model_files, shared_conditions
-from mlip.interfaces.model import Model
-from mlip.interfaces.states import check_states
-from mlip.interfaces.watch import Watch as Watch  # a public name
-from mlip.models.file import ModelFile, read_model
+from mlip.inference.committee import model_files, shared_conditions
+from mlip.inference.states import check_states
+from mlip.integrations.calculator import MLIPCalculator
+from mlip.integrations.model import Model
+from mlip.integrations.watch import Watch as Watch  # a public name
+from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.agreement import check_agreement
-from mlip.parallel.launcher import detect_launch
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import join
-from mlip.signals import handled, stop_request
-from mlip.training.log import show_messages
+from mlip.readers.sources import Structures, sources_in_memory
+from mlip.scoring.scores import Sets
+from mlip.system.launcher import detect_launch
+from mlip.system.log import show_messages
+from mlip.system.signals import handled, stop_request
+from mlip.system.torch_state import ordinary_torch
+from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
+from mlip.workflows.evaluate.run_settings import fitting_config
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def train(frames: Frames, *overrides: str) -> Model:
 
     frames: a path, a list of `Atoms`, or a dict of such lists under `train`, `valid` and `test*`.
     """
-    from mlip.training.job import run_training  # slow to import
+    from mlip.workflows.train.job import run_training  # slow to import
 
     if isinstance(frames, Mapping) and not all(re.fullmatch("train|valid|test.*", str(name)) for name in frames):
         raise UserError(f"frames has the keys {list(frames)}; beside train it may have valid and test*")

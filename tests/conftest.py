@@ -32,5 +32,7 @@ def conditioned_data(small_data):
 @pytest.fixture(autouse=True)
 def blank_charts(request, monkeypatch):
     """Drawing its report is half the time of a tiny run, so the tests of training skip it. Subprocesses draw."""
-    if {"training", "learning", "models", "test_released.py", "test_plugins.py"} & set(request.path.parts[-2:]):
+    if {"training", "workflows", "active_learning", "models", "test_released.py", "test_plugins.py"} & set(
+        request.path.parts[-2:]
+    ):
         monkeypatch.setattr("mlip.evaluation.plots.Chart.image", lambda chart: "")

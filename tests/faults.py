@@ -23,12 +23,12 @@ PHASES = {
     "step": ("mlip.training.passes:Passes.run", 3),
     "validation": ("mlip.training.trainer:frame_sums", 1),
     "checkpoint": ("mlip.parallel.storage:save", 2),
-    "evaluation": ("mlip.evaluation.scores:as_xyz", 1),
+    "evaluation": ("mlip.scoring.scores:as_xyz", 1),
     "report": ("mlip.evaluation.evaluate:render_report", 1),
 }
 
 _context = multiprocessing.get_context("forkserver")
-_SLOW_TO_IMPORT = "mlip.api mlip.training.run mlip.parallel.fsdp torch._dynamo ase.io matplotlib.figure vesin"
+_SLOW_TO_IMPORT = "mlip.api mlip.workflows.train.run mlip.parallel.fsdp torch._dynamo ase.io matplotlib.figure vesin"
 _context.set_forkserver_preload(_SLOW_TO_IMPORT.split())
 
 

@@ -15,11 +15,11 @@ import mlip
 from mlip import plugins
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
-from tests.interfaces.tiny import alloy
+from tests.integrations.tiny import alloy
 from tests.models.test_contract import crystal
 from tests.ranks import ROOT, torchrun
 from tests.samples import TINY, difference, mixed_frames, train, weights
-from tests.training.test_resume import signal_at
+from tests.workflows.test_resume import signal_at
 
 FIXTURES = ROOT / "tests/fixtures/format-1/runs"
 SHORT = [*TINY, "trainer.max_steps=6"]

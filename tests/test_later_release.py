@@ -21,14 +21,14 @@ MAGMOMS = """Quantity(
     limits=(0.1, 0.5),
 )"""
 FIELD = 'Quantity(name="field", noun="field", symbol="f", per_atom=False, unit="V", keys="field", is_label=False)'
-DECLARATION = ("mlip/quantities.py", "CHARGE, SPIN]", f"CHARGE, SPIN, {MAGMOMS}, {FIELD}]")
+DECLARATION = ("mlip/core/quantities.py", "CHARGE, SPIN]", f"CHARGE, SPIN, {MAGMOMS}, {FIELD}]")
 NEW_DEFAULTS = [
     ("mlip/config/schema.py", "width: int = number(48", "width: int = number(40"),
     ("mlip/config/schema.py", '"muon": 0.008', '"muon": 0.003'),
     ("mlip/config/schema.py", "number(0.99, least=0", "number(0.1, least=0"),
     ("mlip/config/schema.py", "warmup: float = number(0.03", "warmup: float = number(0.5"),
     ("mlip/data/sampling/plan.py", "round(64 /", "round(16 /"),
-    ("mlip/models/terms.py", "energy_limit: float = number(25.0", "energy_limit: float = number(9.0"),
+    ("mlip/models/terms/basic.py", "energy_limit: float = number(25.0", "energy_limit: float = number(9.0"),
     ("mlip/models/architectures/tesseral.py", "BesselBasis(8)", "BesselBasis(6)"),
 ]
 
@@ -68,7 +68,7 @@ def magnetic(tmp_path):
 
 USE = """
 import ase.io, mlip
-from mlip.data.batch import build_batch
+from mlip.graph.batch import build_batch
 atoms = ase.io.read("data/test.xyz", 0)
 atoms.calc = mlip.load("run").calculator()
 assert abs(atoms.get_magnetic_moments() - atoms.arrays["REF_magmoms"]).max() < 0.3

@@ -16,7 +16,7 @@ import mlip
 from mlip.cli.main import main
 from mlip.models.potential import Potential
 from mlip.optim.optimizer import Optimizer
-from tests.interfaces.tiny import alloy, tiny_model
+from tests.integrations.tiny import alloy, tiny_model
 from tests.models.test_file import FIXTURES, metadata
 from tests.ranks import run
 from tests.samples import arguments, mixed_frames, train
@@ -125,7 +125,7 @@ def test_a_frame_too_large_for_memory_is_named(command, huge_frame, tmp_path):
 
 FAILED_SEARCH = """
 import numpy as np
-from mlip.data.neighbors import import_vesin_alone, search_pairs
+from mlip.graph.neighbors import import_vesin_alone, search_pairs
 
 import_vesin_alone()
 for side in 60, 60, 2:

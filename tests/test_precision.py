@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mlip
-from mlip.data.batch import build_batch
-from mlip.guest import full_precision, tf32
-from mlip.interfaces.committee import Committee
+from mlip.graph.batch import build_batch
+from mlip.inference.committee import Committee
 from mlip.nn.spherical import Sphere
-from tests.interfaces.tiny import alloy, tiny_model
+from mlip.system.torch_state import full_precision, tf32
+from tests.integrations.tiny import alloy, tiny_model
 
 BACKENDS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
 GPU = torch.device("cuda")

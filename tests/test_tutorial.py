@@ -13,7 +13,7 @@ import pytest
 from ase.io import read
 
 from mlip.cli.main import main
-from mlip.evaluation import checks
+from mlip.evaluation.checks import suite as checks
 
 ROOT = Path(__file__).parents[1]
 HAS_LAMMPS = bool(importlib.util.find_spec("lammps"))

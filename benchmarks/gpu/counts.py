@@ -15,7 +15,7 @@ import torch
 from benchmarks.gpu import stand_in, stand_in_graphs
 from benchmarks.trainers import make_trainer, read_config
 from mlip.config.schema import Config
-from mlip.models.compiled import CompiledPotential
+from mlip.models.compile.compiled import CompiledPotential
 from mlip.parallel.world import World
 from mlip.training.passes import Passes
 from mlip.training.trainer import Trainer

@@ -14,8 +14,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.trainers import make_trainer, read_config
-from mlip.parallel.launcher import detect_launch
 from mlip.parallel.world import join
+from mlip.system.launcher import detect_launch
 from mlip.training.trainer import Trainer
 
 VARIANTS = "", "trainer.tf32=true", "trainer.precision=bf16", "parallel=fsdp1", "parallel=fsdp2", "trainer.compile=true"

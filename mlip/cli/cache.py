@@ -8,10 +8,10 @@ from pathlib import Path
 
 from mlip.config.overrides import compose_data
 from mlip.config.schema import build_section
+from mlip.core.errors import UserError
+from mlip.core.text import Table, counted
 from mlip.data.cache.identity import cache_root
 from mlip.data.cache.inventory import Entry, list_caches, remove, remove_notes
-from mlip.errors import UserError
-from mlip.text import Table, counted
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlip.config.overrides import compose_data
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ def main(arguments: Sequence[str]) -> None:
     request = request.with_path(options.datadir) if options.datadir else request
 
     # torch takes seconds to import
-    from mlip.models.file import read_model
-    from mlip.parallel.devices import choose_device
+    from mlip.models.file.model_file import read_model
     from mlip.parallel.world import World
-    from mlip.training.calibration import calibrated
-    from mlip.training.recorded_data import recorded_dataset
+    from mlip.system.devices import choose_device
+    from mlip.workflows.calibrate.calibration import calibrated
+    from mlip.workflows.calibrate.recorded_data import recorded_dataset
 
     model, output = read_model(options.model), options.output.expanduser()
     _check_output(output, model.path)

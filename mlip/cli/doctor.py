@@ -14,10 +14,10 @@ from typing import Any, TextIO
 
 import mlip
 from mlip.cli.train import compose_jobs
-from mlip.doctor.report import Finding, Report
-from mlip.errors import TrainingError, UserError, is_explained
-from mlip.parallel.launcher import detect_launch
-from mlip.training.log import show_messages
+from mlip.core.errors import TrainingError, UserError, is_explained
+from mlip.system.launcher import detect_launch
+from mlip.system.log import show_messages
+from mlip.workflows.doctor.report import Finding, Report
 
 # A record is meant to be posted, so it holds only variables that bear on devices and networks, and no others.
 _VARIABLES = r"(NCCL|TORCH_NCCL|GLOO|FI_CXI)_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|OMP_NUM_THREADS|MASTER_(ADDR|PORT)"
@@ -57,7 +57,9 @@ def _examine(words: Sequence[str], datadir: str | None, report: Report) -> None:
     report.check = "settings"
     if len(jobs := compose_jobs(words, datadir)) != 1:
         raise UserError("the doctor checks one job; give it overrides only, with one value for each key")
-    from mlip.doctor.examination import examine  # torch takes seconds to import, so only once the values are good
+    from mlip.workflows.doctor.examination import (
+        examine,  # torch takes seconds to import, so only once the values are good
+    )
 
     examine(jobs[0], launch, report)
 

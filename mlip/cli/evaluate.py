@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 import mlip
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
+from mlip.audit.frames import shared_frames
+from mlip.audit.overview import summary_lines
+from mlip.audit.summary import frames_by_element, frames_by_state
 from mlip.config.fields import checked
 from mlip.config.overrides import compose_data, shipped
 from mlip.config.schema import DataConfig, ModelConfig, build_section
-from mlip.data.audit import shared_frames
+from mlip.core.errors import UserError
+from mlip.core.findings import Level
+from mlip.core.quantities import LABELS
+from mlip.core.text import FEW_ELEMENTS, Table, counted
 from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, check_trainable, survey_dataset
-from mlip.data.neighbors import import_vesin_alone
-from mlip.data.overview import summary_lines
 from mlip.data.statistics import forces_rms
-from mlip.data.summary import frames_by_element, frames_by_state
-from mlip.errors import UserError
-from mlip.findings import Level
-from mlip.quantities import LABELS
-from mlip.text import FEW_ELEMENTS, Table, counted
+from mlip.graph.neighbors import import_vesin_alone
 
 SHOWN = 20  # rows of a list in the text; the JSON has them all
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlip.allocator import keep_freed_memory
-from mlip.errors import UserError
-from mlip.parallel.launcher import detect_launch
+from mlip.core.errors import UserError
+from mlip.system.allocator import keep_freed_memory
+from mlip.system.launcher import detect_launch
 
 PATIENCE = 10  # seconds
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
     options, switches = parser.parse_known_args(arguments)
     launch = detect_launch(os.environ)
 
-    from mlip.interfaces.lammps.script import run_script  # torch takes seconds to import
+    from mlip.integrations.lammps.script import run_script  # torch takes seconds to import
 
     keep_freed_memory()
     # Ctrl-C ends the process, as it does `lmp`: a KeyboardInterrupt could not pass through LAMMPS.

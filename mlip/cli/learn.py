@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from mlip.cli.train import compose_jobs
 from mlip.config.learning import LearnConfig, split_learn_words
-from mlip.errors import UserError
-from mlip.parallel.launcher import detect_launch
+from mlip.core.errors import UserError
+from mlip.system.launcher import detect_launch
 
 _KEYS = f"""keys, beside all those of mlip train:
   run_dir=DIR                the loop's folder; the same command carries on in it
@@ -48,6 +48,6 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError("mlip learn needs labelled frames to begin with; give --datadir PATH")
     if not request.values.get("run_dir"):
         raise UserError("mlip learn needs a folder in which it can carry on; give run_dir=DIR")
-    from mlip.learning.job import run_learning  # torch takes seconds to import
+    from mlip.workflows.active_learning.job import run_learning  # torch takes seconds to import
 
     run_learning(request, learn)

@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Sequence
 
 import mlip
-from mlip.atomic import mend_for_writing
-from mlip.errors import Stopped, exit_status, is_explained
-from mlip.memory import is_out_of_memory
-from mlip.signals import StopRequest, handled
-from mlip.training.log import show_messages
+from mlip.core.errors import Stopped, exit_status, is_explained
+from mlip.system.atomic import mend_for_writing
+from mlip.system.log import show_messages
+from mlip.system.memory import is_out_of_memory
+from mlip.system.signals import StopRequest, handled
 
 COMMANDS = {
     "train": "train a potential",

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import mlip
 from mlip.config.overrides import compose_data
-from mlip.errors import UserError
-from mlip.parallel.launcher import detect_launch
+from mlip.core.errors import UserError
+from mlip.system.launcher import detect_launch
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"mlip select runs in one process, and was started as {ranks}; start it with no launcher")
     values = compose_data(options.overrides).with_path(options.datadir).values
     values = ({"data.head": options.head} if options.head else {}) | dict(values)
-    from mlip.learning.pool import select_from_pool  # torch takes seconds to import
+    from mlip.workflows.active_learning.pool import select_from_pool  # torch takes seconds to import
 
     mlip.keep_freed_memory()
     select_from_pool(options.model, values, options.count, Path(options.output).expanduser())

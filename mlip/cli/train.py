@@ -16,8 +16,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mlip.config.overrides import Request, explained_errors, for_hydra, read_request, shipped
-from mlip.errors import UserError
-from mlip.parallel.launcher import detect_launch
+from mlip.core.errors import UserError
+from mlip.system.launcher import detect_launch
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -35,9 +35,9 @@ def main(arguments: Sequence[str]) -> None:
     if len(jobs) > 1 and detect_launch(os.environ).size > 1:
         raise UserError("--multirun runs in one process only; on a cluster use a job array, as jobs/sweep.sbatch does")
     # torch takes seconds to import, so only once the values are good.
-    from mlip.training.job import run_training
-    from mlip.training.settings import resolve
-    from mlip.training.sweep import run_sweep
+    from mlip.workflows.train.job import run_training
+    from mlip.workflows.train.settings import resolve
+    from mlip.workflows.train.sweep import run_sweep
 
     if options.cfg == "job":
         for job in jobs:

@@ -1,0 +1,1 @@
+"""Every setting with its default, and the grammar of overrides."""

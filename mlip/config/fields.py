@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode
 
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from mlip.config.fields import build, number
 from mlip.config.overrides import explained_errors, for_hydra
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 
 _OPTIONS = "calculator_options"
 

@@ -27,7 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 import mlip
 from mlip.config.fields import checked, field_names
 from mlip.config.schema import PLUGGABLE, SECTIONS, Config, build_config, dotted
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 
 UNSAID = "(default)"
 _PATHS = ("run_dir", "init_from", "replay", "data.cache_dir")

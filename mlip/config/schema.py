@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, make_dataclass
 from typing import Any, ClassVar
 
 from mlip.config.fields import build, field_names, number, one_of, order_of
-from mlip.errors import UserError
-from mlip.quantities import FORMS, LABELS, QUANTITIES
-from mlip.registry import ARCHITECTURES, LOSSES
+from mlip.core.errors import UserError
+from mlip.core.quantities import FORMS, LABELS, QUANTITIES
+from mlip.core.registry import ARCHITECTURES, LOSSES
 
 DEFAULT_EPOCHS = 40  # where none of the limits in BUDGET is set
 BUDGET = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mlip.conditions import Conditions
 from mlip.config.schema import DataConfig
+from mlip.core.conditions import Conditions
+from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level
 from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.earlier import earlier_stores
 from mlip.data.cache.store import Store
 from mlip.data.dataset import NOTHING_KNOWN, Dataset, found_sources, survey_dataset, survey_store
-from mlip.data.readers.formats import FIRST_FORMATS
-from mlip.data.readers.raw import Format
-from mlip.data.readers.sources import Source
-from mlip.errors import UserError
-from mlip.findings import Finding, Level
+from mlip.readers.formats import FIRST_FORMATS
+from mlip.readers.raw import Format
+from mlip.readers.sources import Source
 
 _OTHER_FILES = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
 _OLD_CACHE = (

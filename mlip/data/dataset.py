@@ -8,19 +8,24 @@ from functools import cached_property
 
 import numpy as np
 
-from mlip.conditions import Conditions
+from mlip.audit import frames as audit
+from mlip.audit.plausibility.labels import audit_labels
+from mlip.audit.summary import (
+    conventions_followed,
+    left_out_dipoles,
+    weightless_frames,
+)
 from mlip.config.schema import OFF, DataConfig
-from mlip.data import audit
+from mlip.core.conditions import Conditions
+from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level, accepting, logged, refuse
+from mlip.core.quantities import FORMS
+from mlip.core.text import counted, first_few, symbols
 from mlip.data.cache.build import PATIENCE, open_cache
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.identity import cache_root
 from mlip.data.cache.mixture import Mixture
 from mlip.data.cache.store import Store
-from mlip.data.plausibility.labels import audit_labels
-from mlip.data.readers.conventions import DEFAULTS, is_in_scope
-from mlip.data.readers.files import find_sources
-from mlip.data.readers.recognition import PassedOver
-from mlip.data.readers.sources import Source, Structures, set_names, sources_in_memory
 from mlip.data.sampling.cleaning import clean
 from mlip.data.sampling.heads import (
     check_head_weights,
@@ -39,15 +44,10 @@ from mlip.data.sampling.heads import (
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits, by_source, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
-from mlip.data.summary import (
-    conventions_followed,
-    left_out_dipoles,
-    weightless_frames,
-)
-from mlip.errors import UserError
-from mlip.findings import Finding, Level, accepting, logged, refuse
-from mlip.quantities import FORMS
-from mlip.text import counted, first_few, symbols
+from mlip.readers.conventions import DEFAULTS, is_in_scope
+from mlip.readers.discovery.files import find_sources
+from mlip.readers.discovery.recognition import PassedOver
+from mlip.readers.sources import Source, Structures, set_names, sources_in_memory
 
 logger = logging.getLogger(__name__)
 

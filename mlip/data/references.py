@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from scipy import sparse
 
-from mlip.conditions import HEAD_AXIS, Conditions, distinct_states
+from mlip.core.conditions import HEAD_AXIS, Conditions, distinct_states
 from mlip.data.cache.frames import Frames
 
 ROUNDS = 12  # of reweighting

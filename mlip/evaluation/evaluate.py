@@ -10,28 +10,34 @@ from pathlib import Path
 
 import numpy as np
 
-from mlip.atomic import naming, write_atomically
+from mlip.core.findings import Finding, Level, stored
+from mlip.core.text import printable
 from mlip.data.cache.frames import Frames
-from mlip.evaluation.checks import Checks, run_checks
-from mlip.evaluation.config_types import errors_by_type, judge_types
-from mlip.evaluation.differences import CLEAR_GAP, Differences, difference_table, energy_differences, judge_differences
-from mlip.evaluation.elements import Coverage
-from mlip.evaluation.grouping import read_together
+from mlip.evaluation.breakdown.config_types import errors_by_type, judge_types
+from mlip.evaluation.breakdown.differences import (
+    CLEAR_GAP,
+    Differences,
+    difference_table,
+    energy_differences,
+    judge_differences,
+)
+from mlip.evaluation.breakdown.elements import Coverage
+from mlip.evaluation.breakdown.grouping import read_together
+from mlip.evaluation.breakdown.periodic import periodic_tables
+from mlip.evaluation.breakdown.slabs import Slab, judge_slabs, slab_table, surface_energies
+from mlip.evaluation.checks.property_checks import value_table
+from mlip.evaluation.checks.suite import Checks, run_checks
 from mlip.evaluation.output import draft_in, publish
-from mlip.evaluation.periodic import periodic_tables
-from mlip.evaluation.property_checks import value_table
-from mlip.evaluation.report import Section, render_report
-from mlip.evaluation.scores import Scores, Sets, by_head, score_sets
-from mlip.evaluation.slabs import Slab, judge_slabs, slab_table, surface_energies
-from mlip.evaluation.summary import metrics_json, overall_level, verdict_json
+from mlip.evaluation.report.page import Section, render_report
+from mlip.evaluation.report.summary import metrics_json, overall_level, verdict_json
 from mlip.evaluation.tables import disagreement, element_table, error_tables, narrowed, with_heads
 from mlip.evaluation.uncertainty import uncertainty_charts, uncertainty_findings
 from mlip.evaluation.verdict import headline, judge_errors
-from mlip.findings import Finding, Level, stored
-from mlip.interfaces.calculator import MLIPCalculator
-from mlip.models.file import ModelFile
+from mlip.integrations.calculator import MLIPCalculator
+from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
-from mlip.text import printable
+from mlip.scoring.scores import Scores, Sets, by_head, score_sets
+from mlip.system.atomic import naming, write_atomically
 
 log = logging.getLogger(__name__)
 

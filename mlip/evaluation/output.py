@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mlip.errors import TrainingError, UserError
-from mlip.locks import Busy, Lock
-from mlip.signals import stop_request
+from mlip.core.errors import TrainingError, UserError
+from mlip.system.locks import Busy, Lock
+from mlip.system.signals import stop_request
 
 # How each file begins when this package wrote it, in any release. metrics.json marks the set as whole, so it is last.
 RESULTS = {

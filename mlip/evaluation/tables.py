@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 from ase.data import chemical_symbols
 
-from mlip.conditions import distinct_states
-from mlip.evaluation.elements import short_formula
-from mlip.evaluation.metrics import METRICS, metrics_of
-from mlip.evaluation.scores import Scores
-from mlip.quantities import FORCES, LABELS
-from mlip.text import FEW_ELEMENTS, Table, printable
+from mlip.core.conditions import distinct_states
+from mlip.core.quantities import FORCES, LABELS
+from mlip.core.text import FEW_ELEMENTS, Table, printable
+from mlip.evaluation.breakdown.elements import short_formula
+from mlip.scoring.metrics import METRICS, metrics_of
+from mlip.scoring.scores import Scores
 
 LISTED = 10  # frames in a list of the worst
 MOST_TYPES = 30  # values of config_type that are all shown for a set

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlip.evaluation.metrics import FEWEST_RANKED, UNCERTAIN
+from mlip.core.findings import Finding, Level
 from mlip.evaluation.plots import COLORS, Chart
-from mlip.evaluation.scores import Scores
-from mlip.findings import Finding, Level
-from mlip.models.file import ModelFile
+from mlip.models.file.model_file import ModelFile
+from mlip.scoring.metrics import FEWEST_RANKED, UNCERTAIN
+from mlip.scoring.scores import Scores
 
 MOST_FACTOR = 2.0  # between the expected force error and the true one, for the two to agree
 MOST_POINTS = 3000  # of a set, in a chart

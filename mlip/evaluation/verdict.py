@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
+from mlip.core.findings import Finding, Level
+from mlip.core.quantities import ENERGY, FORCES, LABELS, Quantity
 from mlip.data.statistics import forces_rms
-from mlip.evaluation.grouping import energies_per_atom, group_numbers
-from mlip.evaluation.scores import Scores
+from mlip.evaluation.breakdown.grouping import energies_per_atom, group_numbers
 from mlip.evaluation.tables import milli
-from mlip.findings import Finding, Level
-from mlip.models.file import ModelFile
-from mlip.quantities import ENERGY, FORCES, LABELS, Quantity
+from mlip.models.file.model_file import ModelFile
+from mlip.scoring.scores import Scores
 
 FORCE_LIMITS = (0.15, 0.3)  # RMSE over the RMS of the reference forces: caution, failure
 QUIET_FORCES = 0.2  # eV/Å: relaxed structures have no forces to compare an error with, so this is the least RMS used

@@ -1,0 +1,1 @@
+"""The potential, its architectures and terms, and the model file."""

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from mlip.conditions import Conditions
 from mlip.config.schema import ModelConfig
-from mlip.models.charges import Charges, Electrostatics
-from mlip.models.states import LoneAtoms, StateEnergies
-from mlip.models.terms import Network, References, Repulsion, Term
+from mlip.core.conditions import Conditions
+from mlip.core.registry import ARCHITECTURES
+from mlip.models.terms.basic import Network, References, Repulsion, Term
+from mlip.models.terms.charges import Charges, Electrostatics
+from mlip.models.terms.states import LoneAtoms, StateEnergies
 from mlip.nn.neighborhood import Neighborhood
-from mlip.registry import ARCHITECTURES
 
 # By their names in a model file, and in the order of their sum.
 TERMS: dict[str, type[Term]] = {

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlip.data.batch import Batch
+from mlip.core.quantities import VOIGT
+from mlip.graph.batch import Batch
 from mlip.nn.neighborhood import Neighborhood
-from mlip.quantities import VOIGT
 
 
 class Geometry:

@@ -10,20 +10,20 @@ import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
-from mlip.conditions import interpolation
-from mlip.data.batch import Batch
-from mlip.errors import first_line
-from mlip.guest import Seeded
+from mlip.core.conditions import interpolation
+from mlip.core.errors import first_line
+from mlip.core.registry import ARCHITECTURES
+from mlip.graph.batch import Batch
 from mlip.models.backbone import Backbone, ModelSpec
 from mlip.models.geometry import Geometry, constant
-from mlip.models.terms import Outputs
+from mlip.models.terms.basic import Outputs
 from mlip.nn.conditioning import Conditioning
 from mlip.nn.layers import Layer, mlp_readout
 from mlip.nn.neighborhood import Neighborhood
-from mlip.registry import ARCHITECTURES
+from mlip.system.torch_state import Seeded
 
 if TYPE_CHECKING:
-    from mlip.models.compiled import CompiledPotential
+    from mlip.models.compile.compiled import CompiledPotential
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,9 @@ class Potential(Layer):
         """`units` are the modules that FSDP is going to gather one by one. Batches `in_rows` come with a `Shape`."""
         start = time.monotonic()
         try:
-            from mlip.models.compiled import CompiledPotential  # slow to import, and it uses torch's private hooks
+            from mlip.models.compile.compiled import (
+                CompiledPotential,  # slow to import, and it uses torch's private hooks
+            )
 
             self.compiled = CompiledPotential(self, units, in_rows)
         except Exception as error:  # no compiler, or any of the many ways in which compilation fails: eager still works

@@ -1,4 +1,4 @@
-"""How large a model's errors are expected to be, from its own descriptors and forces. See docs/uncertainty.md.
+"""How large a model's errors are expected to be, from its own descriptors and forces. See docs/learning.md.
 
 It is worked out on the host from a call's results, so it is the same for a compiled model, for tables and in LAMMPS.
 """
@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlip.core.registry import ARCHITECTURES
 from mlip.models.backbone import ModelSpec
-from mlip.registry import ARCHITECTURES
 
 FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY = "forces_uncertainty", "energy_uncertainty"
 PREFIX = "uncertainty."  # of its tensors in a model file

@@ -8,9 +8,9 @@ from ase.data import covalent_radii
 from torch import Tensor, nn
 
 from mlip.config.fields import number
+from mlip.core.periodic_table import F_ELECTRONS, GROUPS, PERIODS, check_radii, place_of
 from mlip.nn.layers import Linear, Role
 from mlip.nn.radial import GaussianBasis
-from mlip.periodic_table import F_ELECTRONS, GROUPS, PERIODS, check_radii, place_of
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mlip.data.batch import Batch
+from mlip.graph.batch import Batch
 
 
 @dataclass(frozen=True)

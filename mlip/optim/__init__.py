@@ -1,0 +1,1 @@
+"""The optimizers, the learning-rate schedule and the moving average."""

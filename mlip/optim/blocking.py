@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import OptimizerConfig
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 from mlip.optim.preconditioners import PRECONDITIONERS, Preconditioner
 from mlip.parallel.shards import Shard, Slice
 

@@ -1,7 +1,7 @@
 """What each optimizer does with a parameter of a given role, μP's learning rates included."""
 
 from mlip.config.schema import ModelConfig, OptimizerConfig
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 from mlip.nn.layers import Role
 
 # Under μP a hidden matrix's rate falls as width ratio ** -exponent, which keeps the spectral norm of its

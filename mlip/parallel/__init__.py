@@ -1,0 +1,1 @@
+"""Share training among ranks with DDP or FSDP."""

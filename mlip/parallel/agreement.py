@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import save
 
 import mlip
+from mlip.core.errors import UserError
+from mlip.core.text import counted
 from mlip.data.cache.frames import Frames
 from mlip.data.cache.store import IN_CONTENT_HASH
-from mlip.errors import UserError
-from mlip.models.file import ModelFile
+from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
-from mlip.text import counted
 
 
 def check_agreement(

@@ -13,7 +13,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from mlip.config.schema import ParallelConfig
-from mlip.data.batch import Batch
+from mlip.graph.batch import Batch
 from mlip.models.potential import Potential, Prediction
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World

@@ -17,9 +17,9 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from mlip.errors import EXPLAINED
-from mlip.parallel.board import Board
-from mlip.signals import StopRequest
+from mlip.core.errors import EXPLAINED
+from mlip.parallel.rendezvous import Board
+from mlip.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

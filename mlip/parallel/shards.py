@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from mlip.errors import TrainingError
+from mlip.core.errors import TrainingError
 from mlip.nn.layers import Role
 
 

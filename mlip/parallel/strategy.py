@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mlip.data.batch import Batch
+from mlip.graph.batch import Batch
 from mlip.models.potential import Potential, Prediction
 from mlip.nn.layers import parameter_roles
 from mlip.parallel.shards import Shard, local_part

@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from mlip.errors import Stopped, exit_status, is_explained
-from mlip.memory import is_out_of_memory
-from mlip.parallel.board import Board
+from mlip.core.errors import Stopped, exit_status, is_explained
 from mlip.parallel.heartbeat import BEAT, SUSPICION, AwakeClock, Heartbeat, Verdict
-from mlip.parallel.launcher import Launch
-from mlip.signals import stop_request
+from mlip.parallel.rendezvous import Board
+from mlip.system.launcher import Launch
+from mlip.system.memory import is_out_of_memory
+from mlip.system.signals import stop_request
 
 T = TypeVar("T")
 

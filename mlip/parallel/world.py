@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mlip.errors import StoppedTogether, TrainingError, UserError
-from mlip.parallel.devices import choose_device, too_many_ranks
-from mlip.parallel.launcher import LOOPBACK, Launch
+from mlip.core.errors import StoppedTogether, TrainingError, UserError
 from mlip.parallel.watchdog import Watchdog, watched
+from mlip.system.devices import choose_device, too_many_ranks
+from mlip.system.launcher import LOOPBACK, Launch
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Fit a potential: the step, the loss, the loop and checkpoints."""

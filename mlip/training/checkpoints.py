@@ -10,16 +10,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlip.atomic import mend_for_writing, write_atomically
-from mlip.errors import TrainingError, UserError
-from mlip.models.file import MODEL_NAME, ModelFile
+from mlip.core.errors import TrainingError, UserError
+from mlip.models.file.model_file import MODEL_NAME, ModelFile
 from mlip.parallel.shards import Slice
 from mlip.parallel.storage import checksum, save_slices
 from mlip.parallel.world import World
+from mlip.system.atomic import mend_for_writing, write_atomically
 from mlip.training.records import Record
 
 if TYPE_CHECKING:
-    from mlip.training.run_folder import RunFolder
+    from mlip.workflows.train.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

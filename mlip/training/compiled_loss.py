@@ -5,11 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from mlip.data.batch import Batch
-from mlip.models.compiled import SIZES, CompiledPotential
+from mlip.core.quantities import LABELS
+from mlip.graph.batch import Batch
+from mlip.models.compile.compiled import SIZES, CompiledPotential
+from mlip.models.compile.tracing import Compiled, Named, results_of, trace
 from mlip.models.potential import Prediction
-from mlip.models.tracing import Compiled, Named, results_of, trace
-from mlip.quantities import LABELS
 from mlip.training.loss import BatchLoss, PieceLoss
 
 

@@ -5,11 +5,11 @@ import logging
 from torch import nn
 
 from mlip.config.schema import Config
-from mlip.errors import first_line
-from mlip.guest import tf32
+from mlip.core.errors import first_line
 from mlip.models.potential import Potential
 from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
+from mlip.system.torch_state import tf32
 from mlip.training.loss import BatchLoss, PieceLoss
 
 log = logging.getLogger(__name__)

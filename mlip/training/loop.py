@@ -8,17 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mlip.core.errors import StoppedTogether
 from mlip.data.cache.frames import Frames
-from mlip.errors import StoppedTogether
-from mlip.evaluation.scores import part_name
-from mlip.models.file import ModelFile
+from mlip.models.file.model_file import ModelFile
 from mlip.optim.schedule import Schedule
-from mlip.signals import StopRequest, stop_request
+from mlip.scoring.scores import part_name
+from mlip.system.signals import StopRequest, stop_request
 from mlip.training.checkpoints import Checkpoint, Progress, save_checkpoint
-from mlip.training.monitor import Monitor
 from mlip.training.records import Record
-from mlip.training.run_folder import RunFolder
 from mlip.training.trainer import NonFiniteLoss, Trainer
+from mlip.workflows.train.monitor import Monitor
+from mlip.workflows.train.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

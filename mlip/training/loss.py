@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import LossConfig
-from mlip.data.batch import Batch
+from mlip.core.quantities import LABELS, QUANTITIES
+from mlip.core.registry import LOSSES
 from mlip.data.cache.frames import Frames
+from mlip.graph.batch import Batch
 from mlip.models.potential import Prediction
-from mlip.quantities import LABELS, QUANTITIES
-from mlip.registry import LOSSES
 
 PieceLoss = Callable[[Prediction, Batch, Tensor], Tensor]  # as `BatchLoss.by_frame`
 

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import Config
-from mlip.data.batch import Batch, send
 from mlip.data.cache.frames import Frames
-from mlip.data.padding import padded
-from mlip.data.sampling.pieces import Cutter, Piece
 from mlip.data.sampling.plan import BatchPlan
-from mlip.data.sampling.shapes import Shapes
-from mlip.guest import tf32
-from mlip.memory import on_frames
+from mlip.graph.batch import Batch, send
+from mlip.graph.microbatches import Cutter, Piece
+from mlip.graph.padding import padded
 from mlip.models.potential import Potential
 from mlip.parallel.strategy import Strategy
+from mlip.system.memory import on_frames
+from mlip.system.torch_state import tf32
 from mlip.training.compiling import loss_for
-from mlip.training.graphs import Replays
+from mlip.training.cuda_graphs import Replays
 from mlip.training.loss import BatchLoss
+from mlip.training.shapes import Shapes
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,14 @@ import yaml
 from ase.data import chemical_symbols
 
 import mlip
+from mlip.audit.summary import frames_by_element
 from mlip.config.schema import BUDGET, UNREAD, Config, dotted
+from mlip.core.errors import UserError
+from mlip.core.quantities import LABELS
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
-from mlip.data.readers.conventions import DEFAULTS as CONVENTIONS
-from mlip.data.summary import frames_by_element
-from mlip.errors import UserError
-from mlip.models.file import MODEL_NAME, read_model
-from mlip.quantities import LABELS
+from mlip.models.file.model_file import MODEL_NAME, read_model
+from mlip.readers.conventions import DEFAULTS as CONVENTIONS
 
 SOURCE_CHECKSUM = "init_from (checksum)"
 REPLAYED = "replay fingerprint"

@@ -6,20 +6,20 @@ from collections.abc import Collection
 import numpy as np
 import torch
 
-from mlip.conditions import with_lone_atoms
 from mlip.config.schema import Config
+from mlip.core.conditions import with_lone_atoms
+from mlip.core.errors import UserError
+from mlip.core.quantities import CHARGES, DIPOLE, QUANTITIES
 from mlip.data.dataset import Dataset
 from mlip.data.references import fit_reference_energies
 from mlip.data.statistics import Statistics
-from mlip.errors import UserError
-from mlip.guest import Seeded
-from mlip.memory import capacity, explained
 from mlip.models.backbone import ModelSpec
-from mlip.models.file import ModelFile
+from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
 from mlip.nn.layers import Role, parameter_roles
 from mlip.nn.lora import add_adapters
-from mlip.quantities import CHARGES, DIPOLE, QUANTITIES
+from mlip.system.memory import capacity, explained
+from mlip.system.torch_state import Seeded
 
 WEIGHED_FROM = 10**7  # width² × layers. A smaller model is built sooner than it is weighed
 

@@ -11,14 +11,11 @@ import torch
 from torch import Tensor
 
 from mlip.config.schema import Config
-from mlip.data.batch import Batch, send
+from mlip.core.errors import TrainingError
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.plan import BatchPlan
-from mlip.errors import TrainingError
-from mlip.evaluation.metrics import METRICS, frame_sums, metrics_of
-from mlip.evaluation.scores import map_pieces, part_name
-from mlip.memory import explained
-from mlip.models.file import ModelFile
+from mlip.graph.batch import Batch, send
+from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
 from mlip.nn.lora import merge_adapters
 from mlip.optim.ema import MovingAverage
@@ -26,6 +23,9 @@ from mlip.optim.optimizer import Optimizer
 from mlip.parallel.shards import Slice
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
+from mlip.scoring.metrics import METRICS, frame_sums, metrics_of
+from mlip.scoring.scores import map_pieces, part_name
+from mlip.system.memory import explained
 from mlip.training.loss import BatchLoss
 from mlip.training.passes import Passes
 

@@ -2,7 +2,7 @@ import pytest
 
 from mlip.config.learning import LearnConfig, split_learn_words
 from mlip.config.overrides import compose
-from mlip.errors import UserError
+from mlip.core.errors import UserError
 
 
 def test_options_are_given_whole_or_one_by_one_and_other_words_are_left():

@@ -8,8 +8,8 @@ from ase.build import bulk, molecule
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlip.config.schema import build_section
+from mlip.core.errors import UserError
 from mlip.data.dataset import load_dataset, load_sets
-from mlip.errors import UserError
 
 CUTOFF = 4.0
 

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from ase import Atoms
 
+from mlip.core.errors import TrainingError
 from mlip.data.cache import build as caching
 from mlip.data.cache import draft, integrity, workers
 from mlip.data.cache.store import ARRAYS
-from mlip.data.readers.files import find_sources
-from mlip.data.readers.xyz import frame_boundaries
-from mlip.errors import TrainingError
-from mlip.progress import Silence
+from mlip.readers.discovery.files import find_sources
+from mlip.readers.sets.xyz import frame_boundaries
+from mlip.system.liveness import Silence
 from tests.data.samples import CUTOFF, assert_same, config, crystals, load, molecules, read, refusal, write
 
 FRAMES = crystals(12)

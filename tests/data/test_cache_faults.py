@@ -138,8 +138,8 @@ def test_a_disk_that_a_worker_fills_is_named(endless, cache):
 def test_running_out_of_memory_names_the_frame(tmp_path):
     path = write(tmp_path / "a.xyz", [*crystals(2), bulk("Cu", cubic=True, a=1.2).repeat(20)])
     limited = after("""
-import resource, mlip.cli.inspect, mlip.data.neighbors
-mlip.data.neighbors.import_vesin_alone()
+import resource, mlip.cli.inspect, mlip.graph.neighbors
+mlip.graph.neighbors.import_vesin_alone()
 limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (200 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))""")
     assert_explained(inspect(path, limited), 1, "a.xyz frame 2: memory ran out")

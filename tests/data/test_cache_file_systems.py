@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from mlip import locks
 from mlip.cli.main import main
+from mlip.system import locks
 from tests.data.samples import CUTOFF, assert_same, crystals, read, write
 from tests.data.test_cache_faults import finished, job
 from tests.file_systems import KINDS, flock_of
@@ -20,11 +20,11 @@ FRAMES = crystals(12)
 # It pauses with a draft half written, until the file `go` is there.
 BUILDER = f"""
 import os, sys, time
-from mlip import locks
+from mlip.system import locks
 from mlip.config.schema import DataConfig
 from mlip.data.cache.store import StoreWriter
 from mlip.data.dataset import load_sets
-from mlip.data.neighbors import import_vesin_alone
+from mlip.graph.neighbors import import_vesin_alone
 from tests.file_systems import mount
 kind, data, signs = sys.argv[1:]
 mount(kind, "builder")

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from ase.constraints import FixAtoms, FixBondLength, FixCartesian, FixedPlane
 
+from mlip.audit.overview import summary_lines
 from mlip.data.dataset import load_dataset
-from mlip.data.overview import summary_lines
 from tests.data.samples import CUTOFF, config, crystals, load, molecules, read, refusal, write
 
 

@@ -1,18 +1,18 @@
 """Heads, total charge and spin, dipoles and atomic charges, as they are read from files."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from ase import units
 
+from mlip.audit.overview import summary_lines
 from mlip.cli.main import main
-from mlip.conditions import MAX_VALUES, Conditions, State
+from mlip.core.conditions import MAX_VALUES, Conditions, State
 from mlip.data.cache.mixture import Mixture
-from mlip.data.overview import summary_lines
 from mlip.data.sampling.plan import BatchPlan, head_shares
 from tests.data.samples import crystals, load, lone_atom, molecules, read, refusal, write
+from tests.paths import CASES
 
 
 def tagged(frames, **info):
@@ -26,7 +26,7 @@ def summary(dataset):
 
 
 def test_one_geometry_with_two_charges(capsys):
-    assert main(["inspect", "--datadir", str(Path(__file__).parent / "cases/mixed_charge.xyz"), "--json"]) == 0
+    assert main(["inspect", "--datadir", str(CASES / "mixed_charge.xyz"), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     total = [report["total"][key] for key in ("frames", "energy_mean", "forces_rms")]
     assert total == pytest.approx([12, -7.883721, 0.581708], abs=1e-5)

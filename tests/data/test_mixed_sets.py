@@ -4,9 +4,9 @@ import pytest
 from ase import Atoms
 from ase.data import chemical_symbols
 
+from mlip.audit.overview import summary_lines
 from mlip.cli.inspect import run
 from mlip.config.schema import DataConfig
-from mlip.data.overview import summary_lines
 from tests.data.samples import CUTOFF, labelled, load, molecules, write
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
-from mlip.data.readers.sources import Source
 from mlip.data.sampling import draw
+from mlip.readers.sources import Source
 from tests.data.samples import CUTOFF, crystals, load, molecules, refusal, write
 
 

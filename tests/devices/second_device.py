@@ -120,7 +120,7 @@ def main():
         failing = trainer_on(device, data, *EXACT, graphs=True)
         with (
             mock.patch.object(torch.cuda, "graph", side_effect=RuntimeError("capture failed\nand more")),
-            mock.patch.object(logging.getLogger("mlip.training.graphs"), "warning") as warning,
+            mock.patch.object(logging.getLogger("mlip.training.cuda_graphs"), "warning") as warning,
         ):
             waits(failing, range(8))
         record["unrecorded"] = {"warnings": [call.args[0] % call.args[1:] for call in warning.call_args_list]}

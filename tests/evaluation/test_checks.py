@@ -13,14 +13,14 @@ from ase.calculators.morse import MorsePotential
 from ase.eos import EquationOfState
 
 from mlip import MLIPCalculator
-from mlip.evaluation import dimers, dynamics
-from mlip.evaluation.dimer_scan import ROUGH_STRIDE, scan
-from mlip.evaluation.dimers import check_dimers, find_hole
-from mlip.evaluation.dynamics import Watch, check_conservation, check_heating
-from mlip.evaluation.eos import check_state, fit_state, volume_curve
+from mlip.core.findings import Level
+from mlip.evaluation.checks import dimers, dynamics
+from mlip.evaluation.checks.dimer_scan import ROUGH_STRIDE, scan
+from mlip.evaluation.checks.dimers import check_dimers, find_hole
+from mlip.evaluation.checks.dynamics import Watch, check_conservation, check_heating
+from mlip.evaluation.checks.eos import check_state, fit_state, volume_curve
 from mlip.evaluation.properties.shapes import has_vacuum
-from mlip.findings import Level
-from tests.interfaces.tiny import tiny_model
+from tests.integrations.tiny import tiny_model
 
 RATIOS = np.geomspace(0.2, 3, 120)
 SOUND = 3 * (np.exp(-6 * (RATIOS - 1)) - 2 * np.exp(-3 * (RATIOS - 1)))

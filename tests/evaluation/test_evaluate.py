@@ -16,10 +16,11 @@ from mlip import MLIPCalculator
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
-from mlip.evaluation import checks, scores
-from mlip.models.file import ModelFile, read_model
+from mlip.evaluation.checks import suite as checks
+from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
-from tests.interfaces.tiny import alloy, tiny_model
+from mlip.scoring import scores
+from tests.integrations.tiny import alloy, tiny_model
 from tests.ranks import torchrun
 
 HOSTILE = r"<script>alert(1)</script> $\frac{$ {{7*7}}"

@@ -11,18 +11,18 @@ from ase.io import write
 
 import mlip
 from mlip.config.schema import DataConfig
+from mlip.core.findings import Level
 from mlip.data.dataset import load_dataset, load_sets
-from mlip.evaluation.config_types import errors_by_type, judge_types
-from mlip.evaluation.differences import energy_differences, judge_differences
-from mlip.evaluation.grouping import read_together
-from mlip.evaluation.metrics import METRICS
-from mlip.evaluation.scores import Scores, score_sets
-from mlip.evaluation.slabs import judge_slabs, surface_energies
+from mlip.evaluation.breakdown.config_types import errors_by_type, judge_types
+from mlip.evaluation.breakdown.differences import energy_differences, judge_differences
+from mlip.evaluation.breakdown.grouping import read_together
+from mlip.evaluation.breakdown.slabs import judge_slabs, surface_energies
 from mlip.evaluation.verdict import judge_errors
-from mlip.findings import Level
 from mlip.parallel.world import World
+from mlip.scoring.metrics import METRICS
+from mlip.scoring.scores import Scores, score_sets
 from tests.evaluation.test_evaluate import HOSTILE, Page
-from tests.interfaces.tiny import alloy, tiny_model
+from tests.integrations.tiny import alloy, tiny_model
 
 
 @pytest.fixture(autouse=True)

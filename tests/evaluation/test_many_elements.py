@@ -11,12 +11,12 @@ from ase.io import write
 
 import mlip
 from mlip.cli.main import main
-from mlip.evaluation.periodic import Cell, place
+from mlip.core.text import symbols
+from mlip.evaluation.breakdown.periodic import Cell, place
 from mlip.evaluation.plots import ColorScale
-from mlip.models.file import ModelFile, read_model
-from mlip.text import symbols
+from mlip.models.file.model_file import ModelFile, read_model
 from tests.evaluation.test_evaluate import HOSTILE, Page
-from tests.interfaces.tiny import tiny_model
+from tests.integrations.tiny import tiny_model
 
 ELEMENTS = (*range(1, 84), *range(89, 95))
 

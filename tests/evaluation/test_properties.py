@@ -15,9 +15,10 @@ from ase.phonons import Phonons as AsePhonons
 from ase.vibrations import Vibrations
 
 from mlip.config.schema import DataConfig
+from mlip.core.findings import Level
 from mlip.data.dataset import load_sets
-from mlip.evaluation import property_checks
-from mlip.evaluation.checks import Schedule, check_crystal, check_molecule
+from mlip.evaluation.checks import property_checks
+from mlip.evaluation.checks.suite import Schedule, check_crystal, check_molecule
 from mlip.evaluation.properties.crystal import Crystal, at_rest, idealized
 from mlip.evaluation.properties.defects import surface_energy, surface_values, vacancy_energy, vacancy_value
 from mlip.evaluation.properties.elastic import elastic_tensor, elastic_values
@@ -26,7 +27,6 @@ from mlip.evaluation.properties.phonons import Phonons
 from mlip.evaluation.properties.probe import Probe
 from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.vibrations import minimum, vibration_values
-from mlip.findings import Level
 
 STIFFER = 1.21  # the labels are EMT's times this, so their frequencies are 1.1 times as high
 

@@ -10,11 +10,11 @@ from scipy.stats import spearmanr
 import mlip
 from mlip.config.schema import DataConfig
 from mlip.data.dataset import load_sets
-from mlip.evaluation.scores import score_sets
 from mlip.evaluation.uncertainty import uncertainty_charts, uncertainty_findings
-from mlip.interfaces.committee import Committee
+from mlip.inference.committee import Committee
 from mlip.parallel.world import World
-from tests.interfaces.tiny import tiny_model, with_uncertainty
+from mlip.scoring.scores import score_sets
+from tests.integrations.tiny import tiny_model, with_uncertainty
 from tests.samples import mixed_frames
 
 

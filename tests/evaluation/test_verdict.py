@@ -4,12 +4,12 @@ from ase.io import write
 
 from mlip import MLIPCalculator
 from mlip.config.schema import DataConfig
+from mlip.core.findings import Level
 from mlip.data.dataset import load_sets
-from mlip.evaluation.scores import score_sets
 from mlip.evaluation.verdict import headline, judge_errors
-from mlip.findings import Level
 from mlip.parallel.world import World
-from tests.interfaces.tiny import alloy, tiny_model
+from mlip.scoring.scores import score_sets
+from tests.integrations.tiny import alloy, tiny_model
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from mlip.data.batch import build_batch
-from mlip.data.padding import Shape, padded
-from mlip.models.compiled import CompiledPotential
-from mlip.models.tracing import trace
+from mlip.core.registry import ARCHITECTURES
+from mlip.graph.batch import build_batch
+from mlip.graph.padding import Shape, padded
+from mlip.models.compile.compiled import CompiledPotential
+from mlip.models.compile.tracing import trace
 from mlip.nn.lora import add_adapters
-from mlip.registry import ARCHITECTURES
 from tests.models.test_contract import CUTOFF, geometries, make
 from tests.samples import difference
 

@@ -9,11 +9,11 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from scipy.spatial.transform import Rotation
 
 from mlip.config.schema import build_section
-from mlip.data.batch import build_batch
+from mlip.core.registry import ARCHITECTURES
+from mlip.graph.batch import build_batch
 from mlip.models.backbone import ModelSpec
 from mlip.models.potential import Potential
 from mlip.nn.lora import add_adapters, merge_adapters
-from mlip.registry import ARCHITECTURES
 
 CUTOFF = 4.0
 ELEMENTS = (1, 6, 8, 29)

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from mlip.data.batch import build_batch
-from mlip.errors import UserError
-from mlip.models.file import read_model
+from mlip.core.errors import UserError
+from mlip.graph.batch import build_batch
+from mlip.models.file.model_file import read_model
 from tests.models.test_file import FIXTURES, metadata
 
 NAMES = ("tesseral", "painn", "schnet")

@@ -8,18 +8,18 @@ from ase.build import bulk, molecule
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 
 from mlip import MLIPCalculator, UserError
-from mlip.conditions import Conditions, State
-from mlip.data.batch import build_batch
-from mlip.data.padding import padded
-from mlip.interfaces.model import Model
+from mlip.core.conditions import Conditions, State
+from mlip.graph.batch import build_batch
+from mlip.graph.padding import padded
+from mlip.integrations.model import Model
 from mlip.models.architectures.schnet import SchNet
 from mlip.models.backbone import ModelSpec
-from mlip.models.charges import Electrostatics
-from mlip.models.compiled import CompiledPotential
-from mlip.models.file import ModelFile
+from mlip.models.compile.compiled import CompiledPotential
+from mlip.models.file.model_file import ModelFile
 from mlip.models.geometry import Geometry
 from mlip.models.potential import Potential
-from tests.interfaces.tiny import alloy
+from mlip.models.terms.charges import Electrostatics
+from tests.integrations.tiny import alloy
 
 COULOMB = units.Hartree * units.Bohr
 CUTOFF = 5.0

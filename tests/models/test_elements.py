@@ -2,9 +2,9 @@ import pytest
 import torch
 from ase.data import atomic_numbers
 
+from mlip.core.periodic_table import place_of
 from mlip.nn.elements import ElementBasis, ElementEmbedding
 from mlip.nn.layers import Role
-from mlip.periodic_table import place_of
 
 EVERY_ELEMENT = range(1, 119)
 

@@ -9,10 +9,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from mlip.errors import UserError
-from mlip.models import file
-from mlip.models.metadata import FORMAT_VERSION
-from mlip.registry import ARCHITECTURES
+from mlip.core.errors import UserError
+from mlip.core.registry import ARCHITECTURES
+from mlip.models.file import model_file as file
+from mlip.models.file.metadata import FORMAT_VERSION
 from mlip.training import checkpoints
 from tests.fixtures.make import SETTINGS, probed
 from tests.ranks import ROOT

@@ -11,9 +11,9 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from safetensors.torch import load_file, save_file
 
 import mlip
-from mlip.data.batch import build_batch
-from mlip.models.file import ModelFile
-from mlip.models.terms import Term
+from mlip.graph.batch import build_batch
+from mlip.models.file.model_file import ModelFile
+from mlip.models.terms.basic import Term
 from tests.models.test_contract import CUTOFF, close, crystal, geometries, make
 from tests.models.test_file import FIXTURES, metadata
 

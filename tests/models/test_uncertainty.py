@@ -10,11 +10,11 @@ from ase import Atoms
 from safetensors.torch import load_file
 
 import mlip
+from mlip.core.registry import ARCHITECTURES
 from mlip.models.backbone import ModelSpec
-from mlip.models.file import read_model
+from mlip.models.file.model_file import read_model
 from mlip.models.uncertainty_fit import Errors, fit_uncertainty
-from mlip.registry import ARCHITECTURES
-from tests.interfaces.tiny import alloy, tiny_model, with_uncertainty
+from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
 from tests.models.test_damage import write
 from tests.models.test_file import FIXTURES
 
@@ -106,7 +106,7 @@ def test_a_committee_gives_the_mean_of_its_members(tmp_path):
 @pytest.mark.slow
 def test_a_compiled_model_gives_the_same(tmp_path):
     model = mlip.load(with_uncertainty(tiny_model(tmp_path / "a", name="schnet", layers=1)), "cpu")
-    from mlip.models.compiled import CompiledPotential
+    from mlip.models.compile.compiled import CompiledPotential
 
     calculator = model.calculator(uncertainty=True)
     (member,) = calculator.committee.members

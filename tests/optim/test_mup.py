@@ -1,10 +1,10 @@
 import pytest
 
 from benchmarks.coordinate_check import relative_sizes
-from mlip.models.file import read_model
+from mlip.core.registry import ARCHITECTURES
+from mlip.models.file.model_file import read_model
 from mlip.optim.roles import MUP_EXPONENTS
 from mlip.parallel.world import World
-from mlip.registry import ARCHITECTURES
 from tests.samples import difference, train, weights
 
 

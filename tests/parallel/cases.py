@@ -19,14 +19,14 @@ from mlip.config.schema import (
     ParallelConfig,
     TrainerConfig,
 )
+from mlip.core.registry import ARCHITECTURES
 from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import BatchPlan
-from mlip.models.compiled import CompiledPotential
+from mlip.models.compile.compiled import CompiledPotential
 from mlip.parallel.fsdp import sharding_units
-from mlip.parallel.launcher import detect_launch
 from mlip.parallel.storage import load_slices, save_slices
 from mlip.parallel.world import join
-from mlip.registry import ARCHITECTURES
+from mlip.system.launcher import detect_launch
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
 

@@ -7,7 +7,7 @@ from tests.ranks import run_ranks
 TIMEOUTS = """
 import os, sys
 import torch, torch.distributed as dist
-from mlip.parallel.launcher import detect_launch
+from mlip.system.launcher import detect_launch
 from mlip.parallel.world import join
 from tests.parallel.cases import Case, make_trainer
 

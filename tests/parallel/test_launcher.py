@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mlip.errors import TrainingError, UserError
+from mlip.core.errors import TrainingError, UserError
 from mlip.parallel import world as world_module
-from mlip.parallel.launcher import Launch, detect_launch, slurm_hosts
 from mlip.parallel.world import choose_device, join
+from mlip.system.launcher import Launch, detect_launch, slurm_hosts
 from tests.ranks import free_port, started
 
 
@@ -234,7 +234,7 @@ def test_a_rank_that_never_comes_gives_a_timeout_with_a_hint(capsys):
 
 LEAVES_AT_ONCE = """
 import os, sys, torch.distributed
-from mlip.parallel.launcher import detect_launch
+from mlip.system.launcher import detect_launch
 from mlip.parallel.world import join
 with join(detect_launch(os.environ), "cpu", 60):
     kept = torch.distributed.group.WORLD  # as FSDP does

@@ -140,7 +140,7 @@ def test_the_sweep_script_gives_each_task_its_own_run(slurm, small_data, tmp_pat
 
 SAYS_ITS_PLACE = """
 import os
-from mlip.parallel.launcher import detect_launch
+from mlip.system.launcher import detect_launch
 launch = detect_launch(os.environ)
 os.write(1, f"{launch.launcher} {launch.rank}/{launch.size} {launch.local_rank}/{launch.local_size}\\n".encode())
 """

@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mlip.config.schema import DataConfig
+from mlip.core.errors import TrainingError, UserError
 from mlip.data.cache.convert import NO_ROOM, Conversion, no_room
 from mlip.data.cache.draft import new_draft, write_frames
 from mlip.data.cache.identity import Checksums, family_of, files_of, folder_of, stamp
 from mlip.data.cache.integrity import Damaged, write_manifest
 from mlip.data.cache.store import Store
-from mlip.data.readers.sources import Source
-from mlip.errors import TrainingError, UserError
-from mlip.locks import Lock, Lost
-from mlip.progress import POLL_SECONDS, Pulse, Silence, process_in, read_note
+from mlip.readers.sources import Source
+from mlip.system.liveness import POLL_SECONDS, Pulse, Silence, process_in, read_note
+from mlip.system.locks import Lock, Lost
 
 logger = logging.getLogger(__name__)
 

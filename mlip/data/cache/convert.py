@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlip.config.schema import DataConfig
+from mlip.core.errors import UserError
 from mlip.data.cache.rows import tabulate, work_between
 from mlip.data.cache.store import StoreWriter
-from mlip.data.neighbors import periodic_volume
-from mlip.data.readers.conventions import convention_of
-from mlip.data.readers.labels import Labels, config_type_of, read_labels
-from mlip.data.readers.raw import NoFrame, RawFrame, UnfinishedStep
-from mlip.data.readers.sources import Source
-from mlip.data.readers.units import LENGTH_UNITS, Units, units_of
-from mlip.errors import UserError
+from mlip.graph.neighbors import periodic_volume
+from mlip.readers.conventions import convention_of
+from mlip.readers.labels import Labels, config_type_of, read_labels
+from mlip.readers.raw import NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.sources import Source
+from mlip.readers.units import LENGTH_UNITS, Units, units_of
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mlip.core.errors import TrainingError, UserError
 from mlip.data.cache.convert import Conversion, Section, Tally
 from mlip.data.cache.identity import files_of
 from mlip.data.cache.store import StoreWriter
 from mlip.data.cache.workers import convert_all
-from mlip.data.readers.sources import Source
-from mlip.errors import TrainingError, UserError
+from mlip.readers.sources import Source
 
 SECTION_BYTES = 4 << 20  # a large file is shared among the workers in sections of this size
 

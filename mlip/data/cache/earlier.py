@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from mlip.config.schema import DataConfig
+from mlip.core.quantities import LABELS, QUANTITIES
 from mlip.data.cache.identity import Checksums, cache_root, stamp
 from mlip.data.cache.integrity import MANIFEST, Damaged, check_files, read_manifest
 from mlip.data.cache.rows import type_hash
 from mlip.data.cache.states import State, untracked_state
 from mlip.data.cache.store import ARRAYS, FIRST_TRACKED_VERSION, ROW, VERSION, Store, seal
-from mlip.data.slots import most_neighbors
-from mlip.quantities import LABELS, QUANTITIES
+from mlip.graph.slots import most_neighbors
 
 # By the bytes in a row of the table, where each column starts. A column has had the same type in all versions.
 _LAYOUTS = Path(__file__).with_name("earlier_rows.json")

@@ -11,11 +11,11 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from scipy.sparse import csr_array
 
+from mlip.core.quantities import ALWAYS_BATCHED, FORCES, LABELS, QUANTITIES
 from mlip.data.cache.store import ARRAYS, Store
-from mlip.quantities import ALWAYS_BATCHED, FORCES, LABELS, QUANTITIES
 
 if TYPE_CHECKING:
-    from mlip.data.batch import Batch
+    from mlip.graph.batch import Batch
 
 Indices = Sequence[int] | np.ndarray
 UNNAMED = ""  # the head of frames that name none, until they are given one
@@ -47,7 +47,7 @@ class Frames:
 
     def batch(self, indices: Indices, extras: Sequence[str] = ()) -> "Batch":
         """With no indices, a batch of no frames. `extras` are optional quantities, and `head`."""
-        from mlip.data.batch import Batch  # torch takes seconds to import
+        from mlip.graph.batch import Batch  # torch takes seconds to import
 
         table, gather = self._table(indices), self.store.gather
         first_atoms = np.cumsum(table["atoms"]) - table["atoms"]

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from mlip.config.schema import DataConfig
+from mlip.core.quantities import FORMS, QUANTITIES
 from mlip.data.cache.integrity import chunks
 from mlip.data.cache.store import ROW, VERSION
-from mlip.data.readers.conventions import DEFAULTS
-from mlip.data.readers.sources import Source
-from mlip.quantities import FORMS, QUANTITIES
+from mlip.readers.conventions import DEFAULTS
+from mlip.readers.sources import Source
 
 READING_KEYS = (
     *(f"{form}_key" for form in FORMS),

@@ -15,7 +15,7 @@ from mlip.data.cache.reservations import stopped_runs
 from mlip.data.cache.states import State, source_state, untracked_state
 from mlip.data.cache.store import ARRAYS, FIRST_TRACKED_VERSION, VERSION
 from mlip.data.cache.usage import USE_FILE, readers_excluded
-from mlip.locks import CLAIM_SUFFIX, Busy, Lock
+from mlip.system.locks import CLAIM_SUFFIX, Busy, Lock
 
 # Up to version 3, a family was a single cache with a longer name.
 _FAMILY = r"(?P<family>v(?P<version>\d+)-(?:[0-9a-f]{24}|[0-9a-f]{16}))"

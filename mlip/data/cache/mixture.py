@@ -10,7 +10,7 @@ from scipy import sparse
 from mlip.data.cache.frames import Frames, Indices
 
 if TYPE_CHECKING:
-    from mlip.data.batch import Batch
+    from mlip.graph.batch import Batch
 
 
 class Mixture(Frames):
@@ -25,7 +25,7 @@ class Mixture(Frames):
         return Mixture(self.parts, self.rows[np.asarray(indices, None if len(indices) else np.int64)])
 
     def batch(self, indices: Indices, extras: Sequence[str] = ()) -> "Batch":
-        from mlip.data.batch import concatenated  # torch takes seconds to import
+        from mlip.graph.batch import concatenated  # torch takes seconds to import
 
         batches = [part.batch(run, extras) for part, run in self._runs(indices)] or [self.parts[0].batch([], extras)]
         return concatenated(batches, self.masks_fixed)

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols, covalent_radii
 
+from mlip.core.errors import UserError
+from mlip.core.quantities import FORMS, LABELS, QUANTITIES
 from mlip.data.cache.store import IN_CONTENT_HASH
-from mlip.data.neighbors import search_pairs
-from mlip.data.readers.fixed import fixed_directions
-from mlip.data.readers.keys import is_label_key, spelling_of
-from mlip.data.readers.labels import Labels, head_name
-from mlip.data.readers.raw import RawFrame
-from mlip.data.readers.units import unit_keys
-from mlip.data.slots import most_neighbors
-from mlip.errors import UserError
-from mlip.quantities import FORMS, LABELS, QUANTITIES
+from mlip.graph.neighbors import search_pairs
+from mlip.graph.slots import most_neighbors
+from mlip.readers.fixed import fixed_directions
+from mlip.readers.keys import is_label_key, spelling_of
+from mlip.readers.labels import Labels, head_name
+from mlip.readers.raw import RawFrame
+from mlip.readers.units import unit_keys
 
 SAME_SPOT = 0.01  # Å
 UNBALANCED = 0.01  # eV/Å: true forces add up to less

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mlip.core.errors import UserError
 from mlip.data.cache.identity import Checksums, files_of, stamp
 from mlip.data.cache.integrity import MANIFEST
-from mlip.data.readers.files import find_sources
-from mlip.errors import UserError
+from mlip.readers.discovery.files import find_sources
 
 
 class State(enum.StrEnum):

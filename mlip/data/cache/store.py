@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from mlip.core.errors import TrainingError
+from mlip.core.quantities import LABELS, QUANTITIES
 from mlip.data.cache.integrity import check_files, chunks, mark_damaged, read_manifest
 from mlip.data.cache.usage import hold
-from mlip.errors import TrainingError
-from mlip.quantities import LABELS, QUANTITIES
 
 VERSION = 7  # raise it whenever the layout, or what a reader makes of a file, changes
 FIRST_TRACKED_VERSION = 4  # earlier caches record neither their readers, their runs nor checksums

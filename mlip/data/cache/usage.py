@@ -1,6 +1,6 @@
 """Who uses a cache: each reader holds a shared lock on one of its files, whose time is that of the last use.
 
-`mlip.locks` is no use here: its locks need a folder that they can write, and a cache may be read-only.
+`mlip.system.locks` is no use here: its locks need a folder that they can write, and a cache may be read-only.
 """
 
 import contextlib

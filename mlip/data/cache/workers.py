@@ -14,11 +14,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from mlip.core.errors import TrainingError
 from mlip.data.cache.convert import Conversion, Section, Tally, convert
 from mlip.data.cache.store import ROW
-from mlip.data.neighbors import import_vesin_alone
-from mlip.errors import TrainingError
-from mlip.progress import POLL_SECONDS, Pulse, Silence, process_in, read_note, this_process
+from mlip.graph.neighbors import import_vesin_alone
+from mlip.system.liveness import POLL_SECONDS, Pulse, Silence, process_in, read_note, this_process
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlip.config.schema import DataConfig
+from mlip.core.errors import UserError
+from mlip.core.text import counted, first_few
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.hashing import scramble
 from mlip.data.sampling.outliers import Outliers, find_outliers
-from mlip.errors import UserError
-from mlip.text import counted, first_few
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from mlip.config.schema import DataConfig
+from mlip.core.text import counted
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.groups import formula_identities, group_identities, is_mixed, kind_identities
 from mlip.data.sampling.hashing import digest, scramble
 from mlip.data.sampling.trajectories import Trajectories, find_trajectories
-from mlip.text import counted
 
 MAX_HELD_OUT = 5_000  # frames in a seeded validation or test set; more would cost time and add no precision
 MANY_TYPES = 30  # so many config_types name runs or structures, and no longer kinds that training must all see

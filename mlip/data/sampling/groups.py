@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlip.conditions import DIGITS
+from mlip.core.conditions import DIGITS
+from mlip.core.errors import UserError
 from mlip.data.cache.frames import Frames
 from mlip.data.sampling.hashing import digest, scramble
-from mlip.errors import UserError
 
 # A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.
 MIXED_FORMULAS, MIXED_SYSTEMS = 10, 4

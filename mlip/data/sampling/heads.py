@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mlip.conditions import DEFAULT_HEAD, MAX_HEADS, Conditions, State, distinct_states, on_grid
 from mlip.config.schema import BY_FOLDER, OFF, DataConfig
+from mlip.core.conditions import DEFAULT_HEAD, MAX_HEADS, Conditions, State, distinct_states, on_grid
+from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level
+from mlip.core.text import counted, first_few, printable
 from mlip.data.cache.frames import UNNAMED, Frames
-from mlip.data.readers.labels import head_name
-from mlip.data.readers.sources import Source, roles_of
-from mlip.errors import UserError
-from mlip.findings import Finding, Level
-from mlip.text import counted, first_few, printable
+from mlip.readers.labels import head_name
+from mlip.readers.sources import Source, roles_of
 
 MOST_REPEATS = 4  # of a small head's frames in an epoch, unless the user says more
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlip.config.schema import DataConfig
+from mlip.core.quantities import LABELS
+from mlip.core.text import counted
 from mlip.data.cache.frames import Frames
-from mlip.data.readers.sources import Source, roles_of, set_names
 from mlip.data.sampling.cleaning import Cleaning
 from mlip.data.sampling.draw import Draw, can_spare
 from mlip.data.sampling.groups import is_among
 from mlip.data.sampling.subsets import subset
-from mlip.quantities import LABELS
-from mlip.text import counted
+from mlip.readers.sources import Source, roles_of, set_names
 
 SHARED = "shared_frames"  # in `data.accept`, it lets a frame stay in several sets
 

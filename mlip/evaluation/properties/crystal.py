@@ -9,10 +9,10 @@ import numpy as np
 from ase import Atoms, units
 from ase.calculators.calculator import BaseCalculator
 
-from mlip.data.neighbors import search_pairs
 from mlip.evaluation.properties.folding import folded
 from mlip.evaluation.properties.probe import relaxed
 from mlip.evaluation.properties.samples import Sample
+from mlip.graph.neighbors import search_pairs
 
 EXACT = 0.01  # Å: the tolerance of the symmetry of a structure at rest
 SOFT_BOND, SOFT_SOLID = 1.0, 40 * units.GPa  # eV/Å², and a modulus: stiffnesses that few solids fall short of

@@ -10,11 +10,11 @@ from ase.calculators.calculator import BaseCalculator
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 from numpy.linalg import norm
 
+from mlip.core.text import counted
 from mlip.evaluation.properties.crystal import FMAX, Crystal
 from mlip.evaluation.properties.matching import Match
 from mlip.evaluation.properties.probe import relaxed
 from mlip.evaluation.properties.samples import Value
-from mlip.text import counted
 
 STRAIN = 0.005
 ENGINEERING = np.array([1, 1, 1, 2, 2, 2])  # a shear counts twice in a Voigt strain

@@ -6,10 +6,10 @@ import numpy as np
 from ase import Atoms, units
 from ase.calculators.calculator import BaseCalculator
 
+from mlip.core.text import counted
 from mlip.evaluation.properties.probe import nudged, relaxed
 from mlip.evaluation.properties.samples import Sample, Value
 from mlip.evaluation.properties.shapes import in_one_piece
-from mlip.text import counted
 
 WAVE_NUMBER = units.s / (200 * np.pi * units._c)  # from the root of eV/Å²/u
 DISPLACEMENT = 0.005  # Å

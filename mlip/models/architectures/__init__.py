@@ -1,1 +1,1 @@
-"""The built-in networks. mlip/registry.py lists them."""
+"""The built-in networks. mlip/core/registry.py lists them."""

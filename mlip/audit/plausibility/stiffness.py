@@ -1,0 +1,182 @@
+"""How hard bonds and cells resist a change of size. That has one sign and a narrow range in all condensed matter.
+
+Bonds are taken as springs, and the labels are compared with what those would give. A spring constant times the cube
+of the bond's length is much the same from hydrogen to caesium, so that product is "the stiffness", in eV·Å.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from ase.data import covalent_radii
+
+from mlip.audit.plausibility.sample import (
+    cosine,
+    gathered,
+    group_means,
+    group_sizes,
+    in_runs,
+    pair_vectors,
+    shear,
+    substances,
+)
+from mlip.core.quantities import in_voigt_order
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.hashing import scramble
+
+NOBLE_GASES = [2, 10, 18, 36, 54, 86]
+MOST_FRAMES, MOST_PAIRS = 200, 60_000  # that are read; of large frames, up to ten times those pairs
+LEAST_FRAMES = 8
+# A frame's shortest bond over its covalent radii. Below, it is far up a repulsive wall; above, it is hardly a bond.
+BONDED = (0.65, 1.2)
+REACH = 1.25  # a pair is a bond if it is at most so much longer than the shortest at either of its atoms
+WALL = 6  # a spring pushes as the inverse of this power of its length
+LEAST_STRETCH = 0.004  # of a bond's length; relaxed structures differ by as much with no force to show for it
+LEAST_COSINE, QUORUM = 0.4, 0.75  # in the median frame the labels follow the springs, and in this share with one sign
+TENSE = 0.05  # a cell's tension over its stiffness, above which it counts as stretched
+MAY_BE_STRETCHED = 1.04  # or with no stress to tell, its bonds over their covalent radii
+
+MOST_CELLS = 2_000
+LEAST_EXPANSION = 0.005  # spread of the logarithm of the volume
+LEAST_CORRELATION, MOST_HEATING = (
+    0.7,
+    0.3,
+)  # correlations of the volume with the stress, and with the size of the forces
+# Stress over modulus. It is less for a compressed solid, and more for a gas, a slab or a solid that is pulled apart.
+MOST_STRAIN = 0.25
+
+
+@dataclass(frozen=True)
+class Stiffness:
+    """In eV·Å, and negative where the labels have the other sign; None where they do not follow the springs."""
+
+    by_forces: float | None = None
+    by_stress: float | None = None
+    length_ratio: float = 1.0  # of the typical bond to its covalent radii
+    # A crystal that is pulled apart is truly soft, or unstable, and symmetry hides that pull from its forces.
+    may_be_stretched: bool = False
+
+
+@dataclass(frozen=True)
+class _Bonds:
+    ends: np.ndarray  # [bonds, 2], atoms counted through all frames
+    frame: np.ndarray  # [bonds]
+    vectors: np.ndarray  # [bonds, 3], Å
+    lengths: np.ndarray  # [bonds], Å
+    ratios: np.ndarray  # [bonds], the length over the covalent radii
+    elements: np.ndarray  # [bonds, 2]
+
+    def frame_means(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.frame, values) / np.bincount(self.frame)
+
+
+def bond_stiffness(frames: Frames) -> Stiffness:
+    sample = _sample(frames)
+    if len(sample) < LEAST_FRAMES:
+        return Stiffness()
+    bonds = _bonds(sample)
+    rest_lengths, pushes = _springs(sample, bonds)
+    is_moving = bonds.frame_means((bonds.lengths / rest_lengths - 1) ** 2) > LEAST_STRETCH**2
+
+    on_second = bonds.vectors * (pushes / bonds.lengths)[:, None]
+    forces, virials = np.zeros((sample.sizes.sum(), 3)), np.zeros((len(sample), 6))
+    np.add.at(forces, bonds.ends, np.stack([-on_second, on_second], 1))
+    np.add.at(virials, bonds.frame, in_voigt_order((bonds.vectors[:, :, None] * on_second[:, None]).reshape(-1, 9)))
+    true_virials = -sample.column("stress") * sample.column("volume")[:, None]
+    frame_of_atom, (true_forces,) = np.arange(len(sample)).repeat(sample.sizes), gathered(sample, "forces")
+    by_forces = _common_slope(forces, true_forces, frame_of_atom, is_moving)
+    by_stress = _common_slope(shear(virials), shear(true_virials), np.arange(len(sample)), is_moving)
+
+    ratios = bonds.frame_means(bonds.ratios)
+    tensions = -true_virials[:, :3].mean(axis=1) / sample.sizes * bonds.frame_means(bonds.lengths)  # also in eV·Å
+    is_tense = tensions > TENSE * abs(by_stress or by_forces or 0)
+    is_stretched = np.where(sample.has("stress"), is_tense, ratios > MAY_BE_STRETCHED) & (sample.column("volume") > 0)
+    return Stiffness(by_forces, by_stress, float(np.median(ratios)), bool(is_stretched.mean() > 1 / 3))
+
+
+def bulk_modulus(frames: Frames) -> float | None:
+    """Times the volume of an atom, in eV: the slope of the stress against the volume among frames of one substance."""
+    cells = _bonded(frames, frames.has("stress"), MOST_CELLS)
+    if len(cells) < LEAST_FRAMES:
+        return None
+    kinds, volumes = substances(cells) ^ cells.column("type_hash"), cells.column("volume") / cells.sizes
+    tensions = cells.column("stress")[:, :3].mean(axis=1) * group_means(volumes, kinds)
+    heats = np.sqrt(cells.column("force_squares") / cells.sizes)
+    is_compared = group_sizes(kinds) > 1
+    expansion, tension, heat = (
+        (one - group_means(one, kinds))[is_compared] for one in (np.log(volumes), tensions, heats)
+    )
+    freedom = len(np.unique(kinds + (1000 * volumes).astype(np.uint64))) - len(np.unique(kinds))
+    # Hot frames are often both roomier and under more pressure.
+    if freedom < LEAST_FRAMES or expansion.std() < LEAST_EXPANSION or cosine(expansion, heat) > MOST_HEATING:
+        return None
+    modulus = float(expansion @ tension / (expansion @ expansion))
+    is_clear = abs(cosine(expansion, tension)) > max(LEAST_CORRELATION, 2.5 / freedom**0.5)
+    return modulus if is_clear and np.median(np.abs(tensions[is_compared])) < MOST_STRAIN * abs(modulus) else None
+
+
+def _bonded(frames: Frames, is_wanted: np.ndarray, most: int) -> Frames:
+    """At most so many, in runs, with no repeats. Noble gases have no bonds, and are stiff only when pressed hard."""
+    ratios = frames.column("shortest_ratio")
+    usable = np.flatnonzero(is_wanted & (BONDED[0] < ratios) & (ratios < BONDED[1]))
+    sample = frames.select(in_runs(usable, most))
+    sample = sample.select(np.sort(np.unique(sample.column("geometry_hash"), return_index=True)[1]))
+    return sample.select(2 * sample.composition()[:, NOBLE_GASES].sum(axis=1) < sample.sizes)
+
+
+def _sample(frames: Frames) -> Frames:
+    affordable = np.clip(MOST_PAIRS // max(frames.pairs.mean(), 1), 2 * LEAST_FRAMES, MOST_FRAMES)
+    sample = _bonded(frames, frames.has("forces") | frames.has("stress"), int(affordable))
+    return sample.select(np.cumsum(sample.pairs) < 10 * MOST_PAIRS)
+
+
+def _bonds(frames: Frames) -> _Bonds:
+    (numbers,), (ends, frame, vectors) = gathered(frames, "numbers"), pair_vectors(frames)
+    lengths = np.linalg.norm(vectors, axis=1)
+    ratios = lengths / covalent_radii[numbers[ends]].sum(axis=1)
+    shortest = np.full(len(numbers), np.inf)
+    np.minimum.at(shortest, ends.ravel(), ratios.repeat(2))
+    kept = ratios < REACH * shortest[ends].max(axis=1)
+    return _Bonds(ends[kept], frame[kept], vectors[kept], lengths[kept], ratios[kept], numbers[ends[kept]])
+
+
+def _springs(frames: Frames, bonds: _Bonds) -> tuple[np.ndarray, np.ndarray]:
+    """[bonds]: the rest length, and the push at a stiffness of 1. No kind of bond pushes on average.
+
+    A double bond is short with no strain, so a bond is best compared with itself, in other frames with the same bonds.
+    Failing those, it is compared with the others of its elements in its own frame, if that is periodic.
+    """
+    places = np.sort(bonds.ends - (np.cumsum(frames.sizes) - frames.sizes)[bonds.frame, None], axis=1)
+    of_elements = _paired(np.sort(bonds.elements, axis=1))
+    itself = _paired(places) + scramble(of_elements)
+    structures = substances(frames)
+    np.add.at(structures, bonds.frame, scramble(itself))
+    in_own_frame = ((group_sizes(structures) < 3) & frames.column("pbc").any(axis=1))[bonds.frame]
+    kinds = np.where(in_own_frame, of_elements + bonds.frame.astype(np.uint64), itself + structures[bonds.frame])
+    rest_lengths = group_means(bonds.lengths, kinds)
+    walls = (rest_lengths / bonds.lengths) ** WALL / WALL
+    return rest_lengths, (walls - group_means(walls, kinds)) / rest_lengths**2
+
+
+def _paired(numbers: np.ndarray) -> np.ndarray:
+    """[rows, 2] to an identity for each row."""
+    first, second = numbers.astype(np.uint64).T
+    return scramble(first << np.uint64(32) | second)
+
+
+def _common_slope(springs: np.ndarray, labels: np.ndarray, frame: np.ndarray, is_moving: np.ndarray) -> float | None:
+    """Of the labels against the springs' values, both [rows, components], if the frames agree on it."""
+    overlap, of_springs, of_labels = (
+        np.bincount(frame, (first * second).sum(axis=1))
+        for first, second in ((springs, labels), (springs, springs), (labels, labels))
+    )
+    used = is_moving & (of_springs > 1e-12) & (of_labels > 1e-20)  # symmetry may cancel either
+    if used.sum() < LEAST_FRAMES:
+        return None
+    cosines = overlap[used] / np.sqrt(of_springs * of_labels)[used]
+    typical, slope = np.median(cosines), float(np.median(overlap[used] / of_springs[used]))
+    agreeing = np.mean(cosines * typical > 0)
+    # A dimer that only ever pulls follows its spring in every frame, and most frames may have the same sign.
+    overall = np.sign(typical) * overlap[used].sum() / np.sqrt(of_springs[used].sum() * of_labels[used].sum())
+    is_beyond_chance = (2 * agreeing - 1) ** 2 * used.sum() >= LEAST_FRAMES
+    is_followed = abs(typical) > LEAST_COSINE and overall > LEAST_COSINE / 2
+    return slope if is_followed and agreeing >= QUORUM and is_beyond_chance else None

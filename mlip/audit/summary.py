@@ -1,0 +1,124 @@
+"""Parts of the summary: what the training frames hardly teach, and what the validation frames do not measure."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+from ase.data import chemical_symbols
+
+from mlip.config.schema import DataConfig
+from mlip.core.conditions import DEFAULT_HEAD, State, distinct_states
+from mlip.core.quantities import CHARGE, DIPOLE, SPIN
+from mlip.core.text import FEW_ELEMENTS, counted, first_few
+from mlip.data.cache.frames import Frames
+from mlip.data.sampling.groups import formula_identities, is_mixed
+from mlip.data.statistics import References
+
+FEW_FRAMES = 20  # an element in fewer training frames is poorly learned
+
+
+def references_in_brief(references: References) -> str:
+    entries = [
+        f"{chemical_symbols[element]} {energy:.4f}" + (" (isolated atom)" if element in references.pinned else "")
+        for element, energy in zip(references.elements, references.energies, strict=True)
+    ]
+    if len(entries) <= FEW_ELEMENTS:
+        return ", ".join(entries)
+    lowest, highest = entries[references.energies.argmin()], entries[references.energies.argmax()]
+    pinned = f", {len(references.pinned)} of them from isolated atoms" if references.pinned else ""
+    return f"from {lowest} to {highest}{pinned} (mlip inspect --json lists all)"
+
+
+def heads_in_brief(train: Frames, valid: Frames, config: DataConfig) -> Iterator[str]:
+    if train.head_names() in ([], [DEFAULT_HEAD]) and len(train.heads) == 1:
+        return
+    counts, weights, entries = np.bincount(train.column("head")).tolist(), config.head_weights or {}, []
+    for name, count in zip(train.heads, counts, strict=False):
+        sampled = f", each sampled {weights[name]:g} times an epoch" if weights.get(name, 1) != 1 else ""
+        entries += [f"{name[:50]} ({counted(count, 'training frame')}{sampled})"] if count else []
+    yield f"Heads: {first_few(entries, 20)}"
+    if left_out := [name for name, weight in weights.items() if not weight]:
+        yield f"data.head_weights leaves {first_few(left_out, 10)} out of all sets"
+    if len(valid) and (missing := [name for name in train.head_names() if name not in valid.head_names()]):
+        yield f"No validation frame has the head {first_few(missing, 10)}, so it plays no part in choosing the model"
+
+
+def frames_by_state(frames: Frames) -> dict[State, int]:
+    states, places = distinct_states(frames.column("charge"), frames.column("spin"))
+    return dict(zip(states, np.bincount(places).tolist(), strict=True))
+
+
+def states_in_brief(train: Frames, keys: Mapping[str, list[str]]) -> Iterator[str]:
+    """`keys` are those that each form was found under."""
+    counts = frames_by_state(train)
+    origins = [f"the total charge from {key}" for key in keys["charge"]]
+    origins += [f"the multiplicity 2S+1 from {key}" for key in keys["spin"]]
+    origins += [f"the multiplicity 2S+1 from the unpaired electrons in {key}" for key in keys["unpaired"]]
+    if not origins and set(counts) <= {State()}:
+        return
+    commonest = sorted(counts, key=lambda state: -counts[state])
+    states = first_few([f"{state} on {counts[state]:,}" for state in commonest], 8)
+    role = "Charge and spin are inputs" if len(counts) > 1 else "One state of charge and spin"
+    yield f"{role}: {states}; {', '.join(origins) or 'from the starting model, since no frame gives any'}"
+    for quantity in (CHARGE, SPIN):
+        if 0 < (lacking := int((~train.has(quantity.name)).sum())) < len(train):
+            yield f"No {quantity.noun} is given for {counted(lacking, 'training frame')}, so it is {quantity.default:g}"
+
+
+def left_out_dipoles(frames: Frames) -> Iterator[str]:
+    if count := sum(record["left_out"].get(DIPOLE.name, 0) for record in frames.store.manifest["sources"]):
+        yield (
+            f"Left out the dipole of {counted(count, 'periodic or charged frame')}, "
+            "where it depends on the branch or on the origin"
+        )
+
+
+def conventions_followed(frames: Frames) -> Iterator[str]:
+    keys: Counter[str] = Counter()
+    for record in frames.store.manifest["sources"]:
+        keys.update(record["conventions"])
+    if keys:
+        entries = [f"{key} on {counted(count, 'frame')}" for key, count in keys.most_common()]
+        yield f"Units and weights that the frames give: {first_few(entries, 10)}"
+
+
+def weightless_frames(sets: Iterable[Frames]) -> Iterator[str]:
+    if count := sum(int((frames.weights == 0).sum()) for frames in sets):
+        yield f"config_weight=0 keeps {counted(count, 'frame')} out of the loss and of every error figure"
+
+
+def frames_by_element(frames: Frames) -> dict[int, int]:
+    """How many frames of a weight above zero hold each element."""
+    counts = np.bincount(frames.select(frames.weights > 0).composition().indices, minlength=len(chemical_symbols))
+    return {element: int(counts[element]) for element in frames.elements}
+
+
+def scarce_elements(train: Frames) -> Iterator[str]:
+    # In a set that is small as a whole, an element that most frames hold is not the one to blame.
+    limit = min(FEW_FRAMES, np.count_nonzero(train.weights) / 2)
+    if scarce := sorted((count, element) for element, count in frames_by_element(train).items() if count < limit):
+        named = first_few([f"{chemical_symbols[element]} ({count})" for count, element in scarce], 15)
+        yield f"Too little training data for {counted(len(scarce), 'element')}, in under {FEW_FRAMES} frames: {named}"
+
+
+def shared_formulas(train: Frames, valid: Frames, mend: str) -> Iterator[str]:
+    """A model of one system is meant for the formulas that it saw. One of a mixed set is used on others too."""
+    train, valid = train.select(train.weights > 0), valid.select(valid.weights > 0)
+    if not is_mixed(train):
+        return
+    known = np.unique(formula_identities(train))
+    if (shared := int(np.isin(formula_identities(valid), known).sum())) > len(valid) / 10:
+        yield (
+            f"{shared:,} of the {len(valid):,} validation frames have one of the {len(known):,} formulas in training, "
+            f"so expect larger errors on new formulas; {mend}"
+        )
+
+
+def unvalidated_types(train: Frames, valid: Frames) -> Iterator[str]:
+    names, types = train.select(train.weights > 0).config_types()
+    validated = set(valid.select(valid.weights > 0).config_types()[0])
+    counts = zip(names, np.bincount(types).tolist(), strict=True)
+    missing = sorted((-count, name) for name, count in counts if name is not None and name not in validated)
+    if missing and validated:
+        named = first_few([f"{name} ({counted(-count, 'training frame')})" for count, name in missing], 5)
+        yield f"No validation frame has the config_type {named}, so errors there play no part in choosing the model"

@@ -1,0 +1,1 @@
+"""Names and types that every other package shares."""

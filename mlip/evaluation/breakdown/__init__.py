@@ -1,0 +1,1 @@
+"""Break a model's errors down by element and by kind of frame."""

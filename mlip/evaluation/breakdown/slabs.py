@@ -1,0 +1,130 @@
+"""The surface energies of the data's own slabs, by their labels and by the model.
+
+Slabs differ in thickness and area, so their energies per atom do not say which surface is the lowest.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+
+from mlip.core.findings import Finding, Level
+from mlip.core.text import Table, counted
+from mlip.data.cache.frames import Frames
+from mlip.evaluation.breakdown.elements import short_formula
+from mlip.evaluation.breakdown.grouping import energies_per_atom, group_numbers, lowest_in_groups, substances
+from mlip.evaluation.properties.shapes import J_PER_M2, has_vacuum, surface_area
+
+CLEAR_GAP = 0.03  # of the lowest surface energy: the order of closer surfaces is not judged
+ERROR_LIMIT, SMALL_ERROR = 0.2, 0.1  # of a surface energy; and in J/m², which is always allowed
+ROOMY = 1.15  # a slab's volume per atom is at least this many times that of the densest frame of its composition
+LOOKED_AT = 500  # frames, in the search for slabs and again for their bulk
+MOST_SLABS, MOST_ATOMS = 30, 1000
+
+
+@dataclass(frozen=True)
+class Slab:
+    origin: str
+    formula: str
+    bulk: str  # the origin of the frame that gives the energy of the bulk
+    data: float  # J/m²
+    model: float
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A slab that has yet to be predicted."""
+
+    index: int
+    bulk: int  # the index of the lowest frame without vacuum that has the same composition, head and state
+    area: float  # Å², of both faces
+
+    def energy(self, per_atom: np.ndarray, sizes: np.ndarray) -> float:
+        """J/m², from the energies per atom and the sizes of all frames."""
+        return float((per_atom[self.index] - per_atom[self.bulk]) * sizes[self.index] / self.area / J_PER_M2)
+
+
+def surface_energies(frames: Frames, predict: Callable[[Frames], np.ndarray]) -> list[Slab]:
+    """The lowest first. `predict` gives the energies of a few of the `frames`, in eV."""
+    cuts = find_cuts(frames)
+    if not cuts:
+        return []
+    needed = np.unique([[cut.index, cut.bulk] for cut in cuts])
+    reference, predicted = energies_per_atom(frames), np.full(len(frames), np.nan)
+    predicted[needed] = predict(frames.select(needed)) / frames.sizes[needed]
+    return [
+        Slab(
+            frames.origin(cut.index),
+            short_formula(frames.atoms(cut.index)),
+            frames.origin(cut.bulk),
+            cut.energy(reference, frames.sizes),
+            cut.energy(predicted, frames.sizes),
+        )
+        for cut in cuts
+    ]
+
+
+def find_cuts(frames: Frames) -> list[Cut]:
+    """Of the slabs that share their formula and their cell, only the lowest counts: the rest may be its dynamics."""
+    usable = np.flatnonzero(frames.has("energy") & (frames.column("pbc").sum(1) > 1) & (frames.sizes <= MOST_ATOMS))
+    if not len(usable):
+        return []
+    some = frames.select(usable)
+    groups, energies, is_open = substances(some), energies_per_atom(some), ~some.column("pbc").all(1)
+    volumes = np.where(is_open, np.inf, some.column("volume") / some.sizes)
+    densest = volumes[lowest_in_groups(groups, volumes)][groups]
+    roomy = np.flatnonzero(np.isfinite(densest) & (volumes > ROOMY * densest))
+    if not len(roomy):
+        return []
+    lengths = np.linalg.norm(some.select(roomy).column("cell"), axis=2).round(1)
+    roomy = roomy[lowest_in_groups(group_numbers(groups[roomy], some.sizes[roomy], *lengths.T), energies[roomy])]
+    roomy = roomy[np.argsort(densest[roomy] / volumes[roomy], kind="stable")[:LOOKED_AT]]
+
+    cuts, bulks = [], dict[int, int | None]()
+    for index in roomy.tolist():
+        if area := _area_of_slab(some.atoms(index)):
+            if (group := groups[index]) not in bulks:
+                members = np.flatnonzero((groups == group) & ~is_open)
+                members = members[np.argsort(energies[members], kind="stable")[:LOOKED_AT]]
+                bulks[group] = next((usable[n] for n in members if not has_vacuum(some.atoms(int(n))).any()), None)
+            if (bulk := bulks[group]) is not None:
+                cuts.append(Cut(usable[index], bulk, 2 * area))
+    reference = energies_per_atom(frames)
+    # A slab that lies below its bulk only shows that the data has no good frame of the bulk.
+    cuts = [cut for cut in cuts if cut.energy(reference, frames.sizes) > 0]
+    return sorted(cuts, key=lambda cut: cut.energy(reference, frames.sizes))[:MOST_SLABS]
+
+
+def _area_of_slab(atoms: Atoms) -> float:
+    return surface_area(atoms) if has_vacuum(atoms).sum() == 1 else 0.0
+
+
+def judge_slabs(slabs: Sequence[Slab]) -> list[Finding]:
+    """One finding, on the worst material. Surfaces are ranked among those of one bulk."""
+    findings = [_judge([slab for slab in slabs if slab.bulk == bulk]) for bulk in {slab.bulk: 0 for slab in slabs}]
+    return [max(findings, key=lambda finding: finding.level)] if findings else []
+
+
+def _judge(slabs: Sequence[Slab]) -> Finding:
+    lowest, chosen = slabs[0], min(slabs, key=lambda slab: slab.model)
+    if chosen.data > (1 + CLEAR_GAP) * lowest.data:
+        return Finding(
+            Level.CAUTION,
+            f"The model has the wrong lowest surface: it puts {chosen.origin} at {chosen.model:.2f} J/m², below "
+            f"{lowest.origin} at {lowest.model:.2f}. The data has them at {chosen.data:.2f} and {lowest.data:.2f}.",
+        )
+    for slab in slabs:
+        if not abs(slab.model - slab.data) <= max(ERROR_LIMIT * slab.data, SMALL_ERROR):
+            text = f"The surface energy of {slab.origin} is {slab.model:.2f} J/m², where the data has {slab.data:.2f}."
+            return Finding(Level.CAUTION, text)
+    largest = max(abs(slab.model - slab.data) for slab in slabs)
+    order = ", and no clearly higher one comes out lowest" if slabs[1:] else ""
+    text = f"On {counted(len(slabs), 'slab')} of the data, the surface energy is within {largest:.2f} J/m²{order}."
+    return Finding(Level.PASS, text)
+
+
+def slab_table(slabs: Sequence[Slab]) -> Table:
+    columns = [("slab", ""), ("formula", ""), ("bulk", ""), ("data", "J/m²"), ("model", "J/m²")]
+    rows = [[slab.origin, slab.formula, slab.bulk, f"{slab.data:.3f}", f"{slab.model:.3f}"] for slab in slabs]
+    return Table("Surface energies of the data's slabs", columns, rows, 3)

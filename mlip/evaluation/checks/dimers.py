@@ -1,0 +1,114 @@
+"""The holes in the energy of two atoms alone, which dynamics could fall into."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from ase.data import chemical_symbols, covalent_radii
+
+from mlip.core.findings import Finding, Level
+from mlip.core.text import counted
+from mlip.evaluation.checks.dimer_scan import ROUGH_STRIDE, Pair, scan
+from mlip.evaluation.plots import Chart
+from mlip.evaluation.properties.samples import Value
+from mlip.evaluation.verdict import cut_short
+from mlip.inference.committee import Committee
+
+CORE = 0.6  # of the sum of two covalent radii: no bond is shorter, so there the atoms must repel
+WIGGLE = 0.1  # eV: a shallower dip is no trap
+OUT_OF_REACH = 5.0  # eV above the parted atoms: nor is a dip this far up the wall
+DEEPEST = 15.0  # eV: the strongest real bond, in CO, has 11
+SCANNED_IN_FULL = 120  # pairs, which are all of 15 elements. More are scanned roughly, and then the worst in full.
+NAMED = 5  # pairs with holes
+CURVES_IN_CHART, CHARTS = 6, 3
+
+
+@dataclass(frozen=True)
+class Dimer:
+    pair: Pair
+    curve: np.ndarray  # [points, 2], Å and eV
+    hole: int | None  # the index of its floor
+
+    @classmethod
+    def judged(cls, pair: Pair, curve: np.ndarray) -> "Dimer":
+        return cls(pair, curve, find_hole(curve[:, 0] / covalent_radii[list(pair)].sum(), curve[:, 1]))
+
+    @property
+    def name(self) -> str:
+        return "–".join(chemical_symbols[element] for element in self.pair)
+
+    def rank(self) -> tuple[bool, float]:
+        """The worst sorts first: the lowest hole, and after all holes the deepest well."""
+        floor = self.curve[:, 1].min() if self.hole is None else self.curve[self.hole, 1]
+        return self.hole is None, -np.inf if np.isnan(floor) else floor
+
+
+def find_hole(ratios: np.ndarray, energies: np.ndarray) -> int | None:
+    """The index of a hole's floor. `ratios` are rising distances over the sum of radii; `energies` end at zero."""
+    if not energies.min() > -DEEPEST:
+        return int(energies.argmin())
+    core = energies[: np.searchsorted(ratios, CORE) + 1]
+    rim = np.maximum.accumulate(core[::-1])[::-1]
+    trapped = (core < rim - WIGGLE) & (core < OUT_OF_REACH)
+    return int(np.where(trapped, core, np.inf).argmin()) if trapped.any() else None
+
+
+def check_dimers(
+    committee: Committee, present: Collection[int], seconds: float, head: int = 0
+) -> tuple[Finding, list[Chart]]:
+    """Pairs of the elements `present` in the data go first, in case the time runs out."""
+    pairs = list(itertools.combinations_with_replacement(committee.elements, 2))
+    pairs.sort(key=lambda pair: sum(element not in present for element in pair))
+    deadline, dimers = time.monotonic() + seconds, dict[Pair, Dimer]()
+
+    def scan_in_time(wanted: Sequence[Pair], stride: int) -> int:
+        """How many of them were left out."""
+        left = len(wanted)
+        for curves in scan(committee, wanted, stride, head):
+            dimers.update({pair: Dimer.judged(pair, curve) for pair, curve in curves.items()})
+            left -= len(curves)
+            if time.monotonic() > deadline:
+                break
+        return left
+
+    is_rough = len(pairs) > SCANNED_IN_FULL
+    how_far = ""
+    if scan_in_time(pairs, ROUGH_STRIDE if is_rough else 1):
+        how_far = f"time ran out after {len(dimers):,} of {len(pairs):,} pairs"
+    elif is_rough and scan_in_time(sorted(pairs, key=lambda pair: dimers[pair].rank())[:SCANNED_IN_FULL], 1):
+        how_far = "time ran out in the closer scan of the worst pairs"
+    ranked = sorted(dimers.values(), key=Dimer.rank)
+    finding = _finding(ranked, has_lone_atoms=bool(committee.members[0].binding_energies.any()))
+    return cut_short(finding, how_far) if how_far else finding, _charts(ranked)
+
+
+def _finding(ranked: Sequence[Dimer], has_lone_atoms: bool) -> Finding:
+    count = counted(len(ranked), "element pair")
+    holes = [(dimer, dimer.curve[dimer.hole, 0]) for dimer in ranked if dimer.hole is not None]
+    values = [Value("holes", "pairs", len(holes))]
+    if not holes:
+        caveat = "" if has_lone_atoms else " With no lone atoms in training, their depths mean little."
+        return Finding(Level.PASS, f"No holes in the dimer curves of {count}.{caveat}", values)
+    listed = ", ".join(f"{dimer.name} at {distance:.2f} Å" for dimer, distance in holes[:NAMED])
+    if len(holes) > NAMED:
+        # Where pairs are too many to name, their elements say which frames to add.
+        often = Counter(element for dimer, _ in holes for element in set(dimer.pair)).most_common(3)
+        elements = ", ".join(f"{chemical_symbols[element]} ({pairs:,})" for element, pairs in often)
+        listed += f", and {len(holes) - NAMED:,} more. The elements with the most are {elements}"
+    text = f"Dimer curves have holes that atoms could fall into, in {len(holes):,} of {count}: {listed}."
+    return Finding(Level.FAIL, f"{text} Train on frames with closer contacts.", values)
+
+
+def _charts(ranked: Sequence[Dimer]) -> list[Chart]:
+    charts, worst = [], ranked[: CURVES_IN_CHART * CHARTS]
+    for start in range(0, len(worst), CURVES_IN_CHART):
+        shown, title = worst[start : start + CURVES_IN_CHART], "Dimer curves"
+        if len(ranked) > CURVES_IN_CHART:
+            title += f" {start + 1}–{start + len(shown)} of {len(ranked):,}, worst first"
+        series = {dimer.name if dimer.hole is None else f"{dimer.name} (hole)": dimer.curve for dimer in shown}
+        lowest = max(-60.0, min(np.nan_to_num(curve[:, 1]).min() for curve in series.values()))
+        charts.append(Chart(title, "distance (Å)", "energy (eV)", series, y_limits=(lowest - 1, 10)))
+    return charts

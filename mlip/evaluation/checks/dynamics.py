@@ -1,0 +1,122 @@
+"""Short runs of molecular dynamics: is the energy conserved, and does the structure survive heat?"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+from ase.data import covalent_radii
+
+from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level
+from mlip.evaluation.plots import Chart
+from mlip.evaluation.properties.samples import Value
+from mlip.evaluation.properties.shapes import has_vacuum
+from mlip.evaluation.verdict import cut_short, grade
+from mlip.graph.neighbors import search_pairs
+
+COLLAPSED, BONDED, BROKEN = 0.5, 1.25, 1.6  # distances over the sum of two covalent radii
+DRIFT_LIMITS = (1.0, 10.0)  # meV/atom/ps
+WATCH_EVERY = 10  # steps
+ENOUGH_STEPS = 200  # in fewer, the energy's fluctuation would be taken for a drift
+
+
+def check_conservation(atoms: Atoms, steps: int, seconds: float, kelvin: float = 300) -> tuple[Finding, list[Chart]]:
+    """`atoms` has a calculator, and is moved."""
+    from ase.md.verlet import VelocityVerlet  # slow to import
+
+    trace, mishap = _run(VelocityVerlet(atoms, timestep(atoms)), kelvin, steps, seconds, atoms.get_total_energy)
+    trace[:, 1] = 1000 * (trace[:, 1] - trace[:1, 1]) / len(atoms)
+    charts = [Chart("Total energy in NVE dynamics", "time (ps)", "change (meV/atom)", {"": trace})]
+    if mishap:
+        return Finding(mishap.level, f"NVE dynamics from {kelvin:g} K {mishap.text}."), charts
+    if len(trace) <= min(steps, ENOUGH_STEPS):
+        finding = Finding(Level.INCOMPLETE, f"NVE dynamics from {kelvin:g} K was too short to show a drift.")
+    else:
+        drift, span = np.polyfit(trace[:, 0], trace[:, 1], 1)[0], f"{trace[-1, 0]:.3g} ps"
+        text = f"The energy drifts by {drift:.2g} meV/atom/ps in {span} of NVE dynamics from {kelvin:g} K."
+        finding = Finding(grade(abs(drift), DRIFT_LIMITS), text, [Value("drift", "meV/atom/ps", drift)])
+    return _unless_cut_short(finding, trace, steps), charts
+
+
+def check_heating(atoms: Atoms, steps: int, seconds: float, kelvin: float = 600) -> tuple[Finding, list[Chart]]:
+    from ase.md.langevin import Langevin
+
+    random, friction = np.random.default_rng(1), 0.01 / units.fs
+    dynamics = Langevin(atoms, timestep(atoms), temperature_K=kelvin, friction=friction, fixcm=False, rng=random)
+    trace, mishap = _run(dynamics, kelvin, steps, seconds, atoms.get_temperature)
+    charts = [Chart(f"Dynamics at {kelvin:g} K", "time (ps)", "temperature (K)", {"": trace})]
+    survived = [Value("time", "ps", trace[-1, 0])]
+    if mishap:
+        return Finding(mishap.level, f"Dynamics at {kelvin:g} K {mishap.text}.", survived), charts
+    text = f"No collapse and no broken bond in {trace[-1, 0]:.3g} ps at {kelvin:g} K."
+    finding = Finding(Level.PASS, text, survived)
+    return _unless_cut_short(finding, trace, steps), charts
+
+
+def _unless_cut_short(finding: Finding, trace: np.ndarray, steps: int) -> Finding:
+    taken = len(trace) - 1
+    return finding if taken == steps else cut_short(finding, f"time ran out after {taken:,} of {steps:,} steps")
+
+
+class Watch:
+    """Compares a moving structure with how it began."""
+
+    def __init__(self, atoms: Atoms, kelvin: float) -> None:
+        self.atoms, self.kelvin = atoms, kelvin
+        pairs, ratios = self._contacts()
+        bonds = pairs[ratios < BONDED]
+        self.bonded_atoms = set(bonds.ravel().tolist())
+        # A proton may hop, and a liquid or a surface may change its bonds; the skeleton of a molecule should not.
+        skeleton = (atoms.numbers[bonds] > 1).all(1) & has_vacuum(atoms).all()
+        self.skeleton = set(map(tuple, bonds[skeleton].tolist()))
+
+    def mishap(self) -> Finding | None:
+        if not self.atoms.get_temperature() < 20 * self.kelvin:
+            return Finding(Level.FAIL, "blew up")
+        pairs, ratios = self._contacts()
+        if ratios.min(initial=1) < COLLAPSED:
+            return Finding(Level.FAIL, f"collapsed atoms {self._names(*pairs[ratios.argmin()])}")
+        held = pairs[ratios < BROKEN]
+        if loose := self.bonded_atoms - set(held.ravel().tolist()):
+            return Finding(Level.CAUTION, f"broke atom {self._names(min(loose))} loose")
+        if self.skeleton and (broken := self.skeleton - set(map(tuple, held.tolist()))):
+            return Finding(Level.CAUTION, f"broke the bond of atoms {self._names(*min(broken))}")
+        return None
+
+    def _contacts(self) -> tuple[np.ndarray, np.ndarray]:
+        atoms, radii = self.atoms, covalent_radii[self.atoms.numbers]
+        pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 2 * BROKEN * radii.max())
+        return np.sort(pairs, axis=1), distances / radii[pairs].sum(1)
+
+    def _names(self, *indices: int) -> str:
+        return " and ".join(f"{index} ({self.atoms.symbols[index]})" for index in indices)
+
+
+def timestep(atoms: Atoms) -> float:
+    """0.5 fs with hydrogen, and up to 2 fs for heavier atoms."""
+    return float(np.clip(np.floor(np.sqrt(atoms.get_masses().min())) / 2, 0.5, 2)) * units.fs
+
+
+def _run(
+    dynamics: Any, kelvin: float, steps: int, seconds: float, observe: Callable[[], float]
+) -> tuple[np.ndarray, Finding | None]:
+    """Time in ps and `observe()` at the start and after every step, [points, 2]; and any mishap that ended it."""
+    atoms, deadline = dynamics.atoms, time.monotonic() + seconds
+    widths = np.sqrt(atoms.get_masses() * units.kB * kelvin)[:, None]
+    atoms.set_momenta(widths * np.random.default_rng(0).standard_normal((len(atoms), 3)))
+    watch, mishap = Watch(atoms, kelvin), None
+    trace = [(0.0, observe())]
+    for step in range(1, steps + 1):
+        try:
+            dynamics.step()
+            trace.append((step * dynamics.dt / (1000 * units.fs), observe()))
+            mishap = None if step % WATCH_EVERY else watch.mishap()
+        except UserError:  # the neighbour search refuses atoms that are at NaN, or have flown off
+            mishap = Finding(Level.FAIL, "blew up")
+        if mishap:
+            return np.array(trace), Finding(mishap.level, f"{mishap.text} after {trace[-1][0]:.3g} ps")
+        if time.monotonic() > deadline:
+            break
+    return np.array(trace), None

@@ -1,0 +1,1 @@
+"""Use a trained model to find labels that were read in a wrong unit, sign or order."""

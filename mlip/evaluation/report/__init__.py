@@ -1,0 +1,1 @@
+"""Write the results of an evaluation for people and for programs."""

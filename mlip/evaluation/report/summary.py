@@ -1,0 +1,74 @@
+"""verdict.json and metrics.json: the results for programs to read. docs/evaluation.md lists their keys."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlip.core.findings import Finding, Level
+from mlip.evaluation.breakdown.config_types import TypeErrors
+from mlip.evaluation.breakdown.differences import Differences
+from mlip.evaluation.breakdown.slabs import Slab
+
+
+def overall_level(verdict: Finding) -> str:
+    """Scripts know three levels, and one that stops at "caution" must not let an unfinished check through."""
+    return (Level.CAUTION if verdict.level == Level.INCOMPLETE else verdict.level).word
+
+
+def metrics_json(errors: Mapping[str, dict[str, float]], outcomes: Mapping[str, str]) -> str:
+    # The checks are in each set, because readers take every key at the top for a set's name.
+    return _as_json({name: of_set | ({"checks": outcomes} if outcomes else {}) for name, of_set in errors.items()})
+
+
+def verdict_json(
+    verdict: Finding,
+    findings: Sequence[Finding],
+    checks: Mapping[str, Finding],
+    types: Sequence[TypeErrors],
+    differences: Sequence[Differences],
+    slabs: Sequence[Slab],
+) -> str:
+    """output.py knows the file by its first three keys."""
+    return _as_json(
+        {
+            "verdict": verdict.text,
+            "level": overall_level(verdict),
+            "findings": [finding.to_json() for finding in findings],
+            "checks": {name: _check(finding) for name, finding in checks.items()},
+            "config_types": [
+                _fields(kind, "set", "config_type", "frames") | {"level": kind.level.word} | kind.metrics
+                for kind in types
+            ],
+            "energy_differences": [_group(group) for group in differences],
+            "slabs": [_fields(slab, "origin", "formula", "bulk", "data", "model") for slab in slabs],
+        }
+    )
+
+
+def _check(finding: Finding) -> dict[str, Any]:
+    values = {value.name: _fields(value, "unit", "model", "data", "model_as_data") for value in finding.values}
+    return {"level": finding.level.word, "text": finding.text, "values": values}
+
+
+def _group(group: Differences) -> dict[str, Any]:
+    named = _fields(group, "set", "config_type", "formula") | group.state._asdict()
+    numbers = _fields(group, "spread", "rmse", "pairs", "wrong_pairs", "missed_by")
+    return named | {"frames": group.frames, "level": group.level.word} | numbers
+
+
+def _fields(record: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
+
+
+def _as_json(content: Any) -> str:
+    return json.dumps(_finite(content), indent=1, allow_nan=False) + "\n"
+
+
+def _finite(content: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(content, Mapping):
+        return {key: _finite(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [_finite(value) for value in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -1,0 +1,1 @@
+"""Frames as tensors: neighbour lists, batches, padding and micro-batches."""

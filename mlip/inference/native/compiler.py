@@ -1,0 +1,77 @@
+"""Compile one of the package's C++ files when it is first needed, and keep the result beside the data caches."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from mlip.config.schema import DataConfig
+from mlip.data.cache.identity import cache_root
+from mlip.system.atomic import write_atomically
+from mlip.system.locks import Busy, Lock
+
+log = logging.getLogger(__name__)
+
+SECONDS = 300  # for the compiler
+
+
+class CannotBuild(Exception):
+    """Says why, and what would mend it."""
+
+
+def compiler(default: str) -> list[str]:
+    """Return the command that `CXX` names. It need not exist on a node that finds its libraries built."""
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or [default]
+    except ValueError as error:
+        raise CannotBuild(f"CXX={os.environ['CXX']} cannot be split into words ({error}); mend its quoting") from None
+
+
+def built(source: Path, command: list[str], identity: object) -> ctypes.CDLL:
+    """Load the library, which is compiled once, however many processes ask, and again if it has been damaged.
+
+    `identity` stands for all that the result depends on, beside the source and the command.
+    """
+    options = [word for word in command if word.startswith("-")]
+    family = f"{source.stem}-{_digest(repr([options, identity]).encode() + source.read_bytes())}"
+    path = cache_root(DataConfig()) / ".built" / f"{family}-{_digest(repr(command).encode())}.so"
+    try:
+        if not shutil.which(command[0]):  # as on many compute nodes, where any other compiler's build will do
+            if not (intact := next(filter(_is_intact, sorted(path.parent.glob(f"{family}-*.so"))), None)):
+                raise CannotBuild(f"there is no compiler {command[0]}; install one, or name it with CXX")
+            path = intact
+        elif not _is_intact(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with Lock(path.with_suffix(".lock")).acquire(timeout=SECONDS + 60):
+                if not _is_intact(path):
+                    _compile([*command, "-std=c++17", "-shared", "-fPIC", str(source)], path)
+        return ctypes.CDLL(str(path))
+    except (OSError, Busy, subprocess.TimeoutExpired) as error:
+        raise CannotBuild(f"{path} cannot be written or loaded ({error!r}); MLIP_CACHE_DIR moves it") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _is_intact(path: Path) -> bool:
+    """Compare a library with its checksum, since loading a damaged one would crash the process."""
+    try:
+        return path.with_suffix(".checksum").read_bytes() == _digest(path.read_bytes()).encode()
+    except OSError:
+        return False
+
+
+def _compile(command: list[str], path: Path) -> None:
+    log.info("Building %s, which is needed only once", path)
+    draft, messages = path.with_suffix(".draft"), path.with_suffix(".log")
+    with messages.open("w") as file:
+        done = subprocess.run([*command, "-o", str(draft)], stdout=file, stderr=file, timeout=SECONDS)
+    if done.returncode:
+        raise CannotBuild(f"{command[0]} failed; its messages are in {messages}")
+    write_atomically(path.with_suffix(".checksum"), _digest(draft.read_bytes()))
+    draft.replace(path)

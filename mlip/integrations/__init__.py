@@ -1,0 +1,1 @@
+"""Connect a trained model to scripts, ASE, LAMMPS and torch-sim."""

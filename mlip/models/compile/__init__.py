@@ -1,0 +1,1 @@
+"""Compile a potential together with its derivatives."""

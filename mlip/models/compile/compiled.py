@@ -1,0 +1,106 @@
+"""A potential, from positions to forces and stress, as compiled graphs that hold for all sizes of a batch."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlip.core.quantities import ALWAYS_BATCHED, QUANTITIES
+from mlip.graph.batch import Batch
+from mlip.graph.padding import Shape, padded
+from mlip.models.compile.stages import Stages
+from mlip.models.compile.tracing import Backend, Named, trace
+from mlip.models.potential import Potential, Prediction
+from mlip.nn.layers import Layer
+from mlip.nn.paired import PairedNeighborhood
+
+TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
+# Of the example. These numbers occur nowhere in a model, or tracing would confuse them.
+FRAMES, ATOMS, SLOTS, PAIRS = 59, 61, 23, 673
+IN_ROWS = Shape(FRAMES, ATOMS, 127, 22)
+SIZES = FRAMES, ATOMS, SLOTS, PAIRS, IN_ROWS.rows, IN_ROWS.slots, IN_ROWS.rows * IN_ROWS.slots // 2
+
+
+class CompiledPotential:
+    """Make it before the potential is wrapped. `units` and `in_rows` are as in `Potential.try_compiling`."""
+
+    def __init__(
+        self,
+        potential: Potential,
+        units: Sequence[nn.Module] = (),
+        in_rows: bool = False,
+        backend: Backend = "inductor",
+    ) -> None:
+        self.in_rows, self.backend, self.example = in_rows, backend, _example(potential, in_rows)
+        self._precision, batch = potential.precision, self.example
+        eager = copy.deepcopy(potential).train()
+        eager.reference_energies.zero_()  # they would hide a fault in the energies
+        prediction = eager(batch)
+        self.example_prediction = {name: values.detach() for name, values in prediction.items()}
+        expected = _results(prediction, eager)
+        eager.neighborhood_kind = PairedNeighborhood
+        for module in eager.modules():
+            if isinstance(module, Layer):
+                module.is_traced = True
+        own = dict(eager.named_parameters()) | dict(eager.named_buffers())
+
+        def predict(tensors: Named) -> Prediction:
+            # By way of a flat view, so that the graph itself lays each gradient out as its parameter is.
+            state = {name: tensors[name].flatten().view(tensor.shape) for name, tensor in own.items()}
+            return torch.func.functional_call(eager, state, batch.with_tensors(tensors))
+
+        self._stages = Stages(trace(predict, batch.tensors(), SIZES, own), potential, units, backend)
+        self._stages.install(eager)
+        self.check(_results(self(eager, batch), eager), expected)
+        self._stages.install(potential)
+
+    def __call__(self, potential: Potential, batch: Batch) -> Prediction:
+        return self._stages(potential, batch.tensors())
+
+    def check(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+        """Inductor can get a graph wrong in silence: torch 2.13 has been seen to read a sum before adding to it."""
+        floor = 0.01 * expected[0].norm()  # for a gradient that is all rounding
+        tf32 = expected[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tolerance = TOLERANCES["bf16" if tf32 else self._precision]
+        for ours, theirs in zip(found, expected, strict=True):
+            if not (ours - theirs).norm() <= tolerance * (theirs.norm() + floor):
+                raise RuntimeError("the compiled graph does not give the model's energies and gradients")
+
+
+def _example(potential: Potential, in_rows: bool) -> Batch:
+    """Padded and on the potential's device, with random values of every quantity. It is no real geometry."""
+    rng, spec = np.random.default_rng(0), potential.spec
+    pairs = [(atom, (atom + step) % ATOMS) for atom in range(ATOMS) for step in range(1, 12)] + [(0, 30), (1, 31)]
+    directions = rng.normal(size=(PAIRS, 3))
+    lengths = rng.uniform(0.45, 1.05, (PAIRS, 1))
+    lengths[::100] = 0.12  # for the repulsion
+    rows = {name: ATOMS if quantity.per_atom else FRAMES for name, quantity in QUANTITIES.items()}
+    rows = {name: count for name, count in rows.items() if name in (*ALWAYS_BATCHED, *spec.extras)}
+    batch = Batch.from_arrays(
+        numbers=np.resize(np.array(spec.elements, np.int64), ATOMS),
+        positions=rng.normal(0, 0.01 * spec.cutoff, (ATOMS, 3)),
+        sizes=np.bincount(np.arange(ATOMS) % FRAMES),
+        cell=np.tile(np.eye(3) * spec.cutoff / 100, (FRAMES, 1, 1)),
+        pbc=np.zeros((FRAMES, 3), bool),
+        volume=np.full(FRAMES, 10.0),
+        weight=rng.random(FRAMES),
+        edge_index=np.array(pairs).T,
+        shifts=np.rint(100 * lengths * directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.int64),
+        values={name: rng.normal(size=(count, *QUANTITIES[name].shape)) for name, count in rows.items()},
+        has={name: rng.random(FRAMES) < 0.8 for name in rows},
+        head=np.arange(FRAMES) % spec.conditions.head_count if spec.extras else None,
+    )
+    batch.frame_of_atom.fill_(1)  # or the pairs would join frames
+    return padded(batch, spec.elements[0], IN_ROWS if in_rows else None).to(potential.reference_energies.device)
+
+
+def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:
+    """The outputs, and the gradient of a loss on them all for each trainable parameter."""
+    if "virials" in prediction:  # a filter is computed once a pair here, so only their sum is the same
+        prediction = prediction | {"virials": prediction["virials"].sum(0)}
+    loss = prediction["forces"].norm() + sum(values.mean() for values in prediction.values())
+    trainable = [parameter for parameter in potential.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(loss, trainable) if trainable else ()
+    return [tensor.detach().double() for tensor in (*(prediction[name] for name in sorted(prediction)), *gradients)]

@@ -1,0 +1,1 @@
+"""The terms whose sum is an atom's energy."""

@@ -1,0 +1,243 @@
+"""CASTEP's main output, the .castep file.
+
+ASE's reader takes only the last of the runs that a file has gathered, does not see an SCF cycle that failed, and
+takes every number to be in the default units.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from mlip.readers.codes.functionals import functional_info
+from mlip.readers.codes.scanning import STOPPED, UNCONVERGED, Handler, Scanner, Step, electronic_state
+from mlip.readers.lines import open_lines
+from mlip.readers.raw import NoFrame, UnfinishedStep
+
+NO_ENERGY = NoFrame("CASTEP computed no ground state in this run; use the output of the run that it continues")
+NO_STRUCTURE = NoFrame("CASTEP did not print the structure of the step; compute it as a single point")
+INCOMPLETE_ENERGY = NoFrame("the free energy or its dispersion correction is missing; check that the file is whole")
+MIXTURE = NoFrame("the sites hold mixtures of elements; compute an ordered cell")
+IMAGES = NoFrame("it is a transition-state search or path-integral MD; compute its structures as single points")
+
+Result: TypeAlias = Step | NoFrame
+_SCHEMES = {"G06": "D2", "D3": "D3", "D3(BJ)": "D3BJ", "D4": "D4", "TS": "TS", "MBD": "MBD", "MBD*": "MBD"}
+_FULL = r"\*+ (?:(?:Symmetrised|Constrained|Unconstrained) )*"  # at a high IPRINT, the parts have tables too
+
+
+@dataclass
+class _Run:
+    """From one start of the program to its end."""
+
+    atoms: int | None = None
+    charge: float = 0.0
+    functional: str = ""
+    has_dispersion: bool = False
+    scheme: str | None = None  # of the dispersion correction
+    objection: NoFrame | None = None
+    cell: np.ndarray | None = None
+    numbers: np.ndarray | None = None
+    fractions: np.ndarray | None = None
+    is_announced: bool = False  # the next energy is that of the structure last printed
+    step: Step | None = None
+    previous: Step | None = None
+    awaited: frozenset[str] = frozenset()  # the terms that the step's energy still lacks
+    unconverged: str = ""
+    in_scf: bool = False
+    is_after_md: bool = False
+    has_ended: bool = False
+
+
+class _Output(Scanner):
+    def results(self, into: list[Result]) -> None:
+        self.run, self.found = _Run(), into
+        list(self.scan(self._handlers()))
+        if self._was_stopped():
+            raise UnfinishedStep()
+        self._end_run()
+
+    def _handlers(self) -> dict[str, Handler]:
+        return {
+            r"\| +CCC +AA +SSS": self._start_run,
+            r"Total time +=": self._farewell,
+            r"type of calculation +: transition state|path integral MD +: ON": self._several_images,
+            r"x +Mixture +Fractional": self._mixture,
+            r"net charge of system +:": self._charge,
+            r"DFT\+D: Semi-empirical dispersion correction +: on": self._dispersion_is_on,
+            r"using functional +:": self._functional,
+            r"SEDC with +:": self._scheme,
+            r"Finished MD": self._end_md,
+            r"Total number of ions in cell =": self._atom_count,
+            r"Unit Cell\s*$": self._forget_cell,
+            r"Real Lattice(?=\()": self._cell,
+            r"Cell Contents\s*$": self._forget_atoms,
+            r"x +Element +Atom +Fractional coordinates": self._atoms,
+            r"Calculating total energy with cut-off": self._another_cutoff,
+            r"SCF loop +Energy": self._start_scf,
+            r"\*Warning\* max\. SCF cycles performed|Warning: electronic minimi[sz]ation did not": self._scf_failed,
+            r"Final energy *=": self._energy,
+            r"Final energy, E *=": self._smeared_energy,
+            r"Final free energy \(E-TS\) *=": lambda text: self._better_energy(text, "entropy"),
+            r"Dispersion corrected final energy\* *=": lambda text: self._better_energy(text, "dispersion"),
+            r"Dispersion corrected final free energy[^=]*=": lambda text: self._better_energy(text, "dispersion"),
+            rf"{_FULL}Forces \*": self._forces,
+            r"\*+ (?:Symmetrised )?Stress Tensor \*": self._stress,
+        }
+
+    def _start_run(self, _: str) -> None:
+        if self.run.atoms and self._was_stopped():
+            self.found.append(STOPPED)
+        elif self.run.atoms:
+            self._end_run()
+        self.run = _Run()
+
+    def _farewell(self, _: str) -> None:
+        self.run.has_ended = True
+
+    def _was_stopped(self) -> bool:
+        run = self.run
+        if run.has_ended or (run.step or run).unconverged:  # CASTEP aborts after a failed SCF cycle
+            return False
+        if run.step is None:
+            return run.in_scf or run.previous is None
+        return bool(run.awaited) or run.step.lacks_labels_of(run.previous)
+
+    def _end_run(self) -> None:
+        self._end_step()
+        if self.run.unconverged:
+            self.found.append(NoFrame(f"{UNCONVERGED}, and CASTEP stopped without an energy; raise MAX_SCF_CYCLES"))
+        elif self.run.previous is None:
+            self.found.append(NO_ENERGY)
+
+    def _end_step(self) -> None:
+        run = self.run
+        if run.step:
+            fault = NO_STRUCTURE if run.step.positions is None else INCOMPLETE_ENERGY if run.awaited else None
+            self.found.append(run.objection or fault or run.step)
+            run.step, run.previous = None, run.step
+
+    def _several_images(self, _: str) -> None:
+        self.run.objection = IMAGES
+
+    def _mixture(self, _: str) -> None:
+        self.run.objection = MIXTURE
+
+    def _charge(self, text: str) -> None:
+        self.run.charge = self.number(text)
+
+    def _dispersion_is_on(self, _: str) -> None:
+        self.run.has_dispersion = True
+
+    def _functional(self, text: str) -> None:
+        self.run.functional = text
+
+    def _scheme(self, text: str) -> None:
+        self.run.scheme = _SCHEMES.get(text.partition("correction")[0].strip())
+
+    def _end_md(self, _: str) -> None:
+        """Pass over the forces that follow, since a Langevin thermostat has added its noise to them."""
+        self.run.is_after_md = True
+
+    def _atom_count(self, text: str) -> None:
+        self.run.atoms = self.atom_count(text)
+
+    def _forget_cell(self, _: str) -> None:
+        self.run.cell = None
+
+    def _forget_atoms(self, _: str) -> None:
+        self.run.fractions = None
+
+    def _cell(self, text: str) -> None:
+        unit = self.unit_in_brackets(text)
+        self.run.cell, self.run.is_announced = unit * self.vectors(r"(?=-?\d+\.\d)", 3, columns=6)[:, :3], True
+
+    def _atoms(self, _: str) -> None:
+        run = self.run
+        if run.objection:
+            return
+        if run.atoms is None:
+            raise self.lines.error("the number of ions is missing above")
+        rows = self.rows(r"x +([A-Za-z]\S*) +\d+ (.*)", run.atoms)
+        numbers, fractions = zip(*((self.element(row[1]), self.lines.values(row[2], 3)) for row in rows), strict=True)
+        run.numbers, run.fractions, run.is_announced = np.array(numbers), np.array(fractions), True
+
+    def _structure(self) -> Step:
+        run = self.run
+        if run.cell is None or run.fractions is None:
+            return Step()
+        return Step(run.numbers, run.fractions @ run.cell, run.cell)
+
+    def _another_cutoff(self, _: str) -> None:
+        """The correction for a finite basis needs the energy at lower cutoffs first. The last is the true one."""
+        if self._step_at_structure() and not self.run.is_announced:
+            self.run.step, self.run.is_announced = None, True
+
+    def _start_scf(self, _: str) -> None:
+        if self.run.is_announced:
+            self._end_step()
+        self.run.in_scf, self.run.unconverged = True, ""
+
+    def _scf_failed(self, _: str) -> None:
+        """The warning comes before the energy, and a second one may follow it."""
+        run = self.run
+        (run.step if run.step and not run.in_scf and not run.is_announced else run).unconverged = UNCONVERGED
+
+    def _energy(self, text: str) -> None:
+        self._end_step()
+        run = self.run
+        functional = functional_info(run.functional, run.scheme if run.has_dispersion else "")
+        state = electronic_state(run.charge, None, is_molecule=False) | functional
+        structure = self._structure() if run.is_announced else Step()
+        run.step = replace(structure, energy=self._quantity(text), state=state, unconverged=run.unconverged)
+        run.awaited = frozenset(["dispersion"] if run.has_dispersion else [])
+        run.is_announced, run.in_scf, run.unconverged = False, False, ""
+
+    def _smeared_energy(self, text: str) -> None:
+        self._energy(text)
+        self.run.awaited |= {"entropy"}
+
+    def _better_energy(self, text: str, term: str) -> None:
+        if self.run.step and term in self.run.awaited and not self.run.is_announced:
+            self.run.step.energy = self._quantity(text)
+            self.run.awaited -= {term}
+
+    def _quantity(self, text: str) -> float:
+        if not text.endswith("\n"):
+            raise UnfinishedStep()
+        return self.number(text) * self.unit("".join(text.split()[1:2]))
+
+    def _step_at_structure(self) -> Step | None:
+        """An optimisation prints its final structure again before the forces, and it may have gone back a step."""
+        step, now = self.run.step, self._structure()
+        if step is None or step.positions is None or now.positions is None:
+            return None
+        pairs = ((step.positions, now.positions), (step.cell, now.cell))
+        return step if all(np.array_equal(old, new) for old, new in pairs) else None  # type: ignore[arg-type]
+
+    def _table_unit(self) -> float:
+        self.lines.following()  # the table's frame
+        return self.unit_in_brackets(self.lines.following())
+
+    def _forces(self, _: str) -> None:
+        step = self._step_at_structure()
+        if step is None or step.numbers is None or self.run.objection or self.run.is_after_md:
+            return
+        unit, forces, moves = self._table_unit(), [], []
+        for row in self.rows(r"\* +[A-Z]\S*(?: +\[\S*\])? +\d+ (.*)", len(step.numbers)):
+            forces.append(self.lines.values(row[1].replace("(cons'd)", " "), 3))
+            moves.append([not mark for mark in re.findall(r"[^\s(]+ ?(\(cons'd\))?", row[1])[:3]])
+        if not np.all(moves):
+            step.move_mask = np.array(moves)
+        if step.forces is None or np.all(moves):  # a constrained table has zeros where an earlier one has forces
+            step.forces = unit * np.array(forces)
+
+    def _stress(self, _: str) -> None:
+        if step := self._step_at_structure():
+            step.stress = self._table_unit() * self.vectors(r"\* +[xyz](?= +[-\d])", 3)
+
+
+def read_log(path: str, into: list[Result]) -> None:
+    """Adds the steps to a list, so that the caller has those before a fault."""
+    with open_lines(path, "Final") as lines:
+        _Output(lines).results(into)

@@ -1,0 +1,217 @@
+"""CP2K's main output: the settings of each run in it, and each evaluation of the energy."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from ase import units
+
+from mlip.readers.codes.cp2k.cells import metric_of, refined
+from mlip.readers.codes.scanning import GHOSTS, UNCONVERGED, Handler, Scanner, Step
+from mlip.readers.lines import Lines, open_lines
+from mlip.readers.raw import NoFrame, UnfinishedStep
+
+OTHER_METHOD = NoFrame("a force field, QM/MM or SIRIUS gave the energies; compute the structures with METHOD QUICKSTEP")
+BIASED = NoFrame("restraints or metadynamics add to the forces; compute the structures again without them")
+
+FORCES_TITLE = r"ATOMIC FORCES in|FORCES\| Atomic forces"
+_MD_REPORT = r"(?:MD(?:_INI)?\| |INITIAL )?"
+
+
+@dataclass
+class Evaluation(Step):
+    lengths: np.ndarray | None = None  # of the cell, in Å, where the report of an MD step has them
+    angles: np.ndarray | None = None
+    ends_step: bool = False  # of an optimisation; its files get the forces and stress of the last evaluation
+
+
+@dataclass
+class Run:
+    """From one start of the program to its end. What is None was not printed, as at PRINT_LEVEL LOW."""
+
+    kind: str = ""  # RUN_TYPE
+    ensemble: str = ""
+    numbers: np.ndarray | None = None
+    positions: np.ndarray | None = None  # at the start
+    cell: np.ndarray | None = None  # the last that was printed
+    periodicity: dict[str, str] = field(default_factory=dict)  # of CELL and of POISSON
+    charge: float | None = None
+    multiplicity: float | None = None
+    has_free_spin: bool = False
+    functional: list[str] = field(default_factory=list)  # the lines on it and on its dispersion correction
+    objection: NoFrame | None = None
+    evaluations: list[Evaluation] = field(default_factory=list)
+    start: Evaluation | None = None  # the evaluation at `positions`, in an optimisation
+    unconverged: str = ""
+    has_ended: bool = False
+    is_cut: bool = False  # inside a table or a line
+
+
+class Log(Scanner):
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(lines)
+        self.run = Run()
+        self.runs = [self.run]
+
+    def read(self) -> list[Run]:
+        try:
+            list(self.scan(self._handlers()))
+        except UnfinishedStep:
+            self.run.is_cut = True
+        return self.runs
+
+    def _handlers(self) -> dict[str, Handler]:
+        return {
+            r"CP2K\| version string": self._start_run,
+            r"[* ]*PROGRAM ENDED AT|- +(?:T I M I N G|DBCSR STATISTICS)": self._farewell,
+            r"GLOBAL\| Run type": self._run_type,
+            r"MD(?:_PAR)?\| Ensemble [Tt]ype": self._ensemble,
+            r"DFT\| Charge ": self._charge,
+            r"DFT\| Multiplicity ": self._multiplicity,
+            r"FUNCTIONAL\||vdW POTENTIAL\||HFX_INFO\| (?=FRACTION)": self._functional,
+            r"Smear method:": self._smearing,
+            r"CELL\| Periodicity": lambda text: self._periodicity("CELL", text),
+            r"POISSON\| Periodicity": lambda text: self._periodicity("POISSON", text),
+            r"(?:DOF\| )?Number of [Ii]nt(?:ra|er)molecular [Rr]estraints:? +[1-9]|METADYN\|": self._bias,
+            r"CELL\| Vector a": self._cell,
+            r"CELL\| Vector [bc]": self._stray_vector,
+            r"MODULE QUICKSTEP: +ATOMIC COORDINATES IN": self._coordinates,
+            r"\*\*\* SCF run converged|outer SCF loop converged": lambda _: self._judge(""),
+            r"Leaving inner SCF loop|\*\*\* SCF run NOT conv|outer SCF loop FAILED": lambda _: self._judge(UNCONVERGED),
+            r"ENERGY\| Total FORCE_EVAL(?!.*\) (?:gap|free energy) )": self._energy,
+            FORCES_TITLE: self._forces,
+            r"STRESS\| (?:Analytical|Numerical) stress tensor|(?:NUMERICAL )?STRESS TENSOR(?= \[)": self._stress,
+            rf"{_MD_REPORT}(?:Cell lengths |CELL LNTHS)\[bohr\] *=?": self._lengths,
+            rf"{_MD_REPORT}(?:Cell angles |CELL ANGLS)\[deg\] *=?": self._angles,
+            r"-+ +Informations at step =|OPT\| Step number": self._end_of_step,
+        }
+
+    def _start_run(self, _: str) -> None:
+        if self.run.kind:
+            self.run = Run()
+            self.runs.append(self.run)
+
+    def _farewell(self, _: str) -> None:
+        self.run.has_ended = True
+
+    def _run_type(self, text: str) -> None:
+        if self.run.evaluations:
+            self._start_run(text)
+        self.run.kind = text.strip()
+
+    def _ensemble(self, text: str) -> None:
+        self.run.ensemble = text.strip()
+
+    def _charge(self, text: str) -> None:
+        self.run.charge = self.number(text)
+
+    def _multiplicity(self, text: str) -> None:
+        self.run.multiplicity = self.number(text)
+
+    def _functional(self, text: str) -> None:
+        if not self.run.evaluations:
+            self.run.functional.append(" ".join(text.split()))
+
+    def _smearing(self, _: str) -> None:
+        self.run.has_free_spin = True
+
+    def _periodicity(self, section: str, text: str) -> None:
+        if not text.endswith("\n"):
+            raise UnfinishedStep()
+        if not re.fullmatch(r"NONE|[XYZ]{1,3}", text.strip()):
+            raise self.lines.error(f"{text.strip()[:20]!r} is no periodicity")
+        self.run.periodicity[section] = text.strip()
+
+    def _bias(self, _: str) -> None:
+        self.run.objection = BIASED
+
+    def _cell(self, text: str) -> None:
+        """The vectors have three decimals. Since version 8, their lengths and angles have six."""
+        unit, vectors, lengths = self.unit_in_brackets(text), [], []
+        for row in [text, *(row[1] for row in self.rows(r"CELL\| Vector [bc](.*)", 2))]:
+            vectors.append(self.lines.values(row.partition(":")[2], 3))
+            lengths.append(self.number(row.rpartition("=")[2]))
+        angles = self.vectors(r"CELL\| Angle[^:]*:", 3, columns=1).ravel()
+        cell = np.array(vectors)
+        is_precise = re.search(r"= *\d+\.\d{4}", text)
+        self.run.cell = unit * (refined(cell, metric_of(np.array(lengths), angles)) if is_precise else cell)
+
+    def _stray_vector(self, _: str) -> None:
+        raise self.lines.error("the first vector of the cell is missing above")
+
+    def _coordinates(self, text: str) -> None:
+        if not text.endswith("\n"):
+            raise UnfinishedStep()
+        unit, run, numbers, table = self.unit(text), self.run, [], []
+        for atom, row in enumerate(self.rows(r"(\d+) +\d+ +([A-Za-z]+) +\d+ (.*)"), 1):
+            if row[1] != str(atom):
+                raise self.lines.error(f"expected atom {atom}")
+            numbers.append(self.element(row[2]))
+            table.append(self.lines.values(row[3], 5))
+        positions, core_charges = np.array(table)[:, :3], np.array(table)[:, 3]
+        if core_charges.any() and not core_charges.all():
+            run.objection = GHOSTS
+        if not run.evaluations:
+            run.numbers, run.positions = np.array(numbers), unit * positions
+
+    def _judge(self, unconverged: str) -> None:
+        """The last word counts: an outer loop goes on where the inner one gave up."""
+        self.run.unconverged = unconverged
+
+    def _energy(self, text: str) -> None:
+        """Under smearing it is the free energy."""
+        run, match = self.run, re.match(r" *\( *(\S+) *\) +energy +([(\[]\S+[)\]]):?(.*)", text, re.DOTALL)
+        if not match:
+            raise self.lines.error("expected a method, a unit and an energy") if "\n" in text else UnfinishedStep()
+        if not run.kind:
+            raise self.lines.error("the run type is missing above")
+        if match[1] != "QS":
+            run.objection = OTHER_METHOD
+        energy = self.unit_in_brackets(f"{match[2]}\n", atomic="hartree") * self.number(match[3])
+        run.evaluations.append(Evaluation(cell=run.cell, energy=energy, unconverged=run.unconverged))
+        run.start, run.unconverged = run.start or run.evaluations[0], ""
+
+    def _forces(self, text: str) -> None:
+        run = self.run
+        forces = read_forces(self, text, None if run.numbers is None or run.objection else len(run.numbers))
+        if not run.evaluations:
+            raise self.lines.error("the energy is missing above these forces")
+        if run.evaluations[-1].forces is None:
+            run.evaluations[-1].forces = forces
+
+    def _stress(self, text: str) -> None:
+        """CP2K gives it the sign of a pressure."""
+        stress = -self.unit_in_brackets(text) * self.vectors(r"(?:STRESS\| +)?[xyzXYZ](?= +[-\d])", 3)
+        if self.run.evaluations and self.run.evaluations[-1].stress is None:
+            self.run.evaluations[-1].stress = stress
+
+    def _lengths(self, text: str) -> None:
+        if self.run.evaluations and self.run.evaluations[-1].lengths is None:
+            self.run.evaluations[-1].lengths = units.Bohr * np.array(self.lines.values(text, 3))
+
+    def _angles(self, text: str) -> None:
+        if self.run.evaluations and self.run.evaluations[-1].angles is None:
+            self.run.evaluations[-1].angles = np.array(self.lines.values(text, 3))
+
+    def _end_of_step(self, text: str) -> None:
+        if self.run.evaluations:
+            last = self.run.evaluations[-1]
+            last.ends_step = True
+            if text.split()[:1] == ["0"]:  # strained cells may precede it, for a numerical stress
+                self.run.start = last
+
+
+def read_forces(scanner: Scanner, title: str, atoms: int | None) -> np.ndarray:
+    """[atoms, 3], eV/Å. Since 2025, a row has neither kind nor element, and ends with the force's size."""
+    unit, forces = scanner.unit_in_brackets(title, atomic="hartree/bohr"), []
+    for atom, row in enumerate(scanner.rows(r"(?:FORCES\| +(\d+)|(\d+) +\d+ +[A-Za-z]+) (.*)", atoms), 1):
+        if (row[1] or row[2]) != str(atom):
+            raise scanner.lines.error(f"expected the force on atom {atom}")
+        forces.append(scanner.lines.values(row[3], 4 if row[1] else 3)[:3])
+    return unit * np.array(forces)
+
+
+def read_log(path: Path) -> list[Run]:
+    with open_lines(path, "ENERGY|") as lines:
+        return Log(lines).read()

@@ -1,0 +1,320 @@
+"""ORCA's output, and its .engrad files.
+
+ASE's reader misses MP2's gradient, is a line off on a numerical one, takes ghost atoms for real ones, and keeps one
+step of a rigid scan or a chain of jobs. dpdata's reads one energy and no gradient.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from ase import units
+
+from mlip.readers.codes import molecular
+from mlip.readers.codes.functionals import functional_among, functional_info
+from mlip.readers.codes.molecular import Result, frames_of
+from mlip.readers.codes.orca.files import (
+    ENGRAD_START,
+    STATE,
+    engrad_of,
+    is_engrad,
+    read_engrad,
+    side_files,
+    why_not_a_run,
+)
+from mlip.readers.codes.scanning import UNCONVERGED
+from mlip.readers.lines import Lines, element_of, open_lines
+from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+
+_DUMMIES = ("DA", "X", "XX", "Xx", "-")
+_GRADIENT_ROW = re.compile(r"\s*(\d+)[^:]{0,12}:+(.*)", re.DOTALL)
+# Keywords that say what to do and how hard to try, and not at which level of theory.
+_TASK = re.compile(
+    r"sp|\w*opt(?:ts|h)?|\w*freq|\w*grad|pal\d+|\w*print\w*|\w*(?:scf|conv)|moread|\w*autostart|[ru]o?(?:ks|hf)|xyzfile"
+)
+_DISPERSION = {"d2": "D2", "d3zero": "D3", "d30": "D3", "d3": "D3BJ", "d3bj": "D3BJ", "d4": "D4", "nl": "NL"}
+_SURROUNDINGS = re.compile(r"%\s*pointcharges|\befield\b|qmmm|\bqm/")
+_STOPPED = NoFrame("ORCA stopped with an error before they had their results; see the end of the output")
+_SEVERAL_STATES = NoFrame("the energy is that of one of several roots, or their mean; compute the wanted state alone")
+_NO_WHOLE_GRADIENT = (
+    "some forces are not used, since the output has no one whole gradient; "
+    "compute single points, and keep their .engrad files"
+)
+
+
+@dataclass
+class _Step:
+    symbols: list[str] = field(default_factory=list)  # of all centres
+    positions: list[list[float]] = field(default_factory=list)
+    has_ghosts: bool = False
+    is_converged: bool = True
+    is_beyond_scf: bool = False
+    has_correction: bool = False  # for dispersion or the basis set, which is added after MP2 has printed its gradient
+    energy: float | None = None
+    excitation: float | None = None  # which is a part of `energy`
+    gradients: list[np.ndarray] = field(default_factory=list)
+    mp2_gradients: list[np.ndarray] = field(default_factory=list)
+    is_constrained: bool = False
+    dipoles: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Job:
+    number: int
+    text: str  # its part of the input, in lower case and without comments
+
+    @property
+    def keywords(self) -> list[str]:
+        return " ".join(re.findall(r"(?m)^ *!(.*)", self.text)).split()
+
+    @property
+    def level(self) -> str:
+        return " ".join(sorted(word for word in self.keywords if not _TASK.fullmatch(word))) or f"job {self.number}"
+
+    @property
+    def functional(self) -> dict[str, str]:
+        if re.search(r"\b(?:functional|exchange|scalhfx|dftdopt)\b", self.text):  # a %method block changes it
+            return {}
+        dispersion = next((_DISPERSION[word] for word in self.keywords if word in _DISPERSION), "")
+        return functional_info(functional_among(self.keywords), dispersion)
+
+
+class _Output:
+    """Each method that takes a line reads what that line begins. Finished steps gather in `results`."""
+
+    def __init__(self, lines: Lines, engrad: Path | None) -> None:
+        self.lines, self.engrad = lines, engrad
+        self.input: list[str] = []
+        self.job, self.step = _Job(1, ""), _Step()
+        self.state: dict[str, float] = {}
+        self.owes_gradient = self.has_ended = False
+        self.results: list[Result | NoFrame] = []
+        self.unread = ""  # the line that showed a table to be over
+
+    def read(self) -> None:
+        while line := self.unread or next(iter(self.lines), ""):
+            self.unread, text = "", line.lstrip()
+            if mark := _MARK.match(text):
+                _READERS[str(mark.lastgroup)](self, text)
+        step = self.step
+        is_whole = step.energy is not None and (step.gradients or step.mp2_gradients or not self.owes_gradient)
+        if not (is_whole or self.has_ended):
+            raise UnfinishedStep()
+        self.end_step()
+
+    def banner(self, _: str) -> None:
+        """Another run may have been appended."""
+        self.end_step()
+        self.input, self.has_ended = [], False
+
+    def input_line(self, text: str) -> None:
+        self.input.append(text.partition(">")[2].partition("#")[0].strip().lower())
+        if "*end of input*" in self.input[-1]:
+            self.begin_job(1)
+
+    def end_of_input(self, _: str) -> None:
+        self.begin_job(1)
+
+    def next_job(self, text: str) -> None:
+        self.begin_job(int(re.findall(r"\d{1,9}", text)[0]))
+
+    def begin_job(self, number: int) -> None:
+        self.end_step()
+        whole = "\n".join(self.input)
+        parts = re.split(r"\bnew_?step\b", whole)[1:] or whole.split("$new_job")
+        self.job = _Job(number, parts[number - 1] if 0 < number <= len(parts) else "")
+        self.owes_gradient = any(re.fullmatch(r"\w*opt(?:ts|h)?|\w*grad", word) for word in self.job.keywords)
+        if state := STATE.search(self.job.text):  # methods such as xTB do not print it
+            self.state = {"charge": float(state[1]), "spin": float(state[2])}
+
+    def last_evaluation(self, _: str) -> None:
+        self.owes_gradient = False
+
+    def positions(self, _: str) -> None:
+        self.end_step()
+        self.lines.following()
+        while len(words := (line := self.lines.following()).split()) >= 4 and "." in words[-1]:
+            self.step.symbols.append("".join(words[:-3]))
+            self.step.positions.append(self.lines.values(line.split(None, len(words) - 3)[-1], 3))
+        if not line.endswith("\n"):
+            raise UnfinishedStep()
+        self.unread = line
+
+    def nuclei(self, _: str) -> None:
+        """The structure again, with the nuclear charges. Only these tell a ghost from an atom."""
+        rows = []
+        while (words := (line := self.lines.following()).split())[0].isdecimal() and len(words) > 5:
+            rows.append(words)
+        if not line.endswith("\n"):
+            raise UnfinishedStep()
+        self.unread, elements = line, list(map(element_of, self.step.symbols))
+        nuclei = [element_of(words[1]) if words[2].strip("0.") else None for words in rows]
+        pairs = list(zip(elements, nuclei, strict=False))
+        if elements and (len(elements) != len(nuclei) or any(nucleus not in (None, one) for one, nucleus in pairs)):
+            raise self.lines.error("the structure in Å and that in atomic units have different atoms")
+        self.step.has_ghosts = any(element and nucleus is None for element, nucleus in pairs)
+
+    def charge_or_spin(self, text: str) -> None:
+        key = "charge" if text.startswith("Total") else "spin"
+        self.state = self.state | {key: self.lines.values(text.rpartition("..")[2], 1)[0]}
+
+    def convergence(self, text: str) -> None:
+        self.step.is_converged = "NOT" not in text
+
+    def beyond_scf(self, _: str) -> None:
+        self.step.is_beyond_scf = True
+
+    def correction(self, _: str) -> None:
+        self.step.has_correction = True
+
+    def excitation(self, text: str) -> None:
+        self.step.excitation = self.lines.values(text.partition("=")[2], 1)[0]
+
+    def energy(self, text: str) -> None:
+        energy = self.lines.values(re.sub(r"^[A-Z ]*ENERGY(?: *\(.*?\))?", "", text), 1)[0]
+        if self.step.energy not in (None, energy):  # a second calculation, at positions that are not printed
+            self.end_step()
+        self.step.energy = energy
+        self.step.is_converged &= "not fully converged" not in text
+
+    def gradient(self, text: str) -> None:
+        rows: list[list[float]] = []
+        is_mp2 = "MP2" in text
+        line = self.lines.following()
+        for _ in range(4):  # a rule, and perhaps a warning
+            if not _GRADIENT_ROW.match(line):
+                self.step.is_constrained |= "CONSTRAINED" in line
+                line = self.lines.following()
+        while row := _GRADIENT_ROW.match(line):
+            if int(row[1][:9]) != len(rows) + (0 if is_mp2 else 1):
+                raise self.lines.error("an atom of the gradient is missing or repeated")
+            rows.append(self.lines.values(row[2], 3))
+            line = self.lines.following()
+        if not line.endswith("\n"):
+            raise UnfinishedStep()
+        self.unread = line
+        if self.step.symbols:
+            (self.step.mp2_gradients if is_mp2 else self.step.gradients).append(self._on_atoms(rows))
+
+    def _on_atoms(self, rows: list[list[float]]) -> np.ndarray:
+        is_atom = np.array([symbol not in _DUMMIES for symbol in self.step.symbols])
+        if len(rows) not in (len(is_atom), is_atom.sum()) and _why_unusable(self.job, self.step) is None:
+            raise self.lines.error(f"the gradient has {len(rows)} atoms, but the structure has {is_atom.sum()}")
+        return np.array(rows)[is_atom] if len(rows) == len(is_atom) else np.array(rows)
+
+    def dipole(self, text: str) -> None:
+        self.step.dipoles.append(self.lines.values(text.partition(":")[2], 3))
+
+    def end_run(self, text: str) -> None:
+        if "NORMALLY" not in text and self.step.symbols and self.step.energy is None:
+            self.results.append(_STOPPED)
+        self.end_step()
+        self.has_ended = True
+
+    def end_step(self) -> None:
+        step, self.step = self.step, _Step()
+        if step.energy is None:
+            return
+        if unusable := _why_unusable(self.job, step):
+            self.results.append(unusable)
+            return
+        # After a relaxation, the .engrad may have the gradient of the structure before the last.
+        is_single_point = "engrad" in self.job.keywords and not any("opt" in word for word in self.job.keywords)
+        if is_single_point and not step.gradients and (gradient := _gradient_in(self.engrad, step)) is not None:
+            step.gradients, step.mp2_gradients = [gradient], []
+        self.results.append(_result(self.job, step, step.energy, self.state))
+
+
+_STARTS: dict[Callable[[_Output, str], None], str] = {
+    _Output.banner: r"\* O   R   C   A \*",
+    _Output.input_line: r"\| *\d+>",
+    _Output.end_of_input: r"\*+END OF INPUT",
+    _Output.next_job: r"\$+ +JOB NUMBER +\d|COMPOUND JOB +\d",
+    _Output.last_evaluation: r"\*+ FINAL ENERGY EVALUATION",
+    _Output.positions: r"CARTESIAN COORDINATES \(ANGSTROEM\)",
+    _Output.nuclei: r"NO +LB +ZA +FRAG",
+    _Output.charge_or_spin: r"Total Charge +Charge +\.\.|Multiplicity +Mult +\.\.",
+    _Output.convergence: r"\* +SCF (?:NOT )?CONVERGED AFTER",
+    _Output.beyond_scf: r"(?:\S+-)?MP2 (?:TOTAL|CORRELATION) ENERGY|E\(CORR\)|E\(TOT\)|CAS-?SCF ITERATIONS",
+    _Output.correction: r"(?:Dispersion|gCP|gCP\+\w+) correction +-?\d",
+    _Output.excitation: r"DE\(CIS\) *=",
+    _Output.energy: r"FINAL SINGLE POINT ENERGY",
+    _Output.gradient: r"CARTESIAN GRADIENT(?: \(NUMERICAL\))?\s*$|The final MP2 gradient",
+    _Output.dipole: r"Total Dipole Moment +:",
+    _Output.end_run: r"\*+ORCA TERMINATED NORMALLY|ORCA finished by error|.{0,80}[aA]borting the run",
+}
+_READERS = {reader.__name__: reader for reader in _STARTS}
+_MARK = re.compile("|".join(f"(?P<{reader.__name__}>{start})" for reader, start in _STARTS.items()))
+
+
+def read_orca(path: str, head_by: str) -> Iterator[RawFrame | NoFrame]:
+    if is_engrad(Path(path)):
+        yield read_engrad(Path(path))
+        return
+    with open_lines(path, "COORDINATES") as lines:
+        yield from frames_of(_Output(lines, engrad_of(Path(path))), head_by)
+
+
+def _why_unusable(job: _Job, step: _Step) -> NoFrame | None:
+    if not step.symbols:
+        return molecular.NO_POSITIONS
+    if _SURROUNDINGS.search(job.text) or any(symbol == "Q" or ">" in symbol for symbol in step.symbols):
+        return molecular.SURROUNDINGS
+    if step.has_ghosts or any(":" in symbol for symbol in step.symbols):
+        return molecular.GHOSTS
+    has_roots = re.search(r"\bnroots[ =]+(?![ =]|1\s*$|1\s+[a-z])", job.text, re.MULTILINE)
+    return _SEVERAL_STATES if has_roots and not re.search(r"% *(?:tddft|cis)\b", job.text) else None
+
+
+def _atoms(step: _Step) -> tuple[np.ndarray, np.ndarray]:
+    is_atom = [symbol not in _DUMMIES for symbol in step.symbols]
+    return np.array(list(map(element_of, step.symbols)))[is_atom], np.array(step.positions)[is_atom]
+
+
+def _gradient_in(engrad: Path | None, step: _Step) -> np.ndarray | None:
+    """None if the file is from another step or run."""
+    frame, (_, positions) = read_engrad(engrad) if engrad else None, _atoms(step)
+    if not isinstance(frame, RawFrame) or frame.positions.shape != positions.shape:
+        return None
+    is_in_place = np.abs(frame.positions * units.Bohr - positions).max() < molecular.SAME_PLACE
+    return -frame.arrays["forces"] if is_in_place and abs(frame.info["energy"] - step.energy) < 1e-7 else None
+
+
+def _result(job: _Job, step: _Step, energy: float, state: dict[str, float]) -> Result:
+    has_gradient = bool(step.gradients or step.mp2_gradients)
+    whole = step.gradients + ([] if step.has_correction else step.mp2_gradients)
+    is_clear = bool(whole) and all(np.allclose(whole[0], other, rtol=0, atol=1e-6, equal_nan=True) for other in whole)
+    arrays = {"forces": -whole[0] / units.Bohr} if is_clear else {}
+    if is_clear and step.is_constrained:
+        arrays["move_mask"] = whole[0].any(axis=1)
+    level = job.level
+    if step.excitation is not None and has_gradient:
+        level += " excited state"
+    elif step.excitation is not None:  # without a gradient, the excited states are a spectrum of the ground state
+        energy -= step.excitation
+    info: dict[str, float | str | np.ndarray] = {**state, **job.functional, "energy": energy}
+    if re.search("brokensym|flipspin", job.text):  # the multiplicity is that of the high-spin start
+        info.pop("spin", None)
+    elif len(step.dipoles) == 1 and not step.is_beyond_scf and step.excitation is None:  # else it is of some density
+        info["dipole"] = np.array(step.dipoles[0]) * units.Bohr
+    why = "" if step.is_converged else UNCONVERGED
+    cell, pbc = np.zeros((3, 3)), np.zeros(3, bool)
+    lost = _NO_WHOLE_GRADIENT if has_gradient and not is_clear else ""
+    frame = RawFrame(*_atoms(step), cell, pbc, info, arrays, ("Hartree", "Angstrom"), unconverged=why, lost=lost)
+    return Result(frame, job.number, level)
+
+
+FORMAT = Format(
+    "orca",
+    "ORCA output and .engrad",
+    read_orca,
+    names=r".+\.engrad",
+    content=(molecular.NOT_PROSE, rf"(?m)^ *\* O   R   C   A \*|^CARTESIAN COORDINATES \(ANGSTROEM\)|{ENGRAD_START}"),
+    objection=why_not_a_run,
+    companions=side_files,
+    has_own_units=True,
+    is_output=True,
+    settings=("head_by",),
+)

@@ -1,0 +1,1 @@
+"""Find the files under a path that hold frames, and tell their formats."""

@@ -1,0 +1,114 @@
+"""Limits that keep a small file from costing unbounded time or memory. All are far above real use."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from mlip.core.errors import UserError
+from mlip.readers.compression import COMPRESSIONS, compression
+from mlip.readers.decoding import AsUtf8, as_text
+
+# Extended XYZ, in characters unless it says otherwise.
+MAX_LINE = 1_000_000
+MAX_FRAME = 300_000_000
+MAX_VALUES = 20_000_000  # atoms times columns
+MAX_BLANK = 1_000_000  # in blank lines
+BLANK_PER_FRAME = 1_000  # that do not count against it
+MAX_WORDS = 10_000  # keys and bare words in a comment line
+MAX_FILLER = 10_000  # in a row with no letter or digit, in a comment line
+MAX_UNCLOSED = 1_000  # braces or brackets in a comment line
+
+# The other formats.
+MAX_EXPANSION = 200  # times the compressed size
+FREE_EXPANSION = 50_000_000  # bytes that do not count against it
+MAX_STEP_LINES = 10_000_000
+MAX_STEP_BYTES = 1_000_000_000
+MAX_DELETED_ROWS = 10_000_000  # of an .aselmdb
+
+
+def longest_atom_line(columns: int) -> int:
+    return min(10_000 + 100 * columns, MAX_LINE)
+
+
+def check_expansion(expanded: int, compressed: int) -> None:
+    if expanded > FREE_EXPANSION + MAX_EXPANSION * compressed:
+        raise UserError(
+            f"the file expands beyond the limit of {MAX_EXPANSION} times its compressed size; "
+            "if it really is data, store it uncompressed"
+        )
+
+
+def open_limited(path: str | Path) -> IO[bytes]:
+    """Like `open_bytes`, within the limit on expansion."""
+    return io.BufferedReader(_Expansion(path))
+
+
+def open_text(path: str | Path, step_mark: str = "") -> TextIO:
+    """Decompressed and decoded. `step_mark` occurs in each step, if the length of a step is to be limited."""
+    file = open_limited(path)
+    if not step_mark:
+        return as_text(file)
+    return io.TextIOWrapper(io.BufferedReader(_Steps(file, step_mark.encode())), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def uncompressed(path: str) -> Iterator[str]:
+    """The path of a plain copy, for readers that cannot take a stream."""
+    if not compression(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy, open_limited(path) as file:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        yield copy.name
+
+
+class _Expansion(io.RawIOBase):
+    def __init__(self, path: str | Path) -> None:
+        decompress = COMPRESSIONS.get(compression(path))
+        self.file = open(path, "rb")  # noqa: SIM115
+        self.stream = decompress(self.file, "rb") if decompress else self.file
+        self.expanded = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = self.stream.readinto1(buffer)
+        self.expanded += size
+        if self.stream is not self.file:
+            check_expansion(self.expanded, self.file.tell())
+        return size
+
+    def close(self) -> None:
+        if hasattr(self, "stream"):  # the file may have failed to open
+            self.stream.close()
+            self.file.close()
+        super().close()
+
+
+class _Steps(AsUtf8):
+    """Checks whole blocks, which costs little beside a parser's work on each line."""
+
+    def __init__(self, file: IO[bytes], step_mark: bytes) -> None:
+        super().__init__(file)
+        self.step_mark = step_mark
+        self.lines = self.bytes = 0
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer)
+        if self.step_mark in (block := bytes(buffer[:size])):
+            self.lines = self.bytes = 0
+            return size
+        self.lines += block.count(b"\n")
+        self.bytes += size
+        if self.lines > MAX_STEP_LINES or self.bytes > MAX_STEP_BYTES:
+            raise UserError(
+                f"a step is beyond the limit of {MAX_STEP_LINES:,} lines or {MAX_STEP_BYTES / 1e9:g} GB; "
+                "if the file is sound, convert it to extended XYZ"
+            )
+        return size

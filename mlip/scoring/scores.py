@@ -1,0 +1,187 @@
+"""Stream sets of frames through a committee, keeping a few numbers for each frame and a sample for the plots."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from ase.data import chemical_symbols
+
+from mlip.core.quantities import ENERGY, LABELS, Quantity
+from mlip.data.cache.frames import Frames
+from mlip.data.references import knot_weights
+from mlip.graph.batch import Batch
+from mlip.graph.microbatches import Cutter
+from mlip.inference.committee import SMALLER_MODEL, Committee
+from mlip.models.potential import Prediction
+from mlip.parallel.world import World
+from mlip.scoring.metrics import METRICS, error_sums, expected_errors, frame_sums, metrics_of, uncertainty_metrics
+from mlip.scoring.predictions import as_xyz
+from mlip.system.memory import on_frames
+from mlip.system.torch_state import full_precision
+
+PLOTTED = 20_000  # about this many values of a quantity are kept, over all sets
+_BY_FRAME = "sums", "energy", "finite", "spread", "expected"  # fields of `Scores`
+
+Sets = Mapping[str, Frames]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Assessed:
+    """What a rank makes of one batch; the fields are those of `Scores`."""
+
+    indices: list[int]
+    sums: np.ndarray
+    energy: np.ndarray
+    finite: np.ndarray
+    spread: np.ndarray
+    expected: np.ndarray
+    element_sums: np.ndarray
+    samples: dict[str, np.ndarray]
+    text: str
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Of one set."""
+
+    name: str
+    frames: Frames
+    sums: np.ndarray  # [frames, metrics, 3], see `frame_sums`
+    energy: np.ndarray  # [frames], predicted, eV
+    finite: np.ndarray  # [frames]: whether all that was predicted is finite
+    spread: np.ndarray  # [frames, 2]: a committee's spread in energy, eV, and in force on its worst atom, eV/Å
+    element_sums: np.ndarray  # [atomic numbers, metrics, 3]: the same, of the labels that are per atom
+    samples: dict[str, np.ndarray]  # label: [values, 3], reference, prediction and head
+    expected: np.ndarray  # [frames, 2, 2], see `expected_errors`
+
+    def metrics(self) -> dict[str, float]:
+        return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0)) | uncertainty_metrics(self.expected)
+
+    def by_head(self) -> list["Scores"]:
+        """A part for each head, or itself if it has only one. The parts' `element_sums` are those of the whole."""
+        heads, parts = self.frames.column("head"), []
+        for head in np.unique(heads):
+            chosen = heads == head
+            of_frames = {name: getattr(self, name)[chosen] for name in _BY_FRAME}
+            samples = {label: points[points[:, 2] == head] for label, points in self.samples.items()}
+            name = part_name(self.name, self.frames.heads[head])
+            parts.append(replace(self, name=name, frames=self.frames.select(chosen), samples=samples, **of_frames))
+        return parts if len(parts) > 1 else [self]
+
+    def frame_rmse(self, label: Quantity) -> np.ndarray:
+        """[frames]; zero where there is no label, or no weight."""
+        count, _, squared = self.sums[:, METRICS.index(label.metric)].T
+        return np.sqrt(squared / np.maximum(count, 1))
+
+
+def part_name(whole: str, part: str) -> str:
+    """Of a set, or of a metric, for one head alone."""
+    return f"{whole}/{part}"
+
+
+def by_head(scores: Sequence[Scores]) -> list[Scores]:
+    return [part for one in scores for part in one.by_head()]
+
+
+def map_pieces(
+    work: Callable[[list[int], Batch], T], frames: Frames, world: World, max_atoms: int, extras: Sequence[str]
+) -> Iterator[T]:
+    """`work` on the indices and batch of each of this rank's pieces, which do not depend on the rank count."""
+    fewer = f"lower data.max_atoms={max_atoms}"
+    cutter = Cutter(frames.sizes, frames.most_neighbors, max_atoms, world.device.type)
+    for indices in cutter.cut(range(len(frames)))[world.rank :: world.size]:
+        with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL), full_precision():
+            result = work(indices, frames.batch(indices, extras).to(world.device))
+        yield result
+
+
+def score_sets(
+    committee: Committee, sets: Sets, world: World, max_atoms: int, write: Callable[[str], Any] | None = None
+) -> list[Scores]:
+    """`write` is handed the predictions as extended XYZ, in the order of the frames.
+
+    Every rank adds up the same pieces in the same order, so no digit depends on the rank count.
+    """
+    for name, frames in sets.items():
+        committee.check_elements(frames.elements, f"the set {name}")
+    results = []
+    for name, frames in sets.items():
+        count = len(frames)
+        shapes = (count, len(METRICS), 3), (count,), (count, 2), (len(chemical_symbols), len(METRICS), 3)
+        sums, energy, spread, element_sums = map(np.zeros, shapes)
+        samples: dict[str, list[np.ndarray]] = {}
+        finite, expected = np.ones(count, bool), np.zeros((count, 2, 2))
+        assess = functools.partial(_assess, committee, name, frames, PLOTTED / len(sets), write is not None)
+        mine = map_pieces(assess, frames, world, max_atoms, committee.extras)
+        while pieces := [piece for piece in world.gather(next(mine, None)) if piece]:
+            for piece in pieces:
+                sums[piece.indices], energy[piece.indices] = piece.sums, piece.energy
+                spread[piece.indices], finite[piece.indices] = piece.spread, piece.finite
+                expected[piece.indices] = piece.expected
+                element_sums += piece.element_sums
+                for quantity, values in piece.samples.items():
+                    samples.setdefault(quantity, []).append(values)
+                if write:
+                    write(piece.text)
+        joined = {quantity: np.concatenate(parts) for quantity, parts in samples.items()}
+        results.append(Scores(name, frames, sums, energy, finite, spread, element_sums, joined, expected))
+    return results
+
+
+def _assess(
+    committee: Committee, name: str, frames: Frames, plotted: float, with_text: bool, indices: list[int], batch: Batch
+) -> _Assessed:
+    prediction = {key: values.cpu().double() for key, values in committee(batch).items()}
+    batch = batch.to("cpu")
+    spreads = np.zeros((len(indices), 2))
+    if "forces_std" in prediction:
+        spreads[:, 0] = prediction["energy_std"].numpy()
+        by_frame = prediction["forces_std"].norm(dim=1).split(batch.sizes.tolist())
+        spreads[:, 1] = [of_atoms.max().item() for of_atoms in by_frame]
+
+    element_sums = torch.zeros(len(chemical_symbols), len(METRICS), 3, dtype=torch.float64)
+    offsets = torch.from_numpy(reference_energy(committee, frames.select(indices)))
+    heads = torch.from_numpy(frames.select(indices).column("head").astype(float))
+    random, samples = np.random.default_rng(indices[0]), {}
+    for label in (label for label in LABELS if label.name in prediction):
+        if label.per_atom:
+            of_label = element_sums[:, METRICS.index(label.metric)]
+            of_label.index_add_(0, batch.numbers, error_sums(label, prediction, batch))
+        # Without the atoms' reference energies, or frames of different compositions would lie keV apart in a plot.
+        offset = offsets if label is ENERGY else 0
+        compared = [batch.rows(label, values[label.name] - offset) for values in (batch.values, prediction)]
+        compared.append((heads[batch.frame_of_atom] if label.per_atom else heads)[:, None].expand_as(compared[0]))
+        points = torch.stack(compared, -1)[batch.scored(label)].reshape(-1, 3).numpy()
+        expected = len(points) * len(frames) / len(indices)
+        samples[label.name] = points[random.random(len(points)) * expected < plotted]
+
+    text = as_xyz(name, frames, indices, batch, prediction) if with_text else ""
+    sums = frame_sums(prediction, batch).numpy()
+    energy, finite = prediction["energy"].numpy(), _is_finite(prediction, batch)
+    return _Assessed(
+        indices, sums, energy, finite, spreads, expected_errors(prediction, batch), element_sums.numpy(), samples, text
+    )
+
+
+def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:
+    """[frames]: whether every predicted label is, with or without a reference to compare it to."""
+    faults = torch.zeros(len(batch.sizes))
+    for label in (label for label in LABELS if label.name in prediction):
+        of_rows = (~batch.rows(label, prediction[label.name]).isfinite()).sum(1)
+        faults += batch.sum_by_frame(of_rows) if label.per_atom else of_rows
+    return (faults == 0).numpy()
+
+
+def reference_energy(committee: Committee, frames: Frames) -> np.ndarray:
+    """[frames], eV: the part of the first model's energy that depends on composition, head and state alone."""
+    model, heads = committee.members[0], np.array(committee.own_heads(0))[frames.column("head")]
+    conditions, counts = model.spec.conditions, frames.composition()[:, list(model.spec.elements)]
+    offsets = (model.reference_energies + model.binding_energies).view(conditions.head_count, -1).cpu().numpy()
+    by_head = counts @ offsets.T
+    if len(conditions.states) > 1:
+        by_head += knot_weights(frames, conditions) @ model.state_energies.cpu().numpy().T
+    return by_head[np.arange(len(frames)), heads]

@@ -1,0 +1,1 @@
+"""The machine and the process: files, locks, signals, memory, devices and launchers."""

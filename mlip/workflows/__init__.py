@@ -1,0 +1,1 @@
+"""The jobs behind the commands, each put together from the packages below."""

@@ -1,0 +1,234 @@
+"""A round's labels: returned or computed, judged before anything is trained on them, and replaced when corrected."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from mlip.audit.plausibility.mends import overrides_between
+from mlip.audit.plausibility.sample import spread_over
+from mlip.config.learning import LearnConfig
+from mlip.core.errors import TrainingError, UserError
+from mlip.core.findings import Finding, Level, accepting, refuse
+from mlip.core.quantities import ENERGY, FORCES, STRESS
+from mlip.core.text import counted, first_few
+from mlip.data.cache.frames import Frames
+from mlip.data.dataset import Dataset
+from mlip.integrations.model import Model
+from mlip.models.file.model_file import read_model
+from mlip.workflows.active_learning import checks, controls
+from mlip.workflows.active_learning.folder import LoopFolder, Round
+from mlip.workflows.active_learning.history import Yield
+from mlip.workflows.active_learning.labelling import Labeller
+from mlip.workflows.active_learning.returned import Labels, Returned, find_returned, with_scopes
+from mlip.workflows.active_learning.structures import (
+    UNCERTAINTY,
+    agree,
+    labelled_structure,
+    read_trajectory,
+    with_labels,
+    write_trajectory,
+)
+
+log = logging.getLogger(__name__)
+
+OWN_FRAMES = 30  # on which the model shows how good a witness it is
+
+
+@dataclass(frozen=True)
+class Gathering:
+    folder: LoopFolder
+    learn: LearnConfig
+    first: Dataset  # the user's
+    head: str  # of the new labels
+    labeller: Labeller | None
+    device: str
+    scoped: Mapping[str, Any]  # the units and signs that the user has set for the results of some rounds
+
+    @cached_property
+    def own(self) -> Frames:
+        """The user's training frames of the head that is labelled."""
+        frames = self.first.train.of_head(self.first.train.heads.index(self.head))
+        if not (frames.weights > 0).any():
+            raise UserError(f"every training frame of the head {self.head} has the weight 0; choose another data.head")
+        return frames.select(frames.weights > 0)
+
+    @property
+    def needs_state(self) -> bool:
+        return len(self.first.conditions.states) > 1
+
+    @cached_property
+    def returned(self) -> Returned:
+        """The results in the folders of all rounds. Each may answer a frame of any round."""
+        rounds = self.folder.begun_rounds()
+        if not (folders := [one.path for one in rounds if one.has_results()]):
+            return Returned()
+        wanted = {(one.number, index): atoms for one in rounds for index, atoms in one.structures().items()}
+        return find_returned(folders, wanted, self.first.config, self.model_before(rounds[0]).cutoff, self.scoped)
+
+    def findings(self, rounds: Sequence[Round]) -> Iterator[Finding]:
+        """Yield what a model that is trained after these rounds must tell of their labels."""
+        for one in rounds[1:]:
+            yield from one.read_findings()
+        if strays := self.returned.strays:
+            text = f"Passed over {counted(len(strays), 'result')} of no selected frame, such as {strays[0]}"
+            yield Finding(Level.NOTE, text, name="unmatched_results")
+
+    def model_before(self, current: Round) -> Model:
+        return Model(read_model(self.folder.round(current.number - 1).run.model), self.device)
+
+    def head_for(self, model: Model) -> str | None:
+        return self.head if len(model.heads) > 1 else None
+
+    def take_corrections(self) -> None:
+        """Bring the loop's data up to date with results and calculators that have changed since it was written."""
+        for one in self.folder.filled_rounds():
+            if self.labeller and not self.labeller.answers_for(one.computed):
+                if not one.is_trained:
+                    self.folder.reopen(one)
+                    return self.folder.set_aside(one.computed.path)
+                text = f"The calculator no longer gives the labels of round {one.number}. {one.how_to_redo}"
+                changed = self._refused([Finding(Level.FAIL, text, name="other_calculator")])
+                one.write_findings([*one.read_findings(), *changed])
+                self.labeller.sign(one.computed)
+            held = dict(zip(Yield.of(one).keys, read_trajectory(one.new_frames), strict=True))
+            results = {key: atoms for key, atoms in self.returned.labels.items() if key in held}
+            if corrected := sum(not agree(results[key], held[key]) for key in results):
+                log.info("Taking %s of round %d", counted(corrected, "corrected label"), one.number)
+                of_others = one.read_findings() if len(results) < len(held) else []
+                self._add(one, held | results, [*of_others, *self._judged(one, results, {})])
+
+    def gather(self, current: Round) -> bool:
+        """Add the round's labels to the loop's data. Return False if they must come from the user, and none has."""
+        taken = {key for one in self.folder.filled_rounds() for key in Yield.of(one).keys}
+        results = {key: atoms for key, atoms in self.returned.labels.items() if key not in taken}
+        due = {index: atoms for index, atoms in current.structures().items() if (current.number, index) not in results}
+        computed = self._computed(current, due)
+        if not any(number == current.number for number, _ in results | computed):
+            if not self.labeller:
+                return False
+            # More likely the calculator's fault than the frames', so the round must not be used up.
+            reason, kept_in = current.computed.failure(0), self.folder.abandon(current)
+            raise TrainingError(
+                f"every label of round {current.number} failed, the first with {reason}. The reasons are in "
+                f"{kept_in}. Mend the calculator or lower learn.temperature; the command then selects other frames"
+            )
+        if missing := [str(index) for index in due if (current.number, index) not in computed]:
+            log.warning("round %d goes on with no label for frame %s", current.number, first_few(missing, 10))
+        if late := sum(number < current.number for number, _ in results):
+            log.info("Also taking %s of earlier rounds", counted(late, "late label"))
+        try:
+            findings = self._judged(current, results, computed)
+        except UserError:
+            current.computed.mark_refused()
+            raise
+        self._add(current, results | computed, findings)
+        return True
+
+    def _computed(self, current: Round, due: Mapping[int, Atoms]) -> Labels:
+        if self.labeller:
+            kept = self._shifted(current, current.computed.labelled(due))
+            if not self.labeller.answers_for(current.computed, bool(kept) and self._look_wrong(current, kept)):
+                self.folder.set_aside(current.computed.path)
+                if not self.labeller.answers_for(self.folder.alignment, is_doubted=True):
+                    self.folder.set_aside(self.folder.alignment.path)
+            self.labeller.label_all(due, current.computed)
+        return self._shifted(current, current.computed.labelled(due))
+
+    def _shifted(self, current: Round, computed: Mapping[int, Atoms]) -> Labels:
+        shifts = self._controls(current).shifts if computed and self.learn.align_energies else {}
+        return {(current.number, index): controls.shifted(atoms, shifts) for index, atoms in computed.items()}
+
+    def _controls(self, current: Round) -> controls.Controls:
+        assert self.labeller
+        if not self.learn.align_energies:
+            return controls.checked(self.own, self.labeller, current.controls, self.needs_state)
+        if not self.labeller.answers_for(self.folder.alignment):
+            self.folder.set_aside(self.folder.alignment.path)
+        return controls.aligned(self.own, self.labeller, self.folder.alignment, self.needs_state)
+
+    def _add(self, current: Round, labels: Labels, findings: Sequence[Finding]) -> None:
+        """Make the labels the round's part of the loop's data."""
+        labels = dict(sorted(labels.items()))
+        frames = list(labels.values())
+        errors = np.linalg.norm(np.concatenate(self._compared(current, frames).differences(FORCES)), axis=1)
+        expected = np.average([one.info.get(UNCERTAINTY, np.nan) for one in frames], weights=list(map(len, frames)))
+        selected, answered = len(current.structures()), sum(number == current.number for number, _ in labels)
+        self.folder.confirm()
+        self.folder.discard_last_training(current)
+        current.write_findings(findings)
+        taken = [list(key) for key in labels]
+        Yield(selected, selected - answered, taken, float(expected), float(errors.mean())).save(current.summary)
+        write_trajectory(current.new_frames, frames)
+
+    def _judged(self, current: Round, returned: Labels, computed: Labels) -> list[Finding]:
+        """Refuse labels that are wrong, and return the doubts about others."""
+        found = list(checks.repeats([*returned.values(), *computed.values()]))
+        for labels in filter(None, (returned, computed)) if not found else ():
+            judged = self._by_model(current, labels)
+            if labels is computed and self.labeller and (self.learn.align_energies or self._has_doubts(judged)):
+                judged |= self._by_controls(current)
+            doubts = [one for one in self._heeded(judged) if one.level >= Level.CAUTION]
+            found += [replace(one, mend=self._mend(one, current, labels, labels is computed)) for one in doubts]
+        if computed and self.labeller:
+            advice = "Correct the calculator and repeat the command, and the new labels count"
+        else:
+            example = f"'data.energy_unit={{{current.path.name}:Hartree}}'"
+            advice = f"Correct the results, or say how they are written, as in {example}, and repeat the command"
+        texts = (f"In round {current.number}, {one.text}. {advice}. {current.how_to_redo}" for one in found)
+        return self._refused([replace(one, text=text) for one, text in zip(found, texts, strict=True)])
+
+    def _mend(self, finding: Finding, current: Round, labels: Labels, are_computed: bool) -> tuple[str, ...]:
+        if are_computed:
+            can_align = finding.name == "energy_zero" and self.labeller and not self.learn.align_energies
+            return ("learn.align_energies=true",) if can_align else ()
+        if not (label := {"forces_sign": FORCES, "stress_sign": STRESS}.get(finding.name)):
+            return ()
+        turned = {key: _negated(atoms, label.name) for key, atoms in labels.items()}
+        if self._by_model(current, turned)[label].level == Level.FAIL:  # only some have the wrong sign
+            return ()
+        config, scope = with_scopes(self.first.config, self.scoped), current.path.name
+        signs = getattr(with_scopes(config, {finding.name: {}}), finding.name)
+        sign = signs.get(scope, signs.get("*", 1))
+        return overrides_between(config, with_scopes(config, {finding.name: {scope: -sign}}))
+
+    def _refused(self, findings: Sequence[Finding]) -> list[Finding]:
+        refuse(findings := accepting(findings, self.first.config.accept), self.first.config.accept)
+        return findings
+
+    def _look_wrong(self, current: Round, labels: Labels) -> bool:
+        findings = [*checks.repeats(list(labels.values())), *self._heeded(self._by_model(current, labels))]
+        return any(one.level == Level.FAIL for one in findings)
+
+    def _has_doubts(self, judged: checks.Judged) -> bool:
+        return any(one.level > Level.PASS for one in self._heeded(judged))
+
+    def _heeded(self, judged: checks.Judged) -> list[Finding]:
+        return [one for label, one in judged.items() if label is not ENERGY or self.learn.align_energies is not False]
+
+    def _by_model(self, current: Round, labels: Labels) -> checks.Judged:
+        sample = spread_over(np.arange(len(self.own)), OWN_FRAMES).tolist()
+        own = [labelled_structure(self.own, n, self.needs_state) for n in sample]
+        return checks.by_model(self._compared(current, list(labels.values())), self._compared(current, own))
+
+    def _by_controls(self, current: Round) -> checks.Judged:
+        labelled = self._controls(current)
+        compared = checks.Comparison(labelled.computed, [atoms.calc.results for atoms in labelled.own])
+        if labelled.shifts:
+            residual, count = 1000 * np.sqrt(np.mean(compared.energy_gaps**2)), len(labelled.own)
+            log.info(
+                "With shifted energies, the calculator is within %.1f meV/atom of %d of your frames", residual, count
+            )
+        return checks.by_controls(compared)
+
+    def _compared(self, current: Round, frames: Sequence[Atoms]) -> checks.Comparison:
+        model = self.model_before(current)
+        return checks.Comparison(frames, model.predict(frames, head=self.head_for(model)))
+
+
+def _negated(atoms: Atoms, label: str) -> Atoms:
+    return with_labels(atoms, {name: -one if name == label else one for name, one in atoms.calc.results.items()})

@@ -1,0 +1,197 @@
+"""Labels from an ASE calculator. Each is on disk the moment that it exists, and a stop costs none."""
+
+import contextlib
+import logging
+import pkgutil
+import shutil
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from mlip.config.learning import LearnConfig
+from mlip.core.errors import Stopped, TrainingError, UserError, first_line
+from mlip.core.quantities import CHARGES, DIPOLE, ENERGY, FORCES, QUANTITIES, STRESS
+from mlip.core.text import printable
+from mlip.system.atomic import write_atomically
+from mlip.system.liveness import read_note
+from mlip.system.signals import stop_request
+from mlip.workflows.active_learning.structures import agree, read_first_of_xyz, with_labels, write_xyz
+
+log = logging.getLogger(__name__)
+
+MOST_DEATHS = 3  # of the job while it labels one frame. After those, the frame is taken for the cause
+
+
+def make_calculator(config: LearnConfig) -> Any:
+    place, example = f"learn.calculator={config.calculator}", "ase.calculators.emt.EMT"
+    try:
+        factory = pkgutil.resolve_name(str(config.calculator))
+    except Exception as error:  # the user's module may raise anything
+        raise UserError(
+            f"{place} cannot be imported ({_described(error)}); give a path such as {example}. "
+            "For a module of your own, put its folder in PYTHONPATH"
+        ) from error
+    if not callable(factory):
+        raise UserError(f"{place} is not a class or a function; give one that makes a calculator, such as {example}")
+    try:
+        calculator = factory(**config.calculator_options)
+    except Exception as error:
+        raise UserError(f"{place} cannot be made ({_described(error)}); check learn.calculator_options") from error
+    if not hasattr(calculator, "get_forces"):
+        raise UserError(f"{place} gives a {type(calculator).__name__}, which is not an ASE calculator with forces")
+    return calculator
+
+
+@dataclass(frozen=True)
+class LabelFolder:
+    """For frame 7 it holds `frame-0007.xyz` with the labels, or `frame-0007.failed` with the reason."""
+
+    path: Path
+
+    def file(self, index: int, suffix: str = ".xyz") -> Path:
+        return self.path / f"frame-{index:04d}{suffix}"
+
+    def labelled(self, structures: Mapping[int, Atoms]) -> dict[int, Atoms]:
+        """Return those of the structures that have labels here, with them."""
+        files = {index: self.file(index) for index in structures}
+        return {n: with_labels(structures[n], _read(file).calc.results) for n, file in files.items() if file.exists()}
+
+    @property
+    def signature(self) -> Path:
+        return self.path / ".calculator"
+
+    def mark_refused(self) -> None:
+        """Have the next command test these labels, since a calculator can be corrected under the same name."""
+        if self.path.exists():
+            write_atomically(self.signature, "refused")
+
+    def failure(self, index: int) -> str:
+        """Empty if it has not failed."""
+        return read_note(self.file(index, ".failed")).partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Labeller:
+    calculator: Any
+    wanted: Collection[str]  # the labels of the user's frames. Energy and forces are always asked for
+    confirm: Callable[[], None]  # raises if the folder is no longer this job's
+    identity: str = ""  # changes with the calculator's name and options
+
+    def sign(self, folder: LabelFolder) -> None:
+        write_atomically(folder.signature, self.identity)
+
+    def answers_for(self, folder: LabelFolder, is_doubted: bool = False) -> bool:
+        """Return whether the labels in `folder` are those that this calculator gives.
+
+        Many options, such as a number of cores, change no result. So one frame is computed again, to find out.
+        """
+        if not (files := sorted(folder.path.glob("frame-*.xyz"))):
+            return True
+        if is_doubted or read_note(folder.signature) not in ("", self.identity):
+            log.info("Computing %s again, to see whether the calculator has changed", files[-1])
+            kept, trial = _read(files[-1]), LabelFolder(folder.path / ".trial")
+            shutil.rmtree(trial.path, ignore_errors=True)
+            self.label_all({0: kept}, trial)
+            if failure := trial.failure(0):
+                raise TrainingError(
+                    f"the calculator now fails on {files[-1]}, with {failure}; mend it, or remove that file"
+                )
+            if not agree(kept, _read(trial.file(0))):
+                return False
+        self.sign(folder)
+        return True
+
+    def label_all(self, structures: Mapping[int, Atoms], folder: LabelFolder) -> None:
+        """Those, by their index, that have neither a label nor a failure in `folder`."""
+        folder.path.mkdir(parents=True, exist_ok=True)
+        self.sign(folder)
+        due = [index for index in structures if not (folder.file(index).exists() or folder.failure(index))]
+        for number, index in enumerate(due, 1):
+            with stop_request().postponed():  # a signal must not come between a result and its file
+                self.confirm()
+                failure = self._label(structures[index], index, folder)
+            if failure:
+                log.warning("frame %d is skipped: %s. See %s", index, failure, folder.file(index, ".failed"))
+            else:
+                log.info("Labelled frame %d (%d of %d)", index, number, len(due))
+
+    def _label(self, atoms: Atoms, index: int, folder: LabelFolder) -> str:
+        """Returns why it failed, if it did."""
+        # A line for each start, which only the death of the process leaves behind.
+        begun, failure = folder.path / f".begun-{index}", ""
+        earlier = read_note(begun)
+        write_atomically(begun, earlier + "begun\n")
+        try:
+            if len(earlier.splitlines()) >= MOST_DEATHS:
+                raise RuntimeError(f"the job died {MOST_DEATHS} times while it labelled this frame")
+            labels = self._computed(atoms)
+        except Stopped:
+            begun.unlink()
+            raise
+        except (Exception, SystemExit) as error:
+            if stop_request().is_set():  # a scheduler signals the DFT code too, and that is no fault of the frame
+                begun.unlink()
+                stop_request().raise_if_set()
+            failure = _described(error)
+            write_atomically(folder.file(index, ".failed"), f"{failure}\n\n{traceback.format_exc()}")
+            with contextlib.suppress(Exception):  # so that the next frame does not start from the wreck
+                self.calculator.reset()
+        else:
+            if (count := len(labels[FORCES.name])) != len(atoms):
+                begun.unlink()
+                folder.mark_refused()
+                raise UserError(
+                    f"the calculator gave {count} forces for the {len(atoms)} atoms of frame {index}, as it would by "
+                    "repeating an earlier result. Correct it and repeat the command, and the new labels count"
+                )
+            write_xyz(folder.file(index), [with_labels(atoms, labels)])
+        begun.unlink()
+        return failure
+
+    def _computed(self, structure: Atoms) -> dict[str, Any]:
+        atoms, labels = structure.copy(), dict[str, Any]()
+        atoms.set_constraint()  # or fixed atoms would get no force
+        atoms.calc = self.calculator
+        # The stress first: a calculation that gives it also gives the forces, but not the other way round.
+        with stop_request().at_once():
+            if atoms.pbc.any() and atoms.cell.rank == 3:
+                labels |= self._if_offered(STRESS.name, atoms.get_stress)
+            labels |= {FORCES.name: atoms.get_forces(), ENERGY.name: atoms.get_potential_energy()}
+            labels |= self._if_offered(CHARGES.name, atoms.get_charges)
+            if not atoms.pbc.any():
+                labels |= self._if_offered(DIPOLE.name, atoms.get_dipole_moment)
+        # With smearing, the forces are the gradient of the free energy.
+        if (free_energy := getattr(self.calculator, "results", {}).get("free_energy")) is not None:
+            labels[ENERGY.name] = free_energy
+        return {name: _checked(name, values, len(labels[FORCES.name])) for name, values in labels.items()}
+
+    def _if_offered(self, name: str, compute: Callable[[], Any]) -> dict[str, Any]:
+        with contextlib.suppress(NotImplementedError):
+            return {name: compute()} if name in self.wanted else {}
+        return {}
+
+
+def _read(file: Path) -> Atoms:
+    try:
+        atoms = read_first_of_xyz(file)
+        return with_labels(atoms, atoms.calc.results)
+    except Exception as error:  # a parser meets a damaged file with any error
+        raise UserError(f"{file} is damaged ({_described(error)}); remove it to have it computed again") from error
+
+
+def _checked(name: str, values: Any, atoms: int) -> Any:
+    quantity, array = QUANTITIES[name], np.asarray(values, float)
+    if array.shape != (shape := (atoms, *quantity.shape) if quantity.per_atom else quantity.shape):
+        raise ValueError(f"the calculator's {name} has the shape {array.shape}, and must have {shape}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"the calculator gave NaN or inf as the {quantity.noun}")
+    return array if shape else float(array)
+
+
+def _described(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {first_line(error)[:300]}")

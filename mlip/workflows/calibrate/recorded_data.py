@@ -1,0 +1,62 @@
+"""The frames that a model was trained and validated on, read again by what its file records."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mlip.config.fields import field_names
+from mlip.config.schema import UNREAD, DataConfig, build_section
+from mlip.core.errors import UserError
+from mlip.core.findings import refuse
+from mlip.core.text import symbols
+from mlip.data.again import survey_for_model
+from mlip.data.dataset import Dataset, survey_dataset
+from mlip.data.sampling.heads import check_heads
+from mlip.models.file.model_file import ModelFile
+from mlip.workflows.evaluate.run_settings import READING, fitting_config
+from mlip.workflows.finetune.replay import recorded_replay, with_replay
+
+log = logging.getLogger(__name__)
+
+
+def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
+    """`overrides` are `data.*` keys. With `data.path` among them, the frames may be others than the run's."""
+    recorded, fingerprints = model.provenance.get("data", {}), model.provenance.get("fingerprints", {})
+    settings = {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
+    if "data.path" not in overrides and not os.path.exists(path := str(recorded.get("path") or "")):
+        where = f"is no longer at {path}" if path else "was not read from a path"
+        raise UserError(f"the model's training data {where}; give it with --datadir")
+
+    def is_the_runs(dataset: Dataset) -> bool:
+        return all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid"))
+
+    config = build_section("data", (UNREAD | settings if recorded else {}) | dict(overrides))
+    try:
+        dataset = survey_for_model(config, model.spec.cutoff, is_the_runs, model.spec.conditions)
+    except UserError:
+        if "data.path" not in overrides:
+            raise
+        dataset = None  # other files need not have the run's keys
+    if not (dataset and is_the_runs(dataset)):
+        difference = f"{config.path} does not give the training and validation frames of the model's run"
+        if "data.path" not in overrides:
+            raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
+        fitting = fitting_config(model, overrides)
+        config = replace(config, **{name: getattr(fitting, name) for name in READING})
+        dataset = survey_dataset(config, model.spec.cutoff, known=model.spec.conditions)
+        refuse(dataset.findings, config.accept)
+        log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
+    _check(dataset, model)
+    replay = recorded_replay(model, config)
+    return with_replay(dataset, replay) if replay else dataset
+
+
+def _check(dataset: Dataset, model: ModelFile) -> None:
+    if not (dataset.train.weights > 0).any():
+        raise UserError(f"{dataset.config.path} has no training frames; give --datadir those of the model")
+    for frames in filter(len, (dataset.train, dataset.valid)):
+        check_heads(frames, model.spec.conditions, "data.head=NAME")
+        if unknown := symbols(sorted(set(frames.elements) - set(model.spec.elements))):
+            raise UserError(f"{dataset.config.path} has {unknown}, which the model does not know; give its own frames")

@@ -1,0 +1,88 @@
+"""What the doctor finds, as text for a person or as a record for a bug report."""
+
+import dataclasses
+import json
+import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TextIO
+
+from mlip.core.text import counted
+
+Status = Literal["ok", "skipped", "warning", "failed"]
+_BY_GRAVITY: list[Status] = ["ok", "skipped", "warning", "failed"]
+_WIDTH = 120
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    message: str  # of a warning or a failure: the cause and the mend
+    facts: dict[str, Any] = field(default_factory=dict)  # for the JSON record
+
+
+def gravest(of_ranks: Sequence[Finding], hosts: Sequence[str]) -> Finding:
+    """Of one finding for each rank. It says whose it is, unless all fared alike."""
+    status = max((finding.status for finding in of_ranks), key=_BY_GRAVITY.index)
+    ranks = [rank for rank, finding in enumerate(of_ranks) if finding.status == status]
+    first = of_ranks[ranks[0]]
+    if len(ranks) == len(of_ranks):
+        return first
+    others = f" and {counted(len(ranks) - 1, 'more rank')}" if ranks[1:] else ""
+    return dataclasses.replace(first, message=f"rank {ranks[0]} on {hosts[ranks[0]]}{others}: {first.message}")
+
+
+class Report:
+    """Text comes check by check, so that a hang shows where it is. JSON comes whole, at the end."""
+
+    def __init__(self, stream: TextIO | None, as_json: bool, about: dict[str, Any]) -> None:
+        """`stream` is None on all ranks but the first."""
+        self.stream, self.as_json, self.about = stream, as_json, about
+        self.findings: dict[str, Finding] = {}
+        self.check = "settings"  # the one under way, which an error is put down to
+        self.advice = ""
+        self._start, self._is_finished = time.monotonic(), False
+        self._say(f"mlip {about['mlip']}, torch {about['torch']}, Python {about['python']}, {about['platform']}\n")
+
+    @property
+    def failed(self) -> list[str]:
+        return [check for check, finding in self.findings.items() if finding.status == "failed"]
+
+    def add(self, finding: Finding) -> None:
+        """The result of the check under way."""
+        if self._is_finished:
+            return
+        self.findings[self.check] = finding
+        head = f"{'FAILED' if finding.status == 'failed' else finding.status:9}{self.check:12}"
+        lines = [part for line in finding.message.splitlines() for part in _wrapped(line, _WIDTH - len(head))]
+        self._say(head + f"\n{' ' * len(head)}".join(lines))
+
+    def finish(self) -> None:
+        """Only the first call counts."""
+        if self._is_finished:
+            return
+        self._is_finished, seconds = True, round(time.monotonic() - self._start, 1)
+        if self.as_json:
+            checks = {check: dataclasses.asdict(finding) for check, finding in self.findings.items()}
+            record = {"ok": not self.failed, "seconds": seconds, **self.about, "checks": checks, "advice": self.advice}
+            self._write(json.dumps(record, indent=1))
+            return
+        warnings = sum(finding.status == "warning" for finding in self.findings.values())
+        verdict = "Fit to train" + (f", with {counted(warnings, 'warning')}" if warnings else "")
+        if self.failed:
+            verdict = f"Not fit to train: see {', '.join(self.failed)}"
+        self._say("\n".join(["", f"{verdict} (checked in {seconds:.0f} s).", *_wrapped(self.advice, _WIDTH)]))
+
+    def _say(self, text: str) -> None:
+        if not self.as_json:
+            self._write(text)
+
+    def _write(self, text: str) -> None:
+        if self.stream:
+            print(text, file=self.stream, flush=True)
+
+
+def _wrapped(line: str, width: int) -> list[str]:
+    """Paths and settings stay whole, so that they can be copied."""
+    return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)

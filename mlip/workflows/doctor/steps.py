@@ -1,0 +1,100 @@
+"""A few real training steps: in the job's layout against one process, and then for speed."""
+
+import dataclasses
+import gc
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip.config.schema import Config, DataConfig, ParallelConfig
+from mlip.core.text import counted
+from mlip.data.dataset import NOTHING_KNOWN, survey_dataset
+from mlip.data.sampling.plan import BatchPlan, default_batch_size
+from mlip.parallel.world import World
+from mlip.system.memory import OutOfMemory
+from mlip.training.start import new_model, trainable_potential
+from mlip.training.trainer import Trainer
+from mlip.workflows.doctor.report import Finding
+from mlip.workflows.doctor.sample import Sample
+from mlip.workflows.finetune.adaptation import adapted_model
+from mlip.workflows.train.settings import Settings
+
+COMPARED_STEPS = 3
+FACTOR = 0.1  # of the optimizer's rate, as in a warm-up
+# Of the losses and of the weights' change, relative. A matrix optimizer magnifies rounding: on a CPU, the change has
+# differed by 0.02 in float32 and 0.15 in bf16 in sound layouts, and by over 0.5 where gradients were not added up.
+TOLERANCES = {"float64": (1e-6, 1e-3), "float32": (1e-3, 0.3), "bf16": (0.02, 0.45)}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    losses: list[float]
+    change: Tensor  # of all weights, flat
+
+
+class Trial:
+    """Makes trainers that all start from the same model, with no run folder. All ranks must do the same with it."""
+
+    def __init__(self, settings: Settings, sample: Sample, world: World) -> None:
+        config, source = settings.config, settings.source
+        self.config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, compile="false"))
+        self.world = world
+        whole = DataConfig(valid_fraction=0, test_fraction=0)
+        known = source.spec.conditions if source else NOTHING_KNOWN
+        dataset = survey_dataset(whole, config.model.cutoff, {"train": sample.structures}, known=known)
+        self.frames = dataset.train
+        self.model = adapted_model(source, config, dataset, world) if source else new_model(config, dataset)
+        self.has_new_elements = source is not None and source.spec.elements != self.model.spec.elements
+        self.least_batch = max(default_batch_size(self.frames.sizes), world.size)  # leaves no rank idle
+
+    def trainer(self, batch_size: int, steps: int, is_alone: bool = False) -> Trainer:
+        """The sample is repeated, so that each of the `steps` has a full batch."""
+        gc.collect()  # the last trainer, whose cycles hold its device's memory
+        config, world = self.config, self.world
+        if is_alone:
+            alone = ParallelConfig(mixed_precision=config.parallel.mixed_precision)
+            config, world = dataclasses.replace(config, parallel=alone), World(device=world.device)
+        repeats = -(-batch_size * steps // len(self.frames))
+        frames = self.frames.select(np.tile(np.arange(len(self.frames)), repeats))
+        potential = trainable_potential(self.model, config, self.has_new_elements).to(world.device)
+        return Trainer(config, potential, frames, BatchPlan(len(frames), batch_size, config.seed), world)
+
+
+def check_steps(trial: Trial) -> Finding:
+    """For this rank. Each rank takes the steps of one process too, so that none waits and each device is tried."""
+    config, ranks = trial.config, trial.world.size
+    ours = _outcome(trial, is_alone=False)
+    steps = f"{COMPARED_STEPS} uncompiled steps of {layout(config, ranks)}"
+    if ranks == 1 and not config.parallel.is_fsdp:
+        return Finding("ok", f"{steps} gave finite losses and weights", {"losses": ours.losses})
+    try:
+        alone = _outcome(trial, is_alone=True)
+    except OutOfMemory:
+        return Finding(
+            "ok", f"{steps} ran; the model is too large to compare with one process", {"losses": ours.losses}
+        )
+    of_losses = float(np.max(np.abs(np.subtract(ours.losses, alone.losses))) / (max(alone.losses) or 1))
+    of_weights = float((ours.change - alone.change).norm() / alone.change.norm().clamp(min=1e-30))
+    facts = {"losses": ours.losses, "losses_alone": alone.losses, "loss_error": of_losses, "update_error": of_weights}
+    errors = f"the losses by {of_losses:.0e} and in the updates by {of_weights:.0e}"
+    for_losses, for_weights = TOLERANCES["bf16" if config.trainer.tf32 else config.precision]
+    if of_losses <= for_losses and of_weights <= for_weights:
+        return Finding("ok", f"{steps} match one process\nthey differ in {errors}", facts)
+    mend = "try another layout (parallel=ddp, fsdp1 or fsdp2), and report this with the output of --json"
+    return Finding("failed", f"{steps} differ from one process, in {errors}; {mend}", facts)
+
+
+def layout(config: Config, ranks: int) -> str:
+    if ranks == 1 and not config.parallel.is_fsdp:
+        return "one process"
+    return f"{config.parallel.name.replace('auto', 'ddp')} on {counted(ranks, 'rank')}"
+
+
+def _outcome(trial: Trial, is_alone: bool) -> _Outcome:
+    trainer = trial.trainer(trial.least_batch, COMPARED_STEPS, is_alone)
+    losses = [float(trainer.step(done, FACTOR).loss) for done in range(COMPARED_STEPS)]
+    after, before = trainer.model({}).tensors, trial.model.tensors
+    changes = [(after[name].cpu().double() - before[name].cpu().double()).flatten() for name in sorted(before)]
+    return _Outcome(losses, torch.cat(changes))

@@ -1,0 +1,1 @@
+"""Find and read the frames on which a stored model is evaluated."""

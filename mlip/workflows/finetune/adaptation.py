@@ -1,0 +1,205 @@
+"""A trained model made ready for new data: with its elements, heads, states and labels, and its zero of energy."""
+
+import dataclasses
+import itertools
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip.config.schema import Config
+from mlip.core.conditions import DEFAULT_HEAD, HEAD_AXIS, Conditions, Knot, with_lone_atoms
+from mlip.core.findings import Finding, Level, accepting, logged, refuse
+from mlip.core.quantities import FORCES
+from mlip.data.cache.frames import Frames
+from mlip.data.cache.mixture import Mixture
+from mlip.data.dataset import Dataset
+from mlip.data.references import LEAST_SHIFT, fit_reference_changes, fit_state_changes, knot_weights
+from mlip.data.statistics import References, forces_rms
+from mlip.graph.batch import Batch
+from mlip.models.file.model_file import ModelFile
+from mlip.models.potential import Potential
+from mlip.nn.layers import Role, parameter_roles
+from mlip.parallel.world import World
+from mlip.scoring.scores import map_pieces
+from mlip.training.start import built, fill_missing_offsets, outputs_for, shift_offsets
+from mlip.workflows.finetune.replay import REPLAY_ZERO
+
+log = logging.getLogger(__name__)
+
+REFIT_FRAMES = 2000  # for each head
+COMPARED_FRAMES = 100  # on which the old heads compete to be a new one's start
+MOST_BINDING = 12.0  # eV; no element's atoms are bound by more
+FOREIGN_GAP = 2.0  # eV/atom; a model is seldom off by more on a phase that it has never seen
+UNDERSTOOD = 0.2  # the mean force error, over the forces' RMS, of a model that knows the frames
+_BY_CONDITION = ("conditioning.table", "state_energies", "reference_energies", "binding_energies")
+
+
+def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: World) -> ModelFile:
+    statistics, old = dataset.statistics, source.spec
+    added = [element for element in statistics.elements if element not in old.elements]
+    spec = dataclasses.replace(
+        old,
+        elements=(*old.elements, *added),
+        outputs=tuple(dict.fromkeys([*old.outputs, *outputs_for(config, dataset)])),
+        conditions=with_lone_atoms(dataset.conditions, statistics.lone_atoms),
+    ).completed()
+    potential = built(spec, config, world.device).eval()
+    _take_over_network(potential, source)
+    _take_over_conditions(potential, source)
+    run = _Runner(potential, config.data.max_atoms, world)
+    for head in range(len(old.conditions.heads), len(spec.conditions.heads)) if old.conditions.heads else ():
+        _start_head(run, head, dataset, old.conditions.head_count)
+
+    before = potential.reference_energies.clone()
+    for head, references in statistics.references.items():
+        _set_measured(potential, head, references, added)
+    for head in range(spec.conditions.head_count):
+        _refit(run, head, dataset, added, old.conditions)
+    fill_missing_offsets(potential, statistics, added)
+    spec = dataclasses.replace(spec, conditions=_with_moved_lone_atoms(potential, before, dataset))
+    return ModelFile(spec, potential.cpu().state_dict(), {})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+    """All ranks share the frames, and each gets the whole result."""
+
+    potential: Potential
+    max_atoms: int
+    world: World
+
+    def energy_errors(self, frames: Frames) -> np.ndarray:
+        def of_piece(indices: list[int], batch: Batch) -> tuple[list[int], Tensor]:
+            return indices, (batch.values["energy"] - self.potential(batch)["energy"]).cpu()
+
+        errors = torch.zeros(len(frames), dtype=torch.float64)
+        for indices, found in map_pieces(of_piece, frames, self.world, self.max_atoms, self.potential.spec.extras):
+            errors[indices] = found
+        return self.world.sum(errors).numpy()
+
+    def force_error(self, frames: Frames, head: int) -> float:
+        """The sum over all components, as if the frames were of this head."""
+
+        def of_piece(_: list[int], batch: Batch) -> float:
+            forces = self.potential(dataclasses.replace(batch, head=torch.full_like(batch.sizes, head)))["forces"]
+            return float((forces - batch.values["forces"])[batch.scored(FORCES)].abs().sum())
+
+        mine = sum(map_pieces(of_piece, frames, self.world, self.max_atoms, self.potential.spec.extras))
+        return float(self.world.sum(torch.tensor([mine], dtype=torch.float64)))
+
+
+def _take_over_network(potential: Potential, source: ModelFile) -> None:
+    roles, tensors = parameter_roles(potential), potential.state_dict()
+    if potential.conditioned_readout and not source.spec.conditions.knots:
+        potential.conditioned_readout.get_parameter("2.weight").data.zero_()
+    for name, old in source.tensors.items():
+        if name not in _BY_CONDITION:
+            if roles.get(name) is Role.TABLE:  # a new element starts near the average one
+                tensors[name].mul_(0.1).add_(old.mean(0).to(tensors[name].device))
+            tensors[name][tuple(map(slice, old.shape))] = old
+
+
+def _take_over_conditions(potential: Potential, source: ModelFile) -> None:
+    """The model computes what it did. A new charge or spin starts between the old ones, and a new head as the first."""
+    old, new, tensors = source.spec.conditions, potential.spec.conditions, potential.state_dict()
+    parents = [head if head < old.head_count else 0 for head in range(new.head_count)]
+    for name in ("reference_energies", "binding_energies"):
+        by_head = source.tensors[name].view(old.head_count, -1)
+        tensors[name].view(new.head_count, -1)[:, : by_head.shape[1]] = by_head[parents]
+    if not new.knots:
+        return
+    points = np.array([[parents[int(value)] if axis == HEAD_AXIS else value] * 3 for axis, value in new.knots], float)
+    is_same_axis = np.equal.outer([knot.axis for knot in new.knots], [knot.axis for knot in old.knots])
+    mixing = torch.from_numpy(old.weights(points) * is_same_axis)  # [new knots, old knots]
+    table = source.tensors.get("conditioning.table", torch.zeros(0, source.spec.width))
+    tensors["conditioning.table"].copy_(mixing @ table.double())
+    if "state_energies" in source.tensors:
+        tensors["state_energies"].copy_(source.tensors["state_energies"][parents] @ mixing.T)
+
+
+def _start_head(run: _Runner, head: int, dataset: Dataset, old_heads: int) -> None:
+    """As a copy of the old head whose forces are nearest to its frames'."""
+    frames, names = _sample(dataset.mixed.of_head(head), COMPARED_FRAMES), dataset.conditions.heads
+    parent = int(np.argmin([run.force_error(frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
+    for name, tensor in run.potential.state_dict().items():
+        if name in _BY_CONDITION:  # the heads' knots come first
+            tensor[head] = tensor[parent]
+    log.info("Adding the head %s, which starts as %s", names[head], names[parent])
+
+
+def _set_measured(potential: Potential, head: int, references: References, added: list[int]) -> None:
+    """The reference energies that the data gives outright: of lone atoms, and of elements that are new."""
+    reference_energies, binding_energies = potential.offsets_of(head)
+    for element, energy in zip(references.elements, references.energies, strict=True):
+        index = potential.spec.elements.index(element)
+        if element in references.pinned and element not in added and not binding_energies[index]:
+            # The old reference was that of a bound atom, which stays where it is unless the zero of energy has moved.
+            binding = reference_energies[index] - energy
+            binding_energies[index] = binding if abs(binding) < MOST_BINDING else 0
+        if element in references.pinned or element in added:
+            reference_energies[index] = energy
+
+
+def _refit(run: _Runner, head: int, dataset: Dataset, added: list[int], old: Conditions) -> None:
+    """One head's offsets, to what the network leaves and not to the labels: it keeps its share of each energy."""
+    potential, datasets = run.potential, [one for one in (dataset, dataset.replay) if one]
+    of_head = [one.train.of_head(head) for one in datasets]
+    samples = [_sample(frames.select(frames.has("energy")), REFIT_FRAMES) for frames in of_head]
+    if not any(map(len, samples)):
+        return
+    frames = Mixture(samples) if dataset.replay else samples[0]
+    errors, conditions = run.energy_errors(frames), potential.spec.conditions
+    if len(conditions.states) > 1:
+        was_seen = {Knot(axis, value) for state in old.states for axis, value in enumerate(state, HEAD_AXIS + 1)}
+        is_old = np.array([knot in was_seen or not was_seen for knot in conditions.knots])
+        of_states = fit_state_changes(frames, conditions, errors, is_old, added)
+        potential.state_energies[head] += torch.from_numpy(of_states).to(potential.state_energies.device)
+        errors = errors - knot_weights(frames, conditions) @ of_states
+    if dataset.replay and (gap := _compare_zeros(frames, errors, len(samples[0]), added)) > LEAST_SHIFT:
+        _report_two_zeros(run, head, dataset, samples[0], gap)
+    pinned = {element for one in datasets if (fit := one.statistics.references.get(head)) for element in fit.pinned}
+    shift_offsets(potential, head, fit_reference_changes(frames, potential.spec.elements, errors, added), pinned)
+
+
+def _sample(frames: Frames, most: int) -> Frames:
+    return frames.select(np.random.default_rng(0).permutation(len(frames))[:most])
+
+
+def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: list[int]) -> float:
+    """Return by how many eV/atom the errors of the new frames, which come first, differ from the replayed ones'."""
+    is_comparable = (frames.composition()[:, added].sum(axis=1) == 0) & (frames.weights > 0)
+    is_new = np.arange(len(frames)) < new_frames
+    new, replayed = ((errors / frames.sizes)[is_comparable & side] for side in (is_new, ~is_new))
+    return float(abs(np.median(new) - np.median(replayed))) if len(new) and len(replayed) else 0.0
+
+
+def _report_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, gap: float) -> None:
+    """Refuse a gap that the model's ignorance of the new frames cannot explain, since one head cannot fit two zeros."""
+    new = _sample(new, COMPARED_FRAMES)
+    typical_forces = 3 * new.labelled(FORCES.name).sum() * (forces_rms(new) or 0)
+    is_proved = gap > FOREIGN_GAP or run.force_error(new, head) < UNDERSTOOD * typical_forces
+    name = next(name for n in itertools.count() if (name := f"new{n or ''}") not in dataset.conditions.heads)
+    text = (
+        f"The model's energy error differs by {gap:.3g} eV/atom between the new frames and the replayed ones, so they "
+        "seem to be of different levels of theory, and the new ones need a head of their own"
+    )
+    # Frames that name their head must be given another in their files.
+    mend = (f"data.head={name}",) if dataset.conditions.heads[head] in (DEFAULT_HEAD, dataset.config.head) else ()
+    found = [Finding(Level.FAIL if is_proved else Level.CAUTION, text, name=REPLAY_ZERO, mend=mend)]
+    refuse(found := accepting(found, dataset.config.accept), dataset.config.accept)
+    logged(found)
+    dataset.findings.extend(found)
+
+
+def _with_moved_lone_atoms(potential: Potential, before: Tensor, dataset: Dataset) -> Conditions:
+    """Those that the data does not give again follow their elements' reference energies."""
+    spec, given = potential.spec, set(dataset.statistics.lone_atoms)
+    moves = (potential.reference_energies - before).view(spec.conditions.head_count, -1).tolist()
+    atoms = [
+        atom._replace(energy=atom.energy + moves[atom.head][spec.elements.index(atom.element)])
+        for atom in spec.conditions.lone_atoms
+        if atom not in given
+    ]
+    return with_lone_atoms(spec.conditions, atoms)

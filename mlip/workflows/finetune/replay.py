@@ -1,0 +1,101 @@
+"""The old frames that a fine-tune mixes in, so that the model does not forget them."""
+
+import dataclasses
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mlip.config.fields import build, field_names
+from mlip.config.schema import UNREAD, Config, DataConfig
+from mlip.core.conditions import DEFAULT_HEAD
+from mlip.core.errors import UserError
+from mlip.core.text import first_few, symbols
+from mlip.data.again import survey_again
+from mlip.data.cache.frames import Frames
+from mlip.data.dataset import Dataset, load_dataset, ready_to_train, survey_dataset
+from mlip.data.sampling.heads import numbered
+from mlip.data.sampling.subsets import subset
+from mlip.models.file.model_file import ModelFile
+from mlip.training.records import REPLAYED, Record
+
+log = logging.getLogger(__name__)
+
+REPLAY_ZERO = "replay_zero"  # the finding that new and replayed frames count energies from different zeros
+VALIDATED = 200  # of them at most, since an epoch of new frames is often short
+_OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReplayConfig(DataConfig):
+    keys_must_occur: ClassVar[bool] = False
+
+
+def load_replay(config: Config, source: ModelFile, record: Record | None, patience: float) -> Dataset:
+    """`source` is the model to start from or, with the `record` of a run that is resumed, its checkpoint's."""
+    known, elements = source.spec.conditions, source.spec.elements
+    try:
+        settings, began_with = _settings(config, source, bool(record)), record.inputs.get(REPLAYED) if record else None
+
+        def is_same(replay: Dataset) -> bool:
+            return not began_with or began_with.startswith(replay.fingerprint)
+
+        survey = functools.partial(survey_again, is_same=is_same) if record else survey_dataset
+        replay = survey(settings, config.model.cutoff, patience=patience, known=known)
+        replay = ready_to_train(replay, elements, is_resumed=bool(record))
+        if unknown := sorted(set(replay.train.elements) - set(elements)):
+            raise UserError(f"the starting model does not know {symbols(unknown)}; put such frames with the new ones")
+        if known.heads and DEFAULT_HEAD in set(replay.conditions.heads) - set(known.heads):
+            raise UserError(f"some frames name no head; give them one of the model's: {first_few(known.heads, 20)}")
+    except UserError as error:
+        raise UserError(f"replay={config.replay}: {error}") from error
+    return replay
+
+
+def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig:
+    """Frames that the model has seen are read and split as they were then, and others as the new ones are."""
+    path = os.path.abspath(os.path.expanduser(str(config.replay)))
+    values: dict[str, Any] = dataclasses.asdict(config.data) | dict.fromkeys(_OF_THE_NEW_FRAMES)
+    values["group_by"] = DataConfig.group_by
+    for recorded in map(source.provenance.get, ["replay"] if is_resumed else ["data", "replay"]):
+        if recorded and (is_resumed or (recorded.get("path") and Path(path).is_relative_to(str(recorded["path"])))):
+            values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+            values.setdefault("accept", UNREAD["data.accept"] if is_resumed else [])
+            if not is_resumed and path != recorded["path"]:  # a part may lack what these name
+                values |= dict.fromkeys(("head_weights", "config_type_weights", "train_size"))
+            break
+    return build(_ReplayConfig, values | {"path": path, "cache_dir": config.data.cache_dir}, "data.")
+
+
+def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
+    """The frames that a fine-tuned model replayed, if they are still there. `own` is the config of its other frames."""
+    if not (recorded := model.provenance.get("replay")):
+        return None
+    values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
+    values.setdefault("accept", UNREAD["data.accept"])
+    try:
+        settings = build(_ReplayConfig, values | {"cache_dir": own.cache_dir}, "data.")
+        return load_dataset(settings, model.spec.cutoff, model.spec.elements, known=model.spec.conditions)
+    except UserError as error:
+        log.warning("going on without the frames that the model replayed: %s", error)
+        return None
+
+
+def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:
+    """`dataset` was loaded with the conditions of `replay` as the known ones."""
+    frames = numbered(replay.frames, dataset.conditions)
+    of_replay = [dataclasses.replace(one, text=f"In the replayed frames: {one.text}") for one in replay.findings]
+    replay = dataclasses.replace(replay, frames=frames, **replay.taken_from(frames))
+    return dataclasses.replace(dataset, replay=replay, findings=[*dataset.findings, *of_replay])
+
+
+def replay_validation(replay: Dataset) -> Frames:
+    return subset(replay.valid if len(replay.valid) else replay.train, VALIDATED, 0)
+
+
+def replay_tests(replay: Dataset) -> dict[str, Frames]:
+    """The sets on which forgetting is reported."""
+    if len(replay.tests) > 1:
+        return {f"replay {name}": frames for name, frames in replay.tests.items()}
+    return {"replay": next(iter(replay.tests.values()), None) or replay_validation(replay)}

@@ -1,0 +1,1 @@
+"""Carry a training run from its settings to its report."""

@@ -1,0 +1,103 @@
+"""What a user sees of a run as it goes: a progress bar or plain lines, metrics.csv and TensorBoard."""
+
+import csv
+import io
+import itertools
+import logging
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from mlip.core.quantities import LABELS
+from mlip.evaluation.history import read_history
+from mlip.evaluation.tables import milli
+from mlip.scoring.metrics import METRICS
+from mlip.scoring.scores import part_name
+from mlip.system.atomic import naming, write_atomically
+
+log = logging.getLogger(__name__)
+
+_ERRORS = [f"valid_{metric}_{kind}" for metric in METRICS for kind in ("mae", "rmse")]
+COLUMNS = ("step", "epoch", "seconds", "lr", "train_loss", "valid_loss", *_ERRORS)
+QUIET_SECONDS = 60  # a job log gets a line at least this often
+
+
+class Monitor:
+    """Made on rank 0 only."""
+
+    def __init__(
+        self, folder: Path, step: int, seconds: float, spent: float, tensorboard: bool, parts: Sequence[str] = ()
+    ) -> None:
+        """`parts` of the validation frames, such as heads, have errors of their own."""
+        self.table, self.parts = folder / "metrics.csv", parts
+        self.columns = [*COLUMNS, *dict.fromkeys(part_name(error, part) for part in parts for error in _ERRORS)]
+        _rewind(self.table, self.columns, step)
+        self.board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        layout = "{percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+        # A notebook is no terminal, but it redraws a line as one does.
+        redraws = sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")
+        shown = redraws and log.isEnabledFor(logging.INFO)
+        self.bar = tqdm(
+            total=1.0, initial=min(spent, 1.0), bar_format=layout, disable=not shown, leave=False, file=sys.stdout
+        )
+        self.start = self.now = (seconds, spent)
+        self.last_line = seconds
+
+    def after_step(self, step: int, seconds: float, spent: float, loss: float) -> None:
+        self.now = (seconds, min(spent, 1.0))
+        if not self.bar.disable:
+            self.bar.update(self.now[1] - self.bar.n)
+        elif seconds - self.last_line > QUIET_SECONDS:
+            self._line(f"step {step}  training loss {loss:.4g}")
+
+    def after_validation(self, row: Mapping[str, float], is_best: bool) -> None:
+        with naming(self.table), self.table.open("a") as file:
+            file.write(_as_lines(self.columns, [row]))
+        if self.board:
+            for column in row.keys() - {"step"}:
+                self.board.add_scalar(column.replace("valid_", "valid/"), row[column], row["step"])
+        errors = _errors(row)
+        self.bar.set_postfix_str(f"epoch {row['epoch']:.4g}  {errors}")
+        mark = "  (best)" if is_best else ""
+        self._line(f"epoch {row['epoch']:.4g}  step {row['step']}  validation RMSE {errors}{mark}")
+        for part in self.parts:
+            log.info("  %s: %s", part, _errors(row, part), extra={"file_only": not self.bar.disable})
+
+    def _line(self, text: str) -> None:
+        (seconds, spent), (first_seconds, first_spent) = self.now, self.start
+        left = (seconds - first_seconds) * (1 - spent) / max(spent - first_spent, 1e-12)
+        log.info("%s  %s left", text, tqdm.format_interval(left), extra={"file_only": not self.bar.disable})
+        self.last_line = seconds
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.board:
+            self.board.close()
+
+
+def _errors(row: Mapping[str, float], part: str | None = None) -> str:
+    columns = {label: f"valid_{label.metric}_rmse" for label in LABELS}
+    columns = {label: part_name(column, part) for label, column in columns.items()} if part else columns
+    return "  ".join(f"{one.symbol} {milli(row[key])} m{one.metric_unit}" for one, key in columns.items() if key in row)
+
+
+def _rewind(table: Path, columns: Sequence[str], step: int) -> None:
+    """Drop the rows after `step`, which are about to be written again."""
+    rows, is_all = read_history(table) if table.exists() else ([], True)
+    if not is_all or any(row.keys() - set(columns) for row in rows):
+        copies = (table.with_name(f"metrics-edited-{number}.csv") for number in itertools.count(1))
+        write_atomically(copy := next(path for path in copies if not path.exists()), table.read_bytes())
+        log.warning("%s holds more than mlip wrote there, so it is kept as %s", table, copy.name)
+    write_atomically(table, _as_lines(columns, (row for row in rows if row["step"] <= step), with_names=True))
+
+
+def _as_lines(columns: Sequence[str], rows: Iterable[Mapping[str, float]], with_names: bool = False) -> str:
+    cells = [[f"{row[column]:.10g}" if column in row else "" for column in columns] for row in rows]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([columns, *cells] if with_names else cells)
+    return text.getvalue()
