@@ -43,7 +43,7 @@ import json, statistics, sys, time
 import numpy as np
 from mlip.config.schema import DataConfig
 from mlip.data.cache.build import open_cache
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.readers.discovery.files import find_sources
 
 def milliseconds(action, repeats):

@@ -17,7 +17,7 @@ from mlip.core.conditions import DIGITS
 from mlip.core.findings import Finding, Level
 from mlip.core.quantities import QUANTITIES
 from mlip.core.text import counted, first_few, printable
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.groups import kind_identities
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits

@@ -10,7 +10,7 @@ from mlip.config.schema import DataConfig
 from mlip.core.conditions import DEFAULT_HEAD, State, distinct_states
 from mlip.core.quantities import CHARGE, DIPOLE, SPIN
 from mlip.core.text import FEW_ELEMENTS, counted, first_few
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.groups import formula_identities, is_mixed
 from mlip.data.statistics import References
 

@@ -19,8 +19,8 @@ from mlip.core.errors import UserError
 from mlip.core.findings import Level
 from mlip.core.quantities import LABELS
 from mlip.core.text import FEW_ELEMENTS, Table, counted
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, check_trainable, survey_dataset
+from mlip.data.frames import Frames
 from mlip.data.statistics import forces_rms
 from mlip.graph.neighbors import import_vesin_alone
 

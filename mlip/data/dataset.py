@@ -22,10 +22,10 @@ from mlip.core.findings import Finding, Level, accepting, logged, refuse
 from mlip.core.quantities import FORMS
 from mlip.core.text import counted, first_few, symbols
 from mlip.data.cache.build import PATIENCE, open_cache
-from mlip.data.cache.frames import Frames
 from mlip.data.cache.identity import cache_root
-from mlip.data.cache.mixture import Mixture
 from mlip.data.cache.store import Store
+from mlip.data.frames import Frames
+from mlip.data.mixture import Mixture
 from mlip.data.sampling.cleaning import clean
 from mlip.data.sampling.heads import (
     check_head_weights,
@@ -79,6 +79,15 @@ class Dataset(Splits):
     @property
     def fingerprint(self) -> str:
         return f"{self.train.fingerprint}-{self.valid.fingerprint}"
+
+    @property
+    def conditions_fingerprint(self) -> str:
+        return f"{self.train.conditions_fingerprint}-{self.valid.conditions_fingerprint}"
+
+    @property
+    def head_weights(self) -> list[float]:
+        """Return how often an epoch draws a frame of each head."""
+        return [(self.config.head_weights or {}).get(name, 1.0) for name in self.train.heads]
 
 
 def load_dataset(

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from mlip.core.conditions import HEAD_AXIS, Conditions, distinct_states
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 
 ROUNDS = 12  # of reweighting
 LEAST_SPREAD = 3.0  # eV; elements' energies are expected to differ by at least this

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlip.core.conditions import Conditions, LoneAtom
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.references import fit_reference_energies, fit_state_energies, knot_weights
 
 

@@ -12,27 +12,20 @@ from safetensors.torch import save
 import mlip
 from mlip.core.errors import UserError
 from mlip.core.text import counted
-from mlip.data.cache.frames import Frames
-from mlip.data.cache.store import IN_CONTENT_HASH
+from mlip.data.digests import set_digests
 from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
 
 
 def check_agreement(
-    world: World, settings: Mapping[str, Any], sets: Mapping[str, Frames], models: Sequence[ModelFile] = ()
+    world: World, settings: Mapping[str, Any], sets: Any = None, models: Sequence[ModelFile] = ()
 ) -> None:
     """All ranks call this, and all raise if any differs from rank 0."""
     if world.size == 1:
         return
     mine = {"mlip version": mlip.__version__, "mlip source checksum": _source_checksum()}
     mine |= {"torch version": torch.__version__.partition("+")[0], **settings}
-    mine |= {
-        f"data ({name})": f"{counted(len(one), 'frame')} with fingerprint {one.fingerprint}"
-        for name, one in sets.items()
-    }
-    for name, one in sets.items():
-        digests = [one.digest(f"{label}_hash") for label in one.labels if label not in IN_CONTENT_HASH]
-        mine[f"heads, states and further labels ({name})"] = "-".join([one.conditions_fingerprint, *digests])
+    mine |= set_digests(sets or {})
     mine |= {f"model {number} (checksum)": _model_checksum(model) for number, model in enumerate(models, 1)}
     first = world.on_main(lambda: mine)
     differences = [

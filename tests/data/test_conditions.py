@@ -9,7 +9,7 @@ from ase import units
 from mlip.audit.overview import summary_lines
 from mlip.cli.main import main
 from mlip.core.conditions import MAX_VALUES, Conditions, State
-from mlip.data.cache.mixture import Mixture
+from mlip.data.mixture import Mixture
 from mlip.data.sampling.plan import BatchPlan, head_shares
 from tests.data.samples import crystals, load, lone_atom, molecules, read, refusal, write
 from tests.paths import CASES

@@ -18,6 +18,7 @@ from mlip.data.cache.integrity import chunks
 from mlip.data.cache.store import ROW, VERSION
 from mlip.readers.conventions import DEFAULTS
 from mlip.readers.sources import Source
+from mlip.system.cache_root import cache_root as _cache_root
 
 READING_KEYS = (
     *(f"{form}_key" for form in FORMS),
@@ -29,8 +30,7 @@ Stamps = dict[str, str]  # by a file's real path: its size and times
 
 
 def cache_root(config: DataConfig) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mlip"
-    return Path(config.cache_dir or os.environ.get("MLIP_CACHE_DIR") or home).expanduser().absolute()
+    return _cache_root(config.cache_dir)
 
 
 def files_of(sources: list[Source]) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ import numpy as np
 from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
 from mlip.core.text import counted, first_few
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.hashing import scramble
 from mlip.data.sampling.outliers import Outliers, find_outliers
 

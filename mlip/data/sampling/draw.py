@@ -7,7 +7,7 @@ import numpy as np
 
 from mlip.config.schema import DataConfig
 from mlip.core.text import counted
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.groups import formula_identities, group_identities, is_mixed, kind_identities
 from mlip.data.sampling.hashing import digest, scramble
 from mlip.data.sampling.trajectories import Trajectories, find_trajectories

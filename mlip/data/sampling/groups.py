@@ -6,7 +6,7 @@ import numpy as np
 
 from mlip.core.conditions import DIGITS
 from mlip.core.errors import UserError
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.hashing import digest, scramble
 
 # A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.

@@ -11,7 +11,7 @@ from mlip.core.conditions import DEFAULT_HEAD, MAX_HEADS, Conditions, State, dis
 from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level
 from mlip.core.text import counted, first_few, printable
-from mlip.data.cache.frames import UNNAMED, Frames
+from mlip.data.frames import UNNAMED, Frames
 from mlip.readers.labels import head_name
 from mlip.readers.sources import Source, roles_of
 

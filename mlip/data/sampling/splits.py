@@ -9,7 +9,7 @@ import numpy as np
 from mlip.config.schema import DataConfig
 from mlip.core.quantities import LABELS
 from mlip.core.text import counted
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.cleaning import Cleaning
 from mlip.data.sampling.draw import Draw, can_spare
 from mlip.data.sampling.groups import is_among

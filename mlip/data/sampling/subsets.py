@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.hashing import digest, scramble
 
 

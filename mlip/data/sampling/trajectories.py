@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.ndimage import correlate1d, median_filter
 
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.groups import formula_identities
 from mlip.data.sampling.hashing import scramble
 

@@ -10,9 +10,9 @@ from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level
 from mlip.data.again import survey_for_model
-from mlip.data.cache.frames import Frames
 from mlip.data.cache.store import VERSION
 from mlip.data.dataset import Dataset
+from mlip.data.frames import Frames
 from mlip.data.sampling.heads import check_heads, numbered
 from mlip.models.file.model_file import ModelFile
 

@@ -13,15 +13,17 @@ from mlip.core.conditions import DEFAULT_HEAD
 from mlip.core.errors import UserError
 from mlip.core.text import first_few, symbols
 from mlip.data.again import survey_again
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset, load_dataset, ready_to_train, survey_dataset
+from mlip.data.frames import Frames
 from mlip.data.sampling.heads import numbered
 from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
-from mlip.training.records import REPLAYED, Record
+from mlip.training.records import Record
 
 log = logging.getLogger(__name__)
 
+REPLAY = "replay"  # names the replayed frames in metrics, in test sets and in a model's provenance
+REPLAYED = "replay fingerprint"  # a key of `Record.inputs`
 REPLAY_ZERO = "replay_zero"  # the finding that new and replayed frames count energies from different zeros
 VALIDATED = 200  # of them at most, since an epoch of new frames is often short
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size")

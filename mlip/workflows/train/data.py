@@ -1,21 +1,165 @@
 """The data of a training run."""
 
-from dataclasses import replace
+import itertools
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+from ase.data import chemical_symbols
+
+from mlip.audit.overview import summary_lines
+from mlip.audit.summary import frames_by_element
 from mlip.config.schema import Config
 from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.quantities import CHARGES, DIPOLE
+from mlip.data.cache.reservations import reserve
+from mlip.data.cache.store import VERSION
 from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, ready_to_train, survey_dataset
+from mlip.data.digests import set_digests
+from mlip.data.frame_source import WeightedSource
+from mlip.data.frames import Frames
+from mlip.data.mixture import mixed
+from mlip.data.sampling.plan import BatchPlan, default_batch_size, head_shares
+from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
 from mlip.models.terms.ewald import NO_WIRES
 from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.readers.sources import Structures
-from mlip.workflows.finetune.replay import REPLAY_ZERO, load_replay, with_replay
-from mlip.workflows.train.resumed_data import resumed_data
+from mlip.workflows.finetune.replay import REPLAY, REPLAY_ZERO, REPLAYED, load_replay, with_replay
+from mlip.workflows.train.resumed_data import data_inputs, resumed_data
 from mlip.workflows.train.settings import Settings
 
+log = logging.getLogger(__name__)
+
+MIXED_IN_VALIDATED = 200  # frames of each dataset mixed in, at most, since an epoch of the run's own is often short
 INHERITED = "starting_model"  # the name of a finding
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The data of a run is its own dataset and any others that it mixes in, such as replayed frames."""
+
+    config: Config  # the run's, with the `data` settings filled in that depend on the frames
+    dataset: Dataset  # the run's own, which decides its elements, heads and scales
+    mixed_in: Mapping[str, Dataset]  # by name. Each counts as much as the run's own, in an epoch and in validation
+    findings: tuple[Finding, ...]  # of all of them
+
+    def with_findings(self, findings: Iterable[Finding]) -> "TrainingData":
+        return replace(self, findings=(*self.findings, *(one for one in findings if one not in self.findings)))
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        """Return all datasets, the run's own first."""
+        return [self.dataset, *self.mixed_in.values()]
+
+    @cached_property
+    def frames(self) -> Frames:
+        """Return the training frames of all datasets, which `sampler` indexes."""
+        return mixed([dataset.train for dataset in self.datasets])
+
+    @cached_property
+    def sampler(self) -> BatchPlan:
+        train, weights = self.dataset.train, self.dataset.head_weights
+        shares = head_shares(train.column("head"), weights) if self.mixed_in or set(weights) != {1} else []
+        own_draws = sum(draws for _, draws in shares)
+        ends = np.cumsum([len(dataset.train) for dataset in self.datasets])
+        shares += [(np.arange(start, end), own_draws) for start, end in itertools.pairwise(ends)]
+        assert self.config.data.batch_size
+        return BatchPlan(len(self.frames), self.config.data.batch_size, self.config.seed, shares)
+
+    def validation(self) -> list[WeightedSource]:
+        """Return the sources whose weighted mean loss chooses the best model. A head counts as it does in training."""
+        own, whole = self.dataset.valid or self.dataset.train, self.dataset.frames
+        if self.dataset.config.head_weights:
+            own = own.changed({"weight": whole.weights * np.array(self.dataset.head_weights)[whole.column("head")]})
+        others = [WeightedSource(name, _validation_sample(dataset)) for name, dataset in self.mixed_in.items()]
+        return [WeightedSource("", own), *others]
+
+    @cached_property
+    def tests(self) -> dict[str, Frames]:
+        """Return the sets on which the model is reported. Those of the datasets mixed in show what it forgot."""
+        own = self.dataset
+        tests = dict(own.tests or ({"valid": own.valid} if own.valid else {"train": own.train}))
+        for name, dataset in self.mixed_in.items():
+            if len(dataset.tests) > 1:
+                tests |= {f"{name} {test}": frames for test, frames in dataset.tests.items()}
+            else:
+                tests[name] = next(iter(dataset.tests.values()), None) or _validation_sample(dataset)
+        return tests
+
+    @property
+    def labels(self) -> set[str]:
+        """Return the labels of the run's own training and validation frames."""
+        return {*self.dataset.train.labels, *self.dataset.valid.labels}
+
+    @property
+    def reader_version(self) -> int:
+        return VERSION
+
+    def digests(self) -> dict[str, str]:
+        """Return what the ranks compare to be sure that they hold the same frames."""
+        sets = self.dataset.named() | {"isolated atoms": self.dataset.isolated}
+        for name, dataset in self.mixed_in.items():
+            sets |= {f"{name} {part}": frames for part, frames in dataset.named().items()}
+        return set_digests(sets)
+
+    def inputs(self) -> dict[str, Any]:
+        """Return what a checkpoint records to tell the run's frames from any others."""
+        replay = self.mixed_in.get(REPLAY)
+        of_replay = replay and f"{replay.fingerprint}-{replay.conditions_fingerprint}"
+        return data_inputs(self.config, self.dataset) | {REPLAYED: of_replay}
+
+    def provenance(self) -> dict[str, Any]:
+        """Return what the model file says of its data."""
+        own, replay = self.dataset, self.mixed_in.get(REPLAY)
+        return {
+            "data": asdict(self.config.data) | {"cache_dir": None},
+            REPLAY: replay and asdict(replay.config) | {"cache_dir": None},
+            "keys": own.keys,
+            "findings": [finding.to_json() for finding in self.findings],
+            "frames": {name: len(frames) for name, frames in own.named().items()},
+            "frames_by_element": {chemical_symbols[z]: count for z, count in frames_by_element(own.train).items()},
+            "frames_by_head": {name: len(own.train.of_head(n)) for n, name in enumerate(own.conditions.heads)},
+            "fingerprints": {name: frames.fingerprint for name, frames in own.named().items()},
+        }
+
+    def reserve(self, run_folder: Path) -> None:
+        """Keep `mlip cache --prune` from removing the data while the run can resume."""
+        for dataset in self.datasets:
+            reserve(dataset.frames.store, run_folder)
+
+    def log_summary(self) -> None:
+        for line in summary_lines(self.dataset):
+            log.info(line)
+
+    def log_sampling(self, weighted_labels: Iterable[str]) -> None:
+        """Log what an epoch mixes in, and warn of `weighted_labels` that no frame has and of missing validation."""
+        if replay := self.mixed_in.get(REPLAY):
+            drawn = f"{self.sampler.shares[-1][1]:,} of the {len(replay.train):,} training frames"
+            log.info("Replay: each epoch also has %s of %s", drawn, self.config.replay)
+        for label in (label for label in weighted_labels if label not in self.frames.labels):
+            log.warning(
+                f"loss.{label}={self.config.loss.weight(label):g} has no effect, since no frame that is trained on has "
+                f"that label; name its key with data.{label}_key, or drop the setting"
+            )
+        if not self.dataset.valid:
+            log.warning("there are no validation frames, so the best model is chosen on the training frames")
+
+
+def _validation_sample(dataset: Dataset) -> Frames:
+    return subset(dataset.valid or dataset.train, MIXED_IN_VALIDATED, 0)
+
+
+def load_training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> TrainingData:
+    dataset = training_data(settings, structures, has_peers)
+    batch_size = dataset.config.batch_size or default_batch_size(dataset.train.sizes)
+    config = replace(settings.config, data=replace(dataset.config, batch_size=batch_size))
+    return TrainingData(config, dataset, {REPLAY: dataset.replay} if dataset.replay else {}, tuple(dataset.findings))
 
 
 def training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> Dataset:

@@ -4,23 +4,40 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from mlip.audit.summary import conventions_followed
 from mlip.config.schema import Config, dotted
 from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
+from mlip.core.quantities import LABELS
 from mlip.core.text import counted, first_few
 from mlip.data.again import survey_again
 from mlip.data.cache.identity import READING_KEYS, cache_root
-from mlip.data.cache.store import VERSION
+from mlip.data.cache.store import IN_CONTENT_HASH, VERSION
 from mlip.data.dataset import Dataset
 from mlip.training.checkpoints import checkpoint_folders
-from mlip.training.records import Record, data_inputs
+from mlip.training.records import Record
 from mlip.workflows.train.run_folder import RunFolder
 
 # With another value of one of these, other frames are the user's doing.
 _CHOOSING = [*READING_KEYS, "valid_fraction", "test_fraction", "split_seed", "group_by", "train_size"]
 _CHOOSING += ["drop_outliers", "mask_fixed_atoms", "config_type_weights", "head_weights", "accept"]
+
+
+def data_inputs(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """Return what tells the run's own frames from any others, under the keys that checkpoints hold."""
+    inputs = {
+        "training frames": len(dataset.train),
+        "validation frames": len(dataset.valid),
+        "data fingerprint": dataset.fingerprint,
+        "fingerprint of heads, charges and spins": dataset.conditions_fingerprint,
+    }
+    for label in LABELS:
+        if label.name not in IN_CONTENT_HASH and config.loss.weight(label.name):
+            digests = (frames.digest(f"{label.name}_hash") for frames in (dataset.train, dataset.valid))
+            inputs[f"{label.name} fingerprint"] = "-".join(digests)
+    return inputs
 
 
 def resumed_data(record: Record, config: Config, patience: float, known: Conditions) -> Dataset:
