@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mlip.core.errors import TrainingError, UserError
+from mlip.core.version import __version__ as __version__
 from mlip.system.allocator import keep_freed_memory
 
 if TYPE_CHECKING:
     from mlip.api import Model, Watch, evaluate, load, train
     from mlip.integrations.calculator import MLIPCalculator
 
-__version__ = "0.2.0"
 __all__ = [
     "MLIPCalculator",
     "Model",

@@ -1,16 +1,16 @@
-"""Real processes that meet a planted fault. They are forked from one that has imported torch, which saves seconds."""
+"""Real processes that meet a planted fault."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
 import pkgutil
 import signal
-import sys
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.ranks import free_port
+from tests.ranks import WarmPython, rank_environments
 
 # Where a fault strikes: after which call of which function.
 PHASES = {
@@ -26,10 +26,6 @@ PHASES = {
     "evaluation": ("mlip.scoring.scores:as_xyz", 1),
     "report": ("mlip.evaluation.evaluate:render_report", 1),
 }
-
-_context = multiprocessing.get_context("forkserver")
-_SLOW_TO_IMPORT = "mlip.api mlip.workflows.train.run mlip.parallel.fsdp torch._dynamo ase.io matplotlib.figure vesin"
-_context.set_forkserver_preload(_SLOW_TO_IMPORT.split())
 
 
 @dataclass(frozen=True)
@@ -68,8 +64,8 @@ class Job:
 
     def status(self, rank=0, timeout=120):
         """None if the rank is still running."""
-        self.processes[rank].join(timeout)
-        return self.processes[rank].exitcode
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.processes[rank].wait(timeout)
 
     def statuses(self, timeout=120):
         return [self.status(rank, timeout) for rank in range(len(self.processes))]
@@ -89,20 +85,16 @@ class Job:
 def launched(*commands, logs, fault=None, prepare=None):
     """A rank for each command, which is the words after `mlip`. `prepare(rank)` runs first in each."""
     logs.mkdir(parents=True, exist_ok=True)
-    size, processes = len(commands), []
-    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    processes = []
     try:
-        for rank, words in enumerate(commands):
-            (logs / str(rank)).write_text("")
-            place = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            arguments = [str(word) for word in words], os.environ | place, logs, fault, prepare
-            processes.append(_context.Process(target=_be_rank, args=arguments))
-            processes[-1].start()
+        for rank, (words, env) in enumerate(zip(commands, rank_environments(len(commands)), strict=True)):
+            before, log = functools.partial(_prepare, rank, logs, fault, prepare), logs / str(rank)
+            processes.append(WarmPython(["-m", "mlip", *words], log, log, env, Path.cwd(), before))
         yield Job(processes, logs)
     finally:
         for process in processes:
             process.kill()
-            process.join()
+            process.wait()
 
 
 def finished(*commands, logs, **options):
@@ -111,16 +103,8 @@ def finished(*commands, logs, **options):
     return job
 
 
-def _be_rank(words, environment, logs, fault, prepare):
-    from mlip.cli.main import main
-
-    os.environ.update(environment)
-    rank = int(environment["RANK"])
-    log = os.open(logs / str(rank), os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+def _prepare(rank, logs, fault, prepare):
     if prepare:
         prepare(rank)
     if fault and fault.rank == rank:
         fault.plant(logs / "struck")
-    sys.exit(main(words))

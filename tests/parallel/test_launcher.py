@@ -245,5 +245,5 @@ with join(detect_launch(os.environ), "cpu", 60):
 @pytest.mark.slow
 def test_ranks_that_exit_straight_after_parting_are_not_aborted(tmp_path):
     for _ in range(5):
-        with started(2, "-c", LEAVES_AT_ONCE, logs=tmp_path) as processes:
+        with started(2, "-c", LEAVES_AT_ONCE, logs=tmp_path, cold=True) as processes:
             assert [process.wait(60) for process in processes] == [0, 0]
