@@ -1,4 +1,4 @@
-"""Writing that survives a kill or a full disk."""
+"""Write files so that they survive a kill or a full disk."""
 
 import contextlib
 import errno
@@ -8,21 +8,27 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    """Afterwards `path` holds all of `content`, or, if this fails, what it held before."""
+    """Leave all of `content` in `path`, or, if this fails, what it held before."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with naming(path), partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        with naming(path):
+            write_to_disk(partial, content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_to_disk(path: Path, content: bytes | str) -> None:
+    """Write a file, and wait until the disk has it."""
+    with path.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write does not say to which file. Inside this block it does."""
+    """Name `path` in the errors of this block, since a failed write does not say to which file."""
     try:
         yield
     except OSError as error:

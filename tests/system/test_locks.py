@@ -1,20 +1,17 @@
-"""One holder at a time, whatever the file system makes of flock."""
+"""A lock has one holder at a time, whatever the file system makes of flock."""
 
 import errno
 import fcntl
 import os
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from filelock import FileLock, Timeout
+from filelock import FileLock, SoftFileLease, Timeout
 
 from mlip.system import locks
-from mlip.system.locks import Busy, Lock, Lost
+from mlip.system.locks import Busy, Lock
 from tests.file_systems import KINDS, flock_of
-from tests.ranks import run
 
 
 @pytest.fixture
@@ -30,31 +27,39 @@ def test_a_live_holder_keeps_others_out_until_it_lets_go(kind, path, monkeypatch
     with Lock(path).acquire(0), pytest.raises(Busy):
         Lock(path).acquire(0)
     with Lock(path).acquire(0) as lock:
-        assert not lock.is_lost
-    assert os.listdir(path.parent) == [path.name]
+        assert lock.is_held
+    assert os.listdir(path.parent) == [path.name] and not lock.is_held
 
 
-def test_an_earlier_release_and_this_one_keep_each_other_out(path):
+def test_a_plain_flock_and_this_lock_keep_each_other_out(path):
     with FileLock(path), pytest.raises(Busy):
         Lock(path).acquire(0)
     with Lock(path).acquire(0), pytest.raises(Timeout):
         FileLock(path).acquire(0)
 
 
-def test_the_claim_of_a_process_that_died_here_is_taken_over_at_once(path):
-    script = "import os, sys, pathlib, mlip.system.locks as l; l.Lock(pathlib.Path(sys.argv[1])).acquire(0);os._exit(9)"
-    assert run([sys.executable, "-c", script, path]).returncode == 9
-    with (lock := Lock(path)):
-        assert lock.claim.exists() and lock.attempt()
+@pytest.mark.parametrize("left", ["", 'process 4321 on node0\n["node0 ", 4321, "9f"]\n3a'], ids=["empty", "earlier"])
+def test_an_unreadable_lease_is_taken_over_once_it_is_silent(left, path, monkeypatch):
+    monkeypatch.setattr(locks, "SILENT_SECONDS", 0.1)
+    path.write_text("4321\nnode0\n")
+    path.with_name("a.lock-holder").write_text(left)
+    with Lock(path).acquire(0) as lock:
+        assert lock.is_held
 
 
-def test_of_many_that_find_a_silent_claim_one_takes_it_over_and_its_holder_learns_so(path, monkeypatch):
+def test_a_live_holder_whose_clock_is_a_year_behind_keeps_the_lock(path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock_of("noflock"))
-    monkeypatch.setattr(locks, "SILENT_SECONDS", 0.5)
-    monkeypatch.setattr(locks, "BEAT_SECONDS", 600)
-    suspended = Lock(path).acquire(0)
-    time.sleep(0.05)  # for its thread to begin that long wait
-    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(os, "utime", lambda file, _, real=os.utime: real(file, (time.time() - 3e7,) * 2))
+    with Lock(path).acquire(0) as lock:
+        with pytest.raises(Busy):
+            Lock(path).acquire(0.3)
+        assert lock.is_held
+
+
+def test_of_many_that_find_a_silent_lease_one_takes_it_over(path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", flock_of("noflock"))
+    monkeypatch.setattr(locks, "SILENT_SECONDS", 0.9)
+    path.with_name("a.lock-holder").touch()
 
     def contend(_):
         try:
@@ -65,16 +70,17 @@ def test_of_many_that_find_a_silent_claim_one_takes_it_over_and_its_holder_learn
     with ThreadPoolExecutor(8) as pool:
         (winner,) = filter(None, pool.map(contend, range(8)))
     with winner:
-        with suspended, pytest.raises(Lost):
-            suspended.confirm()
-        assert not winner.is_lost
+        assert winner.is_held
 
 
 def test_a_full_disk_can_still_be_locked_for_pruning(path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    monkeypatch.setattr(Path, "open", lambda self, mode="r", **_: refuse() if mode == "x" else open(self, mode))  # noqa: SIM115
-    with Lock(path).acquire(0) as lock, pytest.raises(Busy):
-        assert not lock.is_lost
-        Lock(path).acquire(0)
+    monkeypatch.setattr(locks, "SILENT_SECONDS", 0.1)
+    path.with_name("a.lock-holder").touch()
+    monkeypatch.setattr(SoftFileLease, "_write_lock_info", refuse)
+    with Lock(path).acquire(0) as lock:
+        assert lock.is_held and os.listdir(path.parent) == [path.name]
+        with pytest.raises(Busy):
+            Lock(path).acquire(0)
