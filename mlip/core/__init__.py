@@ -1,1 +1,1 @@
-"""Names and types that every other package shares."""
+"""This package holds the names and types that every other package shares."""

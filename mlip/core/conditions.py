@@ -1,4 +1,4 @@
-"""What a frame's energy depends on beside its atoms: its head, which is a level of theory, and its charge and spin."""
+"""Describe what an energy depends on beside the atoms: the head (a level of theory), the charge and the spin."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -10,10 +10,10 @@ import numpy as np
 from mlip.core.errors import UserError
 from mlip.core.text import first_few
 
-DEFAULT_HEAD = "default"  # of frames that name none
+DEFAULT_HEAD = "default"  # the head of frames that name none
 MAX_HEADS = 100
-MAX_VALUES = 32  # of the charge, or of the spin, that a set of frames gives a model. More are rounded to a grid
-DIGITS = 3  # to which a charge or a spin is rounded
+MAX_VALUES = 32  # distinct charges, or spins, that a set of frames may give a model; more are rounded to a grid
+DIGITS = 3  # decimals to which a charge or a spin is rounded
 HEAD_AXIS, CHARGE_AXIS, SPIN_AXIS = range(3)
 
 
@@ -34,7 +34,7 @@ class LoneAtom(NamedTuple):
 
 
 class Knot(NamedTuple):
-    """A head, a charge or a spin that has a row of its own in a model's tables."""
+    """A knot is a head, a charge or a spin that has a row of its own in a model's tables."""
 
     axis: int
     value: float  # a head's index, a charge or a multiplicity
@@ -42,14 +42,14 @@ class Knot(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditions:
-    """Those that a model has seen. All are empty for a model of format 1 or 2, which did not record them."""
+    """These are the heads and states that a model has seen. All are empty if its file does not record them."""
 
     heads: tuple[str, ...] = ()
     states: tuple[State, ...] = ()
     lone_atoms: tuple[LoneAtom, ...] = ()  # kept only where the data has more than one state
 
     def joined(self, heads: Iterable[str] = (), states: Iterable[State] = ()) -> "Conditions":
-        """What is new comes last, so that a head keeps its index."""
+        """Return a copy with these heads and states added at the end, so that every head keeps its index."""
         heads, states = dict.fromkeys([*self.heads, *heads]), dict.fromkeys([*self.states, *states])
         return replace(self, heads=tuple(heads), states=tuple(states))
 
@@ -59,14 +59,14 @@ class Conditions:
 
     @functools.cached_property
     def knots(self) -> tuple[Knot, ...]:
-        """An axis with one value has none."""
+        """Return a knot for each head, charge and spin. An axis with only one value has none."""
         axes = range(len(self.heads)), {one.charge for one in self.states}, {one.spin for one in self.states}
         varied = {axis: sorted(values) for axis, values in enumerate(axes) if len(values) > 1}
         return tuple(Knot(axis, float(value)) for axis, values in varied.items() for value in values)
 
     @functools.cached_property
     def hats(self) -> tuple[tuple[float, float, float], ...]:
-        """Each knot's value, and how steeply its weight falls toward the knot below and the knot above."""
+        """Return each knot's value, and how steeply its weight falls toward the knot below and the knot above."""
 
         def slope(knot: Knot, other: Knot | None) -> float:
             return 1 / abs(knot.value - other.value) if other and other.axis == knot.axis else 0.0
@@ -75,11 +75,11 @@ class Conditions:
         return tuple((knot.value, slope(knot, below), slope(knot, above)) for below, knot, above in around)
 
     def weights(self, points: np.ndarray) -> np.ndarray:
-        """[points, knots], from each point's head, charge and spin: [points, 3]."""
+        """Return the knots' weights, `[points, knots]`, from each point's head, charge and spin, `[points, 3]`."""
         return interpolation(points[:, [knot.axis for knot in self.knots]], np.reshape(self.hats, (-1, 3)))
 
     def head_index(self, name: str | None, setting: str = "head=NAME") -> int:
-        """`setting` is how the user names one."""
+        """Return the index of the named head. `setting` is how an error tells the user to choose one."""
         heads = self.heads or (DEFAULT_HEAD,)
         if name is None and len(heads) > 1:
             raise UserError(f"the model has the heads {first_few(heads, 20)}; choose one with {setting}")
@@ -88,7 +88,7 @@ class Conditions:
         return 0 if name is None else heads.index(str(name))
 
     def completed(self, charge: float | None, spin: float | None) -> State | None:
-        """The state that is meant where one or both are not given, or None if that is in doubt."""
+        """Return the state that is meant where the charge or the spin is not given, or None if that is ambiguous."""
         states = self.states or (State(),)
         if charge is None:
             charge = states[0].charge if len(states) == 1 else 0.0
@@ -100,7 +100,7 @@ class Conditions:
         return State(charge, spin)
 
     def covers(self, state: State) -> bool:
-        """Return whether its charge and its spin were each seen, though perhaps not together."""
+        """Return whether the state's charge and its spin were each seen, though perhaps not together."""
         return all(_is_among(value, seen) for value, *seen in zip(state, *self.states, strict=True))
 
     @property
@@ -109,7 +109,7 @@ class Conditions:
 
 
 def _is_among(value: float, seen: Sequence[float]) -> bool:
-    """Return whether it is one of the values, or in their range if they are fractions, as at constant potential."""
+    """Return whether `value` was seen or, if those seen are fractions (at constant potential), is in their range."""
     if all(one % 1 == 0 for one in seen):
         return value in seen
     step = (max(seen) - min(seen)) / (MAX_VALUES - 1)  # `on_grid` treats values this close as alike
@@ -117,16 +117,17 @@ def _is_among(value: float, seen: Sequence[float]) -> bool:
 
 
 def interpolation(values: Any, hats: Any) -> Any:
-    """The weights [points, knots] of linear interpolation, which is flat beyond the ends. For arrays or tensors.
+    """Return the weights, `[points, knots]`, of a linear interpolation that is flat beyond the ends.
 
-    `values` [points, knots] has each point's value on each knot's axis, and `hats` is [knots, 3].
+    `values`, `[points, knots]`, has each point's value on each knot's axis, and `hats` is `[knots, 3]`. Both are
+    arrays, or both are tensors.
     """
     offsets = values - hats[:, 0]
     return (1 + offsets.clip(max=0) * hats[:, 1] - offsets.clip(min=0) * hats[:, 2]).clip(min=0)
 
 
 def distinct_states(charges: np.ndarray, spins: np.ndarray) -> tuple[list[State], np.ndarray]:
-    """In rising order, and [frames]: each frame's place among them."""
+    """Return the distinct states in rising order, and each frame's index among them."""
     if len(charges) and not (np.ptp(charges) or np.ptp(spins)):  # spares a large set the sort
         return [State(float(charges[0]), float(spins[0]))], np.zeros(len(charges), np.int64)
     pairs, places = np.unique(charges + 1j * spins, return_inverse=True)
@@ -134,7 +135,7 @@ def distinct_states(charges: np.ndarray, spins: np.ndarray) -> tuple[list[State]
 
 
 def on_grid(values: np.ndarray) -> np.ndarray:
-    """Unchanged, unless they are too many to be a knot each, as the charges of constant-potential DFT are."""
+    """Round charges or spins to a grid if they are too many for a knot each, as in constant-potential DFT."""
     if len(np.unique(values)) <= MAX_VALUES:
         return values
     step = np.ptp(values) / (MAX_VALUES - 1)
@@ -142,7 +143,7 @@ def on_grid(values: np.ndarray) -> np.ndarray:
 
 
 def with_lone_atoms(conditions: Conditions, atoms: Sequence[LoneAtom]) -> Conditions:
-    """Each of `atoms` takes the place of a known one of the same head, element and state."""
+    """Return the conditions with `atoms` added. Each replaces a known atom of the same head, element and state."""
     joined = {atom[:-1]: atom for atom in (*conditions.lone_atoms, *atoms)}
     states = {*conditions.states, *(State(atom.charge, atom.spin) for atom in joined.values())}
     return replace(conditions, lone_atoms=tuple(sorted(joined.values())) if len(states) > 1 else ())

@@ -1,12 +1,12 @@
-"""The errors that the commands turn into an exit status and a message with no traceback."""
+"""The commands turn these errors into an exit status and a message with no traceback."""
 
 
 class UserError(ValueError):
-    """A mistake in the user's config, data or files: exit 2. Name the place, the cause and the mend."""
+    """The user's config, data or files are at fault: exit 2. The message gives the place, the cause and a hint."""
 
 
 class TrainingError(RuntimeError):
-    """A run that cannot go on, for a cause that the message explains in full: exit 1."""
+    """A run cannot go on, for a cause that the message explains in full: exit 1."""
 
 
 class Stopped(BaseException):
@@ -14,7 +14,7 @@ class Stopped(BaseException):
 
 
 class StoppedTogether(Stopped):
-    """All ranks raise this at the same point, so they can still part in good order."""
+    """All ranks raise this at the same point, so they can still leave their process group in good order."""
 
 
 EXPLAINED = {TrainingError: 1, UserError: 2, Stopped: 75}
@@ -29,5 +29,5 @@ def exit_status(error: BaseException) -> int:
 
 
 def first_line(error: BaseException) -> str:
-    """Of one of torch's, which can run to pages."""
+    """Return the first line of an error's message, since torch's can run to pages."""
     return str(error).strip().partition("\n")[0]

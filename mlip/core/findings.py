@@ -1,4 +1,4 @@
-"""What mlip finds out about data or a model, and the one way in which that reaches the user.
+"""A finding is what mlip has found out about data or a model, and the one way in which that reaches the user.
 
 A finding about the labels is logged at once. If it is a failure, the work stops there. Otherwise it is stored with the
 model, and every evaluation of that model puts it into the report and the verdict.
@@ -35,7 +35,7 @@ class Finding:
     text: str  # what was seen
     values: Sequence[Any] = ()  # the `Value`s that a physical check measured
     name: str = ""  # in `data.accept` and verdict.json
-    mend: tuple[str, ...] = ()  # overrides that put it right
+    mend: tuple[str, ...] = ()  # overrides that the user can paste to put it right
 
     def __str__(self) -> str:
         return f"{self.sentence} To mend it, add: {shlex.join(self.mend)}" if self.mend else self.text

@@ -1,4 +1,4 @@
-"""Where an element stands in the periodic table. Models depend on this, so it must never change."""
+"""Place an element in the periodic table. Models depend on this, so it must never change."""
 
 from collections.abc import Sized
 from typing import NamedTuple
@@ -10,9 +10,9 @@ _NOBLE_GASES = (2, 10, 18, 36, 54, 86, 118)
 
 
 class Place(NamedTuple):
-    period: int  # from 1
-    group: int  # from 1; all of La to Lu and of Ac to Lr are in group 3
-    f_count: int | None  # for those, 0 to 14
+    period: int  # counted from 1
+    group: int  # counted from 1; all of La to Lu and of Ac to Lr are in group 3
+    f_count: int | None  # 0 to 14 for La to Lu and Ac to Lr, else None
 
 
 def place_of(element: int) -> Place:

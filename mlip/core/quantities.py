@@ -1,4 +1,4 @@
-"""What a frame can carry beside its geometry.
+"""Declare the quantities that a frame can carry beside its geometry.
 
 A declaration here is all that a quantity needs in order to be found in files, cached, batched, trained on, scored,
 tabulated and plotted, and to have its keys `data.NAME_key` and `loss.NAME`. docs/design.md has an example.
@@ -13,45 +13,45 @@ VOIGT = (0, 4, 8, 5, 2, 1), (0, 4, 8, 7, 6, 3)  # the places of each component i
 
 
 def in_voigt_order(flat: Any) -> Any:
-    """The symmetric part of an array of flattened matrices: [..., 9] to [..., 6]."""
+    """Return the symmetric part of flattened matrices, `[..., 9]`, in Voigt order, `[..., 6]`."""
     return (flat[..., VOIGT[0]] + flat[..., VOIGT[1]]) / 2
 
 
 @dataclass(frozen=True)
 class Form:
-    """One way in which files give a quantity."""
+    """A form is one way in which files give a quantity, as a virial is for the stress."""
 
     name: str  # the user can name its key with data.NAME_key
     keys: str  # a pattern for the lower-case keys that are found with no setting
-    weight_key: str  # as in MACE's files, where a weight of zero marks a placeholder
-    is_virial: bool = False  # an energy: minus the volume times the quantity
+    weight_key: str  # the key of its weight in MACE's files, where zero marks a placeholder
+    is_virial: bool = False  # the file gives an energy: minus the volume times the quantity
     offset: float = 0.0  # added to what the file says
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantity:
-    name: str  # in a batch, a prediction, the calculator's results and metrics.json
-    noun: str  # in tables and plots
-    symbol: str  # in the progress line
+    name: str  # its key in a batch, a prediction, the calculator's results and metrics.json
+    noun: str  # its name in tables and plots
+    symbol: str  # its name in the progress line
     per_atom: bool  # otherwise one value a frame
-    shape: tuple[int, ...] = ()  # of one value; (6,) is a symmetric tensor in Voigt order
+    shape: tuple[int, ...] = ()  # the shape of one value; (6,) is a symmetric tensor in Voigt order
     unit: str
     dimension: tuple[int, int] = (0, 0)  # powers of energy and of length, by which a file's units are converted
-    keys: str  # as in `Form`
+    keys: str  # a pattern for its keys, as in `Form`
     other_forms: tuple[Form, ...] = ()
     agreement: tuple[float, float] = (1e-6, 1e-6)  # how far two keys of one frame may differ: absolute, relative
     is_label: bool = True  # otherwise an input, which the terms of the energy find in the batch
     from_descriptors: bool = False  # an invariant of each atom, for which a model gets a readout of its own
     weight: float = 1.0  # the default of loss.NAME
     softening: float = 1e-3  # the default loss is quadratic in errors below this
-    limits: tuple[float, float] | None = None  # of the RMSE in the verdict: caution, failure
+    limits: tuple[float, float] | None = None  # the RMSE above which the verdict is a caution, and a failure
     extensive: bool = False  # it grows with the frame, so its errors are taken per atom
     needs_volume: bool = False  # a frame with no volume does not have it
     needs_isolation: bool = False  # a periodic frame does not have it
     # Files hold such keys for many reasons. So one that cannot be used gets a warning and no error, unless the user
     # named it, and a batch holds the quantity only for a model that needs it.
     is_optional: bool = False
-    default: float = 0.0  # for a frame that lacks it
+    default: float = 0.0  # the value for a frame that lacks it
 
     @property
     def size(self) -> int:
@@ -63,7 +63,7 @@ class Quantity:
 
     @property
     def metric(self) -> str:
-        """The name of the error that is shown and judged."""
+        """Return the name of the error that is shown and judged."""
         return f"{self.name}_per_atom" if self.extensive else self.name
 
     @property

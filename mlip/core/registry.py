@@ -1,4 +1,4 @@
-"""Architectures and losses by name: the built-in ones, and those that other packages add by entry point.
+"""Find architectures and losses by name: the built-in ones, and those that other packages add by entry point.
 
 Nothing is imported until it is asked for, and files hold these names, never a class's path.
 """
@@ -15,7 +15,7 @@ from mlip.core.errors import UserError
 @dataclass(frozen=True)
 class Registry:
     noun: str
-    group: str  # of the entry points
+    group: str  # the group of entry points
     base: str  # the class from which all derive
     built_in: Mapping[str, str]
 
@@ -35,7 +35,7 @@ class Registry:
         return found
 
     def package(self, name: str) -> str | None:
-        """The distribution that a plugin comes from."""
+        """Return the name of the distribution that provides a plugin, or None for a built-in name."""
         distribution = None if name in self.built_in else self._entry(name).dist
         return distribution.name if distribution else None
 

@@ -1,19 +1,19 @@
-"""Tables and counts for the terminal and the report."""
+"""Format tables, counts and lists of names for the terminal and the report."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ase.data import chemical_symbols
 
-FEW_ELEMENTS = 10  # so many are listed one by one; more get ranges and a periodic table
+FEW_ELEMENTS = 10  # up to this many are listed one by one; more get ranges and a periodic table
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
-    columns: list[tuple[str, str]]  # name and unit; none for a table without a head
+    columns: list[tuple[str, str]]  # each column's name and unit; empty for a table without a heading
     rows: list[list[str]]
-    text_columns: int = 1  # the first ones; the others hold numbers
+    text_columns: int = 1  # how many columns on the left hold text; the others hold numbers
 
     def __str__(self) -> str:
         head = [line for line in zip(*self.columns, strict=True) if any(line)]
@@ -24,7 +24,7 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """Text from a data file, with a question mark for each control character or undecodable byte."""
+    """Return text from a data file with a question mark for each control character or undecodable byte."""
     return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
@@ -38,7 +38,7 @@ def first_few(names: Sequence[str], shown: int) -> str:
 
 
 def symbols(elements: Iterable[int]) -> str:
-    """Of many elements, neighbours in the periodic table are joined: `H–Bi, Ac–Pu`."""
+    """List the elements' symbols. In a long list, consecutive elements are joined into ranges: `H–Bi, Ac–Pu`."""
     elements = list(elements)
     if len(elements) <= FEW_ELEMENTS:
         return ", ".join(chemical_symbols[element] for element in elements)

@@ -1,11 +1,11 @@
-"""Reading a run's metrics.csv, which a spreadsheet may have saved since."""
+"""Read a run's metrics.csv, which a spreadsheet may have saved since."""
 
 import csv
 from pathlib import Path
 
 
 def read_history(path: Path) -> tuple[list[dict[str, float]], bool]:
-    """The rows, without their empty cells, and whether they hold all that the file does."""
+    """Return the rows without their empty cells, and whether every row of the file could be read."""
     text = path.read_text("utf-8-sig", "replace")
     lines = [line for line in text.splitlines() if line.strip(' \t,;"')]
     # Where the decimal mark is a comma, spreadsheets part the cells with semicolons.

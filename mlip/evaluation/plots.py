@@ -1,4 +1,4 @@
-"""Small charts as images to embed in a page.
+"""Draw small charts as images to embed in a page.
 
 Titles and legends are left to the page, so no text from a data file ever reaches matplotlib.
 """
@@ -16,7 +16,7 @@ COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b
 
 @dataclass(frozen=True)
 class ColorScale:
-    """From pale yellow to red, by the logarithm of an error."""
+    """This scale runs from pale yellow to red, by the logarithm of an error."""
 
     low: float
     high: float
@@ -25,10 +25,10 @@ class ColorScale:
     def of(cls, values: Sequence[float]) -> "ColorScale":
         usable = [value for value in values if 0 < value < np.inf] or [1.0]
         low, high = np.quantile(usable, [0.03, 0.97])  # so that one wild value does not leave all others pale
-        return cls(low, max(high, 2 * low))  # nor do errors that are all alike look different
+        return cls(low, max(high, 2 * low))  # so that errors that are all alike do not look different
 
     def share(self, value: float) -> float:
-        """From 0 to 1. NaN is the worst."""
+        """Return the value's place on the scale, from 0 to 1. NaN is the worst."""
         within = max(value, self.low) if value < self.high else self.high
         return float(np.log(within / self.low) / np.log(self.high / self.low))
 
@@ -47,15 +47,15 @@ class Chart:
     series: dict[str, np.ndarray]  # name: [points, 2]; at most as many as there are colours
     kind: Literal["line", "log", "parity", "errors", "bands"] = "line"
     y_limits: tuple[float, float] | None = None
-    x_ticks: Sequence[tuple[float, str]] = ()  # of bands: the special points
+    x_ticks: Sequence[tuple[float, str]] = ()  # the special points of a band structure
 
     def image(self) -> str:
-        """A PNG, as a data URI."""
+        """Return the chart as a PNG in a data URI."""
         import matplotlib.style  # slow to import, and only rank 0 draws
         from matplotlib.figure import Figure
 
         with matplotlib.style.context(["default", {"font.size": 9, "axes.formatter.limits": (-4, 5)}]):
-            # Fixed margins: a layout engine would draw everything twice.
+            # The margins are fixed, since a layout engine would draw everything twice.
             figure = Figure(figsize=(3.6, 2.9), dpi=160)
             axes = figure.add_axes((0.235, 0.16, 0.705, 0.78), xlabel=self.x_label, ylabel=self.y_label)
             axes.spines[["top", "right"]].set_visible(False)
@@ -67,7 +67,7 @@ class Chart:
         return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
     def _draw_bands(self, axes: Any) -> None:
-        """The first series is a line that NaN interrupts, and a second one is dots."""
+        """Draw the first series as a line that NaN interrupts, and a second one as dots."""
         for points, color, style in zip(self.series.values(), COLORS, "-o", strict=False):
             axes.plot(*points.T, style, color=color, linewidth=1.1, markersize=3.5, clip_on=False)
         axes.axhline(0, color="#999999", linewidth=0.7, zorder=0)

@@ -1,4 +1,4 @@
-"""The tables that the terminal and the report share, in meV."""
+"""Build the tables that the terminal and the report share, in meV."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ from mlip.scoring.metrics import METRICS, metrics_of
 from mlip.scoring.scores import Scores
 
 LISTED = 10  # frames in a list of the worst
-MOST_TYPES = 30  # values of config_type that are all shown for a set
+MOST_TYPES = 30  # a set with no more values of config_type shows them all
 WIDEST = 41  # characters in a cell
 
 
@@ -26,7 +26,7 @@ def milli(value: float) -> str:
 
 
 def set_table(scores: Sequence[Scores]) -> Table:
-    """A set with several heads has a further row for each."""
+    """Tabulate the errors by set. A set with several heads has a further row for each."""
     rows = [([one.name, f"{len(one.frames):,}"], one.metrics()) for one in with_heads(scores)]
     return _error_table("Errors by set", ["set", "frames"], rows)
 
@@ -36,7 +36,7 @@ def with_heads(scores: Sequence[Scores]) -> list[Scores]:
 
 
 def state_table(scores: Sequence[Scores]) -> Table:
-    """Of the sets with several states, and of those the commonest."""
+    """Tabulate the errors by charge and spin, for the commonest states of each set that has several."""
     rows = []
     for one in scores:
         states, places = distinct_states(one.frames.column("charge"), one.frames.column("spin"))
@@ -48,7 +48,7 @@ def state_table(scores: Sequence[Scores]) -> Table:
 
 
 def type_table(scores: Sequence[Scores], most: int = MOST_TYPES, kept: int = LISTED) -> Table:
-    """Of the sets with several types. Of more than `most`, the `kept` commonest and the `kept` worst are shown."""
+    """Tabulate the errors by config_type. Beyond `most` types, show the `kept` commonest and the `kept` worst."""
     rows, title = [], "Errors by config_type"
     for one in scores:
         types: dict[str, list[int]] = {}
@@ -66,7 +66,7 @@ def type_table(scores: Sequence[Scores], most: int = MOST_TYPES, kept: int = LIS
 
 
 def _worst_first(scores: Scores, groups: list[tuple[str, list[int]]]) -> list[tuple[str, list[int]]]:
-    """By the RMSE of the forces, or else of the first label that the set has. NaN is the worst."""
+    """Sort the groups by the RMSE of the forces, or else of the first label that the set has. NaN is the worst."""
     measured = scores.metrics()
     key = next(key for label in (FORCES, *LABELS) if (key := f"{label.metric}_rmse") in measured)
     errors = np.array([metrics_of(scores.sums[members].sum(0)).get(key, 0.0) for _, members in groups])
@@ -74,7 +74,7 @@ def _worst_first(scores: Scores, groups: list[tuple[str, list[int]]]) -> list[tu
 
 
 def element_table(scores: Sequence[Scores]) -> Table:
-    """Of the sets with several elements."""
+    """Tabulate the errors by element, for the sets that have several."""
     rows = []
     for one in scores:
         elements = np.flatnonzero(one.element_sums[:, :, 0].any(1))
@@ -87,17 +87,17 @@ def element_table(scores: Sequence[Scores]) -> Table:
 
 
 def error_tables(scores: Sequence[Scores]) -> list[Table]:
-    """By set; and by state and by config_type, where a set has more than one."""
+    """Return the table by set, and those by state and by config_type where a set has more than one."""
     return [table for table in (set_table(scores), state_table(scores), type_table(scores)) if table.rows]
 
 
 def narrowed(table: Table) -> Table:
-    """For the terminal, where one long name would wrap every row."""
+    """Shorten the table's cells for the terminal, where one long name would wrap every row."""
     return replace(table, rows=[list(map(shortened, row)) for row in table.rows])
 
 
 def shortened(name: str) -> str:
-    """Names tend to differ at their ends."""
+    """Cut the middle out of a long name, since names tend to differ at their ends."""
     half = WIDEST // 2
     return name if len(name) <= WIDEST else f"{name[:half]}…{name[-half:]}"
 
@@ -134,7 +134,7 @@ def worst_frames(scores: Sequence[Scores]) -> list[Table]:
 
 
 def disagreement(scores: Sequence[Scores]) -> tuple[Table, str]:
-    """The unlabelled frames, or all if all are labelled, by the committee's spread: the first few, and a CSV of all."""
+    """Rank the unlabelled frames (or else all) by the committee's spread. Return a table of the top, and a full CSV."""
     unlabelled = [~one.sums[:, :, 0].any(1) for one in scores]
     count = sum(int(mask.sum()) for mask in unlabelled)
     spreads = [np.where(mask | (not count), one.spread[:, 1], -1) for one, mask in zip(scores, unlabelled, strict=True)]
@@ -154,7 +154,7 @@ def disagreement(scores: Sequence[Scores]) -> tuple[Table, str]:
 def _ranked(
     scores: Sequence[Scores], values: list[np.ndarray], limit: int | None
 ) -> list[tuple[Scores, int, float, int]]:
-    """Set, index in it, value, and index over all sets; NaN first, and then from the largest value down."""
+    """Return each frame's set, index in it, value and index over all sets: NaN first, then from the largest down."""
     joined, starts = np.concatenate(values), np.cumsum([0, *map(len, values)])
     order = np.argsort(-np.nan_to_num(joined, nan=np.inf), kind="stable")[:limit]
     owners = np.searchsorted(starts, order, side="right") - 1

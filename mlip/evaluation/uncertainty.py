@@ -1,4 +1,4 @@
-"""Whether a model's uncertainty can be believed: the errors that it expected, beside those that it made."""
+"""Judge a model's uncertainty, by the errors that it expected beside those that it made."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from mlip.models.file.model_file import ModelFile
 from mlip.scoring.metrics import FEWEST_RANKED, UNCERTAIN
 from mlip.scoring.scores import Scores
 
-MOST_FACTOR = 2.0  # between the expected force error and the true one, for the two to agree
-MOST_POINTS = 3000  # of a set, in a chart
+MOST_FACTOR = 2.0  # the expected force error and the true one agree if they are within this factor
+MOST_POINTS = 3000  # the most points of a set in a chart
 
 
 def uncertainty_charts(scores: Sequence[Scores]) -> list[Chart]:
-    """One for the forces and one for the energy, where there are labels. A point is a frame."""
+    """Return a chart for the forces and one for the energy, where there are labels. A point is a frame."""
     charts = []
     for place, label in enumerate(UNCERTAIN):
         pairs = {one.name: one.expected[:, place] for one in scores}
@@ -34,7 +34,7 @@ def uncertainty_charts(scores: Sequence[Scores]) -> list[Chart]:
 
 
 def uncertainty_findings(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[Finding]:
-    """Notes only: a poor uncertainty does not make the forces any worse. They speak of the set where it is poorest."""
+    """Return a note on the set with the poorest uncertainty. It is only a note, since the forces are no worse."""
     if any(model.uncertainty is None for model in models):
         return [Finding(Level.NOTE, "The model holds no uncertainty; mlip calibrate adds one.")]
     figures = {one.name: one.metrics() for one in scores if len(one.frames) >= FEWEST_RANKED}

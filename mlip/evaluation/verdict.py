@@ -1,4 +1,4 @@
-"""From errors to words. The limits are rules of thumb, listed in docs/evaluation.md."""
+"""Turn errors into findings and a verdict. The limits are rules of thumb, listed in docs/evaluation.md."""
 
 import math
 from collections.abc import Sequence
@@ -18,19 +18,19 @@ from mlip.scoring.scores import Scores
 FORCE_LIMITS = (0.15, 0.3)  # RMSE over the RMS of the reference forces: caution, failure
 QUIET_FORCES = 0.2  # eV/Å: relaxed structures have no forces to compare an error with, so this is the least RMS used
 SPREAD_LIMITS = (0.5, 1.0)  # an energy error over the spread of the energies: caution, failure. A constant has 1.
-FRAMES_FOR_SPREAD = (5, 10)  # with fewer, there is no caution, and no failure
+FRAMES_FOR_SPREAD = (5, 10)  # the fewest frames for a caution, and for a failure
 DEGENERATE = (0.001, 0.025)  # eV/atom and eV: energies whose spread is below both are as good as equal
 FEW_STEPS = 100
 
 
 def grade(value: float, limits: tuple[float, float] | None) -> Level:
-    """NaN fails."""
+    """Return the level of an error under the limits for a caution and a failure. NaN fails."""
     limits = limits or (math.inf, math.inf)
     return Level.PASS if value <= limits[0] else Level.CAUTION if value <= limits[1] else Level.FAIL
 
 
 def grade_by_spread(error: np.ndarray, spread: np.ndarray, frames: np.ndarray, atoms: np.ndarray) -> np.ndarray:
-    """A `Level` for each group of so many `frames` of so many `atoms`. `error` and `spread` are in eV/atom."""
+    """Return each group's `Level` by its energy `error` over its `spread`, both in eV/atom, and by its size."""
     is_spread = (spread > DEGENERATE[0]) | (spread * atoms > DEGENERATE[1])
     caution, failure = (
         is_spread & (error > limit * spread) & (frames >= fewest)
@@ -40,7 +40,7 @@ def grade_by_spread(error: np.ndarray, spread: np.ndarray, frames: np.ndarray, a
 
 
 def cut_short(finding: Finding, how_far: str) -> Finding:
-    """Of a check that did not finish. A fault that it had found by then stands, but it cannot pass."""
+    """Mark the finding of a check that did not finish. A fault that it had found stands, but it cannot pass."""
     text = f"{finding.text} The check is incomplete: {how_far}."
     return replace(finding, level=max(finding.level, Level.INCOMPLETE), text=text)
 
@@ -60,7 +60,7 @@ def headline(findings: Sequence[Finding], checked: bool) -> Finding:
 
 
 def judge_errors(models: Sequence[ModelFile], scores: Sequence[Scores]) -> list[Finding]:
-    """For each quantity, the set on which it is worst."""
+    """Return a finding for each quantity, on the set where it is worst, and any doubts about the sets or the model."""
     findings = []
     special = {FORCES: _forces, ENERGY: _energy}
     for label in dict.fromkeys([*special, *(label for label in LABELS if label.limits)]):
@@ -107,7 +107,7 @@ def _energy(label: Quantity, scores: Scores) -> tuple[float, Finding]:
 
 
 def constant_error(scores: Scores) -> float:
-    """eV/atom, if an energy error beyond the limit is mostly a constant, which does not change dynamics; else 0."""
+    """Return the offset in eV/atom if an energy error beyond the limit is mostly constant (harmless in MD), else 0."""
     errors = _energy_errors(scores)
     if len(errors) < 2 or grade(rmse := np.sqrt(np.square(errors).mean()), ENERGY.limits) == Level.PASS:
         return 0.0
@@ -115,13 +115,13 @@ def constant_error(scores: Scores) -> float:
 
 
 def _energy_errors(scores: Scores) -> np.ndarray:
-    """eV/atom, of the frames that count."""
+    """Return the energy errors in eV/atom of the frames that have an energy and a weight."""
     frames = scores.frames
     return ((scores.energy - frames.column("energy")) / frames.sizes)[frames.has("energy") & (frames.weights > 0)]
 
 
 def _energy_spread(scores: Scores) -> float:
-    """eV/atom: the error of the best constant for each element and state; infinite with too few frames."""
+    """Return the error in eV/atom of the best constant for each element and state; infinite with too few frames."""
     frames = scores.frames.select(scores.frames.has("energy") & (scores.frames.weights > 0))
     states = group_numbers(frames.column("charge").round(), frames.column("spin").round())
     in_state = csr_array((np.ones(len(frames)), (np.arange(len(frames)), states)))

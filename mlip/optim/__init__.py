@@ -1,1 +1,1 @@
-"""The optimizers, the learning-rate schedule and the moving average."""
+"""This package holds the optimizers, the learning-rate schedule and the moving average."""

@@ -72,7 +72,7 @@ def check_blocks(config: OptimizerConfig, matrices: Sequence[Shard]) -> None:
 
 
 def _side(config: OptimizerConfig, matrix: Shard) -> int:
-    """The most rows or columns of a block."""
+    """Return the most rows or columns that a block of this matrix may have."""
     # Muon keeps no square statistics, and orthogonal blocks would not make an orthogonal matrix.
     return max(matrix.shape) if config.name == "muon" else config.block_size
 

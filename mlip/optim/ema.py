@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, sharded as they are."""
+"""Keep an exponential moving average of the weights, sharded as they are."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ class MovingAverage:
         self.values = {shard: shard.value.clone() for shard in shards}
 
     def update(self, step: int) -> None:
-        # A short memory at first, or a short run's average would be mostly its random start.
+        # The memory is short at first, or a short run's average would be mostly its random start.
         decay = min(self.decay, step / (step + 10))
         torch._foreach_lerp_(list(self.values.values()), [shard.value for shard in self.values], 1 - decay)
 

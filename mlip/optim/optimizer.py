@@ -1,4 +1,4 @@
-"""The flow of an optimizer step: matrices go through the distributor and a preconditioner, the rest through AdamW."""
+"""Take an optimizer step: matrices go through the distributor and a preconditioner, the rest through AdamW."""
 
 import logging
 from collections import defaultdict
@@ -30,7 +30,7 @@ class Optimizer:
         self.adam_groups = _grouped(
             (s for s in strategy.trainable if not is_preconditioned(s.role, config)), self.rates
         )
-        check_blocks(config, matrices)  # of all ranks, so that all refuse together
+        check_blocks(config, matrices)  # every rank checks all matrices, so that all refuse together
         adam_shards = [shard for shards in self.adam_groups.values() for shard in shards]
         self.momenta = {shard: torch.zeros_like(shard.value) for shard in adam_shards}
         self.variances = {shard: torch.zeros_like(shard.value) for shard in adam_shards}
@@ -40,14 +40,14 @@ class Optimizer:
 
     @torch.no_grad()
     def precondition(self, step: int) -> Updates:
-        """The matrices' share of step number `step` (from 1). It changes their state, and no weight."""
+        """Return the matrices' updates for `step` (from 1). This changes the preconditioner's state, and no weight."""
         if not self.distributor:
             return {}
         return self.distributor.local_updates(self.preconditioner.updates(self.distributor.gradients(), step))
 
     @property
     def failures(self) -> Tensor:
-        """[1], on the device: how many decompositions failed since the last `report`."""
+        """Return how many decompositions failed since the last `report`, as a tensor `[1]` on the device."""
         return self.preconditioner.method.failures
 
     def report(self, failures: float) -> None:
@@ -57,7 +57,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, step: int, factor: float = 1.0, updates: Updates | None = None) -> None:
-        """With every rate multiplied by the schedule's `factor`. `updates` are those of `precondition`, if at hand."""
+        """Update the weights, with every rate times `factor`. Pass `updates` if `precondition` has run already."""
         updates = self.precondition(step) if updates is None else updates
         for decay, shards in _grouped(self.decays, self.decays).items():
             if decay:
@@ -88,7 +88,7 @@ class Optimizer:
         )
 
     def state(self) -> dict[str, Slice]:
-        """By parameter name, so that it loads on any layout."""
+        """Return the state by parameter name, so that it loads on any layout."""
         state = self.preconditioner.state()
         for key, tensors in (("momentum", self.momenta), ("variance", self.variances)):
             state |= {f"{shard.name}/{key}": Slice(tensor, shard.start) for shard, tensor in tensors.items()}
@@ -96,7 +96,7 @@ class Optimizer:
 
 
 def _grouped(shards: Iterable[Shard], values: Mapping[Shard, float]) -> dict[float, list[Shard]]:
-    """Those of which this rank holds a part, by their value. A GPU updates such a list in one kernel."""
+    """Group the shards that this rank holds a part of by their value, so that a GPU updates a group in one kernel."""
     groups = defaultdict(list)
     for shard in shards:
         if shard.stop > shard.start:

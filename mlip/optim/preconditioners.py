@@ -1,4 +1,4 @@
-"""The mathematics of SOAP, Shampoo and Muon, on stacks of equally shaped matrices: [blocks, rows, columns].
+"""Compute the updates of SOAP, Shampoo and Muon on stacks of equally shaped matrices, `[blocks, rows, columns]`.
 
 Nothing here knows where a parameter lives, and SOAP and Muon never make the host wait for a GPU. Each returns an update
 of about the size of Adam's. A `_foreach` function does its work for all stacks in one kernel.
@@ -15,8 +15,8 @@ from torch import Tensor
 from mlip.config.schema import OptimizerConfig
 
 EPSILON = 1e-8
-# Added to a statistic's eigenvalues, relative to their sum. Without it, rounding picks the directions
-# that no gradient has visited, and the run would depend on the order of a sum.
+# This is added to a statistic's eigenvalues, relative to their sum. Without it, rounding picks the directions that no
+# gradient has visited, and the run would depend on the order of a sum.
 DAMPING = 1e-6
 AXES = {"left": 1, "right": 2}
 
@@ -25,7 +25,7 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 class Preconditioner:
-    """`state` has a tensor for each stack under each name. They are only ever changed in place."""
+    """A preconditioner's `state` has a tensor for each stack under each name. They only ever change in place."""
 
     def __init__(self, config: OptimizerConfig, shapes: Shapes, like: Tensor) -> None:
         self.config = config
@@ -33,7 +33,7 @@ class Preconditioner:
         self.failures = like.new_zeros(1, dtype=torch.float64)
 
     def update(self, gradients: list[Tensor], step: int) -> Stacks:
-        """What to subtract from the weights at unit learning rate. Steps count from 1."""
+        """Return what to subtract from the weights at unit learning rate. Steps count from 1."""
         raise NotImplementedError
 
     def _momenta(self, gradients: list[Tensor]) -> list[Tensor]:
@@ -42,7 +42,7 @@ class Preconditioner:
 
 
 class Muon(Preconditioner):
-    """Nesterov momentum, orthogonalised by Newton-Schulz (Jordan et al. 2024), scaled as in arXiv:2502.16982."""
+    """Muon orthogonalises Nesterov momentum by Newton-Schulz (Jordan et al. 2024), scaled as in arXiv:2502.16982."""
 
     def update(self, gradients: list[Tensor], step: int) -> Stacks:
         ahead = torch._foreach_lerp(gradients, self._momenta(gradients), self.config.beta1)
@@ -60,16 +60,16 @@ class Muon(Preconditioner):
 
 @dataclass(frozen=True)
 class _Sides:
-    """All left and right sides of one size, which are decomposed together."""
+    """These are all the left and right sides of one size, which are decomposed together."""
 
     statistics: Tensor  # [sides, size, size]
-    factors: Tensor  # the same
-    places: dict[tuple[str, int], slice]  # by side and stack
+    factors: Tensor  # [sides, size, size]
+    places: dict[tuple[str, int], slice]  # the rows that belong to each side of each stack
     columns: Tensor  # 0 to size - 1
-    failed: Tensor  # [sides, 1, 1]: whether the last decomposition did
+    failed: Tensor  # [sides, 1, 1]: whether the last decomposition failed
 
     def damped(self) -> Tensor:
-        """The statistics with unit trace, plus the damping."""
+        """Return the statistics scaled to unit trace, plus the damping."""
         trace = self.statistics.diagonal(dim1=1, dim2=2).sum(1).clamp(min=torch.finfo(self.statistics.dtype).tiny)
         damped = self.statistics / trace[:, None, None]
         damped.diagonal(dim1=1, dim2=2).add_(DAMPING)
@@ -77,7 +77,7 @@ class _Sides:
 
 
 class _Kronecker(Preconditioner):
-    """Running means of G Gᵀ and Gᵀ G, and a factor derived from each every few steps."""
+    """This base keeps running means of G Gᵀ and Gᵀ G, and derives a factor from each every few steps."""
 
     def __init__(self, config: OptimizerConfig, shapes: Shapes, like: Tensor) -> None:
         super().__init__(config, shapes, like)
@@ -136,7 +136,7 @@ class _Kronecker(Preconditioner):
 
 
 class Soap(_Kronecker):
-    """Adam in the eigenbasis of Shampoo's statistics (Vyas et al., arXiv:2409.11321).
+    """SOAP runs Adam in the eigenbasis of Shampoo's statistics (Vyas et al., arXiv:2409.11321).
 
     The basis starts as the identity and follows by power iteration. The paper starts from the eigenvectors
     of the first gradient's statistics, most of which are arbitrary.
@@ -151,7 +151,7 @@ class Soap(_Kronecker):
         return updates
 
     def _refresh(self) -> None:
-        """The variances follow their basis vectors to their new places."""
+        """Update the eigenbases, and move the variances along with their basis vectors."""
         orders = {key: order for sides in self.sides.values() for key, order in self._rotate(sides).items()}
         moved = []
         for stack, variance in enumerate(self.state["variance"]):
@@ -161,7 +161,7 @@ class Soap(_Kronecker):
         self._count_failures()
 
     def _rotate(self, sides: _Sides) -> dict[tuple[str, int], Tensor]:
-        """Returns the new order of the basis vectors [blocks, 1, size], by side and stack."""
+        """Do a power iteration. Return the basis vectors' new order, `[blocks, 1, size]`, by side and stack."""
         product = sides.damped() @ sides.factors
         order = (sides.factors * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True)
         self._replace(sides, orthonormal_columns, product.gather(2, order.expand_as(product)))
@@ -170,7 +170,7 @@ class Soap(_Kronecker):
 
 
 def orthonormal_columns(matrices: Tensor) -> Tensor:
-    """The Q of a QR decomposition, but for the sign of a column.
+    """Return the Q of a QR decomposition, up to the sign of each column.
 
     CUDA would decompose one matrix after another, so a GPU takes two rounds of Cholesky QR (Fukaya et al. 2014). In
     float64 that is exact to rounding up to a condition number of 10⁷, and DAMPING keeps it near 10⁶ at most.
@@ -185,7 +185,7 @@ def orthonormal_columns(matrices: Tensor) -> Tensor:
 
 
 class Shampoo(_Kronecker):
-    """L^(-1/4) M R^(-1/4) (Gupta et al., arXiv:1802.09568), with each block's size grafted from Adam."""
+    """Shampoo takes L^(-1/4) M R^(-1/4) (Gupta et al., arXiv:1802.09568), with each block's size grafted from Adam."""
 
     def update(self, gradients: list[Tensor], step: int) -> Stacks:
         momenta = self._momenta(gradients)

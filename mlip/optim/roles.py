@@ -1,4 +1,4 @@
-"""What each optimizer does with a parameter of a given role, μP's learning rates included."""
+"""Decide what each optimizer does with a parameter of a given role, μP's learning rates included."""
 
 from mlip.config.schema import ModelConfig, OptimizerConfig
 from mlip.core.errors import UserError
@@ -13,7 +13,7 @@ _MATRICES = (Role.INPUT, Role.HIDDEN, Role.FIXED)
 
 
 def is_preconditioned(role: Role, config: OptimizerConfig) -> bool:
-    """Otherwise AdamW updates it."""
+    """Return whether the matrix optimizer updates such a parameter. Otherwise AdamW does."""
     return config.name != "adamw" and role in _MATRICES
 
 
@@ -24,7 +24,7 @@ def learning_rate(role: Role, config: OptimizerConfig, width_ratio: float) -> fl
 
 
 def decay_rate(role: Role, config: OptimizerConfig) -> float:
-    """The fraction of a weight that a step at the peak rate removes. It does not change with the width."""
+    """Return the fraction of a weight that a step at the peak rate removes. It does not change with the width."""
     return config.lr * config.weight_decay if role in _MATRICES else 0.0
 
 

@@ -1,4 +1,4 @@
-"""The training budget, and the learning rate as a function of how much of it is spent."""
+"""Set the learning rate by how much of the training budget is spent."""
 
 import math
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ class Schedule:
         return cls(steps, config.max_seconds or math.inf, config.warmup)
 
     def spent(self, steps: float, seconds: float) -> float:
-        """The fraction of the budget that is used: 1 or more when the run is over."""
+        """Return the fraction of the budget that is used: 1 or more when the run is over."""
         return max(steps / self.steps, seconds / self.seconds)
 
     def factor(self, steps: int, seconds: float) -> float:
-        """Of the peak rate, for the step that follows `steps` steps: a linear rise, then a linear fall to zero."""
+        """Return the share of the peak rate for the step after `steps`: a linear rise, then a linear fall to zero."""
         spent = self.spent(steps + 0.5, seconds)  # mid-step, so that neither the first nor the last is wasted
         if spent < self.warmup:
             return spent / self.warmup

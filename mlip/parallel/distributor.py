@@ -11,7 +11,7 @@ from mlip.parallel.strategy import Strategy
 
 
 class Distributor:
-    """Two collectives a step: gradients to their owners, and updates back to every rank that holds a part."""
+    """It sends gradients to their owners, and updates back to every rank that holds a part: two collectives a step."""
 
     def __init__(self, strategy: Strategy, shards: Sequence[Shard]) -> None:
         self._strategy, self._world = strategy, strategy.world
@@ -25,7 +25,7 @@ class Distributor:
         self._empty = shards[0].value.new_zeros(0)
 
     def gradients(self) -> list[Tensor]:
-        """The whole gradients of the `owned` matrices."""
+        """Return the whole gradients of the `owned` matrices."""
         count = self._strategy.shard_count
         if count == 1:
             return [shard.gradient.view(shard.shape) for shard in self.owned]
@@ -39,7 +39,7 @@ class Distributor:
         return [torch.cat([parts[i] for parts in received]).view(shard.shape) for i, shard in enumerate(self.owned)]
 
     def local_updates(self, updates: Sequence[Tensor]) -> dict[Shard, Tensor]:
-        """From whole updates of the `owned` matrices to this rank's part of every matrix's update."""
+        """Return this rank's part of every matrix's update, given the whole updates of the `owned` matrices."""
         flat = [update.reshape(-1) for update in updates]
         if self._world.size == 1:
             return dict(zip(self.owned, flat, strict=True))

@@ -1,4 +1,4 @@
-"""The thread on each rank that keeps a heartbeat on the board, listens for its neighbour's, and learns the verdict.
+"""Run a thread on each rank that sends a heartbeat, listens for its neighbour's, and learns how the job ends.
 
 A rank that waits in a collective hears nothing, not even a signal. So if the main thread does not leave by itself once
 there is a verdict, this thread ends the process.
@@ -25,21 +25,21 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# In seconds.
+# All these times are in seconds.
 BEAT = 0.5
 LEAST_SILENCE, MOST_SILENCE = 10, 40  # a rank that has joined may be silent for the job's timeout, within these bounds
-SUSPICION = 4  # or for this long, once a collective has failed
+SUSPICION = 4  # the silence that is allowed once a collective has failed
 LATECOMERS = 15  # a rank that leaves early waits this long for the others to come and hear of it
-GRACE = 3  # for the main thread to leave by itself
+GRACE = 3  # the time that the main thread gets to leave by itself
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """How the job ends. The first that any rank writes on the board stands."""
+    """A verdict says how the job ends. The first that any rank writes to the store stands."""
 
-    status: int  # of every rank's exit
+    status: int  # every rank's exit status
     cause: str = ""
-    rank: int | None = None  # whose own error it is; None where a rank is silent or late
+    rank: int | None = None  # the rank whose own error it is; None where a rank is silent or late
 
     @classmethod
     def stopped(cls, rank: int) -> "Verdict":
@@ -51,7 +51,7 @@ class Verdict:
 
 
 class AwakeClock:
-    """Seconds since it was made, less any long gap between two readings, so that a suspended job wakes up unharmed."""
+    """This clock leaves out any long gap between two readings, so that a suspended job wakes up unharmed."""
 
     def __init__(self) -> None:
         self.seconds, self.last = 0.0, time.monotonic()
@@ -63,7 +63,7 @@ class AwakeClock:
 
 
 class Heartbeat(threading.Thread):
-    verdict: Verdict  # once `decided` is set
+    verdict: Verdict  # exists once `decided` is set
 
     def __init__(self, board: Board, timeout: float, stop: StopRequest) -> None:
         super().__init__(daemon=True)
@@ -81,7 +81,7 @@ class Heartbeat(threading.Thread):
         self._wake.set()
 
     def lost(self, cause: str) -> Verdict:
-        """Where no rank has an error of its own. A job that was asked to stop can still be requeued."""
+        """Return the verdict where no rank has an error of its own. A job that was asked to stop can be requeued."""
         return Verdict(75 if self.stop.is_set() else 1, f"{cause} (parallel.timeout is {self.timeout:g} s)")
 
     def run(self) -> None:
@@ -120,7 +120,7 @@ class Heartbeat(threading.Thread):
             self._wake.wait(BEAT)
 
     def _beat(self, store: dist.Store, neighbor: int) -> tuple[bytes, int]:
-        """Trade news with the board. Returns the verdict, if there is one, and the neighbour's count of beats."""
+        """Exchange news with the store. Return the verdict, if there is one, and the neighbour's count of beats."""
         store.add(f"beats/{self.launch.rank}", 1)
         if store.add("stop", self.stop.is_set()):
             self.stop.set()
@@ -130,7 +130,7 @@ class Heartbeat(threading.Thread):
         return store.compare_set("verdict", "", proposal), store.add(f"beats/{neighbor}", 0)
 
     def _let_all_hear(self) -> None:
-        """The store goes down with rank 0, so it stays until all have read the verdict, or cannot be expected to."""
+        """Keep rank 0, which hosts the store, alive until all have read the verdict or cannot be expected to."""
         heard = self._answer(lambda store: store.add("heard", 1))
         misses_a_rank = self.verdict.status != 0 and self.verdict.rank is None
         deadline = self._clock.now() + (4 * BEAT if misses_a_rank else LATECOMERS)

@@ -1,4 +1,4 @@
-"""The store at which the ranks meet, behind a thread: a call to one that is frozen or cut off never returns."""
+"""Call the TCPStore at which the ranks meet from a thread, so that a frozen peer cannot block the caller."""
 
 import functools
 import itertools
@@ -29,18 +29,18 @@ class Board:
         self._thread.start()
 
     def ask(self, function: Callable[[dist.Store], T]) -> Future[T]:
-        """Call `function` with the store. It must not wait for a key."""
+        """Have the thread call `function` with the store. The function must not wait for a key."""
         future = Future[T]()
         self._calls.put((function, future))
         return future
 
     def close(self) -> None:
-        """Waits a little, since a thread that is inside torch while Python shuts down can abort the process."""
+        """Stop the thread and wait a little, since one that is inside torch as Python exits can abort the process."""
         self._calls.put(None)
         self._thread.join(1)
 
     def connect(self) -> dist.Store:
-        """A new connection. Each serves one call at a time, so whoever waits for keys needs their own."""
+        """Return a new connection. Each serves one call at a time, so whoever waits for keys needs their own."""
         host, port = self.launch.host, self.launch.port
         if self.launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             _server(host, port)
@@ -59,5 +59,5 @@ class Board:
 
 @functools.cache
 def _server(host: str, port: int) -> dist.Store:
-    """Kept for the life of the process: another rank may come to the next meeting before this one has left the last."""
+    """Start the store's server, and keep it for good: a rank may come to the next meeting before this one has left."""
     return dist.TCPStore(host, port, None, True, wait_for_workers=False, multi_tenant=True)

@@ -1,4 +1,4 @@
-"""Sharded state on disk: torch.distributed.checkpoint over safetensors files, with no pickle.
+"""Save and load sharded state with torch.distributed.checkpoint, in safetensors files and without pickle.
 
 Each part is stored under `name@start`. A reader takes the elements that it needs from whichever slices
 cover them, so state written on one layout loads on any other.
@@ -76,7 +76,7 @@ def load_slices(folder: Path, slices: Mapping[str, Slice]) -> None:
 
 
 class _Writer(dcp.FileSystemWriter):
-    """One safetensors file a rank, and none of the pickled metadata."""
+    """This writer makes one safetensors file a rank, and none of the pickled metadata."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file.parent)

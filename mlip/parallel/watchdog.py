@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class _Unanswered(Exception):
-    """This rank waited in vain at the roll call that it names, or for the board."""
+    """This rank waited in vain. The message names the roll call, or the store."""
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ class Watchdog:
         self.heartbeat.start()
 
     def ask(self, function: Callable[[dist.Store], T]) -> T:
-        """`Board.ask`, until there is a verdict."""
+        """Call `function` with the store, and wait for its result until there is a verdict."""
         future = self.board.ask(function)
         while not wait([future], BEAT / 5).done:
             if self.heartbeat.decided.is_set():
@@ -99,7 +99,7 @@ class Watchdog:
         return self.heartbeat.lost(f"all ranks are alive, but did not hear from each other: {error}")
 
     def _absent(self, roll: str) -> str:
-        """After a wait in vain: the ranks that did not wait too. If one is silent, there is a verdict before then."""
+        """List the ranks that missed a wait that this one gave up. A silent rank leads to a verdict first."""
         self.heartbeat.is_suspicious = True
         self.board.ask(lambda store: store.set(f"{roll}/{self.launch.rank}", ""))
         if not self.heartbeat.decided.wait(SUSPICION + 4 * BEAT):

@@ -1,4 +1,4 @@
-"""The ranks of a job: joining them, and the few collectives that the rest of the package uses."""
+"""Join the ranks of a job, and offer the few collectives that the rest of the package uses."""
 
 import contextlib
 import os
@@ -23,13 +23,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """With the defaults: one process on the CPU, whose collectives do nothing."""
+    """A world is the ranks of a job. The default is one process on the CPU, whose collectives do nothing."""
 
     rank: int = 0
     size: int = 1
     ranks_on_node: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    timeout: timedelta | None = None  # of a collective. A further group does not inherit it
+    timeout: timedelta | None = None  # the limit on a collective, which a further group does not inherit
 
     @property
     def is_main(self) -> bool:
@@ -44,7 +44,7 @@ class World:
         return total.to(tensor.device)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, on every rank."""
+        """Return every rank's `value`, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -84,7 +84,7 @@ def join(
             if torch.cuda.is_initialized():
                 # Unlike `set_device`, this goes back to GPU 0 without opening a context there for every rank.
                 restore.enter_context(torch.cuda.device(chosen))
-            # Before the group exists: otherwise every rank opens its communicator on GPU 0.
+            # Bind the device before the group exists, or every rank opens its communicator on GPU 0.
             torch.cuda.set_device(chosen)
         elif launch.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             restore.callback(torch.set_num_threads, torch.get_num_threads())
@@ -130,7 +130,7 @@ def _part(watchdog: Watchdog | None) -> None:
 
 
 def _check_places(watchdog: Watchdog, device: torch.device) -> int:
-    """Wait for all ranks, and refuse those that share a GPU. Returns the number of ranks on rank 0's node."""
+    """Wait for all ranks, and refuse those that share a GPU. Return the number of ranks on rank 0's node."""
     gpu, size = (
         str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu",
         watchdog.launch.size,

@@ -1,1 +1,1 @@
-"""From files to frames with their own keys and units. formats.py lists the readers."""
+"""Read files into frames with their own keys and units. formats.py lists the readers."""

@@ -1,4 +1,4 @@
-"""Reading files that may be compressed."""
+"""Open files that may be compressed."""
 
 import bz2
 import gzip

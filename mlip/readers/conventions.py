@@ -1,4 +1,4 @@
-"""The units, signs and order that the user says labels are in, for all frames or for some.
+"""Find the units, signs and order that the user says labels are in, for all frames or for some.
 
 Each of these settings takes one value, or `{SCOPE:VALUE,...}`. A scope is a file, a folder, a `config_type` or
 `FILE@CONFIG_TYPE`. Names may have wildcards, and %-escapes for the letters that an override cannot hold.
@@ -16,7 +16,7 @@ from mlip.readers.sources import Source
 
 @dataclasses.dataclass(frozen=True)
 class Convention:
-    """The settings that hold for one frame. A unit of None follows from the frame's header or its format."""
+    """A convention is the settings for one frame. A unit of None follows from the frame's header or its format."""
 
     length_unit: str | None = None
     energy_unit: str | None = None

@@ -1,4 +1,4 @@
-"""From bytes to text."""
+"""Decode the bytes of a file to text."""
 
 import functools
 import io
@@ -8,12 +8,12 @@ import webencodings
 
 
 def as_text(file: IO[bytes]) -> TextIO:
-    """UTF-8, or what a byte-order mark says, with any line ending. Closing it closes `file`."""
+    """Return the file as text: UTF-8 or what a byte-order mark says, with any line ending. Closing it closes `file`."""
     return io.TextIOWrapper(io.BufferedReader(AsUtf8(file)), encoding="utf-8")
 
 
 class AsUtf8(io.RawIOBase):
-    """The library yields pieces of text, and parsers want a file."""
+    """This adapter makes a file, which parsers want, of the blocks of text that webencodings yields."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file: Any = file

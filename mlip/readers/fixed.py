@@ -1,4 +1,4 @@
-"""Which atoms a file says were held fixed."""
+"""Find the atoms that a file says were held fixed."""
 
 import numpy as np
 from ase import Atoms
@@ -6,12 +6,12 @@ from ase.constraints import FixAtoms, FixCartesian, FixedLine, FixedPlane, FixSc
 
 from mlip.readers.raw import RawFrame
 
-# Columns of one or three flags an atom, as ASE, pymatgen and fairchem name them, and the flag that means "fixed".
+# ASE, pymatgen and fairchem give these names to a column of one or three flags an atom. The value means "fixed".
 FLAG_COLUMNS = {"move_mask": False, "selective_dynamics": False, "fixed": True}
 
 
 def fixed_directions(frame: RawFrame) -> np.ndarray:
-    """[atoms, 3]: true where an atom could not move."""
+    """Return a mask, `[atoms, 3]`, that is true where an atom could not move."""
     atoms = len(frame.numbers)
     fixed = np.zeros((atoms, 3), bool)
     for name, means_fixed in FLAG_COLUMNS.items():
@@ -22,7 +22,7 @@ def fixed_directions(frame: RawFrame) -> np.ndarray:
 
 
 def move_mask(atoms: Atoms) -> np.ndarray:
-    """[atoms, 3], from the constraints that hold single atoms. Those on bonds or the centre of mass fix none."""
+    """Return where atoms may move, `[atoms, 3]`. Constraints on bonds or on the centre of mass fix no atom."""
     moves = np.ones((len(atoms), 3), bool)
     for constraint in atoms.constraints:
         if isinstance(constraint, FixCartesian | FixScaled):

@@ -1,4 +1,4 @@
-"""Finding a frame's quantities among its keys, in eV and Å."""
+"""Find a frame's quantities among its keys, in eV and Å."""
 
 import functools
 import re
@@ -27,17 +27,17 @@ Weights = dict[str, float]  # by MACE's key
 
 @dataclass(frozen=True)
 class Labels:
-    values: dict[str, Any]  # of the quantities that the frame has, in their declared shapes and units
+    values: dict[str, Any]  # the quantities that the frame has, in their declared shapes and units
     weight: float
-    label_weights: dict[str, float]  # of the labels whose own weight is not 1
-    weight_keys: list[str]  # that gave a weight other than 0 and 1
-    keys: list[Key]  # where they came from
+    label_weights: dict[str, float]  # for the labels whose own weight is not 1
+    weight_keys: list[str]  # the keys that gave a weight other than 0 and 1
+    keys: list[Key]  # the keys that the values came from
     unusable: dict[str, str]  # optional quantities that the frame seems to have, and what is wrong with them
-    left_out: list[str]  # those that are sound, and cannot be learned
+    left_out: list[str]  # optional quantities that are sound, and cannot be learned
 
 
 def read_labels(frame: RawFrame, config: DataConfig, units: Units, volume: float) -> Labels:
-    """`volume` is in Å³; where it is zero the frame has no stress, whatever its keys say."""
+    """Return the frame's quantities and weights. Where the `volume`, in Å³, is zero, the frame has no stress."""
     values, keys, unusable, left_out = {}, {}, {}, []
     weight_keys = _weight_keys(tuple(frame.info))
     weights = _weights(frame.info, weight_keys)
@@ -71,7 +71,7 @@ def read_labels(frame: RawFrame, config: DataConfig, units: Units, volume: float
 
 @functools.lru_cache(maxsize=256)
 def _possible(named: tuple[str | None, ...], info: tuple[str, ...], arrays: tuple[str, ...]) -> list[str]:
-    """The quantities that are worth looking for in a frame with these keys."""
+    """Return the quantities that are worth looking for in a frame with these keys."""
     key_of = dict(zip(FORMS, named, strict=True))
     return [
         name
@@ -82,7 +82,7 @@ def _possible(named: tuple[str | None, ...], info: tuple[str, ...], arrays: tupl
 
 
 def read_state(info: Mapping[str, Any]) -> tuple[float | None, float | None]:
-    """The total charge and the multiplicity in the `info` of an `Atoms`, under the keys that are found in files."""
+    """Return the total charge and the multiplicity in the `info` of an `Atoms`, under any key that a file may use."""
     keys, state = tuple(key for key in info if isinstance(key, str)), []
     for quantity in (CHARGE, SPIN):
         given = [(form, key) for form in quantity.forms for key in candidates(form.name, None, keys)]
@@ -100,7 +100,7 @@ def config_type_of(info: Mapping[str, Any]) -> str | None:
 
 
 def head_name(info: Mapping[str, Any], head_by: str) -> str:
-    """Empty for a frame that names none."""
+    """Return the name of the frame's head, or an empty string if it names none."""
     value = info.get(head_by) if head_by in info else next((info[k] for k in info if k.lower() == head_by), None)
     return "" if head_by == OFF or _is_blank(value) else printable(str(value).strip())
 
@@ -108,7 +108,7 @@ def head_name(info: Mapping[str, Any], head_by: str) -> str:
 def _find(
     quantity: Quantity, frame: RawFrame, config: DataConfig, units: Units, volume: float, weights: Weights
 ) -> dict[Key, Any]:
-    """The value under each key that may hold the quantity. Naming the key of one form rules out the other forms."""
+    """Return the value under each key that may hold the quantity. Naming the key of one form rules out the others."""
     store, forms = frame.arrays if quantity.per_atom else frame.info, quantity.forms
     found = {}
     if quantity is ENERGY and (named := config.key(ENERGY.name)) in frame.arrays and named not in store:
@@ -136,12 +136,12 @@ def _weights(info: Mapping[str, Any], keys: Mapping[str, str]) -> Weights:
 
 @functools.lru_cache(maxsize=256)
 def _weight_keys(keys: tuple[str, ...]) -> dict[str, str]:
-    """The frame's key for each weight that it gives."""
+    """Return the frame's key for each weight that it gives."""
     return {name: key for name in (FRAME_WEIGHT, *_WEIGHT_OF.values()) if (key := spelling_of(name, keys))}
 
 
 def _prefer_free_energy(energies: dict[Key, float]) -> dict[Key, float]:
-    """With smearing, the forces are the gradient of `free_energy`, not of the `energy` beside it."""
+    """Drop an `energy` that stands beside a `free_energy`: with smearing, the forces are the gradient of the latter."""
     for (form, free), value in energies.items():
         if _FREE.search(free) and (twin := energies.get((form, _FREE.sub("", free)))) is not None:
             others = {key: energy for key, energy in energies.items() if not abs(energy - twin) <= 1e-6}
@@ -150,7 +150,7 @@ def _prefer_free_energy(energies: dict[Key, float]) -> dict[Key, float]:
 
 
 def _agreed(found: dict[Key, Any], quantity: Quantity) -> tuple[Any, Key]:
-    """The one value that all candidate keys give, and the first of those keys."""
+    """Return the one value that all candidate keys give, and the first of those keys."""
     absolute, relative = quantity.agreement
     (first, value), *others = found.items()
     for other, other_value in others:

@@ -1,4 +1,4 @@
-"""Limits that keep a small file from costing unbounded time or memory. All are far above real use."""
+"""These limits keep a small file from costing unbounded time or memory. All are far above real use."""
 
 import contextlib
 import io
@@ -12,22 +12,22 @@ from mlip.core.errors import UserError
 from mlip.readers.compression import COMPRESSIONS, compression
 from mlip.readers.decoding import AsUtf8, as_text
 
-# Extended XYZ, in characters unless it says otherwise.
+# The limits on extended XYZ are in characters, unless they say otherwise.
 MAX_LINE = 1_000_000
 MAX_FRAME = 300_000_000
 MAX_VALUES = 20_000_000  # atoms times columns
 MAX_BLANK = 1_000_000  # in blank lines
-BLANK_PER_FRAME = 1_000  # that do not count against it
+BLANK_PER_FRAME = 1_000  # each frame allows so many more
 MAX_WORDS = 10_000  # keys and bare words in a comment line
-MAX_FILLER = 10_000  # in a row with no letter or digit, in a comment line
+MAX_FILLER = 10_000  # characters in a row with no letter or digit, in a comment line
 MAX_UNCLOSED = 1_000  # braces or brackets in a comment line
 
-# The other formats.
+# These limits hold for the other formats.
 MAX_EXPANSION = 200  # times the compressed size
-FREE_EXPANSION = 50_000_000  # bytes that do not count against it
+FREE_EXPANSION = 50_000_000  # bytes that any file may expand to
 MAX_STEP_LINES = 10_000_000
 MAX_STEP_BYTES = 1_000_000_000
-MAX_DELETED_ROWS = 10_000_000  # of an .aselmdb
+MAX_DELETED_ROWS = 10_000_000  # the limit for an .aselmdb
 
 
 def longest_atom_line(columns: int) -> int:
@@ -43,12 +43,12 @@ def check_expansion(expanded: int, compressed: int) -> None:
 
 
 def open_limited(path: str | Path) -> IO[bytes]:
-    """Like `open_bytes`, within the limit on expansion."""
+    """Open a file as `open_bytes` does, within the limit on expansion."""
     return io.BufferedReader(_Expansion(path))
 
 
 def open_text(path: str | Path, step_mark: str = "") -> TextIO:
-    """Decompressed and decoded. `step_mark` occurs in each step, if the length of a step is to be limited."""
+    """Open a file, decompressed and decoded. A `step_mark`, which occurs in each step, limits the length of a step."""
     file = open_limited(path)
     if not step_mark:
         return as_text(file)
@@ -57,7 +57,7 @@ def open_text(path: str | Path, step_mark: str = "") -> TextIO:
 
 @contextlib.contextmanager
 def uncompressed(path: str) -> Iterator[str]:
-    """The path of a plain copy, for readers that cannot take a stream."""
+    """Yield the path of a plain copy, for readers that cannot take a stream."""
     if not compression(path):
         yield path
         return
@@ -92,7 +92,7 @@ class _Expansion(io.RawIOBase):
 
 
 class _Steps(AsUtf8):
-    """Checks whole blocks, which costs little beside a parser's work on each line."""
+    """This stream limits a step's length. It checks whole blocks, which costs little beside a parser's work."""
 
     def __init__(self, file: IO[bytes], step_mark: bytes) -> None:
         super().__init__(file)

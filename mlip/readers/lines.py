@@ -1,4 +1,4 @@
-"""Reading a program's text output line by line."""
+"""Read a program's text output line by line."""
 
 import contextlib
 import re
@@ -14,15 +14,15 @@ from mlip.graph.neighbors import MAX_ATOMS
 from mlip.readers.limits import MAX_LINE, open_text
 from mlip.readers.raw import UnfinishedStep
 
-# Where Fortran's fixed columns leave no space: before a sign that follows a digit, and around a field of stars.
+# Fortran's fixed columns may leave no space before a sign that follows a digit, and around a field of stars.
 _GLUED = re.compile(r"(?<=[\d.])(?=-\d*\.)|(?<=[^\s*])(?=\*)|(?<=\*)(?=[^\s*])")
 
 
 class Lines:
-    """The lines that are not blank, so that no parser depends on those that are."""
+    """This yields only the lines that are not blank, so that no parser depends on those that are."""
 
     def __init__(self, file: IO[str]) -> None:
-        self.number = 0  # of the line last read, from 1
+        self.number = 0  # the number of the line last read, from 1
         self._is_cut = False  # whether the file ends inside that line
         self._lines = self._read(file)
 
@@ -38,13 +38,13 @@ class Lines:
         return self._lines
 
     def following(self) -> str:
-        """The next line, which must be there."""
+        """Return the next line, which must be there."""
         if line := next(self._lines, ""):
             return line
         raise UnfinishedStep()
 
     def values(self, text: str, count: int) -> list[float]:
-        """The first `count` words of `text`, a part of the last line, as numbers. A field that overflowed is NaN."""
+        """Parse the first `count` words of `text`, a part of the last line. A field that overflowed is NaN."""
         words = text.split(None, count)
         if len(words) <= count and not text[-1:].isspace():  # the file may have been cut inside the last number
             raise UnfinishedStep()
@@ -63,7 +63,7 @@ class Lines:
             return []
 
     def table(self, rows: int, columns: int, skip: int = 0) -> np.ndarray:
-        """[rows, columns], from the next lines, each without its first `skip` words."""
+        """Return a table, `[rows, columns]`, from the next lines, each without its first `skip` words."""
         texts = (self.following().split(None, skip)[-1] for _ in range(rows))
         return np.array([self.values(text, columns) for text in texts]).reshape(rows, columns)
 
@@ -80,7 +80,7 @@ class Lines:
 
 @contextlib.contextmanager
 def open_lines(path: str | Path, step_mark: str = "") -> Iterator[Lines]:
-    """`step_mark` occurs in each step, whose length is limited."""
+    """Open a file as `Lines`. A `step_mark`, which occurs in each step, limits the length of a step."""
     with open_text(path, step_mark) as file:
         yield Lines(file)
 
@@ -95,6 +95,6 @@ def parse_number(word: str) -> float:
 
 
 def element_of(kind: str) -> int:
-    """The atomic number behind a kind's name, such as Fe1, Fe_up, Zr_sv or O:ads; 0 if there is none."""
+    """Return the atomic number behind a kind's name, such as Fe1, Fe_up, Zr_sv or O:ads, or 0 if there is none."""
     symbol = re.match(r"[A-Za-z]*", kind.strip())[0].capitalize()  # type: ignore[index]
     return 1 if symbol in ("D", "T") else atomic_numbers.get(symbol, 0)

@@ -1,4 +1,4 @@
-"""What a reader declares, and what it yields or raises."""
+"""Define what a reader declares, and what it yields or raises."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from mlip.core.errors import UserError
 
 @dataclass(frozen=True)
 class RawFrame:
-    """A frame with its file's own keys and units."""
+    """A raw frame still has its file's own keys and units."""
 
     numbers: np.ndarray  # [atoms]
     positions: np.ndarray  # [atoms, 3]
@@ -20,19 +20,19 @@ class RawFrame:
     pbc: np.ndarray  # [3]
     info: dict[str, Any]  # values of the whole frame
     arrays: dict[str, np.ndarray]  # values of each atom
-    units: tuple[str, str] = ("eV", "Angstrom")  # of energy and length, by the format or the file
-    label_keys: dict[str, str] = field(default_factory=dict)  # where the format names them
-    # Why the labels are not those of a converged density, if they are not. As in "Left out 3 steps of X: WHY".
+    units: tuple[str, str] = ("eV", "Angstrom")  # those of energy and length, by the format or the file
+    label_keys: dict[str, str] = field(default_factory=dict)  # the labels' keys, where the format names them
+    # This says why the labels are not those of a converged density, if so, as in "Left out 3 steps of X: WHY".
     unconverged: str = ""
-    lost: str = ""  # a warning of a label that the file has and that cannot be used, with the mend
+    lost: str = ""  # a warning of a label that the file has and that cannot be used, with a hint
     is_predicted: bool = False  # mlip's own calculator gave its results
 
 
 @dataclass(frozen=True)
 class NoFrame:
-    """In the place of a step, or a whole sound file, that gives no frame. A warning counts these by reason."""
+    """This stands for a step, or a whole sound file, that gives no frame. A warning counts these by reason."""
 
-    reason: str  # with the mend, and the same words for all steps of its kind
+    reason: str  # it includes a hint, and has the same words for all steps of its kind
 
 
 class UnfinishedStep(UserError):
@@ -45,22 +45,22 @@ class UnfinishedStep(UserError):
 @dataclass(frozen=True)
 class Format:
     name: str
-    title: str  # in messages
-    read: Callable[..., Iterator[RawFrame | NoFrame]]  # from a path
+    title: str  # its name in messages
+    read: Callable[..., Iterator[RawFrame | NoFrame]]  # it takes a path
     names: str = ""  # a pattern for a file's whole name, in lower case and without a suffix of compression
-    disclaims: Callable[[Path], bool] = lambda path: False  # a file of such a name, which a later format then takes
-    # Where no format knows the name: a pattern that the name must still hold, and one for the start of the text.
+    disclaims: Callable[[Path], bool] = lambda path: False  # leaves a file of such a name to a later format
+    # Where no format knows the name, these patterns must match the name and the start of the text.
     content: tuple[str, str] | None = None
-    # Why a file that was recognised is passed over, unless the user names that very file. With it, whether
-    # the file may hold frames all the same.
+    # This says why a recognised file is passed over, unless the user names that very file, and whether it may hold
+    # frames all the same.
     objection: Callable[[Path], tuple[str, bool] | None] = lambda path: None
-    # The other files of the same run that the reader opens or replaces. They are no sources of their own.
+    # These are the other files of the same run that the reader opens or replaces. They are no sources of their own.
     companions: Callable[[Path], list[Path]] = lambda path: []
-    marker: str = ""  # a format made of folders: the file that marks one
-    members: tuple[str, ...] = ()  # and patterns for the files in it that are read
+    marker: str = ""  # for a format made of folders, the file that marks one
+    members: tuple[str, ...] = ()  # patterns for the files in such a folder that are read
     needs_plain_file: bool = False  # the reader cannot decompress
     has_own_units: bool = False  # units and signs are beyond doubt, and the user's units are meant for other files
     is_output: bool = False  # a DFT code wrote it, so no converter can have changed its labels
     settings: tuple[str, ...] = ()  # the `data.*` keys that `read` takes as keyword arguments
-    # For a file that several workers can share: offsets about so many bytes apart. `read` then takes two of them.
+    # Where workers can share a file, this gives offsets about so many bytes apart. `read` then takes two of them.
     boundaries: Callable[[str, int], list[int]] | None = None

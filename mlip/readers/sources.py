@@ -1,4 +1,4 @@
-"""Where frames come from: a file, a folder that is one set of arrays, or a list in memory."""
+"""A source is where frames come from: a file, a folder that is one set of arrays, or a list in memory."""
 
 import contextlib
 import re
@@ -36,19 +36,19 @@ class Source:
 
     @property
     def role(self) -> str | None:
-        """`train`, `valid` or `test` if the name says so. A name's start counts first, then a word inside it."""
+        """Return `train`, `valid` or `test` if the name says so. Its start counts first, then a word inside it."""
         parts = self.name.lower().split("/")
         matches = [*map(_LEADING_ROLE.match, parts), *map(_INNER_ROLE.search, reversed(parts))]
         return next((_ROLES[match[1]] for match in matches if match), None)
 
     def members(self) -> list[Path]:
-        """The files whose change is a change of this source."""
+        """Return the files whose change is a change of this source."""
         if self.format.marker:
             return sorted(file for pattern in self.format.members for file in Path(self.path).glob(pattern))
         return [Path(self.path), *self.companions] if self.path else []
 
     def read(self, config: DataConfig, start: int = 0, stop: int | None = None) -> Iterator[RawFrame | NoFrame]:
-        """All frames, or those between two of the format's boundaries."""
+        """Yield all frames, or those between two of the format's boundaries."""
         plain = uncompressed if self.format.needs_plain_file else contextlib.nullcontext
         section = (start, stop) if self.format.boundaries else ()
         settings = {name: getattr(config, name) for name in self.format.settings}
@@ -68,7 +68,7 @@ class Source:
 
 
 def sources_in_memory(structures: Structures) -> list[Source]:
-    """A source for each list, in name order, as files of those names would give."""
+    """Return a source for each list, in name order, as files of those names would give."""
     sources = []
     for name, frames in structures.items() if isinstance(structures, Mapping) else [("frames", structures)]:
         if isinstance(frames, str) or not isinstance(frames, Iterable):
@@ -81,13 +81,13 @@ def sources_in_memory(structures: Structures) -> list[Source]:
 
 
 def roles_of(sources: Sequence[Source]) -> list[str | None]:
-    """An only file is the data, whatever its name."""
+    """Return each source's role. An only file is the data to split, whatever its name."""
     roles = [source.role for source in sources]
     return [None] if len(sources) == 1 and roles != ["train"] else roles
 
 
 def set_names(sources: list[Source]) -> list[str]:
-    """A name for each source as a set of its own: the stem, or more of the path where stems collide."""
+    """Return a name for each source as a set of its own: the stem, or more of the path where stems collide."""
     if not any(source.path for source in sources):
         return [source.name for source in sources]
     paths = [PurePosixPath(source.name) for source in sources]

@@ -1,4 +1,4 @@
-"""The units of a frame: those that its header names or the user sets, else those of its format."""
+"""Find the units of a frame: those that its header names or the user sets, else those of its format."""
 
 import functools
 import re
@@ -58,7 +58,7 @@ _OF_LENGTHS = re.compile(r"(lengths?|distances?|pos|positions?|coords?|coordinat
 
 
 class Named(NamedTuple):
-    """The parts of a unit such as Hartree/Bohr. Their powers follow from what it is the unit of."""
+    """These are the parts of a unit such as Hartree/Bohr. Their powers follow from what it is the unit of."""
 
     energy: str = ""
     length: str = ""
@@ -69,8 +69,8 @@ class Named(NamedTuple):
 class Units:
     energy: str
     length: str
-    own: Mapping[str, Named] = field(default_factory=dict)  # of the forms that do not follow from those two
-    from_header: tuple[str, ...] = ()  # such as force-unit=hartree/bohr
+    own: Mapping[str, Named] = field(default_factory=dict)  # the units of forms that do not follow from those two
+    from_header: tuple[str, ...] = ()  # the header's entries that were used, such as force-unit=hartree/bohr
     doubts: tuple[str, ...] = ()
     contradictions: tuple[str, ...] = ()  # a setting's key, a space, and what the header says against it
     convention: Convention = field(default_factory=Convention)
@@ -112,7 +112,7 @@ def unit_keys(keys: tuple[str, ...]) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def parse_unit(text: str) -> Named | None:
-    """None unless every word is known, and no two units are of one kind."""
+    """Return the parts of a unit, or None unless every word is known and no two units are of one kind."""
     words = re.findall(r"a0|[^\W\d_²³]+", re.sub(r"(?<=\b[ae])[._](?=[uh0]\b)", "", text.lower()))
     names = [next((name for name, spelt in _SPELLINGS.items() if re.fullmatch(spelt, word)), None) for word in words]
     energy, length, whole = ({*kind} & {*names} for kind in (ENERGY_UNITS, LENGTH_UNITS, [*PRESSURE_UNITS, "Debye"]))
@@ -167,7 +167,7 @@ def units_from(
 
 
 def _subjects(key: str, label_keys: tuple[str | None, ...]) -> list[str]:
-    """What a key gives the unit of: forms of labels, or `LENGTH`. A bare `units` is of everything, named ""."""
+    """Return what a key gives the unit of: forms of labels, `LENGTH`, or "" for a bare `units`, which is of all."""
     subject = "".join(_UNIT_KEY.findall(key.lower())[0])
     if not subject or _OF_LENGTHS.fullmatch(subject):
         return [subject and LENGTH]
@@ -176,7 +176,7 @@ def _subjects(key: str, label_keys: tuple[str | None, ...]) -> list[str]:
 
 
 def _unit_for(subject: str, text: str) -> Named | None:
-    """None also for a unit of something else, such as an energy in GPa."""
+    """Return the parts of a unit, or None if it is unknown or does not fit the subject, as GPa does not an energy."""
     if (unit := parse_unit(text)) is None:
         return None
     if subject == STRESS.name:

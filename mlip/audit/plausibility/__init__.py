@@ -1,1 +1,1 @@
-"""Whether labels can be in the units and signs that they were read in, judged without a model."""
+"""Judge without a model whether labels can be in the units and signs that they were read in."""

@@ -1,4 +1,4 @@
-"""What speaks for or against the convention under which a group of frames was read."""
+"""Weigh what speaks for or against the convention under which a group of frames was read."""
 
 import math
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from mlip.core.findings import Level
 from mlip.core.quantities import ENERGY, FORCES, STRESS
 from mlip.readers.conventions import Convention
 
-WRONG = 9.0  # the cost of a convention that has the other sign, or is far from a hint
+WRONG = 9.0  # the cost of a convention that has the other sign, or is far from weak evidence
 
 
 @dataclass(frozen=True)
 class Evidence:
-    name: str  # of the finding that it leads to
+    name: str  # the name of the finding that it leads to
     seen: str
     level: Level  # FAIL if it proves the group's convention wrong; a NOTE can only choose among those of other groups
     cost: Callable[[Convention], float]  # how badly a convention fits it, as a squared number of standard deviations
@@ -27,7 +27,7 @@ def of_size(group: Group, name: str, factor: float, doubt: float, seen: str = ""
 
     def cost(convention: Convention) -> float:
         squared = (math.log(abs(factor * _CHANGES[name](group, convention))) / doubt) ** 2
-        return squared if is_proof else min(squared, WRONG)  # a mere hint may be far off
+        return squared if is_proof else min(squared, WRONG)  # weak evidence may be far off
 
     return Evidence(name, seen, Level.FAIL if is_proof else Level.NOTE, cost)
 
@@ -49,7 +49,7 @@ def _typical_volume(group: Group) -> float:
     return float(np.median(group.sample.column("volume"))) or 1.0
 
 
-# By how much another convention multiplies what each kind of evidence has measured.
+# These give the factor by which another convention multiplies what each kind of evidence has measured.
 _CHANGES: dict[str, Callable[[Group, Convention], float]] = {
     "length_unit": Group.stretch,
     "energy_unit": lambda group, other: group.factor(ENERGY, other),

@@ -1,4 +1,4 @@
-"""Frames that were presumably written alike, and so share any mistake of unit, sign or order."""
+"""Group the frames that were presumably written alike, and so share any mistake of unit, sign or order."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -17,17 +17,17 @@ from mlip.readers.conventions import Convention, convention_of
 from mlip.readers.sources import Source, sources_in_memory
 from mlip.readers.units import LENGTH_UNITS, Units, units_from
 
-# Frames are grouped by these columns, each time into at most so many groups. What is left goes on to the next line.
+# Frames are grouped by these columns, each time into at most so many groups. The rest go on to the next grouping.
 GROUPINGS = ((("source", "type_hash"), 24), (("type_hash",), 8), (("source",), 8), ((), 8))
-LEAST_FRAMES = 8  # in a group, unless it is one of a few small ones beside larger ones
-SAMPLE_FRAMES, SAMPLE_ATOMS, SAMPLE_PAIRS = (24, 100), 1_500, 200_000  # it has that many atoms, within the others
+LEAST_FRAMES = 8  # the smallest group, unless it is one of a few small ones beside larger ones
+SAMPLE_FRAMES, SAMPLE_ATOMS, SAMPLE_PAIRS = (24, 100), 1_500, 200_000  # a sample aims at the atoms, within the rest
 REREAD_FRAMES, REREAD_ATOMS = 400, 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
     members: Frames
-    source: Source  # of the first member
+    source: Source  # the first member's source
     frames: Frames  # the members, or some of them as they read under another `convention`
     convention: Convention
 
@@ -66,7 +66,7 @@ class Group:
         return LENGTH_UNITS[self.units(other).length] / LENGTH_UNITS[self.units(self.convention).length]
 
     def factor(self, label: Quantity, other: Convention, volume: float = 1.0) -> float:
-        """Return the same for a label, in a frame of this `volume`."""
+        """Return the factor by which a label grows under the `other` convention, in a frame of this `volume`."""
         is_virial = label is STRESS and any(entry.startswith("virial=") for entry in self._record["used"])
         form = label.forms[is_virial]
         before = self.units(self.convention).scale(form, volume)

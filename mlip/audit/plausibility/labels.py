@@ -1,4 +1,4 @@
-"""Whether labels were read in the right units, signs and order and, if not, which settings read them rightly.
+"""Check that labels were read in the right units, signs and order and, if not, find the settings that do so.
 
 The audit goes in stages, from the lengths over the forces and energies to the stress, since each is judged by those
 before it. Where a stage proves a fault, the later ones see the frames as its mend would give them. So one set of
@@ -29,21 +29,21 @@ from mlip.readers.sources import Source
 
 Option = tuple[Any, ...]  # a value for each key of a stage
 
-MARGIN = 2.0  # of cost, by which the best option must beat the next for a group that proves nothing
+MARGIN = 2.0  # the cost by which the best option must beat the next, for a group that proves nothing
 SHARED = 6.0  # the cost that an option is spared if another group has needed it
 HOPELESS = 16.0  # the cost beyond which an option explains nothing
-SHOWN = 6  # groups that a finding names
+SHOWN = 6  # the most groups that a finding names
 
 
 @dataclass(frozen=True)
 class _Stage:
     keys: tuple[str, ...]
-    options: dict[Option, float]  # with the cost of each before any evidence, which is higher for a rarer one
-    evidence: Callable[["_Audit"], Iterable[Iterable[Evidence]]]  # for each group
+    options: dict[Option, float]  # each with its cost before any evidence, which is higher for a rarer one
+    evidence: Callable[["_Audit"], Iterable[Iterable[Evidence]]]  # gives each group's evidence
 
 
 class _Subject(witness.Witness):
-    """A group, with what several stages need to know of it."""
+    """A subject is a group, with what several stages need to know of it."""
 
     @cached_property
     def stiffness(self) -> Stiffness:
@@ -74,7 +74,7 @@ class _Audit:
         self.subjects = [_Subject(group, self.species) for group in groups]
         self.needs: list[dict[str, Any]] = [{} for _ in groups]  # the settings that are known to be right for each
         self.rivals: list[str] = []  # settings that fit nearly as well as those that were chosen
-        self.doubts: dict[str, dict[str, Evidence]] = defaultdict(dict)  # by the names of a finding and of a group
+        self.doubts: dict[str, dict[str, Evidence]] = defaultdict(dict)  # by finding's name, then by group's name
 
     def carry_out(self, stage: _Stage) -> None:
         evidence = [list(of_group) for of_group in stage.evidence(self)]
@@ -101,7 +101,7 @@ class _Audit:
         others = [index for index, of_group in enumerate(evidence) if of_group and index not in faulty]
         for index, own in faulty.items():
             own[_option_of(groups[index], stage)] = HOPELESS
-        while faulty:  # as few mistakes as possible explain them all
+        while faulty:  # explain them all by as few mistakes as possible
             totals = {
                 option: (-SHARED if option in in_use else rarity)
                 + sum(min(one[option], HOPELESS) for one in faulty.values())

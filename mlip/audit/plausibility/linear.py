@@ -1,4 +1,4 @@
-"""A linear potential, fitted to forces alone in a fraction of a second.
+"""Fit a linear potential to forces alone, in a fraction of a second.
 
 It is far too rough to simulate with. But its energies and stresses follow from the forces, and it has seen no label of
 either, so it is a witness of their units, their sign and their order. Its terms are functions of the distance of a
@@ -19,15 +19,15 @@ from mlip.data.cache.frames import Frames
 
 SPECIES = 5  # the commonest elements have coefficients of their own, and all others share the last set
 REACH = 1.7  # the range of a pair, over its covalent radii
-LEAST_RANGE = 3.2  # Å, of the pair terms, so that they hold hydrogen bonds and torsions
+LEAST_RANGE = 3.2  # Å, the least range of the pair terms, so that they hold hydrogen bonds and torsions
 BOND_TERMS, FAR_TERMS, MOMENT_RANKS = 7, 4, 4
-MOMENT_REACHES = (0.75, 1.0)  # of the neighbours in a moment, over that range
+MOMENT_REACHES = (0.75, 1.0)  # how far the neighbours in a moment may be, as a share of a pair's range
 RIDGE = 1e-6
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What each term contributes to the labels of some frames, at a coefficient of 1. The last axis is the term."""
+    """These are the terms' contributions to the labels of some frames, at a coefficient of 1, along the last axis."""
 
     energy: np.ndarray  # [frames, terms]
     forces: np.ndarray  # [atoms, 3, terms]
@@ -105,7 +105,7 @@ def _pair_terms(edges: _Edges, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _moment_terms(edges: _Edges, atoms: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the same for the squared moments. An atom's energy is shared out among the edges that leave it."""
+    """Return what `_pair_terms` does, for the squared moments. An atom's energy is shared among its edges."""
     lengths, centre = np.linalg.norm(edges.vectors, axis=1), edges.ends[:, 0]
     directions = edges.vectors / lengths[:, None]
     values, slopes = _decays(lengths, edges.ranges, np.full(len(MOMENT_REACHES), 2), np.array(MOMENT_REACHES))

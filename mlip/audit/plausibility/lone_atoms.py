@@ -1,4 +1,4 @@
-"""Whether lone atoms share the energy zero of the frames whose reference they become."""
+"""Check that lone atoms share the energy zero of the frames whose reference they become."""
 
 from collections.abc import Iterator
 
@@ -11,14 +11,14 @@ from mlip.core.text import symbols
 from mlip.data.cache.frames import Frames
 
 MOST_FRAMES = 10_000
-# eV/atom. Tungsten binds most strongly, by 9 eV, and by some more against an atom computed without spin.
+# These are in eV/atom. Tungsten binds most strongly, by 9 eV, and by some more against an atom computed without spin.
 MOST_BOUND, MOST_UNBOUND = 13.0, 3.0
 CRUSHED = 0.7  # a pair over its covalent radii, below which a frame may have any energy
 RELAXATION = 1.0  # Å over which a frame's forces might lower its energy
 
 
 def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[Finding]:
-    """Both are of one head. Ions are left out, since an ionisation energy can be of any size."""
+    """Compare the lone atoms and the frames of one head. Ions are left out: an ionisation energy can have any size."""
     lone = lone.select(lone.has("energy") & (lone.column("charge") == 0))
     if not len(lone):
         return
@@ -48,7 +48,7 @@ def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[Finding]:
 
 
 def _strain_energies(frames: Frames) -> np.ndarray:
-    """[frames], eV/atom: a generous guess at what a relaxation would gain."""
+    """Return a generous guess at what each frame would gain by relaxing, in eV/atom."""
     pressures = -frames.column("stress")[:, :3].mean(axis=1)
     forces = np.sqrt(frames.column("force_squares") / frames.sizes)
     return RELAXATION * forces + np.abs(pressures) * frames.column("volume") / frames.sizes

@@ -1,4 +1,4 @@
-"""From the settings that each group of frames needs to the shortest overrides that give them."""
+"""Find the shortest overrides that give each group of frames the settings that it needs."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,10 +9,10 @@ from mlip.config.schema import DataConfig
 from mlip.readers.conventions import DEFAULTS, scope_of, value_for
 from mlip.readers.sources import Source
 
-MOST_SCOPES = 100  # in one override
+MOST_SCOPES = 100  # the limit for one override
 Wanted = Sequence[tuple[Source, str | None, Any]]  # a file, a config_type, and the value that their frames need
 
-# The ways of naming frames by their file and their config_type. Of two that are equally short, the first is taken.
+# These are the ways of naming frames by their file and their config_type. The first of the shortest is taken.
 _NAMINGS: list[Callable[[str, str | None], list[str]]] = [
     lambda file, kind: [file],
     lambda file, kind: [kind or file],

@@ -1,4 +1,4 @@
-"""Evidence from the lengths and the stiffness of bonds, the work of forces and stresses, and total energies.
+"""Gather evidence from the lengths and the stiffness of bonds, the work of forces and stresses, and total energies.
 
 The size of forces or stresses is no evidence: any size is right somewhere.
 """
@@ -19,23 +19,23 @@ from mlip.core.findings import Level
 from mlip.data.cache.frames import Frames
 from mlip.readers.units import ENERGY_UNITS
 
-# Work over the change of energy. A long step is off by a third at most, and the Bohr by a factor of 1.89.
+# Sound work over the change of energy lies here. A long step is off by a third at most, and the Bohr by 1.89 times.
 SOUND_FORCE_WORK = (0.62, 1.7)
-# Stiffnesses, in eV·Å. Those of DFT sets lie between 30 and 110, and alkali metals and tungsten widen that.
+# Stiffnesses are in eV·Å. Those of DFT sets lie between 30 and 110, and alkali metals and tungsten widen that.
 TYPICAL_STIFFNESS, SOFTEST, STIFFEST = 60.0, 4.5, 600.0
-SUSPECT_BELOW = 7.0  # as a stiff solid in Rydberg is
-MOST_UNSTABLE = -25.0  # of a crystal that is pulled apart, while its bonds are not yet loose
+SUSPECT_BELOW = 7.0  # a stiff solid whose forces are in Rydberg falls below this
+MOST_UNSTABLE = -25.0  # the lowest stiffness of a crystal that is pulled apart, while its bonds are not yet loose
 COMPRESSED, LOOSE = 0.88, 1.1  # bonds over their covalent radii: shorter ones may be stiffer, and longer ones softer
-# A bulk modulus times the volume of an atom, in eV: 1.5 for sodium, 30 for tungsten, and more under pressure.
+# A modulus is a bulk modulus times an atom's volume, in eV: 1.5 for sodium, 30 for tungsten, and more under pressure.
 TYPICAL_MODULUS, MODULUS_RANGE = 10.0, 50.0
 
-# A frame's typical bond over its covalent radii: as a rule, if Bohr are read as Å, and if Å are read as Bohr.
+# A frame's typical bond over its covalent radii is this as a rule, if Bohr are read as Å, and if Å are read as Bohr.
 TYPICAL_BOND, LONG_BONDS, SHORT_BONDS = 0.95, (1.33, 2.3), (0.35, 0.6)
-UNBONDED = 1.15  # and in Bohr even its shortest is above this
-NEVER_STABLE = 1.45  # below it, a soft metal may be merely stretched
+UNBONDED = 1.15  # if Bohr are read as Å, even a frame's shortest bond is above this
+NEVER_STABLE = 1.45  # below this ratio, a soft metal may be merely stretched
 LONG_BONDED = {1, 4, 12, 30, 48, 80}  # among themselves, these elements are truly so far apart
 
-# The energy of each atom from H to Ne with all its electrons, as it roughly is in a molecule.
+# These are the all-electron energies of the atoms from H to Ne, as they roughly are in a molecule.
 IN_HARTREE = -np.array([0.59, 2.9, 7.5, 14.7, 24.8, 38.05, 54.7, 75.15, 99.8, 128.9])
 
 GRADIENTS = "so the forces look like gradients"

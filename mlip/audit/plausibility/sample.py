@@ -1,4 +1,4 @@
-"""A bounded sample of frames, so that a test costs the same on a set of any size."""
+"""Take bounded samples of frames, so that a test costs the same on a set of any size."""
 
 import numpy as np
 
@@ -10,18 +10,18 @@ RUN = 4
 
 
 def spread_over(indices: np.ndarray, most: int) -> np.ndarray:
-    """At most so many of them, evenly spaced."""
+    """Return at most `most` of the indices, evenly spaced."""
     return indices[np.linspace(0, len(indices) - 1, min(len(indices), most)).astype(int)]
 
 
 def in_runs(indices: np.ndarray, most: int) -> np.ndarray:
-    """Return at most so many of them, in short runs, since frames that follow each other tend to be related."""
+    """Return at most `most` of the indices, in short runs, since frames that follow each other tend to be related."""
     runs = spread_over(np.arange(0, len(indices), RUN), most // RUN)[:, None] + np.arange(RUN)
     return indices[runs[runs < len(indices)]]
 
 
 def gathered(frames: Frames, *names: str) -> list[np.ndarray]:
-    """These flat arrays of the cache. A batch would need torch."""
+    """Return the cache's flat arrays of these names for the frames. A batch would need torch."""
     table = frames.store.table[frames.rows]
     return [frames.store.gather(name, table) for name in names]
 
@@ -36,18 +36,18 @@ def pair_vectors(frames: Frames) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def substances(frames: Frames) -> np.ndarray:
-    """[frames]: a number that frames share if they have the same atoms, head, charge and spin."""
+    """Return a number for each frame that is the same for the same atoms, head, charge and spin."""
     return scramble(formula_identities(frames) + frames.sizes.astype(np.uint64)) ^ kind_identities(frames, digits=2)
 
 
 def group_means(values: np.ndarray, identities: np.ndarray) -> np.ndarray:
-    """For each value, the mean of those with its identity."""
+    """Return for each value the mean of all values with its identity."""
     _, places, counts = np.unique(identities, return_inverse=True, return_counts=True)
     return (np.bincount(places, values) / counts)[places]
 
 
 def group_sizes(identities: np.ndarray) -> np.ndarray:
-    """For each identity, how often it occurs."""
+    """Return for each identity how often it occurs."""
     _, places, counts = np.unique(identities, return_inverse=True, return_counts=True)
     return counts[places]
 

@@ -1,4 +1,4 @@
-"""How hard bonds and cells resist a change of size. That has one sign and a narrow range in all condensed matter.
+"""Measure how hard bonds and cells resist a change of size: it has one sign and a narrow range in condensed matter.
 
 Bonds are taken as springs, and the labels are compared with what those would give. A spring constant times the cube
 of the bond's length is much the same from hydrogen to caesium, so that product is "the stiffness", in eV·Å.
@@ -24,19 +24,19 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.hashing import scramble
 
 NOBLE_GASES = [2, 10, 18, 36, 54, 86]
-MOST_FRAMES, MOST_PAIRS = 200, 60_000  # that are read; of large frames, up to ten times those pairs
+MOST_FRAMES, MOST_PAIRS = 200, 60_000  # the most that are read; large frames may take ten times the pairs
 LEAST_FRAMES = 8
-# A frame's shortest bond over its covalent radii. Below, it is far up a repulsive wall; above, it is hardly a bond.
+# A frame's shortest bond over its covalent radii lies here. Below, it is far up a repulsive wall; above, hardly a bond.
 BONDED = (0.65, 1.2)
 REACH = 1.25  # a pair is a bond if it is at most so much longer than the shortest at either of its atoms
 WALL = 6  # a spring pushes as the inverse of this power of its length
-LEAST_STRETCH = 0.004  # of a bond's length; relaxed structures differ by as much with no force to show for it
-LEAST_COSINE, QUORUM = 0.4, 0.75  # in the median frame the labels follow the springs, and in this share with one sign
+LEAST_STRETCH = 0.004  # a share of a bond's length; relaxed structures differ by as much with no force to show for it
+LEAST_COSINE, QUORUM = 0.4, 0.75  # the median frame's cosine with the springs, and the share that has its sign
 TENSE = 0.05  # a cell's tension over its stiffness, above which it counts as stretched
-MAY_BE_STRETCHED = 1.04  # or with no stress to tell, its bonds over their covalent radii
+MAY_BE_STRETCHED = 1.04  # with no stress to tell, a cell whose bonds over their covalent radii exceed this counts so
 
 MOST_CELLS = 2_000
-LEAST_EXPANSION = 0.005  # spread of the logarithm of the volume
+LEAST_EXPANSION = 0.005  # the least spread of the logarithm of the volume
 LEAST_CORRELATION, MOST_HEATING = (
     0.7,
     0.3,
@@ -47,11 +47,11 @@ MOST_STRAIN = 0.25
 
 @dataclass(frozen=True)
 class Stiffness:
-    """In eV·Å, and negative where the labels have the other sign; None where they do not follow the springs."""
+    """A stiffness is in eV·Å, negative where labels have the other sign, and None where they ignore the springs."""
 
     by_forces: float | None = None
     by_stress: float | None = None
-    length_ratio: float = 1.0  # of the typical bond to its covalent radii
+    length_ratio: float = 1.0  # the typical bond over its covalent radii
     # A crystal that is pulled apart is truly soft, or unstable, and symmetry hides that pull from its forces.
     may_be_stretched: bool = False
 
@@ -94,7 +94,7 @@ def bond_stiffness(frames: Frames) -> Stiffness:
 
 
 def bulk_modulus(frames: Frames) -> float | None:
-    """Times the volume of an atom, in eV: the slope of the stress against the volume among frames of one substance."""
+    """Return the bulk modulus times an atom's volume in eV, from stress against volume in frames of one substance."""
     cells = _bonded(frames, frames.has("stress"), MOST_CELLS)
     if len(cells) < LEAST_FRAMES:
         return None
@@ -115,7 +115,7 @@ def bulk_modulus(frames: Frames) -> float | None:
 
 
 def _bonded(frames: Frames, is_wanted: np.ndarray, most: int) -> Frames:
-    """At most so many, in runs, with no repeats. Noble gases have no bonds, and are stiff only when pressed hard."""
+    """Return at most `most` distinct bonded frames. Noble gases have no bonds, and are stiff only when pressed hard."""
     ratios = frames.column("shortest_ratio")
     usable = np.flatnonzero(is_wanted & (BONDED[0] < ratios) & (ratios < BONDED[1]))
     sample = frames.select(in_runs(usable, most))
@@ -140,7 +140,7 @@ def _bonds(frames: Frames) -> _Bonds:
 
 
 def _springs(frames: Frames, bonds: _Bonds) -> tuple[np.ndarray, np.ndarray]:
-    """[bonds]: the rest length, and the push at a stiffness of 1. No kind of bond pushes on average.
+    """Return each bond's rest length, and its push at a stiffness of 1. No kind of bond pushes on average.
 
     A double bond is short with no strain, so a bond is best compared with itself, in other frames with the same bonds.
     Failing those, it is compared with the others of its elements in its own frame, if that is periodic.
@@ -158,13 +158,13 @@ def _springs(frames: Frames, bonds: _Bonds) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _paired(numbers: np.ndarray) -> np.ndarray:
-    """[rows, 2] to an identity for each row."""
+    """Return a hash of each row of `numbers`, `[rows, 2]`."""
     first, second = numbers.astype(np.uint64).T
     return scramble(first << np.uint64(32) | second)
 
 
 def _common_slope(springs: np.ndarray, labels: np.ndarray, frame: np.ndarray, is_moving: np.ndarray) -> float | None:
-    """Of the labels against the springs' values, both [rows, components], if the frames agree on it."""
+    """Return the slope of the labels against the springs' values, both `[rows, components]`, if the frames agree."""
     overlap, of_springs, of_labels = (
         np.bincount(frame, (first * second).sum(axis=1))
         for first, second in ((springs, labels), (springs, springs), (labels, labels))

@@ -1,4 +1,4 @@
-"""Evidence from the same linear potential about the stress: its order, its unit and its sign."""
+"""Gather evidence about the order, the unit and the sign of the stress from a linear potential fitted to the forces."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,20 +14,20 @@ from mlip.config.schema import VOIGT_NAMES
 from mlip.core.findings import Level
 from mlip.readers.conventions import Convention
 
-# The orders in which files give a stress: any of the shear components, and a triangle of the matrix by rows.
+# Files give a stress in these orders: with the shear components in any order, or as a triangle of the matrix by rows.
 STRESS_ORDERS = [VOIGT_NAMES[:3] + order for order in itertools.permutations(VOIGT_NAMES[3:])]
 STRESS_ORDERS += [("xx", "xy", "xz", "yy", "yz", "zz"), ("xx", "xy", "yy", "xz", "yz", "zz")]
 
-LEAST_DIRECTIONS = 2.5  # of the five in which a stress can shear
+LEAST_DIRECTIONS = 2.5  # the stresses must span so many of the five directions of shear
 HUGE_SHEAR = 1.0  # eV/Å³: no solid bears more
-# Standard deviations by which frames prefer another order: of one group, of one that fits it very well, of one that
-# counts beside others, and of those together.
+# Frames must prefer another order by so many standard deviations: in one group, in one that fits it very well, in one
+# that counts beside others, and in those together.
 SURE, LIKELY, LEANING, SURE_TOGETHER = 2.7, 2.2, 1.6, 3.0
 FIRM, VERY_CLOSE = 0.65, 0.9  # mean cosines between stresses and their predictions
 
 
 class StressWitness:
-    """A linear potential that is fitted to the forces of all groups, and the stresses that it predicts."""
+    """This linear potential is fitted to the forces of all groups, and predicts their stresses."""
 
     def __init__(self, witnesses: Sequence[Witness]) -> None:
         self.coefficients = fitted(witnesses) if any(one.frames.has("stress").any() for one in witnesses) else None
@@ -76,7 +76,7 @@ def of_stress_orders(witnesses: Sequence[Witness]) -> Iterator[list[Evidence]]:
 
 
 class _OrderFit:
-    """How well a group's stresses follow their predictions in each order, whatever their unit and sign."""
+    """This fit says how well a group's stresses follow their predictions in each order, in any unit and sign."""
 
     def __init__(self, group: Group, given: np.ndarray, predicted: np.ndarray, is_rich: bool) -> None:
         self.cosines = {one: _frame_cosines(given[:, group.stress_places(one)], predicted) for one in STRESS_ORDERS}

@@ -1,4 +1,4 @@
-"""Evidence from a linear potential that is fitted to the forces: do the energies, and other groups, follow it?"""
+"""Fit a linear potential to a group's forces, and see whether its energies, and the other groups, follow that."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,15 +17,15 @@ from mlip.data.sampling.hashing import scramble
 from mlip.readers.units import ENERGY_UNITS
 
 RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions
-LEAST_FORCES = 20  # of different sizes. Symmetry may leave so few that they follow any prediction by chance
+LEAST_FORCES = 20  # distinct sizes of force; symmetry may leave so few that they follow any prediction by chance
 LEAST_FACTOR, SUSPECT_FACTOR = 6.0, 1.7  # a rough model may be off by less
-BEYOND_RANGE = 2.5  # and by this factor more where it misses energy
+BEYOND_RANGE = 2.5  # it may be off by this factor more where it misses energy
 FAR_APART = 1.0  # eV/atom
 UNIT_RATIOS = np.array([ENERGY_UNITS[name] ** power for name in ENERGIES if name != "eV" for power in (1, -1)])
 
 
 class Witness:
-    """A group's sample, with the terms of the linear potential on it."""
+    """A witness is a group's sample, with the terms of the linear potential on it."""
 
     def __init__(self, group: Group, species: np.ndarray) -> None:
         self.group, self.frames = group, group.sample

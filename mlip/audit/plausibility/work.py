@@ -1,4 +1,4 @@
-"""The work of forces and stresses from one frame to the next, against the change of energy. It should be the same."""
+"""Compare the work of forces and stresses from one frame to the next with the change of energy, which should match."""
 
 import numpy as np
 
@@ -8,17 +8,17 @@ from mlip.data.cache.frames import Frames
 from mlip.data.sampling.groups import kind_identities
 
 LEAST_STEPS = 5
-MOST_STEPS = 10_000  # that are looked at in the cache's table
-MOST_STRAINS, MOST_ATOMS = 30, 50_000  # of those whose frames are read
-LEAST_CHANGE = 1e-4  # of the energy; less may be rounding, or a loose SCF cycle
-LONGEST_MOVE, LARGEST_STRAIN = 0.3, 0.1  # beyond these the trapezoid rule fails; Å, and a fraction
-STEEPEST = 5.0  # and so it does on a wall, where the forces grow by more than this factor in a step
+MOST_STEPS = 10_000  # the most that are looked at in the cache's table
+MOST_STRAINS, MOST_ATOMS = 30, 50_000  # limits on the steps whose frames are read
+LEAST_CHANGE = 1e-4  # eV; a smaller change of the energy may be rounding, or a loose SCF cycle
+LONGEST_MOVE, LARGEST_STRAIN = 0.3, 0.1  # Å, and a fraction; beyond these the trapezoid rule fails
+STEEPEST = 5.0  # the rule also fails on a wall, where the forces grow by more than this factor in a step
 SCATTER, QUORUM = 0.3, 0.75  # steps agree if this share of them is so near their median ratio
 SHEAR_TWICE = np.array([1, 1, 1, 2, 2, 2])  # a shear component stands for two of the matrix
 
 
 def force_work_ratio(frames: Frames) -> float | None:
-    """Work over the change of energy at a fixed cell; None unless there are such steps and they agree."""
+    """Return the forces' work over the change of energy at a fixed cell; None unless such steps exist and agree."""
     before, after = _steps(frames, np.isfinite(frames.column("work"))[1:])
     weaker, stronger = np.sort([before.column("force_squares"), after.column("force_squares")], axis=0)
     works = np.where(stronger < STEEPEST**2 * weaker, after.column("work"), np.nan)
@@ -26,7 +26,7 @@ def force_work_ratio(frames: Frames) -> float | None:
 
 
 def stress_work_ratio(frames: Frames) -> float | None:
-    """The same for the stress, where the cell changes. The work of the forces is taken as right."""
+    """Return the stress's work over the change of energy that the forces leave unexplained, where the cell changes."""
     has = frames.has("stress")
     before, after = _steps(frames, has[1:] & has[:-1])
     strains = np.abs(np.linalg.solve(before.column("cell"), after.column("cell")) - np.eye(3)).max(axis=(1, 2))
@@ -37,7 +37,7 @@ def stress_work_ratio(frames: Frames) -> float | None:
 
 
 def _steps(frames: Frames, is_wanted: np.ndarray) -> tuple[Frames, Frames]:
-    """The frames before and after steps that follow each other in a file. `is_wanted`: [frames - 1]."""
+    """Return the frames before and after each wanted step within a file. `is_wanted` is `[frames - 1]`."""
     has = frames.has("energy")
     firsts = spread_over(np.flatnonzero(is_wanted & has[1:] & has[:-1] & (np.diff(frames.rows) == 1)), MOST_STEPS)
     before, after = frames.select(firsts), frames.select(firsts + 1)
@@ -47,7 +47,7 @@ def _steps(frames: Frames, is_wanted: np.ndarray) -> tuple[Frames, Frames]:
 
 
 def _works(*ends: Frames) -> tuple[float, float]:
-    """Of the forces and of the stress between two frames, by the trapezoid rule; NaN if they are far apart."""
+    """Return the work of the forces and of the stress between two frames, by the trapezoid rule; NaN if far apart."""
     numbers, positions, forces = zip(*(gathered(end, "numbers", "positions", "forces") for end in ends), strict=True)
     old_cell, new_cell = (end.column("cell")[0] for end in ends)
     cell = (old_cell + new_cell) / 2

@@ -1,4 +1,4 @@
-"""The errors of each config_type, which the mean over a set can hide."""
+"""Judge the errors of each config_type, which the mean over a set can hide."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mlip.scoring.metrics import METRICS, metrics_of
 from mlip.scoring.scores import Scores
 
 FEW_FRAMES = 5  # the error of fewer is partly chance, so it is judged one level more mildly
-MOST_TYPES = 1000  # that are described, of a set
+MOST_TYPES = 1000  # the most types of a set that are described
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class TypeErrors:
     set: str
     config_type: str | None
     frames: int
-    metrics: dict[str, float]  # with the keys of metrics.json
+    metrics: dict[str, float]  # under the keys of metrics.json
     worst: Quantity  # the label that is furthest above its limit, or nearest to it
     level: Level
 
 
 def errors_by_type(scores: Scores) -> list[TypeErrors]:
-    """Of the labelled frames, the worst type first."""
+    """Return the errors of each config_type among the labelled frames, the worst type first."""
     labelled = scores.sums[:, :, 0].sum(1) > 0
     if not labelled.any():
         return []
@@ -46,7 +46,7 @@ def errors_by_type(scores: Scores) -> list[TypeErrors]:
     limits = {FORCES: FORCE_LIMITS} | {label: label.limits for label in LABELS if label.limits}
     errors = {label: _rmse(sums, label) for label in limits}
     errors[FORCES] /= force_scale
-    if offset := constant_error(scores):  # the set's own finding has named it
+    if offset := constant_error(scores):  # the set's own finding has reported the offset
         shifted = ((scores.energy[labelled] - frames.column("energy")) / frames.sizes - offset) ** 2
         squares = np.bincount(types, np.where(_of(rows, ENERGY)[0] > 0, shifted, 0))
         errors[ENERGY] = np.sqrt(squares / np.maximum(_of(sums, ENERGY)[0], 1))
@@ -65,7 +65,7 @@ def errors_by_type(scores: Scores) -> list[TypeErrors]:
 
 
 def _of(sums: np.ndarray, label: Quantity) -> np.ndarray:
-    """[3, rows]: the count, the sum of |e| and the sum of e²."""
+    """Return a label's count, sum of |error| and sum of error², `[3, rows]`."""
     return sums[:, METRICS.index(label.metric)].T
 
 
@@ -75,7 +75,7 @@ def _rmse(sums: np.ndarray, label: Quantity) -> np.ndarray:
 
 
 def judge_types(by_set: Sequence[Sequence[TypeErrors]]) -> list[Finding]:
-    """One finding, on the worst type. The only type of a set has been judged as that set."""
+    """Return one finding, on the worst type. The only type of a set is left out, since that set has been judged."""
     judged = [kind for types in by_set if len(types) > 1 for kind in types]
     faulty = sorted((kind for kind in judged if kind.level > Level.PASS), key=lambda kind: -kind.level)
     if not faulty:

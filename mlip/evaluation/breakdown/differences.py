@@ -1,4 +1,4 @@
-"""Errors of energy differences and of their order, among frames of one config_type and composition."""
+"""Judge the errors of energy differences, and their order, among frames of one config_type and composition."""
 
 import math
 from collections.abc import Sequence
@@ -17,19 +17,19 @@ from mlip.evaluation.verdict import grade_by_spread
 from mlip.scoring.scores import Scores
 
 CLEAR_GAP = 0.002  # eV/atom: the order of closer frames is not judged
-WRONG_SHARES = (0.25, 0.5)  # of the pairs with a clear gap: caution, failure. A coin gets half of them wrong.
+WRONG_SHARES = (0.25, 0.5)  # misordered share of the pairs with a clear gap: caution, failure. A coin gets half wrong.
 FEWEST_WRONG = 3  # pairs
 FRAMES_TO_FAIL = 10
 AT_REST = 0.1  # eV/Å, the RMS of the forces: such frames are structures that a scientist would compare
 MISSED_AT_REST, MISSED_IN_MOTION = 0.005, 0.01  # eV/atom: how far above the lowest frame the model's choice may lie
 CHANCE = 0.05  # of many groups, this share may be out of order with no fault worth a caution
-PAIRED = 64  # frames of a group, spread evenly over its energies
-MOST_GROUPS = 1000  # that are described, of a set
+PAIRED = 64  # frames of a group that are compared in pairs, spread evenly over its energies
+MOST_GROUPS = 1000  # the most groups of a set that are described
 
 
 @dataclass(frozen=True)
 class Differences:
-    """Of one group of frames. Energies are in eV/atom."""
+    """These are the errors of energy differences in one group of frames, in eV/atom."""
 
     set: str
     config_type: str | None
@@ -38,12 +38,12 @@ class Differences:
     frames: int
     spread: float  # the RMS difference of two frames' reference energies
     rmse: float  # the RMS error of such a difference
-    pairs: int  # with a clear gap
-    wrong_pairs: int  # of those, in the wrong order
+    pairs: int  # pairs of frames with a clear gap
+    wrong_pairs: int  # those that the model puts in the wrong order
     lowest: str  # the origin of the frame with the lowest reference energy
     lowest_predicted: str
-    missed_by: float  # how far that lies above the lowest, by the reference
-    is_at_rest: bool  # both of these are
+    missed_by: float  # how far the model's lowest frame lies above the true one, by the reference
+    is_at_rest: bool  # both of those frames have small forces
     has_wrong_lowest: bool
     level: Level
 
@@ -55,7 +55,7 @@ class Differences:
 
 
 def energy_differences(scores: Scores) -> list[Differences]:
-    """The groups of at least two frames, the worst first."""
+    """Return the errors in each group of at least two like frames, the worst first."""
     usable = scores.frames.has("energy") & (scores.frames.weights > 0) & np.isfinite(scores.energy)
     if usable.sum() < 2:
         return []
@@ -106,14 +106,14 @@ def _describe(frames: Frames, index: int) -> tuple[str | None, str, State]:
 
 
 def _rms_difference(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """[groups]: over all pairs of frames, which makes it the root of twice the variance."""
+    """Return each group's RMS difference over all pairs of frames, which is the root of twice the variance."""
     sizes = np.bincount(groups)
     deviations = values - (np.bincount(groups, values) / sizes)[groups]
     return np.sqrt(2 * np.bincount(groups, deviations**2) / np.maximum(sizes - 1, 1))
 
 
 def _count_pairs(groups: np.ndarray, reference: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[groups] each: the pairs of frames with a clear gap, and those of them that the model puts in the wrong order."""
+    """Count each group's pairs of frames with a clear gap, and those of them that the model misorders."""
     sizes, ranks = np.bincount(groups), ranks_in_groups(groups, reference)
     strides = -(-sizes // PAIRED)
     kept = np.flatnonzero(ranks % strides[groups] == 0)
@@ -129,7 +129,7 @@ def _count_pairs(groups: np.ndarray, reference: np.ndarray, predicted: np.ndarra
 
 
 def judge_differences(groups: Sequence[Differences]) -> list[Finding]:
-    """One finding, on the worst group; none if no two frames can be told apart."""
+    """Return one finding, on the worst group, or none if no two frames can be told apart."""
     faulty = [group for group in groups if group.level > Level.PASS]
     if not faulty:
         pairs, wrong = sum(group.pairs for group in groups), sum(group.wrong_pairs for group in groups)

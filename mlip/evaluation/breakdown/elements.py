@@ -1,4 +1,4 @@
-"""Which of a model's elements have too little data, and formulas that stay short."""
+"""Find the elements of a model that have too little data, and keep formulas short."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from mlip.models.file.model_file import ModelFile
 from mlip.scoring.metrics import METRICS
 from mlip.scoring.scores import Scores
 
-IN_FORMULA = 6  # elements
-FEW_ATOMS = 10  # evaluated: the error of fewer is mostly chance
+IN_FORMULA = 6  # the most elements that a formula spells out
+FEW_ATOMS = 10  # the error of fewer evaluated atoms is mostly chance
 
 
 def short_formula(atoms: Atoms, is_reduced: bool = False) -> str:
@@ -25,7 +25,7 @@ def short_formula(atoms: Atoms, is_reduced: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Coverage:
-    """How much data stands behind each of a model's elements. All are atomic numbers."""
+    """Coverage says how much data stands behind each of a model's elements. The lists hold atomic numbers."""
 
     known: list[int]
     rarely_trained: list[int]
@@ -45,7 +45,7 @@ class Coverage:
 
     @property
     def has_many_elements(self) -> bool:
-        """Whether the evaluated frames do: a large model on one alloy is better shown by a short list."""
+        """Return whether the evaluated frames have many elements. A large model on one alloy gets a short list."""
         return len(self.known) - len(self.not_evaluated) > FEW_ELEMENTS
 
     def sentences(self) -> list[str]:
@@ -58,7 +58,7 @@ class Coverage:
 
 
 def _is_rare(element: int, model: ModelFile) -> bool:
-    """Not every model records its frames by element, and a fine-tuned one has learned from more than it records."""
+    """Return whether few training frames had it. Not every model records that, and a fine-tuned one has seen more."""
     counts = model.provenance.get("frames_by_element")
     if not isinstance(counts, dict) or model.provenance.get("init_from"):
         return False

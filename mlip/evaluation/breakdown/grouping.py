@@ -1,4 +1,4 @@
-"""Frames in groups, by arithmetic on whole columns: a set may have millions."""
+"""Group frames by arithmetic on whole columns, since a set may have millions."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from mlip.data.sampling.outliers import find_outliers
 
 
 def group_numbers(*columns: np.ndarray) -> np.ndarray:
-    """[frames]: from 0 up, and the same for frames that agree in all columns."""
+    """Return each frame's group number, from 0. Frames that agree in all columns share one."""
     order = np.lexsort(columns)
     is_first = np.zeros(len(order), bool)
     for column in columns:
@@ -21,7 +21,7 @@ def group_numbers(*columns: np.ndarray) -> np.ndarray:
 
 
 def ranks_in_groups(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """[frames]: 0 for the frame with the lowest value in its group, 1 for the next, and so on."""
+    """Return each frame's rank in its group: 0 for the lowest value, 1 for the next, and so on."""
     order, sizes = np.lexsort((values, groups)), np.bincount(groups)
     ranks = np.empty(len(order), np.int64)
     ranks[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -29,13 +29,13 @@ def ranks_in_groups(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def lowest_in_groups(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """[groups]: the index of the frame with the lowest value in each."""
+    """Return the index of the frame with the lowest value in each group."""
     sizes = np.bincount(groups)
     return np.lexsort((values, groups))[np.cumsum(sizes) - sizes]
 
 
 def substances(frames: Frames) -> np.ndarray:
-    """[frames]: group numbers, the same for frames whose energies per atom can be compared.
+    """Return each frame's group number. Frames share one if their energies per atom can be compared.
 
     They share head, charge, spin and composition. Periodic frames need only the same shares of the elements, so that
     cells of any size are in one group.
@@ -52,17 +52,17 @@ def substances(frames: Frames) -> np.ndarray:
 
 
 def energies_per_atom(frames: Frames) -> np.ndarray:
-    """[frames], eV: the labels, and infinity where there is none."""
+    """Return each frame's reference energy in eV/atom, or infinity where it has none."""
     return np.where(frames.has("energy"), frames.column("energy") / frames.sizes, np.inf)
 
 
 def force_sizes(frames: Frames) -> np.ndarray:
-    """[frames], eV/Å: the RMS of the reference forces, and 0 where there are none."""
+    """Return each frame's RMS reference force in eV/Å, or 0 where it has none."""
     return np.sqrt(np.where(frames.has("forces"), frames.column("force_squares"), 0) / (3 * frames.sizes))
 
 
 def read_together(sets: Sequence[Frames], known_elements: Sequence[int]) -> Frames:
-    """The sound frames of the sets' heads that were read with the first set: of a run, its training frames too.
+    """Return all sound frames of the sets' heads that were read with the first set, a run's training frames too.
 
     A test set is often too small to hold the ground state, or every surface.
     """

@@ -1,4 +1,4 @@
-"""Errors by element, laid out as the periodic table. The terminal prints it, and the report colours it."""
+"""Lay the errors by element out as the periodic table. The terminal prints it, and the report colours it."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from mlip.evaluation.breakdown.elements import FEW_ATOMS, Coverage
 from mlip.scoring.metrics import METRICS
 from mlip.scoring.scores import Scores
 
-MOST_SETS = 3  # more share one table
+MOST_SETS = 3  # more sets than this share one table
 _SIGNS = {
     "!": f"in fewer than {FEW_FRAMES} training frames",
     "*": f"fewer than {FEW_ATOMS} atoms evaluated",
@@ -24,7 +24,7 @@ _SIGNS = {
 
 
 def place(element: int) -> tuple[int, int]:
-    """Row and column, from 1. La to Yb and Ac to No have rows 8 and 9, below the table."""
+    """Return an element's row and column, from 1. La to Yb and Ac to No have rows 8 and 9, below the table."""
     period, group, f_count = place_of(element)
     return (period, group) if f_count in (None, F_ELECTRONS) else (period + 2, 3 + (f_count or 0))
 
@@ -34,14 +34,14 @@ class Cell:
     symbol: str
     row: int
     column: int
-    is_known: bool  # to the model
-    atoms: int  # with a label
+    is_known: bool  # the model knows the element
+    atoms: int  # how many had a label
     mae: float  # in thousandths of the label's unit; NaN with no atoms
     marks: str
 
     @property
     def value(self) -> str:
-        """In four characters at most."""
+        """Return the error in four characters at most."""
         if not self.atoms:
             return "-" if self.is_known else ""
         if self.mae < 9999.5:
@@ -52,11 +52,11 @@ class Cell:
 @dataclass(frozen=True)
 class PeriodicTable:
     title: str
-    cells: list[Cell]  # of every element in the rows where the model knows one
+    cells: list[Cell]  # one for every element in the rows where the model knows any
 
     @property
     def key(self) -> list[str]:
-        """What the signs in use mean."""
+        """Return the meaning of each sign that the table uses."""
         used = {sign for cell in self.cells for sign in (*cell.marks, cell.value)}
         return [f"{sign} {meaning}" for sign, meaning in _SIGNS.items() if sign in used]
 
@@ -72,7 +72,7 @@ class PeriodicTable:
 
 
 def periodic_tables(scores: Sequence[Scores], coverage: Coverage) -> list[PeriodicTable]:
-    """One for each set and each label of atoms."""
+    """Return a table for each set and each per-atom label."""
     sums = {one.name: one.element_sums for one in scores if one.element_sums.any()}
     if len(sums) > MOST_SETS:
         sums = {f"all {len(sums)} sets": np.sum(list(sums.values()), 0)}
@@ -86,7 +86,7 @@ def periodic_tables(scores: Sequence[Scores], coverage: Coverage) -> list[Period
 
 
 def _cells(label: Quantity, sums: np.ndarray, coverage: Coverage) -> list[Cell]:
-    """`sums`: [atomic numbers, 3], as from `error_sums`."""
+    """Return the cells for one label. `sums` is `[atomic numbers, 3]`: the count, and the sums of |e| and e²."""
     cells = []
     for element in range(1, len(chemical_symbols)):
         count, absolute, _ = sums[element].tolist()

@@ -1,4 +1,4 @@
-"""The surface energies of the data's own slabs, by their labels and by the model.
+"""Compare the surface energies of the data's own slabs, by their labels and by the model.
 
 Slabs differ in thickness and area, so their energies per atom do not say which surface is the lowest.
 """
@@ -16,10 +16,10 @@ from mlip.evaluation.breakdown.elements import short_formula
 from mlip.evaluation.breakdown.grouping import energies_per_atom, group_numbers, lowest_in_groups, substances
 from mlip.evaluation.properties.shapes import J_PER_M2, has_vacuum, surface_area
 
-CLEAR_GAP = 0.03  # of the lowest surface energy: the order of closer surfaces is not judged
-ERROR_LIMIT, SMALL_ERROR = 0.2, 0.1  # of a surface energy; and in J/m², which is always allowed
+CLEAR_GAP = 0.03  # a share of the lowest surface energy: the order of closer surfaces is not judged
+ERROR_LIMIT, SMALL_ERROR = 0.2, 0.1  # the allowed error as a share of a surface energy, and one in J/m² that always is
 ROOMY = 1.15  # a slab's volume per atom is at least this many times that of the densest frame of its composition
-LOOKED_AT = 500  # frames, in the search for slabs and again for their bulk
+LOOKED_AT = 500  # the most frames that are searched for slabs, and again for their bulk
 MOST_SLABS, MOST_ATOMS = 30, 1000
 
 
@@ -34,19 +34,19 @@ class Slab:
 
 @dataclass(frozen=True)
 class Cut:
-    """A slab that has yet to be predicted."""
+    """A cut is a slab whose energy has yet to be predicted."""
 
     index: int
     bulk: int  # the index of the lowest frame without vacuum that has the same composition, head and state
     area: float  # Å², of both faces
 
     def energy(self, per_atom: np.ndarray, sizes: np.ndarray) -> float:
-        """J/m², from the energies per atom and the sizes of all frames."""
+        """Return the surface energy in J/m², from the energies per atom and the sizes of all frames."""
         return float((per_atom[self.index] - per_atom[self.bulk]) * sizes[self.index] / self.area / J_PER_M2)
 
 
 def surface_energies(frames: Frames, predict: Callable[[Frames], np.ndarray]) -> list[Slab]:
-    """The lowest first. `predict` gives the energies of a few of the `frames`, in eV."""
+    """Return the data's slabs, the lowest first. `predict` gives the energies of a few of the `frames`, in eV."""
     cuts = find_cuts(frames)
     if not cuts:
         return []
@@ -66,7 +66,7 @@ def surface_energies(frames: Frames, predict: Callable[[Frames], np.ndarray]) ->
 
 
 def find_cuts(frames: Frames) -> list[Cut]:
-    """Of the slabs that share their formula and their cell, only the lowest counts: the rest may be its dynamics."""
+    """Find the slabs. Among those of one formula and cell only the lowest counts: the rest may be its dynamics."""
     usable = np.flatnonzero(frames.has("energy") & (frames.column("pbc").sum(1) > 1) & (frames.sizes <= MOST_ATOMS))
     if not len(usable):
         return []
@@ -101,7 +101,7 @@ def _area_of_slab(atoms: Atoms) -> float:
 
 
 def judge_slabs(slabs: Sequence[Slab]) -> list[Finding]:
-    """One finding, on the worst material. Surfaces are ranked among those of one bulk."""
+    """Return one finding, on the worst material. Surfaces are ranked among those of one bulk."""
     findings = [_judge([slab for slab in slabs if slab.bulk == bulk]) for bulk in {slab.bulk: 0 for slab in slabs}]
     return [max(findings, key=lambda finding: finding.level)] if findings else []
 

@@ -1,4 +1,4 @@
-"""Short runs of molecular dynamics: is the energy conserved, and does the structure survive heat?"""
+"""Run short molecular dynamics, to check that the energy is conserved and the structure survives heat."""
 
 import time
 from collections.abc import Callable
@@ -18,12 +18,12 @@ from mlip.graph.neighbors import search_pairs
 
 COLLAPSED, BONDED, BROKEN = 0.5, 1.25, 1.6  # distances over the sum of two covalent radii
 DRIFT_LIMITS = (1.0, 10.0)  # meV/atom/ps
-WATCH_EVERY = 10  # steps
+WATCH_EVERY = 10  # steps between two looks at the structure
 ENOUGH_STEPS = 200  # in fewer, the energy's fluctuation would be taken for a drift
 
 
 def check_conservation(atoms: Atoms, steps: int, seconds: float, kelvin: float = 300) -> tuple[Finding, list[Chart]]:
-    """`atoms` has a calculator, and is moved."""
+    """Measure the drift of the energy in NVE dynamics. `atoms` needs a calculator, and is moved."""
     from ase.md.verlet import VelocityVerlet  # slow to import
 
     trace, mishap = _run(VelocityVerlet(atoms, timestep(atoms)), kelvin, steps, seconds, atoms.get_total_energy)
@@ -61,7 +61,7 @@ def _unless_cut_short(finding: Finding, trace: np.ndarray, steps: int) -> Findin
 
 
 class Watch:
-    """Compares a moving structure with how it began."""
+    """This monitor compares a moving structure with how it began."""
 
     def __init__(self, atoms: Atoms, kelvin: float) -> None:
         self.atoms, self.kelvin = atoms, kelvin
@@ -95,14 +95,14 @@ class Watch:
 
 
 def timestep(atoms: Atoms) -> float:
-    """0.5 fs with hydrogen, and up to 2 fs for heavier atoms."""
+    """Return the time step: 0.5 fs with hydrogen, and up to 2 fs for heavier atoms."""
     return float(np.clip(np.floor(np.sqrt(atoms.get_masses().min())) / 2, 0.5, 2)) * units.fs
 
 
 def _run(
     dynamics: Any, kelvin: float, steps: int, seconds: float, observe: Callable[[], float]
 ) -> tuple[np.ndarray, Finding | None]:
-    """Time in ps and `observe()` at the start and after every step, [points, 2]; and any mishap that ended it."""
+    """Return the time in ps and `observe()` at the start and after each step, `[points, 2]`, and any fatal mishap."""
     atoms, deadline = dynamics.atoms, time.monotonic() + seconds
     widths = np.sqrt(atoms.get_masses() * units.kB * kelvin)[:, None]
     atoms.set_momenta(widths * np.random.default_rng(0).standard_normal((len(atoms), 3)))

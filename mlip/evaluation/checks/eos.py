@@ -1,4 +1,4 @@
-"""The equation of state of a solid."""
+"""Check the equation of state of a solid."""
 
 import time
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.verdict import cut_short
 
-SCALES = np.linspace(0.94, 1.06, 9)  # of the relaxed volume
+SCALES = np.linspace(0.94, 1.06, 9)  # multiples of the relaxed volume
 VOLUME_LIMIT = 0.25  # a relaxation that changes the volume by more has left the data behind
 
 
@@ -23,7 +23,7 @@ class State:
 
 
 def fit_state(curve: np.ndarray) -> State | None:
-    """From volumes and energies [points, 2], if they have one minimum inside.
+    """Fit volumes and energies, `[points, 2]`. Return None unless they have one minimum inside their range.
 
     The third-order Birch–Murnaghan equation is a cubic in volume^(-2/3), so the fit is linear.
     """
@@ -38,7 +38,7 @@ def fit_state(curve: np.ndarray) -> State | None:
 
 
 def volume_curve(atoms: Atoms, seconds: float) -> tuple[np.ndarray, bool]:
-    """Relax `atoms` and its cell, and scale the result: Å³/atom and eV/atom [points, 2], and whether it had relaxed."""
+    """Relax `atoms` with its cell and scale it. Return Å³/atom and eV/atom, `[points, 2]`, and whether it converged."""
     from ase.filters import UnitCellFilter  # slow to import
     from ase.optimize import BFGS, FIRE
 
@@ -57,7 +57,7 @@ def volume_curve(atoms: Atoms, seconds: float) -> tuple[np.ndarray, bool]:
 
 
 def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
-    """`atoms` has a calculator, and is relaxed."""
+    """Judge the equation of state. `atoms` needs a calculator, and is relaxed in place."""
     start = atoms.get_volume()
     try:
         curve, relaxed = volume_curve(atoms, seconds)
@@ -68,7 +68,7 @@ def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
     change, state = atoms.get_volume() / start - 1, fit_state(curve)
     if not abs(change) < VOLUME_LIMIT:
         return Finding(Level.FAIL, f"Relaxing the cell changed its volume by {change:+.0%}, and was stopped."), charts
-    if state is None:  # which is no fault around a cell that is not yet relaxed
+    if state is None:  # that is no fault around a cell that is not yet relaxed
         finding = Finding(Level.FAIL if relaxed else Level.INCOMPLETE, "The equation of state has no single minimum.")
     else:
         lengths = " × ".join(f"{length:.3f}" for length in atoms.cell.lengths())

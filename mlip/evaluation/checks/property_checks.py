@@ -1,4 +1,4 @@
-"""The checks of a crystal's and a molecule's properties: from values to findings."""
+"""Turn the computed properties of a crystal or a molecule into findings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,11 +21,11 @@ from mlip.evaluation.properties.vibrations import minimum, vibration_values
 from mlip.evaluation.verdict import cut_short
 
 SOFT_PHONON, SOFT_VIBRATION = -0.2, -50.0  # THz and cm⁻¹: a mode is imaginary below this, and merely soft above
-ERROR_LIMIT = 0.2  # of the data's value
-SMALL_ERRORS = {"GPa": 10.0, "THz": 0.5, "eV": 0.2, "J/m²": 0.1, "cm⁻¹": 50.0}  # which are always allowed
-DIGITS = {"GPa": 1, "cm⁻¹": 0, "Å": 3}  # and 2 for other units
-WITNESSES = 3  # frames that show a crystal to exist, and not to be the chance symmetry of one
-NAMED = 9  # values in a sentence
+ERROR_LIMIT = 0.2  # the allowed error, as a share of the data's value
+SMALL_ERRORS = {"GPa": 10.0, "THz": 0.5, "eV": 0.2, "J/m²": 0.1, "cm⁻¹": 50.0}  # errors that are always allowed
+DIGITS = {"GPa": 1, "cm⁻¹": 0, "Å": 3}  # decimals by unit; other units get 2
+WITNESSES = 3  # so many frames show that a crystal exists, and is not the chance symmetry of one frame
+NAMED = 9  # the most values that a sentence lists
 
 MISHAPS = (Unfinished, BlewUp, UserError)  # the neighbour search refuses a cell that has collapsed
 
@@ -34,7 +34,7 @@ Result = tuple[Finding, list[Chart]]
 
 @dataclass(frozen=True)
 class Solid:
-    """A relaxed crystal, and what the data has of it."""
+    """A solid is a relaxed crystal, with the frames of the data that are related to it."""
 
     crystal: Crystal
     samples: Sequence[Sample]
@@ -57,7 +57,7 @@ def guarded(subject: str, check: Callable[[], Result]) -> Result:
 
 
 def of_mishap(mishap: Exception, subject: str) -> Finding:
-    """`subject` is what was to be computed."""
+    """Return the finding for a calculation of `subject` that did not finish or blew up."""
     if isinstance(mishap, Unfinished):
         return cut_short(Finding(Level.INCOMPLETE, f"No result for {subject}."), str(mishap))
     return Finding(Level.FAIL, f"The structure blew up in the calculation of {subject}.")
@@ -92,7 +92,7 @@ def check_elastic(solid: Solid, probe: Probe) -> Result:
     if not is_stable(crystal, [value.model for value in values]):
         corrected = {value.name: value.model - value.error for value in values if value.data is not None}
         data_agrees = len(corrected) == len(values) and not is_stable(crystal, list(corrected.values()))
-        data_agrees |= any(corrected.get(f"C{n}{n}", 0) < 0 for n in range(1, 7))  # whatever the others are
+        data_agrees |= any(corrected.get(f"C{n}{n}", 0) < 0 for n in range(1, 7))  # unstable whatever the rest are
         return solid.unstable(f"some strain lowers its energy, with {_listed(values)}", values, data_agrees), []
     return _compared(f"Elastic constants: {_listed(values)}.", values), []
 
@@ -137,7 +137,7 @@ def check_surfaces(solid: Solid, probe: Probe) -> Result:
     return _compared(f"Surface energies: {_listed(values)}.", values), []
 
 
-# By the check's name: what it computes, and how.
+# Under each check's name stand the words for what it computes, and its function.
 OF_A_CRYSTAL = {
     "elastic": ("the elastic constants", check_elastic),
     "phonons": ("the phonons", check_phonons),
@@ -177,7 +177,7 @@ def _number(value: float | None, unit: str) -> str:
 
 
 def _dispersion_chart(crystal: Crystal, path: Dispersion, of_data: np.ndarray) -> Chart:
-    # One line for all branches, with a gap after each.
+    # All branches are one line, with a gap after each.
     curves = [np.column_stack([[*path.distances, np.nan], [*branch, np.nan]]) for branch in path.frequencies.T]
     ticks = [(path.distances[index], name) for index, name in path.labels.items()]
     dots = np.column_stack([np.repeat([at for at, _ in ticks], of_data.shape[1]), of_data.ravel()])
@@ -187,7 +187,7 @@ def _dispersion_chart(crystal: Crystal, path: Dispersion, of_data: np.ndarray) -
 
 
 def value_table(findings: dict[str, Finding]) -> Table:
-    """`findings` are by the name of their check. Those on dimers and dynamics are no properties."""
+    """Tabulate the properties. `findings` are by the name of their check; dimers and dynamics are left out."""
     rows = [
         [check, value.name, value.source, value.unit]
         + [_number(number, value.unit) for number in (value.model, value.data, value.model_as_data)]

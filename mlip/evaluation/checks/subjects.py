@@ -1,4 +1,4 @@
-"""The frames whose properties are checked, and those from which the data's own values come."""
+"""Choose the frames whose properties are checked, and those from which the data's own values come."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,16 +19,16 @@ from mlip.evaluation.breakdown.slabs import find_cuts
 from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.shapes import has_vacuum
 
-LOOKED_AT = 1000  # frames, in each search
-SUBSTANCES, FRAMES_OF_EACH = 10, 3  # that are tried for a crystal
+LOOKED_AT = 1000  # the most frames in each search
+SUBSTANCES, FRAMES_OF_EACH = 10, 3  # how many are tried in the search for a crystal
 MOST_ATOMS, MOST_IN_MOLECULE = 300, 60
-STRAINED = 5 * units.GPa  # in any component of the stress
-RARE = 0.1  # of the frames: a strained one of a rarer composition is likely to be no real crystal
-RELATED = 300  # frames of the lowest energy, and as many with the least forces
+STRAINED = 5 * units.GPa  # a frame with more stress than this in any component is strained
+RARE = 0.1  # a share of the frames: a strained frame of a rarer composition is likely to be no real crystal
+RELATED = 300  # so many frames of the lowest energy are taken, and as many with the least forces
 
 
 def crystal_candidates(frames: Frames) -> Iterator[int]:
-    """The indices of the lowest bulk frames of the commonest compositions."""
+    """Yield the indices of the lowest bulk frames of the commonest compositions."""
     # A larger cell would have another total charge or spin.
     is_plain = (frames.column("charge") == State().charge) & (frames.column("spin") == State().spin)
     usable = is_plain & frames.column("pbc").all(1) & (frames.sizes <= MOST_ATOMS)
@@ -41,14 +41,14 @@ def crystal_candidates(frames: Frames) -> Iterator[int]:
 
 
 def molecule_candidate(frames: Frames) -> int | None:
-    """The index of the lowest frame of the commonest molecule."""
+    """Return the index of the lowest frame of the commonest molecule."""
     usable = (frames.sizes > 1) & (frames.sizes <= MOST_IN_MOLECULE)
     ordered = itertools.chain.from_iterable(members[:FRAMES_OF_EACH] for members in _by_substance(frames, usable))
     return next((n for n in itertools.islice(ordered, LOOKED_AT) if has_vacuum(frames.atoms(n)).all()), None)
 
 
 def related_samples(frames: Frames, index: int) -> list[Sample]:
-    """Labelled frames with the elements and the state of this one: those most likely to be near rest, and slabs."""
+    """Return frames with the elements and the state of this one: those most likely to be near rest, and slabs."""
     one = frames.select([index])
     counts = frames.composition()[:, list(one.elements)].sum(axis=1)
     is_related = (counts == frames.sizes) & (frames.conditions() == one.conditions()).all(1)
@@ -75,7 +75,7 @@ def as_sample(frames: Frames, index: int) -> Sample:
 
 
 def _by_substance(frames: Frames, usable: np.ndarray) -> Iterator[np.ndarray]:
-    """Indices, the commonest substance first, and in each from the lowest energy up."""
+    """Yield the frames' indices for each substance: the commonest first, and in each from the lowest energy up."""
     indices = np.flatnonzero(usable & (frames.pairs > 0))
     some = frames.select(indices)
     groups, energies, forces = substances(some), energies_per_atom(some), force_sizes(some)

@@ -1,4 +1,4 @@
-"""The other orders, signs and units in which a label may have been written, and the settings that read each."""
+"""List the other orders, signs and units in which a label may have been written, and the settings that read each."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ DIPOLE_UNITS = {"Debye": units.Debye, "e·Bohr": units.Bohr}
 
 @dataclass(frozen=True)
 class Misreading:
-    words: str  # they follow "fits the model far better"
+    words: str  # the words that follow "fits the model far better" in a finding
     order: tuple[int, ...] | None = None  # where each true component is found
     factor: float | tuple[float, ...] = 1.0
     is_virial: bool = False
@@ -41,12 +41,12 @@ class Misreading:
         return "order" if self.order else "unit" if self.is_virial or np.any(np.abs(self.factor) != 1) else "sign"
 
     def corrected(self, values: np.ndarray, volumes: np.ndarray) -> np.ndarray:
-        """Of `values` [rows, components], in frames of these `volumes` [rows]."""
+        """Return `values`, `[rows, components]`, with the misreading undone. `volumes` has each row's cell volume."""
         ordered = values if self.order is None else values[:, self.order]
         return ordered * self.factor / (volumes[:, None] if self.is_virial else 1)
 
     def touched(self, components: int) -> np.ndarray:
-        """[components]: which of them it changes."""
+        """Return a mask of the components that the correction changes."""
         marks = np.arange(1.0, components + 1)[None]
         return self.corrected(marks, np.array([2.0]))[0] != marks[0]
 
@@ -85,7 +85,7 @@ def _signed(name: str, choices: Sequence[str]) -> list[dict[str, Any]]:
     return [{f"{name}_unit": unit, f"{name}_sign": sign} for unit in (None, *choices) for sign in (1, -1)]
 
 
-# The settings that scale each label. The energy's come first, since the other labels follow its unit.
+# These settings scale each label. The energy's come first, since the other labels follow its unit.
 _SETTINGS: dict[Quantity, list[dict[str, Any]]] = {
     ENERGY: [{"energy_unit": unit} for unit in schema.ENERGIES],
     FORCES: _signed("forces", schema.FORCE_UNITS),

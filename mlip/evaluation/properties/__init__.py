@@ -1,1 +1,1 @@
-"""What a scientist would compute with a potential. All of it takes any ASE calculator."""
+"""Compute the properties that a scientist would ask of a potential, with any ASE calculator."""

@@ -1,4 +1,4 @@
-"""The ideal crystal behind a frame that is rattled, strained, and perhaps many cells large."""
+"""Find the ideal crystal behind a frame that is rattled, strained, and perhaps many cells large."""
 
 import warnings
 from dataclasses import dataclass
@@ -16,26 +16,26 @@ from mlip.graph.neighbors import search_pairs
 
 EXACT = 0.01  # Å: the tolerance of the symmetry of a structure at rest
 SOFT_BOND, SOFT_SOLID = 1.0, 40 * units.GPa  # eV/Å², and a modulus: stiffnesses that few solids fall short of
-LOOSEST = 0.3  # of the distance between neighbours
+LOOSEST = 0.3  # the loosest tolerance, as a share of the distance between neighbours
 STILL = 0.1  # Å: a frame so near to rest is a crystal even with no symmetry
-MOST_ATOMS = 40  # in a primitive cell
+MOST_ATOMS = 40  # the limit for a primitive cell
 FMAX = 5e-4  # eV/Å
 
 
 @dataclass(frozen=True)
 class Crystal:
-    """Both cells are in the conventional axes."""
+    """A crystal has a primitive and a conventional cell, both in the conventional axes."""
 
     primitive: Atoms
     conventional: Atoms
     space_group: str
-    number: int  # of the space group
+    number: int  # the space group's number
     rotations: np.ndarray  # [operations, 3, 3], Cartesian
     sites: list[int]  # the atoms of the primitive cell that no symmetry maps onto an earlier one
 
     @classmethod
     def of(cls, atoms: Atoms, tolerance: float = EXACT) -> "Crystal | None":
-        """With exactly the symmetry that `atoms` has to within a `tolerance` in Å."""
+        """Return the crystal with exactly the symmetry that `atoms` has to within a `tolerance` in Å."""
         if not (found := _symmetry(atoms, tolerance)):
             return None
         conventional = Atoms(found.std_types, cell=found.std_lattice, scaled_positions=found.std_positions, pbc=True)
@@ -56,17 +56,17 @@ class Crystal:
 
     @cached_property
     def bond(self) -> float:
-        """The shortest distance between two atoms, Å."""
+        """Return the shortest distance between two atoms, in Å."""
         return shortest_distance(self.primitive)
 
     def supercell_matrix(self, width: float) -> np.ndarray:
-        """[3, 3]: in primitive vectors, the repeated conventional cell whose vectors are at least `width` Å long."""
+        """Return the repeated conventional cell with vectors of at least `width` Å, `[3, 3]` in primitive vectors."""
         repeats = np.ceil(width / self.conventional.cell.lengths())
         return np.rint(repeats[:, None] * self.primitive.cell.scaled_positions(self.conventional.cell)).astype(int)
 
 
 def idealized(sample: Sample, calculator: BaseCalculator) -> Crystal | None:
-    """The most symmetric crystal that the frame can be a disturbed copy of; none for a liquid or a random alloy.
+    """Return the most symmetric crystal that the frame can be a disturbed copy of; None for a liquid or random alloy.
 
     The frame's forces and stress say how far from rest it can be, so a true distortion is not taken for a disturbance.
     `calculator` only stands in for missing labels: a crystal that it makes unstable must be found all the same.
@@ -87,11 +87,11 @@ def idealized(sample: Sample, calculator: BaseCalculator) -> Crystal | None:
 
 
 def at_rest(crystal: Crystal, calculator: BaseCalculator) -> Crystal | None:
-    """Relaxed, cell included, within its symmetry: an instability is for the other checks to find."""
+    """Relax the crystal and its cell within its symmetry, which leaves an instability for the other checks to find."""
     from ase.constraints import FixSymmetry  # slow to import
 
     atoms = crystal.primitive.copy()
-    with warnings.catch_warnings(action="ignore"):  # of ASE on long steps, and of spglib
+    with warnings.catch_warnings(action="ignore"):  # ASE warns of long steps, and spglib warns too
         atoms.set_constraint(FixSymmetry(atoms, symprec=1e-4))
         atoms = relaxed(atoms, calculator, FMAX, with_cell=True)
     return Crystal.of(atoms)
@@ -103,7 +103,7 @@ def shortest_distance(atoms: Atoms) -> float:
 
 
 def _most_symmetric(atoms: Atoms, loosest: float) -> Crystal | None:
-    """Too loose a tolerance can confuse the search, so several are tried."""
+    """Return the most symmetric crystal over several tolerances, since too loose a one can confuse the search."""
     found = [Crystal.of(atoms, tolerance) for tolerance in (EXACT, loosest / 2, loosest)]
     return max(filter(None, found), key=lambda one: (-len(one.primitive), len(one.rotations)), default=None)
 

@@ -1,4 +1,4 @@
-"""The energies of vacancies and of surfaces."""
+"""Compute the energies of vacancies and of surfaces."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,17 +12,17 @@ from mlip.evaluation.properties.probe import nudged, relaxed
 from mlip.evaluation.properties.samples import Sample, Value
 from mlip.evaluation.properties.shapes import J_PER_M2, has_vacuum, surface_area
 
-WIDTH = 10.0  # Å, of the cell around a vacancy
+WIDTH = 10.0  # Å, the least width of the cell around a vacancy
 THICKNESS, VACUUM = 12.0, 10.0  # Å; the vacuum is on each side
 FMAX = 0.01  # eV/Å
-CUBIC = 195  # the first such space group
+CUBIC = 195  # the first cubic space group
 MOVING = 0.1  # eV/Å: a frame with a larger force is called not relaxed
 
 Miller = tuple[int, int, int]
 
 
 def vacancy_energy(crystal: Crystal, calculator: BaseCalculator, width: float = WIDTH) -> float:
-    """eV, with the atoms relaxed in a fixed cell, on each element's cheapest site.
+    """Return the vacancy's energy in eV, with the atoms relaxed in a fixed cell, on each element's cheapest site.
 
     In a compound it is the mean over the elements by their shares, which alone needs no chemical potentials.
     """
@@ -40,7 +40,7 @@ def vacancy_energy(crystal: Crystal, calculator: BaseCalculator, width: float = 
 
 
 def vacancy_value(crystal: Crystal, matches: Sequence[Match], calculator: BaseCalculator) -> Value:
-    """The data gives one for an element, from its lowest frame with one vacancy."""
+    """Return the model's vacancy energy and, for an element, the data's from its lowest frame with one vacancy."""
     model, bulk = vacancy_energy(crystal, calculator), _lowest_bulk(matches)
     damaged = [match.sample for match in matches if match.vacancies and match.sample.energy is not None]
     if not (bulk and damaged) or len(set(crystal.primitive.numbers)) > 1:
@@ -51,7 +51,7 @@ def vacancy_value(crystal: Crystal, matches: Sequence[Match], calculator: BaseCa
 
 
 def surface_energy(crystal: Crystal, miller: Miller, calculator: BaseCalculator, thickness: float = THICKNESS) -> float:
-    """J/m², the mean of the two faces of the cheapest cut. The atoms relax, but do not reconstruct."""
+    """Return the mean energy of the two faces of the cheapest cut, in J/m². Atoms relax, but do not reconstruct."""
     cheapest = min(_slabs(crystal, miller, thickness), key=calculator.get_potential_energy)
     slab = relaxed(cheapest, calculator, FMAX)
     excess = slab.get_potential_energy() - len(slab) * _per_atom(crystal.primitive, calculator)
@@ -61,7 +61,7 @@ def surface_energy(crystal: Crystal, miller: Miller, calculator: BaseCalculator,
 def surface_values(
     crystal: Crystal, matches: Sequence[Match], samples: Sequence[Sample], calculator: BaseCalculator
 ) -> Iterator[Value]:
-    """Of three low faces, each beside the data's lowest slab with that face."""
+    """Yield the energies of three low-index faces, each beside that of the data's lowest slab with that face."""
     bulk, formula = _lowest_bulk(matches), crystal.primitive.get_chemical_formula(empirical=True)
     slabs = [sample for sample in samples if sample.energy is not None and has_vacuum(sample.atoms).sum() == 1]
     slabs = [slab for slab in slabs if slab.atoms.get_chemical_formula(empirical=True) == formula]
@@ -91,7 +91,7 @@ def _low_faces(crystal: Crystal) -> list[Miller]:
 
 
 def _slabs(crystal: Crystal, miller: Miller, thickness: float) -> Iterator[Atoms]:
-    """One for each gap between the crystal's planes of atoms. All have its composition."""
+    """Yield a slab for each gap between the crystal's planes of atoms. All have the crystal's composition."""
     from ase.build import surface  # slow to import
 
     cell, indices = crystal.conventional, np.array(miller)
@@ -118,7 +118,7 @@ def _per_atom(atoms: Atoms, calculator: BaseCalculator) -> float:
 
 
 def _excess(sample: Sample, bulk: Sample) -> float:
-    """eV, above as many atoms of the bulk."""
+    """Return the frame's energy above as many atoms of the bulk, in eV."""
     return len(sample.atoms) * (_label_per_atom(sample) - _label_per_atom(bulk))
 
 

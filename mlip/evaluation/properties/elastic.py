@@ -1,4 +1,4 @@
-"""Elastic constants: of a potential from small strains, and of the data from its strained frames."""
+"""Compute elastic constants: a potential's from small strains, and the data's from its strained frames."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,14 +19,14 @@ from mlip.evaluation.properties.samples import Value
 STRAIN = 0.005
 ENGINEERING = np.array([1, 1, 1, 2, 2, 2])  # a shear counts twice in a Voigt strain
 COLD = 0.05  # Å: a smaller rattle causes no pressure to speak of
-# The largest rattle, in Å, and the largest strain of the frames that are fitted: for each constant, the first that do.
+# These pairs limit the rattle, in Å, and the strain of the fitted frames. A constant takes the first that gives it.
 CHOICES = ((COLD, 0.025), (COLD, 0.05), (0.15, 0.05), (0.3, 0.05))
-LEAST_STRAIN = 0.002  # that must probe a constant, for the frames to give it
-PRECISION, FINEST = 0.05, 2.0  # the standard error that a fitted constant may have: of itself, or in GPa
+LEAST_STRAIN = 0.002  # the frames give a constant only if so much strain probes it
+PRECISION, FINEST = 0.05, 2.0  # the standard error that a fitted constant may have: as a share of it, or in GPa
 
 
 def elastic_tensor(crystal: Crystal, calculator: BaseCalculator) -> np.ndarray:
-    """[6, 6], GPa, in Voigt order. The atoms relax in each strained cell."""
+    """Return the elastic tensor, `[6, 6]` in GPa and Voigt order. The atoms relax in each strained cell."""
     columns = []
     for direction in np.eye(6):
         stresses = []
@@ -43,7 +43,7 @@ def elastic_tensor(crystal: Crystal, calculator: BaseCalculator) -> np.ndarray:
 def elastic_values(
     crystal: Crystal, tensor: np.ndarray, matches: Sequence[Match], calculator: BaseCalculator
 ) -> list[Value]:
-    """The independent constants of `tensor`, beside those that the stresses of the frames give."""
+    """Return the independent constants of `tensor`, beside those that the stresses of the frames give."""
     basis, entries = _allowed_tensors(crystal), _independent_entries(crystal)
     whole = [match for match in matches if match.sample.stress is not None and not match.vacancies]
     # The model's cell is a little off the data's, and strains on one side alone give the constants under pressure.
@@ -62,7 +62,7 @@ def elastic_values(
 
 
 def is_stable(crystal: Crystal, constants: Sequence[float]) -> bool:
-    """Born's criterion, that every strain costs energy. `constants` are in the order of `elastic_values`."""
+    """Return whether every strain costs energy (Born's criterion). `constants` are ordered as in `elastic_values`."""
     basis = _allowed_tensors(crystal)
     weights = np.linalg.solve([basis[:, row, column] for row, column in _independent_entries(crystal)], constants)
     return bool(np.linalg.eigvalsh(np.einsum("n,nij->ij", weights, basis))[0] > 0)
@@ -71,7 +71,7 @@ def is_stable(crystal: Crystal, constants: Sequence[float]) -> bool:
 def _fit(
     crystal: Crystal, basis: np.ndarray, matches: Sequence[Match], stresses: Sequence
 ) -> tuple[np.ndarray, np.ndarray]:
-    """[6, 6], GPa, by least squares: the constants, and their standard errors, infinite where no strain probes one."""
+    """Fit the constants, `[6, 6]` in GPa. Return them and their standard errors, infinite for an unprobed one."""
     if not matches:
         return np.zeros((6, 6)), np.full((6, 6), np.inf)
     strains = np.array([full_3x3_to_voigt_6_stress(match.strain) * ENGINEERING for match in matches])
@@ -79,7 +79,7 @@ def _fit(
     # The strains are counted from the model's cell, in which the data has a stress. That is fitted too.
     resting = np.mean([_voigt_rotation(rotation) for rotation in crystal.rotations], axis=0)
     by_strain = np.einsum("nij,fj->fin", basis, strains).reshape(-1, len(basis))
-    # So is the pressure of heat, which goes with the square of the rattle and would pass for that of a strain.
+    # Fit the thermal pressure too, which goes with the square of the rattle and would pass for that of a strain.
     heat = np.array([match.rattle**2 if match.rattle > COLD else 0.0 for match in matches])
     design = np.hstack([by_strain, np.tile(resting, (len(strains), 1)), np.kron(heat[:, None], resting)])
     target = np.concatenate(turned) / units.GPa
@@ -88,18 +88,18 @@ def _fit(
     # Each component has a noise of its own, so that faulty shear stresses do not cost the other constants.
     freedom = max(len(target) - np.linalg.matrix_rank(design), 1) / 6
     noise = norm((design @ (solver @ target) - target).reshape(-1, 6), axis=0) / np.sqrt(freedom)
-    gains = np.einsum("nij,nr->ijr", basis, solver[own])  # of each stress into each constant
+    gains = np.einsum("nij,nr->ijr", basis, solver[own])  # how much each stress counts in each constant
     is_probed = np.abs(np.einsum("nij,nm,mij->ij", basis, inverse[own, own], basis)) < LEAST_STRAIN**-2
     return gains @ target, np.where(is_probed, norm(gains * np.tile(noise, len(matches)), axis=-1), np.inf)
 
 
 def _voigt_rotation(rotation: np.ndarray) -> np.ndarray:
-    """[6, 6]: what a rotation does to a stress in Voigt order."""
+    """Return the matrix, `[6, 6]`, that applies a rotation to a stress in Voigt order."""
     return full_3x3_to_voigt_6_stress(rotation @ voigt_6_to_full_3x3_stress(np.eye(6)) @ rotation.T).T
 
 
 def _allowed_tensors(crystal: Crystal) -> np.ndarray:
-    """[constants, 6, 6]: an orthonormal basis of the elastic tensors that have the crystal's symmetry."""
+    """Return an orthonormal basis, `[constants, 6, 6]`, of the elastic tensors that have the crystal's symmetry."""
     turns = np.array([_voigt_rotation(rotation) for rotation in crystal.rotations])
     averaged = np.einsum("rik,rjl->klij", turns, turns) / len(turns)
     _, sizes, rows = np.linalg.svd((averaged + averaged.swapaxes(2, 3)).reshape(36, 36))
@@ -107,7 +107,7 @@ def _allowed_tensors(crystal: Crystal) -> np.ndarray:
 
 
 def _independent_entries(crystal: Crystal) -> list[tuple[int, int]]:
-    """Rows and columns, from 0. Of those that depend on each other, the first are taken, as is the custom."""
+    """Return the row and column, from 0, of each independent constant. By custom, the first of related ones counts."""
     basis, entries = _allowed_tensors(crystal), list[tuple[int, int]]()
     for entry in itertools.combinations_with_replacement(range(6), 2):
         if np.linalg.matrix_rank([basis[:, row, column] for row, column in [*entries, entry]], 1e-6) > len(entries):

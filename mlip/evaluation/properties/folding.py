@@ -1,4 +1,4 @@
-"""From a rattled supercell to its primitive cell, with the positions averaged.
+"""Fold a rattled supercell into its primitive cell, with the positions averaged.
 
 spglib does this for a frame at rest, but loses its way in one from dynamics.
 """
@@ -7,11 +7,11 @@ import numpy as np
 from ase import Atoms
 from ase.geometry import minkowski_reduce
 
-FIRST_LOOK = 8  # atoms, on which most shifts already fail
+FIRST_LOOK = 8  # so many atoms are tried first, since most shifts already fail on them
 
 
 def folded(atoms: Atoms, tolerance: float) -> Atoms:
-    """By every shift that takes the frame onto itself, to within an RMS `tolerance` in Å."""
+    """Fold the frame by every shift that takes it onto itself, to within an RMS `tolerance` in Å."""
     cell = np.array(minkowski_reduce(atoms.cell)[0])
     fractions = atoms.positions @ np.linalg.inv(cell)
     elements, counts = np.unique(atoms.numbers, return_counts=True)
@@ -37,7 +37,7 @@ def folded(atoms: Atoms, tolerance: float) -> Atoms:
 def _exact_shift(
     numbers: np.ndarray, fractions: np.ndarray, cell: np.ndarray, shift: np.ndarray, tolerance: float
 ) -> np.ndarray | None:
-    """The shift near this one that takes each atom to another of its element, if there is one. Both are fractional."""
+    """Return the shift near this one that takes each atom to another of its element, or None. Both are fractional."""
     for count, limit in ((FIRST_LOOK, 3 * tolerance), (len(numbers), 2 * tolerance), (len(numbers), tolerance)):
         offsets = _wrapped(fractions - (fractions[:count, None] + shift))
         squares = np.where(numbers[:count, None] == numbers, np.square(offsets @ cell).sum(2), np.inf)
@@ -49,7 +49,7 @@ def _exact_shift(
 
 
 def _closed(shifts: list[np.ndarray], atoms: int) -> np.ndarray:
-    """[shifts, 3]: with none, and with all their sums. Each is a multiple of one over the number of atoms."""
+    """Return the group of translations that the shifts generate, `[shifts, 3]`. Each is a multiple of 1 / `atoms`."""
     group = np.zeros((1, 3), int)
     for shift in shifts:
         multiples = np.unique(np.arange(atoms)[:, None] * np.rint(shift * atoms).astype(int) % atoms, axis=0)

@@ -1,4 +1,4 @@
-"""Which frames of the data are a given crystal: strained, rattled, with a vacancy, or cut into a slab."""
+"""Find the frames of the data that are a given crystal: strained, rattled, with a vacancy, or cut into a slab."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,15 +13,15 @@ from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.shapes import has_vacuum, in_one_piece
 
 MOST_STRAIN = 0.08
-ON_SITE = (0.2, 0.6)  # of a bond: how far atoms are from their sites, on average and at most, as in a split vacancy
+ON_SITE = (0.2, 0.6)  # bond lengths that atoms may be from their sites: on average, and at most (a split vacancy)
 LONGEST_VECTOR = 40.0  # Å
 STILL, UNSTRESSED = 0.02, 0.2 * units.GPa  # a frame with less rattle, in Å, and less stress gives the data's cell
-TRIED = 200  # ways to lay a frame's cell on the lattice, the least strained first
+TRIED = 200  # the most ways to lay a frame's cell on the lattice that are tried, the least strained first
 
 
 @dataclass(frozen=True)
 class Match:
-    """A bulk frame laid on the crystal. Vectors and tensors are in the crystal's axes."""
+    """A match is a bulk frame laid on the crystal. Its vectors and tensors are in the crystal's axes."""
 
     sample: Sample
     cell: np.ndarray  # [3, 3]: the frame's cell without the strain, Å
@@ -43,12 +43,12 @@ class Match:
 
     @property
     def rattle(self) -> float:
-        """The RMS length of the displacements, Å."""
+        """Return the RMS length of the displacements, in Å."""
         return float(np.sqrt(np.square(self.displacements).sum(1).mean()))
 
 
 def match_bulk(crystal: Crystal, sample: Sample) -> Match | None:
-    """For a frame that has every atom of the crystal, or all but one."""
+    """Lay a frame on the crystal. Return None unless it has every atom of the crystal, or all but one."""
     atoms, primitive = sample.atoms, crystal.primitive
     vacancies = -len(atoms) % len(primitive)
     cell = np.array(minkowski_reduce(atoms.cell)[0])
@@ -70,7 +70,7 @@ def match_bulk(crystal: Crystal, sample: Sample) -> Match | None:
 
 
 def slab_normal(crystal: Crystal, slab: Atoms) -> np.ndarray | None:
-    """[3]: a unit vector in the crystal's axes, if the middle of the slab is this crystal."""
+    """Return the slab's unit normal in the crystal's axes, or None unless the middle of the slab is this crystal."""
     is_open = has_vacuum(slab)
     plane = np.array(minkowski_reduce(slab.cell.complete(), ~is_open)[0])[~is_open]
     if np.linalg.norm(plane, axis=1).max() > LONGEST_VECTOR:
@@ -86,21 +86,21 @@ def slab_normal(crystal: Crystal, slab: Atoms) -> np.ndarray | None:
 
 
 def _plane_maps(crystal: Crystal, plane: np.ndarray) -> np.ndarray:
-    """[maps, 3, 3]: those that take two vectors to two of the lattice with little strain, and keep their normal."""
+    """Return the maps, `[maps, 3, 3]`, that lay two vectors on the lattice with little strain and keep the normal."""
     firsts, seconds = (_lattice_vectors(crystal, length) for length in np.linalg.norm(plane, axis=1))
     images = np.round(firsts @ crystal.rotations, 4) @ np.array([1, np.e, np.pi**2])
-    firsts = firsts[np.unique(images.max(0).round(2), return_index=True)[1]]  # one of those that symmetry relates
+    firsts = firsts[np.unique(images.max(0).round(2), return_index=True)[1]]  # keep one of each symmetric family
     cosines = _unit(firsts) @ _unit(seconds).T
     is_alike = (np.abs(cosines - _unit(plane[0]) @ _unit(plane[1])) < 2 * MOST_STRAIN) & (np.abs(cosines) < 0.9)
     first, second = (vectors[chosen] for vectors, chosen in zip((firsts, seconds), is_alike.nonzero(), strict=True))
     normals = _unit(np.cross(first, second))
-    # Mirror images too: the frame may be of the other hand.
+    # Take mirror images too, since the frame may be of the other hand.
     targets = np.concatenate([np.stack([first, second, sign * normals], 1) for sign in (1, -1)])
     return np.linalg.inv([*plane, _unit(np.cross(*plane))]) @ targets
 
 
 def _lattice_vectors(crystal: Crystal, length: float) -> np.ndarray:
-    """[vectors, 3]: those of about this length."""
+    """Return the lattice vectors of about this length, `[vectors, 3]`."""
     cell = crystal.primitive.cell
     reach = np.ceil(length * (1 + MOST_STRAIN) * cell.reciprocal().lengths()).astype(int)
     vectors = (np.indices(2 * reach + 1).reshape(3, -1).T - reach) @ cell.array
@@ -115,7 +115,7 @@ def _least_strained(maps: np.ndarray) -> Iterator[np.ndarray]:
 def _place(
     crystal: Crystal, numbers: np.ndarray, positions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """Each atom's `basis`, `sites` and `displacements`, if some shift brings every atom close to a site."""
+    """Return each atom's `basis`, `sites` and `displacements`, if some shift brings every atom close to a site."""
     primitive = crystal.primitive
     cell, inverse = primitive.cell.array, np.linalg.inv(primitive.cell)
     is_other_element = numbers[:, None] != primitive.numbers

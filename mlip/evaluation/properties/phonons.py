@@ -1,4 +1,4 @@
-"""Harmonic phonons by finite displacements, with phonopy. Frequencies are in THz, and imaginary ones are negative."""
+"""Compute harmonic phonons with phonopy, by finite displacements. Frequencies are in THz, imaginary ones negative."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from ase.calculators.calculator import BaseCalculator
 from mlip.evaluation.properties.crystal import Crystal
 from mlip.evaluation.properties.matching import Match
 
-THZ = units.s / (2e12 * np.pi)  # from the root of eV/Å²/u
-WIDTH = 14.0  # Å, of the supercell: in a narrower one, the interpolation can make a soft branch imaginary
+THZ = units.s / (2e12 * np.pi)  # converts the root of eV/Å²/u to THz
+WIDTH = 14.0  # Å, the supercell's width: in a narrower one, the interpolation can make a soft branch imaginary
 DISPLACEMENT = 0.01  # Å
 PATH_POINTS = 160
-MOST_RATTLE, MOST_STRAIN, LEAST_RATTLE = 0.25, 0.03, 0.005  # Å and strain, of the frames that give frequencies
+MOST_RATTLE, MOST_STRAIN, LEAST_RATTLE = 0.25, 0.03, 0.005  # limits on the frames that give frequencies; rattles in Å
 MOST_FRAMES, FEWEST_FRAMES = 40, 5
 
 
@@ -25,7 +25,7 @@ class Dispersion:
     distances: np.ndarray  # [points], along the path
     wave_vectors: np.ndarray  # [points, 3], in the reciprocal vectors of the primitive cell
     frequencies: np.ndarray  # [points, branches]
-    labels: dict[int, str]  # of the special points, by their index
+    labels: dict[int, str]  # the names of the special points, by their index
 
 
 class Phonons:
@@ -52,11 +52,11 @@ class Phonons:
             self._phonopy.symmetrize_force_constants(show_drift=False)
 
     def frequencies(self, wave_vectors: np.ndarray) -> np.ndarray:
-        """[wave vectors, branches]."""
+        """Return the frequencies, `[wave vectors, branches]`."""
         return self._phonopy.run_qpoints(wave_vectors).frequencies
 
     def dispersion(self) -> Dispersion:
-        """Along ASE's standard path for the lattice, up to its first jump."""
+        """Return the dispersion along ASE's standard path for the lattice, up to its first jump."""
         cell = self.crystal.primitive.cell
         standard = cell.bandpath(npoints=0)
         path = cell.bandpath(standard.path.partition(",")[0], PATH_POINTS)
@@ -66,13 +66,13 @@ class Phonons:
         return Dispersion(distances, path.kpts, self.frequencies(path.kpts), labels)
 
     def exact_wave_vectors(self) -> np.ndarray:
-        """[wave vectors, 3]: those that fit the supercell, and need no interpolation. The path may miss a soft one."""
+        """Return the wave vectors that fit the supercell and need no interpolation. The path may miss a soft one."""
         from phonopy.harmonic.dynmat_to_fc import get_commensurate_points
 
         return get_commensurate_points(self.supercell.T)
 
     def of_data(self, wave_vectors: np.ndarray, matches: Sequence[Match]) -> tuple[np.ndarray, int]:
-        """[wave vectors, branches], with NaN for each mode that the frames leave open; and the number of frames used.
+        """Return the data's frequencies, `[wave vectors, branches]` and NaN where unknown, and the frames' count.
 
         Each mode's squared frequency is the model's, corrected by the slope of its force errors against the mode's
         amplitude. The frames' anharmonicity is in both the labels and the predictions, so most of it cancels.

@@ -1,4 +1,4 @@
-"""A calculator with a time limit, and relaxations with it."""
+"""Put a time limit on a calculator, and relax structures with it."""
 
 import time
 from typing import Any
@@ -12,7 +12,7 @@ LARGEST_FOR_BFGS = 250  # atoms: one of its steps takes a time cubic in their nu
 
 
 class Unfinished(Exception):
-    """The message says why."""
+    """A calculation ran out of time or of steps. The message says which."""
 
 
 class BlewUp(Exception):
@@ -20,7 +20,7 @@ class BlewUp(Exception):
 
 
 class Probe(Calculator):
-    """Passes structures on to `calculator` for so many `seconds`, each with the same `info`."""
+    """A probe passes structures on to `calculator`, each with the same `info`, until its `seconds` are over."""
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
 
@@ -45,7 +45,7 @@ class Probe(Calculator):
 
 
 def relaxed(atoms: Atoms, calculator: BaseCalculator, fmax: float, with_cell: bool = False) -> Atoms:
-    """A copy, with the calculator. `fmax` is in eV/Å."""
+    """Return a relaxed copy that keeps the calculator. `fmax` is in eV/Å."""
     from ase.filters import FrechetCellFilter  # slow to import
     from ase.optimize import BFGS, LBFGS
 
@@ -59,7 +59,7 @@ def relaxed(atoms: Atoms, calculator: BaseCalculator, fmax: float, with_cell: bo
 
 
 def nudged(atoms: Atoms, distance: float = 0.02) -> Atoms:
-    """A copy that is off any saddle point on which its symmetry would hold it. `distance` is in Å."""
+    """Return a copy rattled by `distance` Å, so that symmetry cannot hold it on a saddle point."""
     atoms = atoms.copy()
     atoms.rattle(distance, seed=0)
     return atoms

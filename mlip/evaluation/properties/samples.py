@@ -1,4 +1,4 @@
-"""Frames of the data, from which a property's own value is taken."""
+"""Hold a property's values, and the frames from which the data's own value is taken."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Value:
-    """A property by the model and, where the frames give it, by the data.
+    """A value is a property by the model and, where the frames give it, by the data.
 
     Frames are seldom relaxed, so `data` may be of something slightly different than `model` is. `model_as_data` is
     found from the model's predictions just as `data` is from the labels, and these two should agree.
@@ -28,11 +28,11 @@ class Value:
     model: float
     data: float | None = None
     model_as_data: float | None = None
-    source: str = ""  # of `data`, in words
+    source: str = ""  # where `data` comes from, in words
 
     @property
     def error(self) -> float:
-        """Of the model; 0 with no value from the data."""
+        """Return the model's error, or 0 where the data gives no value."""
         if self.data is None:
             return 0.0
         return (self.model if self.model_as_data is None else self.model_as_data) - self.data

@@ -1,4 +1,4 @@
-"""The harmonic vibrations of a molecule. Wave numbers are in cm⁻¹, and imaginary ones are negative."""
+"""Compute the harmonic vibrations of a molecule. Wave numbers are in cm⁻¹, and imaginary ones are negative."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,12 @@ from mlip.evaluation.properties.probe import nudged, relaxed
 from mlip.evaluation.properties.samples import Sample, Value
 from mlip.evaluation.properties.shapes import in_one_piece
 
-WAVE_NUMBER = units.s / (200 * np.pi * units._c)  # from the root of eV/Å²/u
+WAVE_NUMBER = units.s / (200 * np.pi * units._c)  # converts the root of eV/Å²/u to cm⁻¹
 DISPLACEMENT = 0.005  # Å
 FMAX = 1e-3  # eV/Å
-NEAR = 0.25  # Å, the RMS distance of a frame's atoms from the minimum
-FRAMES_PER_MODE = (3, 10)  # that are needed, and that are used
-PRECISION, FINEST = 0.03, 10.0  # the standard error that a fitted wave number may have: of itself, or in cm⁻¹
+NEAR = 0.25  # Å, the largest RMS distance of a usable frame's atoms from the minimum
+FRAMES_PER_MODE = (3, 10)  # the fewest that are needed, and the most that are used
+PRECISION, FINEST = 0.03, 10.0  # the standard error that a fitted wave number may have: as a share of it, or in cm⁻¹
 
 
 def minimum(molecule: Atoms, calculator: BaseCalculator) -> Atoms:
@@ -24,7 +24,7 @@ def minimum(molecule: Atoms, calculator: BaseCalculator) -> Atoms:
 
 
 def normal_modes(molecule: Atoms, calculator: BaseCalculator) -> tuple[np.ndarray, np.ndarray]:
-    """Without translations and rotations: the curvatures [modes], eV/Å²/u, and mass-weighted [modes, 3 * atoms]."""
+    """Return the internal modes' curvatures in eV/Å²/u, and their mass-weighted vectors, `[modes, 3 * atoms]`."""
     rows = []
     for step in DISPLACEMENT * np.eye(3 * len(molecule)).reshape(-1, len(molecule), 3):
         ahead, behind = molecule.copy(), molecule.copy()
@@ -42,7 +42,7 @@ def wave_numbers(curvatures: np.ndarray) -> np.ndarray:
 
 
 def vibration_values(molecule: Atoms, samples: Sequence[Sample], calculator: BaseCalculator) -> list[Value]:
-    """Of a `molecule` at its minimum, from the lowest mode up.
+    """Return the wave numbers of a `molecule` at its minimum, from the lowest mode up.
 
     The data's force constants are the model's, corrected by a linear fit of its force errors on the frames nearest to
     the minimum. Their anharmonicity is in both the labels and the predictions, so most of it cancels.
@@ -63,7 +63,7 @@ def vibration_values(molecule: Atoms, samples: Sequence[Sample], calculator: Bas
 
 
 def _corrected(curvatures: np.ndarray, amplitudes: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """[modes]: wave numbers, or NaN where the fit leaves one open. The last two arguments are [frames, modes]."""
+    """Return the data's wave numbers, NaN where the fit leaves one open. The last two arguments are [frames, modes]."""
     amplitudes, errors = amplitudes - amplitudes.mean(0), errors - errors.mean(0)  # the data's minimum is elsewhere
     if np.linalg.matrix_rank(amplitudes, 1e-3) < len(curvatures):
         return np.full(len(curvatures), np.nan)
@@ -81,14 +81,14 @@ def _corrected(curvatures: np.ndarray, amplitudes: np.ndarray, errors: np.ndarra
 
 
 def _nearest(molecule: Atoms, samples: Sequence[Sample]) -> list[tuple[Sample, np.ndarray, np.ndarray]]:
-    """Frames with the same atoms in the same order, the nearest first: with their displacements and rotation."""
+    """Return the frames with the same atoms in the same order, nearest first, each with displacements and rotation."""
     masses, resting = molecule.get_masses()[:, None], molecule.positions - molecule.get_center_of_mass()
     near = []
     for sample in samples:
         if sample.forces is not None and np.array_equal(sample.atoms.numbers, molecule.numbers):
             whole = in_one_piece(sample.atoms)
             positions = whole.positions - whole.get_center_of_mass()
-            left, _, right = np.linalg.svd(positions.T @ (masses * resting))  # Kabsch's; a mirror image serves too
+            left, _, right = np.linalg.svd(positions.T @ (masses * resting))  # Kabsch's method; mirrors count too
             moved = positions @ left @ right - resting
             if np.linalg.norm(moved) < NEAR * np.sqrt(len(molecule)):
                 near.append((sample, moved, left @ right))
@@ -100,7 +100,7 @@ def _mass_roots(molecule: Atoms) -> np.ndarray:
 
 
 def _internal_motions(molecule: Atoms) -> np.ndarray:
-    """[modes, 3 * atoms]: an orthonormal basis, mass-weighted. A linear molecule has one more."""
+    """Return a mass-weighted orthonormal basis, `[modes, 3 * atoms]`, of the motions that deform the molecule."""
     arms = molecule.positions - molecule.get_center_of_mass()
     rigid = [motion.ravel() for axis in np.eye(3) for motion in (np.tile(axis, len(arms)), np.cross(axis, arms))]
     _, sizes, rows = np.linalg.svd(np.array(rigid) * _mass_roots(molecule))

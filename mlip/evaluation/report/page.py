@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network. The layout is in report.html.jinja, where all text is escaped."""
+"""Render report.html, one file that needs no network. Its layout is report.html.jinja, where all text is escaped."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from mlip.evaluation.tables import element_table, type_table, worst_frames
 from mlip.models.file.model_file import MODEL_NAME, ModelFile
 from mlip.scoring.scores import Scores, by_head
 
-MOST_TYPES = 1000  # in a folded table: some files give each frame a config_type of its own
+MOST_TYPES = 1000  # the most in a folded table: some files give each frame a config_type of its own
 
 _LOADER = jinja2.FileSystemLoader(Path(__file__).parent)
 _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
@@ -29,7 +29,7 @@ _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """A topic of the report, after the errors. Its findings count for the verdict."""
+    """A topic is a section of the report, after the errors. Its findings count for the verdict."""
 
     title: str
     findings: Sequence[Finding] = ()
@@ -66,7 +66,7 @@ def render_report(
 
 
 def _in_full(scores: Sequence[Scores], is_periodic: bool) -> list[Table]:
-    """The long tables of which the page shows a digest. They are folded."""
+    """Return the long tables of which the page shows a digest. The page has them folded."""
     tables = [element_table(scores)] if is_periodic else []
     by_type = type_table(scores, MOST_TYPES, kept=MOST_TYPES // 2)
     if len(by_type.rows) > len(type_table(scores).rows):
@@ -75,7 +75,7 @@ def _in_full(scores: Sequence[Scores], is_periodic: bool) -> list[Table]:
 
 
 def _comparisons(scores: Sequence[Scores]) -> list[list[Chart]]:
-    """A row of parity plots, and a row of error histograms."""
+    """Return a row of parity plots, and a row of error histograms."""
     parity, histograms = [], []
     for label in LABELS:
         noun, unit = label.noun[0].upper() + label.noun[1:], label.metric_unit
@@ -94,12 +94,12 @@ def _comparisons(scores: Sequence[Scores]) -> list[list[Chart]]:
 
 
 def _learning_curves(models: Sequence[ModelFile]) -> list[Chart]:
-    """Of one model that lies in its run's folder, or in a checkpoint there."""
+    """Return the learning curves of a single model that lies in its run's folder, or in a checkpoint there."""
     if len(models) > 1 or not (path := models[0].path) or path.name != MODEL_NAME:
         return []
     run_folder = path.parents[2] if path.parent.parent.name == "checkpoints" else path.parent
     charts = []
-    with contextlib.suppress(OSError):  # absent
+    with contextlib.suppress(OSError):  # the run has no metrics.csv
         rows, _ = read_history(run_folder / "metrics.csv")
         for label in LABELS:
             key, axis = f"valid_{label.metric}_rmse", f"RMSE (m{label.metric_unit})"
@@ -125,4 +125,4 @@ def _describe(model: ModelFile) -> dict[str, Any]:
     conditions = model.spec.conditions
     about |= {"heads": ", ".join(conditions.heads)} if len(conditions.heads) > 1 else {}
     about |= {"states": conditions.listed_states} if set(conditions.states) - {State()} else {}
-    return about | dict(model.provenance) | about  # first in the table, and not to be replaced
+    return about | dict(model.provenance) | about  # `about` comes first, and provenance cannot replace it

@@ -1,4 +1,4 @@
-"""verdict.json and metrics.json: the results for programs to read. docs/evaluation.md lists their keys."""
+"""Write the results for programs: verdict.json and metrics.json. docs/evaluation.md lists their keys."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from mlip.evaluation.breakdown.slabs import Slab
 
 
 def overall_level(verdict: Finding) -> str:
-    """Scripts know three levels, and one that stops at "caution" must not let an unfinished check through."""
+    """Return pass, caution or fail. An unfinished check is a caution, so that a script does not let it through."""
     return (Level.CAUTION if verdict.level == Level.INCOMPLETE else verdict.level).word
 
 
@@ -29,7 +29,7 @@ def verdict_json(
     differences: Sequence[Differences],
     slabs: Sequence[Slab],
 ) -> str:
-    """output.py knows the file by its first three keys."""
+    """Return the text of verdict.json. `mlip.evaluation.output` recognises the file by its first three keys."""
     return _as_json(
         {
             "verdict": verdict.text,
@@ -66,7 +66,7 @@ def _as_json(content: Any) -> str:
 
 
 def _finite(content: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinity, which JSON lacks, by None."""
     if isinstance(content, Mapping):
         return {key: _finite(value) for key, value in content.items()}
     if isinstance(content, list):

@@ -1,1 +1,1 @@
-"""The output of DFT and quantum-chemistry codes, whose units and signs are beyond doubt."""
+"""Read the output of DFT and quantum-chemistry codes, whose units and signs are beyond doubt."""

@@ -1,4 +1,4 @@
-"""The main output of FHI-aims.
+"""Read the main output of FHI-aims.
 
 ASE's reader raises an error for the whole file where one SCF cycle failed or the run was cut short, and knows one run
 a file, no total charge and no spin.
@@ -25,7 +25,7 @@ NOT_ATOMS = NoFrame(
 
 @dataclass
 class _Run:
-    """From one start of the program to its end."""
+    """A run lasts from one start of the program to its end."""
 
     atoms: int = 0
     electrons: float | None = None
@@ -36,10 +36,10 @@ class _Run:
     fixed: list[tuple[int, str]] = field(default_factory=list)  # an atom, and the axes along which it is held
     coming: Step = field(default_factory=Step)  # the structure last printed, and what precedes its energy
     is_announced: bool = False  # the next energy is that of `coming`
-    step: Step | None = None  # it has its energy; forces follow, and in MD the structure
+    step: Step | None = None  # the step that has its energy; its forces follow, and in MD its structure
     previous: Step | None = None
     in_scf: bool = False
-    has_converged: bool = False  # the last SCF cycle
+    has_converged: bool = False  # the last SCF cycle converged
     has_ended: bool = False
 
 
@@ -118,7 +118,7 @@ class _Output(Scanner):
             yield replace(step, pbc=(not is_molecule,) * 3, state=stated, move_mask=self._move_mask()).frame()
 
     def _multiplicity(self, numbers: np.ndarray) -> int | None:
-        """None where fractional occupations leave it open."""
+        """Return the multiplicity, or None where fractional occupations leave it open."""
         unpaired = self.run.unpaired
         if unpaired is None or not abs(unpaired - np.round(unpaired)) < 0.01:
             return None
@@ -169,7 +169,7 @@ class _Output(Scanner):
         self.run.coming, self.run.is_announced = Step(np.array(numbers), np.array(positions), cell), True
 
     def _moved_structure(self) -> Step:
-        """From lines as in geometry.in. MD at a fixed volume does not repeat the cell."""
+        """Read a structure from lines like those of geometry.in. MD at a fixed volume does not repeat the cell."""
         before = self.run.coming
         found: dict[str, list[list[float]]] = {"atom": [], "lattice_vector": [], "velocity": []}
         for row in self.rows(r"(atom|lattice_vector|velocity) (.*)"):
@@ -190,7 +190,7 @@ class _Output(Scanner):
         yield from self._end_step()
 
     def _undo_strain(self, _: str) -> None:
-        """After the strained cells of a numerical stress."""
+        """Return to the last structure, after the strained cells of a numerical stress."""
         self.run.is_announced = True
 
     def _start_scf(self, _: str) -> Steps:

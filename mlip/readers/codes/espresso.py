@@ -1,4 +1,4 @@
-"""The output of Quantum ESPRESSO's pw.x.
+"""Read the output of Quantum ESPRESSO's pw.x.
 
 ASE's parser takes a step's first marked energy and not its last, gives a restart's first step the positions of the
 input, takes unconverged steps for labels, and fails on many tables of bands.
@@ -53,9 +53,9 @@ _MARKS = re.compile(
     r"|(?P<stress>total +stress)"
     r"|(?P<end>JOB DONE)"
 )
-_DISPERSION = {"Parameters": "D2", "DFT-D3": "D3", "XDM": "XDM", "TS-vdW": "TS"}  # by a word of the mark
+_DISPERSION = {"Parameters": "D2", "DFT-D3": "D3", "XDM": "XDM", "TS-vdW": "TS"}  # by a word of its line
 _AFTER_A_STEP = ("sites", "positions", "moved", "same_again", "end")
-# The rows of each kind of table, from the first character that is not a space.
+# These match the rows of each kind of table, from the first character that is not a space.
 _NUMBERS = re.compile(r"(?P<numbers>[-+]?[\d.*]+[\d*] *[-\d*].*)")
 _AXIS = re.compile(r"a\(\d\) *= *\((?P<numbers>[^)]*)\)")
 _SPECIES = re.compile(r"(?P<kind>\S+) +(?P<valence>\d+\.?\d*) +[\d.*]+ +(?P<element>\w*) *\(")
@@ -77,7 +77,7 @@ class _Row:
 
 @dataclass
 class _Table:
-    """Rows are gathered until a line is none, so that one too many or too few is seen."""
+    """A table gathers rows until a line is no row, so that one too many or too few is seen."""
 
     title: str
     pattern: re.Pattern[str]
@@ -93,7 +93,7 @@ class _Step:
     is_cell_unknown: bool = False
     has_begun: bool = False
     energy: float | None = None  # the last, in Ry
-    is_marked: bool = False  # with "!", which a low `iprint` puts on iterations that are not the last, too
+    is_marked: bool = False  # the energy has a "!", which a low `iprint` also puts on earlier iterations
     is_iterating: bool = False
     is_exchange_converged: bool = False
     has_failed: bool = False
@@ -107,13 +107,13 @@ class _Step:
 
 
 class _Run:
-    """One run of pw.x. A file holds several where a job script appended them."""
+    """This follows one run of pw.x. A file holds several where a job script appended them."""
 
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
         self.atoms = 0
         self.alat = np.nan  # Å
-        self.threshold = np.inf  # of the SCF accuracy
+        self.threshold = np.inf  # the SCF accuracy that counts as converged
         self.is_hybrid = self.has_variable_cell = self.has_ended = False
         self.potentials: dict[str, str] = {}  # the element of each kind, as its pseudopotential has it
         self.valences: dict[str, float] = {}
@@ -121,10 +121,10 @@ class _Run:
         self.functional = self.dispersion = ""
         self.kinds: list[str] = []
         self.cell: np.ndarray | None = None
-        self.new_cell: np.ndarray | None = None  # for the positions that follow
+        self.new_cell: np.ndarray | None = None  # it holds for the positions that follow
         self.step = _Step()
         self.steps = 0
-        self.labels: set[str] = set()  # of the step before
+        self.labels: set[str] = set()  # those that the step before had
         self.table: _Table | None = None
         self.previous = ""  # the last line outside a table
 
@@ -139,7 +139,7 @@ class _Run:
         self.previous = line
 
     def stop(self) -> Iterator[RawFrame | NoFrame]:
-        """For a run whose output ends here, with or without its last line."""
+        """Finish a run whose output ends here, with or without its last line."""
         if self.has_ended:
             return
         if table := self.table:
@@ -152,7 +152,7 @@ class _Run:
             raise UnfinishedStep()
 
     def _follow_header(self, mark: str | None, words: str, rest: str) -> None:
-        """pw.x prints it again for a new grid, with fewer digits than the cards before it."""
+        """Take in a line of the header, which pw.x prints again for a new grid, with fewer digits than the cards."""
         is_needed = self.step.positions is None or self.step.has_begun
         match mark:
             case "atoms":
@@ -195,7 +195,7 @@ class _Run:
             case "positions" if self.atoms:
                 axes = self._axes_of_positions(rest)
                 self.table = _Table("ATOMIC_POSITIONS", _POSITION, self.atoms, lambda rows: self._take_card(rows, axes))
-            case "same_again" if step.has_begun:  # to check that a magnetisation of zero is real
+            case "same_again" if step.has_begun:  # pw.x checks that a magnetisation of zero is real
                 self.step = _Step(step.positions, step.move_mask)
             case "bands" if not step.has_begun:
                 self.steps += 1
@@ -250,7 +250,7 @@ class _Run:
         return False
 
     def _unit(self, option: str) -> float:
-        """In Å, from what follows the name of a card."""
+        """Return a card's unit of length in Å, from the `option` that follows its name."""
         if stated := re.search(r"alat *=([^)]*)\)", option):
             return self.lines.values(stated[1] + " ", 1)[0] * _BOHR
         units = {"(alat)": self.alat, "(bohr)": _BOHR, "(angstrom)": 1.0, "": self.alat}
@@ -261,7 +261,7 @@ class _Run:
         return units[name]
 
     def _axes_of_positions(self, option: str) -> np.ndarray:
-        """[3, 3], in Å. A card of positions also puts into force the cell before it."""
+        """Return the axes of a card of positions, `[3, 3]` in Å, and put the cell before the card into force."""
         if self.new_cell is not None:
             self.cell, self.new_cell = self.new_cell, None
         elif _NUMBERS.match(self.previous) and len(self.previous.split()) == 3:
@@ -299,7 +299,7 @@ class _Run:
         self.step.forces = _array(rows) * _RYDBERG / _BOHR
 
     def _take_stress(self, rows: list[_Row]) -> None:
-        """pw.x's is positive in compression."""
+        """Take the stress, which pw.x gives as positive in compression."""
         self.step.stress = _array(rows).ravel()[[0, 4, 8, 5, 2, 1]] * (-_RYDBERG / _BOHR**3)
 
     def _is_converged(self) -> bool:
@@ -333,7 +333,7 @@ class _Run:
         return RawFrame(numbers, step.positions, self.cell, np.ones(3, bool), info, arrays, unconverged=why)
 
     def _element(self, kind: str) -> int:
-        """A kind is a symbol with any letters or digits after it. Its potential tells whether `Co` is C or Co."""
+        """Return the element of a kind: a symbol with any suffix. Its potential tells whether `Co` is C or Co."""
         symbol = self.potentials.get(kind, "")
         by_name = element_of(kind[:2]) or element_of(kind[:1])
         if symbol in atomic_numbers and (kind.capitalize().startswith(symbol) or not by_name):

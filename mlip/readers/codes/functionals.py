@@ -1,4 +1,4 @@
-"""One name for each functional, whichever code spells it.
+"""Give each functional one name, whichever code spells it.
 
 Frames of two names are not pooled, so a spelling that is not listed here gives no name rather than a new one.
 """

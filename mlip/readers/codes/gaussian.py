@@ -1,4 +1,4 @@
-"""Gaussian's log.
+"""Read Gaussian's log.
 
 ASE's reader stops after the first job, and pairs the forces with the standard orientation if no other is printed.
 dpdata's takes the SCF energy whatever the method. Neither sees an SCF cycle that failed.
@@ -19,14 +19,14 @@ from mlip.readers.codes.scanning import UNCONVERGED
 from mlip.readers.lines import Lines, open_lines
 from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
-# In the place of an atomic number.
+# These stand in the place of an atomic number.
 _PROBE, _DUMMY, _CELL_VECTOR = 0, -1, -2
 _GHOST_TYPE = 1000
 _NET_FORCE = 1e-5  # Hartree/Bohr, beyond rounding
 _ROW = re.compile(r"((?:\s*-?\d+(?=\s))+)(.*)", re.DOTALL)  # whole numbers, then x, y and z
 _INPUT_ATOM = re.compile(r"\s*\S+?(?:[\s,]+-?\d)?" + 3 * r"[\s,]+(-?\d+\.\d*)" + r"\s*")
 
-# Methods beyond SCF, in the order in which they build on each other: how a route asks for one, and its energy's line.
+# Methods beyond SCF are in the order in which they build on each other, with their route keyword and energy line.
 _METHODS = {
     "double hybrid": (r"(?:b|mpw)2plyp|dsd-?pbep86|pbe0-?dh|pbe-?qidh", r"E2\(.+\) *=.* E\(.+\) *="),
     "MP2": (r"mp2", r"E2 *=.* EUMP2 *=|E\(2\) *=.* E\(MP2\) *="),
@@ -57,7 +57,7 @@ _NUMERICAL = "numerical forces are not used, since they follow displaced structu
 
 @dataclass(frozen=True)
 class _Table:
-    """Positions in Å or forces in Hartree/Bohr."""
+    """A table holds positions in Å, or forces in Hartree/Bohr."""
 
     numbers: np.ndarray  # [atoms]
     vectors: np.ndarray  # [atoms, 3]
@@ -73,7 +73,7 @@ class _Job:
     basis: str = ""
     dispersion: str = ""
     state: dict[str, float] = field(default_factory=dict)
-    is_in_input: bool = False  # between the charge and the first structure
+    is_in_input: bool = False  # the log is between the charge and the first structure
     input_positions: list[list[float]] = field(default_factory=list)
     unusable: NoFrame | None = None
     has_frozen_atoms: bool = False
@@ -81,16 +81,16 @@ class _Job:
 
     @property
     def awaits_title(self) -> bool:
-        """Which is printed as a route is, and may look like one."""
+        """Return whether the title comes next. It is printed as a route is, and may look like one."""
         return bool(self.route) and not (self.state or self.has_ended)
 
 
 @dataclass
 class _Step:
     original: _Table | None = None  # the input orientation, which is that of the forces
-    standard: _Table | None = None  # that of the dipole, unless symmetry is off
+    standard: _Table | None = None  # the standard orientation, which is that of the dipole unless symmetry is off
     is_symmetry_off: bool = False
-    has_begun: bool = False  # unlike the structure that is repeated at the end of a relaxation
+    has_begun: bool = False  # false for the structure that is repeated at the end of a relaxation
     is_failing: bool = False  # the next SCF energy is not converged
     is_converged: bool = True
     scf_method: str = ""
@@ -98,12 +98,12 @@ class _Step:
     excited_energy: float | None = None
     dipole: np.ndarray | None = None  # e·Å
     forces: _Table | None = None
-    standard_forces: _Table | None = None  # which are printed only on request
+    standard_forces: _Table | None = None  # printed only on request
     unusable: NoFrame | None = None
 
 
 class _Log:
-    """Each method that takes a line reads what that line begins. Finished steps gather in `results`."""
+    """Each method of this parser that takes a line reads what that line begins. Finished steps gather in `results`."""
 
     def __init__(self, lines: Lines) -> None:
         self.lines, self.job, self.step = lines, _Job(), _Step()
@@ -139,7 +139,7 @@ class _Log:
         self.job, self.step = _Job(self.job.number + 1, route, self.job.basis, dispersion, unusable=unusable), _Step()
 
     def next_job(self, _: str) -> None:
-        """The jobs that Gaussian adds by itself, as for G4, need not print a route."""
+        """Start a job that Gaussian adds by itself, as for G4. It need not print a route."""
         self.end_step()
         self.job = _Job(self.job.number + 1, basis=self.job.basis, unusable=self.job.unusable)
 
@@ -188,7 +188,7 @@ class _Log:
         self.step.is_failing, self.step.is_converged = True, False
 
     def scf_energy(self, text: str) -> None:
-        """A later one replaces it, as when a quadratic cycle follows one that failed."""
+        """Take an SCF energy. A later one replaces it, as when a quadratic cycle follows one that failed."""
         step, method = self.step, re.search(r"E\((?:RO|R|U)?(.*)\)", text)
         step.energies = {"SCF": self.lines.values(text.partition("=")[2], 1)[0]}
         step.scf_method = method[1] if method else ""
@@ -285,7 +285,7 @@ def _table(lines: Lines, heading_lines: int) -> _Table:
 
 
 def _is_in_turn(centre: int, earlier: list[int]) -> bool:
-    """Versions differ in whether they count dummy atoms."""
+    """Return whether `centre` is the next number in the table. Versions differ in whether they count dummy atoms."""
     return centre == len(earlier) + 1 or centre == sum(number >= 0 for number in earlier) + 1
 
 
@@ -328,14 +328,14 @@ def _functional(job: _Job, step: _Step, method: str) -> dict[str, str]:
 
 
 def _force_arrays(job: _Job, forces: np.ndarray) -> dict[str, np.ndarray]:
-    """Gaussian prints zeros on frozen atoms. They are frozen in the input, or it shows in a net force."""
+    """Return the forces and any move mask. Frozen atoms have zero forces, and show in the input or in a net force."""
     is_free = np.abs(forces).max(axis=1) != 0
     is_frozen_in_part = job.has_frozen_atoms or np.abs(forces.sum(axis=0)).max() > _NET_FORCE
     return {"forces": forces / units.Bohr} | ({"move_mask": is_free} if is_frozen_in_part and not is_free.all() else {})
 
 
 def _has_energy_of_route(route: str, step: _Step) -> bool:
-    """Lest the energy of a lower method, which is printed on the way, go with the forces of the higher one."""
+    """Return whether the route's method gave its energy, lest a lower method's go with the higher one's forces."""
     route = route.rpartition("//")[2]  # in MP2/A//HF/B, the first job relaxes with HF
     asked = [method for method, (words, _) in _METHODS.items() if re.search(rf"\b(?:r|u|ro)?(?:{words})", route)]
     if step.forces and step.excited_energy is None and re.search(r"\b[ru]?(?:tda?|cis)\b", route):
@@ -344,7 +344,7 @@ def _has_energy_of_route(route: str, step: _Step) -> bool:
 
 
 def _in_one_orientation(job: _Job, step: _Step, table: _Table) -> tuple[np.ndarray, _Table | None]:
-    """The positions, and the forces if they are known along the same axes."""
+    """Return the positions, and the forces if they are known along the same axes."""
     if step.original or not step.forces:
         return table.vectors, step.forces
     # Beyond 50 atoms the input orientation is not printed, but a job's first structure is in the echo of its input.

@@ -1,4 +1,4 @@
-"""What Gaussian and ORCA share: an output is a chain of jobs on molecules, each at its own level of theory."""
+"""Serve both Gaussian and ORCA, whose output is a chain of jobs on molecules, each at its own level of theory."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from mlip.core.errors import UserError
 from mlip.readers.raw import NoFrame, RawFrame
 
 LEVEL = "level"  # the info key of a frame's method and basis set
-NOT_PROSE = r"\A(?!.*\.(?:py|ipynb|md|rst|html)$)"  # a pattern for names; such files quote outputs
+NOT_PROSE = r"\A(?!.*\.(?:py|ipynb|md|rst|html)$)"  # file names but those of prose and code, which quote outputs
 SAME_PLACE = 2e-4  # Å; an input is echoed with five digits, or fewer
 SAME_ENERGY = 1e-5  # Hartree, by which two converged runs of one calculation may differ
 
@@ -26,7 +26,7 @@ _OTHER_LEVEL = NoFrame(
 
 @dataclass(frozen=True)
 class Result:
-    """Of one step."""
+    """A result is the frame of one step, with its job and its level of theory."""
 
     frame: RawFrame  # in Hartree and Å
     job: int
@@ -34,13 +34,13 @@ class Result:
 
 
 class Parser(Protocol):
-    results: list[Result | NoFrame]  # of the steps that are finished
+    results: list[Result | NoFrame]  # one for each finished step
 
     def read(self) -> None: ...
 
 
 def frames_of(parser: Parser, head_by: str) -> Iterator[RawFrame | NoFrame]:
-    """Each calculation once, and those of one level of theory, unless each level is a head."""
+    """Yield each calculation once. Only one level of theory gives frames, unless each level is a head."""
     try:
         parser.read()
     except UserError:  # the steps before it count, and show which frame is at fault
@@ -50,7 +50,7 @@ def frames_of(parser: Parser, head_by: str) -> Iterator[RawFrame | NoFrame]:
 
 
 def rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray | None:
-    """[3, 3], which turns row vectors from the axes of `source` into those of `target`, if both are one structure."""
+    """Return the matrix that turns row vectors from `source`'s axes into `target`'s, if both are one structure."""
     if source.shape != target.shape or not np.isfinite([source, target]).all():
         return None
     source, target = source - source.mean(axis=0), target - target.mean(axis=0)
@@ -59,7 +59,7 @@ def rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray | None:
 
 
 def _without_repeats(steps: list[Result | NoFrame]) -> list[Result | NoFrame]:
-    """A job often starts by computing the last structure of the one before, as frequencies do after a relaxation."""
+    """Merge each job's first step with the last of the job before if it repeats it, as frequencies do."""
     kept: list[Result | NoFrame] = []
     renamed: dict[str, str] = {}
     for step in steps:
@@ -95,7 +95,7 @@ def _has_forces(step: Result) -> bool:
 
 
 def _of_one_level(steps: list[Result | NoFrame], head_by: str) -> Iterator[RawFrame | NoFrame]:
-    """The level with the most forces, and of equals the last: earlier jobs tend to prepare later ones."""
+    """Keep the level with the most forces, and the last among equals, since earlier jobs tend to prepare later ones."""
     results = [step for step in steps if isinstance(step, Result)]
     forces = Counter(step.level for step in results if _has_forces(step) or step.frame.lost)
     chosen = max((step.level for step in reversed(results)), key=forces.__getitem__, default="")

@@ -1,4 +1,4 @@
-"""What the readers of CP2K, FHI-aims, CASTEP and ABACUS share: marked lines, tables, units, and a step's results."""
+"""Scan the outputs of CP2K, FHI-aims, CASTEP and ABACUS: marked lines, tables, units, and a step's results."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,7 +33,7 @@ _UNITS = (  # in eV and Å
 
 @dataclass
 class Step:
-    """A structure and its results so far, in eV and Å."""
+    """A step is a structure and its results so far, in eV and Å."""
 
     numbers: np.ndarray | None = None  # [atoms]
     positions: np.ndarray | None = None  # [atoms, 3]
@@ -64,12 +64,12 @@ class Step:
         )
 
     def lacks_labels_of(self, other: "Step | None") -> bool:
-        """At the end of a file, the sign that it was cut: a step with no forces, or less than the step before it."""
+        """Return whether the step has no forces, or lacks the `other`'s stress: the sign of a file that was cut."""
         return self.forces is None or (other is not None and other.stress is not None and self.stress is None)
 
 
 class Scanner:
-    """Goes through an output from one marked line to the next, and reads the tables below them."""
+    """A scanner goes through an output from one marked line to the next, and reads the tables below them."""
 
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
@@ -77,7 +77,7 @@ class Scanner:
         self._held = ""  # the line that showed a table to have ended
 
     def scan(self, handlers: Mapping[str, Handler]) -> Steps:
-        """Calls the handler of each line that starts with its pattern, which must have no capturing group."""
+        """Call the handler of each line that starts with its pattern, which must have no capturing group."""
         marks = re.compile(r"\s*(?:" + "|".join(f"({pattern})" for pattern in handlers) + ")")
         in_order = list(handlers.values())
         while line := self.take():
@@ -85,12 +85,12 @@ class Scanner:
                 yield from in_order[(match.lastindex or 0) - 1](line[match.end() :]) or ()
 
     def take(self) -> str:
-        """The next line; empty at the end of the file."""
+        """Return the next line, or an empty string at the end of the file."""
         line, self._held = self._held or next(self._source, ""), ""
         return line
 
     def rows(self, pattern: str, count: int | None = None) -> Iterator[re.Match[str]]:
-        """The rows of the table that follows. It is read to its end, so that a lost or repeated row shows."""
+        """Yield the rows of the table that follows. It is read to its end, so that a lost or repeated row shows."""
         row, found = re.compile(rf"\s*{pattern}", re.DOTALL), 0
         for _ in range(_TABLE_HEADING + 1):
             if match := row.match(line := self.take()):
@@ -106,7 +106,7 @@ class Scanner:
         self._held = line
 
     def vectors(self, prefix: str, count: int | None, columns: int = 3) -> np.ndarray:
-        """[count, columns], from a table whose rows have numbers after the pattern `prefix`."""
+        """Return a table, `[count, columns]`, whose rows have numbers after the pattern `prefix`."""
         return np.array([self.lines.values(row["rest"], columns) for row in self.rows(f"{prefix}(?P<rest>.*)", count)])
 
     def number(self, text: str) -> float:
@@ -128,7 +128,7 @@ class Scanner:
         return size
 
     def unit_in_brackets(self, text: str, atomic: str = "") -> float:
-        """Of the first unit in `text`. `atomic` is what a.u. stands for here."""
+        """Return the size of the first bracketed unit in `text`. `atomic` is what a.u. stands for here."""
         if not text.endswith("\n"):
             raise UnfinishedStep()
         name = match[1] if (match := re.search(r"[(\[]([^()\[\]]*)[)\]]", text)) else text
@@ -136,7 +136,7 @@ class Scanner:
 
 
 def size_of_unit(name: str) -> float | None:
-    """In eV and Å, for a name such as GPa, eV/A or hartree*bohr^-1."""
+    """Return the size in eV and Å of a unit such as GPa, eV/A or hartree*bohr^-1, or None if it is not known."""
     size = 1.0
     for factor in re.split(r"\*|(?=/)", name.strip().lower().replace("**", "^")):
         match = re.fullmatch(r"(/?)(\w+)(?:\^(-?\d))?", factor)
@@ -147,7 +147,7 @@ def size_of_unit(name: str) -> float | None:
 
 
 def electronic_state(charge: float | None, multiplicity: float | None, is_molecule: bool) -> dict[str, float]:
-    """A crystal in the plain neutral state names none, as in the files of codes that have no such settings."""
+    """Return the charge and spin as entries of a frame's info. A crystal omits the defaults, as other codes' do."""
     given = {"charge": (charge, 0), "spin": (multiplicity, 1)}
     return {
         key: value for key, (value, plain) in given.items() if value is not None and (is_molecule or value != plain)
@@ -162,7 +162,7 @@ def charge_info(valences: np.ndarray, electrons: float) -> dict[str, float]:
 
 
 def mask_from_zeros(forces: np.ndarray, is_symmetrised: bool = True) -> np.ndarray | None:
-    """For files in which fixed atoms show only by their zeros. Symmetry makes zeros too, but leaves no net force."""
+    """Return a move mask where fixed atoms show only by zero forces. Symmetry makes zeros too, but no net force."""
     is_zero = forces == 0
     is_meant = is_zero.all(axis=1, keepdims=True) | (is_zero.sum(axis=0) > 1)  # not just a small number, rounded
     is_fixed = is_zero & is_meant & (np.abs(forces.sum(axis=0)) > 1e-4)
@@ -172,12 +172,12 @@ def mask_from_zeros(forces: np.ndarray, is_symmetrised: bool = True) -> np.ndarr
 
 
 def plain_name(path: Path) -> str:
-    """Without a suffix of compression."""
+    """Return the file's name without a suffix of compression."""
     return path.stem if path.suffix.lower() in COMPRESSIONS else path.name
 
 
 def beside(path: Path, stem: str, ending: str = "") -> Path | None:
-    """The file of that name in the same folder, perhaps compressed or in another letter case.
+    """Return the file of that name in the same folder as `path`, perhaps compressed or in another letter case.
 
     It tries names, since listing a folder of many runs for each of them would take quadratic time.
     """

@@ -1,4 +1,4 @@
-"""Finding the sources that are there more than once: as links, copies or compressed copies."""
+"""Find the sources that are there more than once: as links, copies or compressed copies."""
 
 import contextlib
 import hashlib
@@ -20,13 +20,13 @@ Group = list[Source]
 
 
 def find_copies(sources: list[Source], digests: Path | None = None) -> dict[str, str]:
-    """For the name of each source that repeats another, the name of the one to keep.
+    """Map the name of each source that repeats another to the name of the one to keep.
 
     Sources whose names put them in different sets are never copies: the user asked for both sets.
     `digests` is a folder in which to remember what took a whole file to find out.
     """
     groups = _split([sources], lambda source: (source.format.name, source.role or "train"))
-    # The cheapest test first. Sizes come twice, since the first block may part plain files from compressed ones.
+    # The cheapest test is first. Sizes come twice, since the first block may part plain files from compressed ones.
     groups = _by_size(_split(_by_size(groups), _first_block))
     if not groups:
         return {}
@@ -42,7 +42,7 @@ def find_copies(sources: list[Source], digests: Path | None = None) -> dict[str,
 
 
 def _split(groups: Iterable[Group], key: Callable[[Source], Hashable]) -> list[Group]:
-    """The parts of these groups that agree in `key`, and have more than one member."""
+    """Split the groups by `key`, and return the parts that have more than one member."""
     parts = defaultdict(list)
     for number, group in enumerate(groups):
         for source in group:
@@ -52,13 +52,13 @@ def _split(groups: Iterable[Group], key: Callable[[Source], Hashable]) -> list[G
 
 
 def _by_size(groups: list[Group]) -> list[Group]:
-    """A compressed file can be a copy of a file of any size."""
+    """Split the groups by size, except those with a compressed file, which can be a copy of a file of any size."""
     packed = [group for group in groups if any(map(_is_packed, group))]
     return packed + _split((group for group in groups if not any(map(_is_packed, group))), _size)
 
 
 def _preference(source: Source) -> tuple[bool, bool, bool, int, str]:
-    """A name such as train.xyz comes first, since it decides how the data is split. Then the real, plain file."""
+    """Rank copies: first a name such as train.xyz, since it decides the split, and then the real, plain file."""
     return source.role is None, _is_packed(source), os.path.islink(source.path), len(source.name), source.name
 
 
@@ -72,7 +72,7 @@ def _identity(source: Source) -> tuple[int, int]:
 
 
 def _files(source: Source) -> list[str]:
-    """As text, since making a `Path` of each shows on a large folder."""
+    """Return the source's paths as strings, since making a `Path` of each is slow on a large folder."""
     return list(map(str, source.members())) if source.format.marker or source.companions else [source.path]
 
 
@@ -89,7 +89,7 @@ def _first_block(source: Source) -> bytes:
 
 
 class _Digests:
-    """Of whole sources. They are kept on disk, so that only the first start reads a large copy to its end."""
+    """The digests of whole sources are kept on disk, so that only the first start reads a large copy to its end."""
 
     def __init__(self, folder: Path | None, sources: list[Source]) -> None:
         data_folder = os.fsencode(sources[0].path.removesuffix(sources[0].name))
@@ -107,7 +107,7 @@ class _Digests:
 
     def save(self) -> None:
         if self.path and self.used != self.earlier:
-            with contextlib.suppress(OSError):  # the next start is slower, no more
+            with contextlib.suppress(OSError):  # the next start is only slower
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(self.path, json.dumps(self.used))
 

@@ -1,4 +1,4 @@
-"""What one file is: data in some format, or something to pass over, with or without a warning."""
+"""Tell what one file is: data in some format, or something to pass over, with or without a warning."""
 
 import os
 import re
@@ -16,17 +16,17 @@ from mlip.readers.raw import Format
 
 @dataclass(frozen=True)
 class PassedOver:
-    reason: str  # with the mend, if the user may have meant it as data
+    reason: str  # it includes a hint, if the user may have meant the file as data
     may_be_frames: bool = False
-    is_copy: bool = False  # of data that is read
-    is_side_file: bool = False  # no loss, if the output of a DFT code is read from its folder, or just above
+    is_copy: bool = False  # it repeats data that is read
+    is_side_file: bool = False  # it is no loss, if the output of a DFT code is read from its folder, or just above
 
 
 HEAD = 16_384  # characters by which a file is recognised; a job script may have printed its own first
 NOT_DATA = PassedOver("not a data format")
 PREDICTIONS = "predictions that mlip wrote"
 
-# Names that are no loss even if they cannot be opened. What mlip writes for a run or a cache is among them.
+# Files of these names are no loss even if they cannot be opened. What mlip writes for a run or a cache is among them.
 _NEVER_FRAMES = re.compile(
     r"(readme|licen[cs]e|incar|kpoints|potcar|poscar|contcar|wavecar|chg|events\.out\.tfevents\.).*"
     r"|.*\.(md|rst|pdf|html|png|jpe?g|svg|gif|py|sh|ipynb|ya?ml|toml|csv|upf|safetensors|bin|lock|failed)"
@@ -36,7 +36,7 @@ _NEVER_FRAMES = re.compile(
 
 
 def classify(path: Path, alone: bool = False) -> Format | PassedOver:
-    """A file's format, or the reason to pass it over. `alone`: the user named this very file."""
+    """Return a file's format, or the reason to pass it over. `alone` means that the user named this very file."""
     name = _bare_name(path)
     by_name = [known for known in FORMATS if re.fullmatch(known.names, name, re.DOTALL)]
     if not path.is_file():
@@ -67,7 +67,7 @@ def unreadable(path: Path, error: Exception) -> PassedOver:
 
 
 def own_predictions(path: Path) -> PassedOver | None:
-    """It takes the name and the keys: a user may have a file of that name, or rename predictions to train on them."""
+    """Recognise mlip's predictions by name and keys: a user's file may have the name, or be renamed predictions."""
     if _bare_name(path) != "predictions.xyz":
         return None
     with open_bytes(path) as file:

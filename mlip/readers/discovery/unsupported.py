@@ -1,4 +1,4 @@
-"""Files that seem to hold frames, in a form that is not read, and what would make each usable."""
+"""Recognise files that seem to hold frames in a form that is not read, and say what would make each usable."""
 
 import re
 
@@ -31,7 +31,7 @@ _PROGRAMS = {
     "a Turbomole or xtb gradient file": r"(?m)^\$grad\b.*\n\s*cycle =",
     "an ASE database in JSON": r'\A\s*\{\s*"1":\s*\{(?s:.*)"(energy|forces|positions)":',
 }
-# What a run leaves beside its main output, which is then no loss.
+# A run leaves these beside its main output, and they are then no loss.
 _SIDE_FILES = {
     r"(?m)\A(.*\n){7}Direct configuration=": "positions with no labels; put the run's OUTCAR or vasprun.xml beside it",
     r"<qes:espresso\b": "the XML of pw.x, which is not read; put the run's text output in the data folder",
@@ -40,7 +40,7 @@ _ATOM_WITH_FORCE = r"(?m)^[ \t]*(\d{1,7}[ \t]+)?[A-Z][a-z]?([ \t]+[-+]?\d{1,9}\.
 
 
 def advice_on(name: str, head: str) -> tuple[str, bool] | None:
-    """From a file's bare name and first text. With it, whether a DFT output beside the file would make up for it."""
+    """Return a hint from a file's bare name and first text, and whether a DFT output beside it would make up for it."""
     for names, advice in _BY_NAME.items():
         if re.fullmatch(names, name):
             return advice, False

@@ -1,1 +1,1 @@
-"""The formats in which other trainers and public collections keep their frames."""
+"""Read the formats in which other trainers and public collections keep their frames."""

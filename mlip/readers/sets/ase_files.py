@@ -1,4 +1,4 @@
-"""ASE's own objects and files: `Atoms`, trajectories and databases."""
+"""Read ASE's own objects and files: `Atoms`, trajectories and databases."""
 
 import contextlib
 import sqlite3
@@ -28,7 +28,7 @@ _DB_TABLES = ("systems", "information", "species", "keys", "text_key_values", "n
 
 
 def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
-    """Labels come from the calculator's results, since `get_forces` would put zeros on fixed atoms."""
+    """Convert an `Atoms`. Labels come from the calculator's results, since `get_forces` zeroes fixed atoms."""
     info = atoms.info | (extra or {})
     arrays = {key: value for key, value in atoms.arrays.items() if key not in ("numbers", "positions")}
     for key, value in info.items():  # a database keeps values of each atom among those of the frame
@@ -57,7 +57,7 @@ def without_labels(frame: RawFrame) -> RawFrame:
 
 
 def read_atoms(atoms: Atoms) -> RawFrame:
-    """A structure of the calling program's. One calculator that served several holds only the last one's results."""
+    """Convert a structure that the caller passed. One calculator that served several holds only the last results."""
     if not isinstance(atoms, Atoms):
         raise UserError(f"expected an ase.Atoms but found a {type(atoms).__name__}")
     if getattr(atoms.calc, "results", None) and {"numbers", "positions", "cell"} & set(atoms.calc.check_state(atoms)):
@@ -107,12 +107,12 @@ def read_lmdb(path: str) -> Iterator[RawFrame]:
 
 
 def _check_lmdb(path: str) -> None:
-    """ASE inflates each record whatever its size, and lists every id up to the one that the file says is next."""
+    """Refuse a huge database first: ASE inflates each record whatever its size, and lists every id up to the next."""
     import lmdb
 
     with lmdb.open(path, subdir=False, readonly=True, lock=False) as records, records.begin(buffers=True) as reading:
         for _, record in reading.cursor():
-            if len(record) > FREE_EXPANSION // 1100:  # zlib cannot make so much of less
+            if len(record) > FREE_EXPANSION // 1100:  # zlib cannot expand a shorter record beyond that
                 _check_record(record)
         next_id = reading.get(b"nextid")
         if next_id and int(zlib.decompress(next_id)) > records.stat()["entries"] + MAX_DELETED_ROWS:

@@ -1,4 +1,4 @@
-"""DeePMD's folders of arrays. Nothing in them is unpickled."""
+"""Read DeePMD's folders of arrays. Nothing in them is unpickled."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from mlip.readers.raw import Format, RawFrame
 
 
 def read_deepmd(path: str, element_names: list[str] | None) -> Iterator[RawFrame]:
-    """eV and Å. The box's rows are lattice vectors; the virial is in eV, in the order xx xy xz yx ... zz."""
+    """Yield the frames, in eV and Å. The box's rows are lattice vectors; the virial is in eV, as xx xy xz yx ... zz."""
     system = Path(path)
     names, named_by = _kinds(system, element_names)
     elements = np.array([_element(name) for name in names], int)
@@ -34,12 +34,12 @@ def read_deepmd(path: str, element_names: list[str] | None) -> Iterator[RawFrame
 
 
 def _element(kind: str) -> int:
-    """A spin model's virtual atoms, such as Fe_spin, are none."""
+    """Return a type's atomic number, or 0 for a spin model's virtual atoms, such as Fe_spin."""
     return 0 if kind.lower().endswith("_spin") else element_of(kind)
 
 
 def _kinds(system: Path, element_names: list[str] | None) -> tuple[list[str], str]:
-    """The name of each type, such as Fe or Fe1, and where the names are from."""
+    """Return the name of each type, such as Fe or Fe1, and where the names are from."""
     if (file := system / "type_map.raw").is_file():
         names = file.read_text("utf-8-sig").split()
         if not all(re.fullmatch(r"Type_\d+", name) for name in names) or not element_names:  # dpdata's placeholders
@@ -53,7 +53,7 @@ def _kinds(system: Path, element_names: list[str] | None) -> tuple[list[str], st
 
 
 def _load_set(folder: Path, atoms: int, periodic: bool) -> dict[str, np.ndarray]:
-    """The arrays of a `set.*` folder, or of a system in raw text, each as [frames, values]."""
+    """Return the arrays of a `set.*` folder, or of a system in raw text, each as `[frames, values]`."""
     widths = {"coord": 3 * atoms, "box": 9, "energy": 1, "force": 3 * atoms, "virial": 9, "real_atom_types": atoms}
     arrays: dict[str, np.ndarray] = {}
     for name, width in widths.items():

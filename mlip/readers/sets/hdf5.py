@@ -1,4 +1,4 @@
-"""The HDF5 files of ANI and SPICE, in which a group holds the conformations of one molecule, or of one size."""
+"""Read the HDF5 files of ANI and SPICE, in which a group holds the conformations of one molecule, or of one size."""
 
 import contextlib
 import math
@@ -17,11 +17,11 @@ from mlip.readers.limits import check_expansion, uncompressed
 from mlip.readers.lines import element_of
 from mlip.readers.raw import Format, NoFrame, RawFrame
 
-Datasets = dict[str, Any]  # of one group, by name
+Datasets = dict[str, Any]  # one group's, by name
 
 _INSTALL = "reading HDF5 needs the hdf5 extra: pip install h5py"
 _OF_A_DFT_RUN = re.compile(r"(vaspout|vaspwave|charge-density|wfc\w*)\.h(df)?5", re.IGNORECASE)
-# In other layouts: of positions, and of labels in the same group.
+# Other layouts give these names to positions, and to labels in the same group.
 _NAMES_OF_FRAMES = (
     re.compile(r"pos(itions?)?|coord(s|inates)?|(at)?xyz|geometry|conformations|r", re.IGNORECASE),
     re.compile(r"(.+\.|dft_|ref_)?(total_)?(energy|energies|forces?|gradients?)|totfor|[ef]", re.IGNORECASE),
@@ -30,7 +30,7 @@ _DAMAGE = (OSError, KeyError, RuntimeError, ValueError, TypeError)  # h5py's wor
 _BLOCK = 100_000  # atoms that are read at a time
 
 _SPICE_POSITIONS, _SPICE_ENERGY, _SPICE_GRADIENT = "conformations", "dft_total_energy", "dft_total_gradient"
-_ANI_ENERGY = re.compile(r"(.+\.)energ(?:y|ies)|energies")  # after the level of theory, if the file has several
+_ANI_ENERGY = re.compile(r"(.+\.)energ(?:y|ies)|energies")  # the level of theory leads, if the file has several
 _ANI_1X_ENERGY = "wb97x_dz.energy"  # the one level that all of its frames have
 _HIGH_ENERGY = "energiesHE"
 _STATE = ("charge", "total_charge", "multiplicity", "spin")
@@ -41,7 +41,7 @@ _SET_APART = NoFrame(f"ANI-1 sets them apart for their high energy; data.energy_
 
 @dataclass(frozen=True)
 class _Keys:
-    """The datasets that are read from each group."""
+    """These name the datasets that are read from each group."""
 
     positions: str
     energy: str
@@ -67,7 +67,7 @@ def why_not_frames(path: Path) -> tuple[str, bool] | None:
 def read_hdf5(
     path: str, energy_key: str | None, forces_key: str | None, dipole_key: str | None, charges_key: str | None
 ) -> Iterator[RawFrame | NoFrame]:
-    """ANI is in Hartree and Å, and SPICE in Hartree and Bohr, unless `units` attributes say otherwise."""
+    """Yield the frames. ANI is in Hartree and Å, and SPICE in Hartree and Bohr, unless `units` attributes differ."""
     keys_of_layout: dict[bool, _Keys] = {}
     claimed = set_apart = 0
     with _open(path) as file:
@@ -103,7 +103,7 @@ def _open(path: str) -> Iterator[Any]:
 
 
 def _groups(file: Any) -> Iterator[tuple[str, Datasets]]:
-    """Each once, and only what the file itself holds: links and datasets can point to any other file."""
+    """Yield each group once, with only what the file itself holds: links and datasets can point to any other file."""
     import h5py
 
     waiting, seen = ["/"], {h5py.h5o.get_info(file.id).addr}
@@ -124,7 +124,7 @@ def _groups(file: Any) -> Iterator[tuple[str, Datasets]]:
 
 
 def _is_molecule(datasets: Datasets) -> bool:
-    """Sets of crystals borrow ANI's layout, but not its units."""
+    """Return whether a group is a molecule of ANI or SPICE. Sets of crystals borrow ANI's layout, but not its units."""
     if not datasets.keys() & {"species", "atomic_numbers"} or datasets.keys() & {"cell", "cells", "lattice", "box"}:
         return False
     if _SPICE_POSITIONS in datasets:
@@ -133,12 +133,12 @@ def _is_molecule(datasets: Datasets) -> bool:
 
 
 def _claimed_bytes(dataset: Any) -> int:
-    """Values that were never written take no room in the file, and a chunk may be larger than its dataset."""
+    """Return the memory that reading takes. Unwritten values take no room on disk, and a chunk may exceed its data."""
     return max(dataset.size, math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
 
 
 def _choose(datasets: Datasets, energy: str | None, forces: str | None, others: tuple[str | None, ...]) -> _Keys:
-    """One level of theory for the whole file. Naming the energy or the forces of a level brings the other."""
+    """Choose one level of theory for the whole file. Naming the energy or the forces of a level brings the other."""
     named = tuple(key for key in others if key)
     if _SPICE_POSITIONS in datasets:
         default = _SPICE_ENERGY if _SPICE_ENERGY in datasets else "formation_energy"
@@ -189,7 +189,7 @@ def _frame(
 
 
 def _check_shapes(name: str, datasets: Datasets, keys: _Keys) -> tuple[int, int]:
-    """The numbers of conformations and atoms."""
+    """Check the datasets' shapes, and return the numbers of conformations and atoms."""
     shape = datasets[keys.positions].shape
     if len(shape) != 3 or shape[2] != 3 or shape[1] > MAX_ATOMS:
         raise UserError(f"{name}/{keys.positions} has the shape {shape}, not conformations × atoms × 3")
@@ -207,7 +207,7 @@ def _check_shapes(name: str, datasets: Datasets, keys: _Keys) -> tuple[int, int]
 
 
 def _numbers(species: np.ndarray) -> np.ndarray:
-    """From atomic numbers or symbols."""
+    """Return the atomic numbers of species that are given as numbers or as symbols."""
     if species.dtype.kind in "iuf":
         return species.astype(int)
     symbols, places = np.unique(species, return_inverse=True)
@@ -237,7 +237,7 @@ def _common_info(name: str, datasets: Datasets) -> dict[str, Any]:
 
 
 def _formal_charge(smiles: str) -> int:
-    """SPICE states the total charge only in atoms such as [O-:3], [Mg+2:1] and [Ca++]."""
+    """Sum the charges of atoms such as [O-:3], [Mg+2:1] and [Ca++]. SPICE states the total charge nowhere else."""
     charges = re.findall(r"(\++|-+)(\d{0,2})(?::\d+)?\]", smiles)
     return sum((1 if signs[0] == "+" else -1) * int(digits or len(signs)) for signs, digits in charges)
 

@@ -1,4 +1,4 @@
-"""The parts of a JSON text of any size, one at a time.
+"""Read a JSON text of any size, one part at a time.
 
 Python's own decoder reads each part. Unlike the streaming libraries, it takes the NaN that Python writes.
 """
@@ -24,7 +24,7 @@ class JsonStream:
         self._dropped = 0  # characters before `_text`
 
     def peek(self) -> str:
-        """The next character that is not blank; none at the end of the file."""
+        """Return the next character that is not blank, or an empty string at the end of the file."""
         while not (found := _NOT_BLANK.search(self._text, self._place)):
             self._place = len(self._text)
             if not self._read_more():
@@ -33,7 +33,7 @@ class JsonStream:
         return found[0]
 
     def members(self) -> Iterator[tuple[str | None, Any]]:
-        """The keys and values of the object that comes next, or the items of an array, which have no keys."""
+        """Yield the keys and values of the object that comes next, or the items of an array, with None for a key."""
         closing = {"{": "}", "[": "]"}[self._take("{[")]
         if self.peek() == closing:
             self._take(closing)
@@ -74,7 +74,7 @@ class JsonStream:
                     return value
 
     def _read_more(self) -> bool:
-        """As much again as is held, so that the attempts at a long value add up to twice its length."""
+        """Read as much again as is held, so that the attempts at a long value add up to twice its length."""
         held = self._text[self._place :]
         if len(held) > MAX_FRAME:
             raise self._error(self._place, f"a value is beyond the limit of {MAX_FRAME:,} characters")

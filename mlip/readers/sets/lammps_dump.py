@@ -1,4 +1,4 @@
-"""The text dumps of LAMMPS, as structures with no labels.
+"""Read the text dumps of LAMMPS, as structures with no labels.
 
 ASE's reader cannot stream a compressed file, takes types for atomic numbers, and gives an energy of zero as a label.
 """
@@ -41,7 +41,7 @@ def read_dump(path: str, element_names: list[str] | None) -> Iterator[RawFrame |
                         atoms, box = 0, None
                     case _:
                         raise lines.error(f"{line.strip()[:40]!r} is out of place")
-        except UnfinishedStep:  # as while LAMMPS runs, and no label is lost by it
+        except UnfinishedStep:  # LAMMPS may still be running, and no label is lost
             yield _CUT
 
 

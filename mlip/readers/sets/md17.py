@@ -1,4 +1,4 @@
-"""MD17 and rMD17 archives. Nothing in them is unpickled."""
+"""Read MD17 and rMD17 archives. Nothing in them is unpickled."""
 
 import math
 import os
@@ -38,7 +38,7 @@ def why_not_md17(path: Path) -> tuple[str, bool] | None:
 
 
 def read_md17(path: str) -> Iterator[RawFrame]:
-    """kcal/mol and Å, unless the archive has sGDML's `e_unit` and `r_unit`."""
+    """Yield the frames, in kcal/mol and Å unless the archive has sGDML's `e_unit` and `r_unit`."""
     with zipfile.ZipFile(path) as archive:
         keys = _keys(archive)
         check_expansion(sum(member.file_size for member in archive.infolist()), os.path.getsize(path))
@@ -66,7 +66,7 @@ def _keys(archive: zipfile.ZipFile) -> list[str]:
 
 
 def _unit(archive: zipfile.ZipFile, key: str, default: str) -> str:
-    """The unit's standard name, or the file's own words if they are unknown."""
+    """Return the unit's standard name, or the file's own words if they are unknown."""
     if key not in _keys(archive):
         return default
     text = _whole(archive, key).item()
@@ -75,7 +75,7 @@ def _unit(archive: zipfile.ZipFile, key: str, default: str) -> str:
 
 
 def _header(archive: zipfile.ZipFile, key: str, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """An array's shape, whether it is in Fortran's order, and its type. NumPy allocates whatever a header claims."""
+    """Return an array's shape, Fortran order and type. It checks the size, as NumPy allocates whatever is claimed."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(file)
     if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
@@ -91,7 +91,7 @@ def _whole(archive: zipfile.ZipFile, key: str) -> np.ndarray:
 
 
 def _stream(archive: zipfile.ZipFile, key: str) -> Iterator[np.ndarray]:
-    """An array's items along its first axis, without holding it all: an MD17 archive has up to a million frames."""
+    """Yield an array's items along its first axis without holding it all: an archive has up to a million frames."""
     with archive.open(f"{key}.npy") as file:
         shape, fortran_order, dtype = _header(archive, key, file)
         if dtype.kind not in "iuf":

@@ -1,4 +1,4 @@
-"""The DFT steps that VASP keeps for training its force field: ML_AB and ML_ABN. Neither ASE nor dpdata reads them."""
+"""Read ML_AB and ML_ABN, the DFT steps that VASP keeps for its force field. Neither ASE nor dpdata reads them."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
 _START = "Configuration num"
 _RULE = re.compile(r"\s*(?:(?P<between>\*{10,}|={10,})|-{10,})\s*$")  # between two sections, or under a title
-# The sections that are read, by the start of their titles, and the numbers in a row of each.
+# These sections are read. Under the start of each title stand its name here and the numbers in a row.
 _SECTIONS = {
     "the number of configurations": ("declared", 1),
     "the atom types in the data file": ("names", 0),
@@ -34,11 +34,11 @@ _EMPTY = NoFrame("the file holds no configuration; move it out of the data folde
 
 @dataclass
 class _Configuration:
-    """Or the file's header, which is made of sections too."""
+    """This holds the sections of one configuration, or of the file's header."""
 
     elements: dict[str, int] = field(default_factory=dict)  # by the name of a type, as the header has them
     rows: dict[str, list[list[float]]] = field(default_factory=dict)
-    names: list[str] = field(default_factory=list)  # of the header's types
+    names: list[str] = field(default_factory=list)  # the header's types
     types: list[tuple[int, int]] = field(default_factory=list)  # atomic number and count
 
     def add(self, section: str, columns: int, line: str, lines: Lines) -> None:
@@ -98,7 +98,7 @@ def _element(name: str, mass: float, masses: list[float]) -> int:
 
 
 def _configurations(lines: Lines) -> Iterator[tuple[_Configuration, bool]]:
-    """The header and then each configuration, with whether it is the last."""
+    """Yield the header and then each configuration, with whether it is the last."""
     current, is_title = _Configuration(), False
     section, columns = "", 0
     for line in lines:

@@ -1,4 +1,4 @@
-"""The .cfg files of MLIP, the package for moment tensor potentials. Neither ASE nor dpdata reads them."""
+"""Read the .cfg files of MLIP, the package for moment tensor potentials. Neither ASE nor dpdata reads them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _NO_NAMES = NoFrame(
     'an MTP .cfg file numbers its elements and does not name them; name the types 0, 1, ... as in "data.element_names='
     '[Si,O]"'
 )
-# MLIP reads it as minus PlusStress, whereas converters write the same numbers under either heading.
+# MLIP reads `Stress:` as minus PlusStress, whereas converters write the same numbers under either heading.
 _OLD_STRESS = (
     "the stress is not used, since programs differ on the sign and unit of `Stress:` and `Virial:`; write it as "
     "`PlusStress:`, in eV and positive under compression"
@@ -35,7 +35,7 @@ class _Configuration:
 
 
 def read_mtp(path: str, element_names: list[str] | None) -> Iterator[RawFrame | NoFrame]:
-    """eV and Å. PlusStress is the virial: minus the stress, times the volume."""
+    """Yield the frames, in eV and Å. PlusStress is the virial: minus the stress, times the volume."""
     with open_lines(path) as lines:
         for line in lines:
             if line.strip().upper() == "BEGIN_CFG":
@@ -91,7 +91,7 @@ def _exactly(lines: Lines, text: str, count: int) -> list[float]:
 
 
 def _rows(lines: Lines, width: int) -> tuple[list[list[float]], str]:
-    """And the line after them."""
+    """Return the rows of numbers that follow, and the line after them."""
     rows = []
     while (line := _next(lines)).lstrip()[0] in "+-.0123456789":
         rows.append(_exactly(lines, line, width))
@@ -99,7 +99,7 @@ def _rows(lines: Lines, width: int) -> tuple[list[list[float]], str]:
 
 
 def _tensor(lines: Lines, heading: list[str]) -> np.ndarray:
-    """In Voigt order, whichever the heading gives."""
+    """Return a tensor in Voigt order, whichever order its heading gives."""
     components = [word.lower() for word in heading]
     if sorted(components) != sorted(_VOIGT):
         raise lines.error(f"a stress must name its components {' '.join(_VOIGT)}")
@@ -139,7 +139,7 @@ def _numbers(types: np.ndarray, element_names: list[str]) -> np.ndarray:
     return numbers
 
 
-# By content alone, since AtomEye's structures and many settings files are named *.cfg too.
+# The format is known by content alone, since AtomEye's structures and many settings files are named *.cfg too.
 FORMAT = Format(
     "mtp", "MTP's .cfg", read_mtp, content=("", r"(?i)\A(?:\s*#.*\n)*\s*BEGIN_CFG\b"), settings=("element_names",)
 )

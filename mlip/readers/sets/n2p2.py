@@ -1,4 +1,4 @@
-"""The input.data of n2p2 and RuNNer.
+"""Read the input.data of n2p2 and RuNNer.
 
 ASE's reader holds the whole file, loses the forces after `begin set=train`, and splits a frame at a comment with the
 word "begin". dpdata's assumes a cell. Neither sees that a file was cut short.
@@ -16,7 +16,7 @@ from mlip.readers.limits import open_text
 from mlip.readers.lines import Lines, element_of, open_lines
 from mlip.readers.raw import Format, RawFrame, UnfinishedStep
 
-Columns = list[tuple[str, int]]  # of an atom's line, after its position and element: names and widths
+Columns = list[tuple[str, int]]  # the name and width of each column of an atom's line, after position and element
 
 _START = r"(?i)\A(?:\s*[#!].*\n)*\s*begin\b.*\n\s*(?:comment|lattice|atom|energy|charge|[#!])"
 _USUAL_COLUMNS: Columns = [("charges", 1), ("atomic_energy", 1), ("forces", 3)]
@@ -25,7 +25,7 @@ _NAMES = {"charge": "charges", "force": "forces"}
 
 
 def why_not_n2p2(path: Path) -> tuple[str, bool] | None:
-    """LAMMPS's structures often have the same name."""
+    """Pass over an input.data without frames, since LAMMPS's structures often have the same name."""
     with open_text(path) as file:
         head = file.read(100_000)
     if re.search(r"(?im)^\s*(?:begin|atom +\S+ +\S+ +\S+ +[a-z]+ )", head):
@@ -34,7 +34,7 @@ def why_not_n2p2(path: Path) -> tuple[str, bool] | None:
 
 
 def read_n2p2(path: str) -> Iterator[RawFrame]:
-    """The format has no units of its own. Hartree and Bohr are RuNNer's, and the custom."""
+    """Yield the frames. The format has no units of its own; Hartree and Bohr are RuNNer's, and the custom."""
     with open_lines(path) as lines:
         for line in lines:
             keyword, *words = line.lower().split()
@@ -74,7 +74,7 @@ def _frame(lines: Lines, options: list[str]) -> RawFrame:
 
 
 def _columns(lines: Lines, words: list[str]) -> Columns:
-    """RuNNer 2 may name them, as in `begin position(3) element charges forces(3)`."""
+    """Return the atoms' columns, which RuNNer 2 may name, as in `begin position(3) element charges forces(3)`."""
     if not words or not words[0].startswith("position"):
         return _USUAL_COLUMNS
     columns = [column for word in words[2:] if (column := _COLUMN.fullmatch(word))]
@@ -84,7 +84,7 @@ def _columns(lines: Lines, words: list[str]) -> Columns:
 
 
 def _atom(lines: Lines, text: str, width: int) -> list[float]:
-    """The atomic number, the position and the other columns."""
+    """Return an atom's atomic number, its position and its other columns."""
     words = text.split()
     if len(words) < 4 + width or not (number := element_of(words[3])):
         raise lines.error(f"expected a position, an element and {width} numbers but found {text.strip()[:80]!r}")
@@ -92,13 +92,13 @@ def _atom(lines: Lines, text: str, width: int) -> list[float]:
 
 
 def _is_other_property(keyword: str, rest: str) -> bool:
-    """RuNNer 2 allows any, and states no units for them."""
+    """Return whether the line is a further property. RuNNer 2 allows any, and states no units for them."""
     is_known = keyword.lower() in ("atom", "lattice", "begin")
     return keyword.isidentifier() and not is_known and re.fullmatch(r"[-+.\d][-+.\deEdD\s]*", rest) is not None
 
 
 def _without_placeholders(atoms: np.ndarray, cell: np.ndarray, columns: Columns, info: dict[str, Any]) -> RawFrame:
-    """No column can be left out, so zeros stand for what is not known."""
+    """Return the frame without the zeros that stand for unknown values, since the format can omit no column."""
     ends = 4 + np.cumsum([width for _, width in columns], dtype=int)
     arrays = {name: atoms[:, end - width : end] for (name, width), end in zip(columns, ends, strict=True)}
     arrays = {name: values for name, values in arrays.items() if name == "forces" or values.any()}

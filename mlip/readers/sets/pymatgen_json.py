@@ -1,4 +1,4 @@
-"""The JSON of MPtrj and MatPES: pymatgen's structures with VASP's results.
+"""Read the JSON of MPtrj and MatPES: pymatgen's structures with VASP's results.
 
 MPtrj maps each material to its frames. MatPES is a list of frames, or has one on each line.
 """

@@ -1,4 +1,4 @@
-"""A streaming reader of extended XYZ.
+"""Read extended XYZ as a stream.
 
 ASE's reader stops in silence at a blank line, wants clean UTF-8, and indexes a whole file before the first frame.
 """
@@ -31,7 +31,7 @@ _OF_CP2K = (
     "PROJECT-pos-1.xyz and PROJECT-frc-1.xyz"
 )
 _FRAME_START = re.compile(rb"\n([ \t]*\d+[ \t\r]*\n[^\n]*=)")
-# A count and a comment line, and then either the keys of extended XYZ or a line with an atom.
+# A file starts with a count and a comment line, and has the keys of extended XYZ or then a line with an atom.
 _XYZ_START = (
     r"(?i)\A\s*\d+(\s*\n.*(properties|lattice) ?="
     r"|[ \t]*\n.*\n+[ \t]*([a-z]{1,2}|\d{1,3})([ \t]+[-+]?\.?\d[-+.\de]*){3})"
@@ -43,7 +43,7 @@ _SPECIES, _POSITIONS = ("species", "symbols", "element", "z", "numbers"), ("pos"
 
 
 def read_xyz(path: str, start: int = 0, stop: int | None = None) -> Iterator[RawFrame]:
-    """The frames of a file, or of a byte range that `frame_boundaries` gave."""
+    """Yield the frames of a file, or of a byte range that `frame_boundaries` gave."""
     with _open_text(path, start, stop) as file:
         blank_left = MAX_BLANK
         while line := file.readline(MAX_LINE):
@@ -55,7 +55,7 @@ def read_xyz(path: str, start: int = 0, stop: int | None = None) -> Iterator[Raw
 
 
 def frame_boundaries(path: str, section_bytes: int) -> list[int]:
-    """Byte offsets at which frames start, about `section_bytes` apart; none if the file can only be read as a whole."""
+    """Return byte offsets at which frames start, about `section_bytes` apart; none if the file must be read whole."""
     boundaries: list[int] = []
     if not compression(path):
         with open(path, "rb") as file:
@@ -89,7 +89,7 @@ def _atom_count(text: str, line: str) -> int:
 
 
 def _read_rows(file: IO[str], atoms: int, width: int) -> list[list[str]]:
-    """The words of each atom's line. The limits are checked on the way, before a frame can fill the memory."""
+    """Return the words of each atom's line. The limits are checked on the way, before a frame can fill the memory."""
     if atoms * width > MAX_VALUES:
         raise UserError(
             f"{atoms:,} atoms of {width:,} columns are beyond the limit of {MAX_VALUES:,} values in a frame; "
@@ -167,7 +167,7 @@ def _parse_reals(name: str, columns: list[tuple[str, ...]]) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _parse_properties(text: str) -> tuple[dict[str, tuple[str, slice]], int]:
-    """The kind and the columns of each property, and the number of columns. Integers are read as reals."""
+    """Return the kind and the columns of each property, and the number of columns. Integers are read as reals."""
     if not re.fullmatch(r"([^:]+:[RISLrisl]:[1-9]\d{0,5}(:|$))+", text):
         raise UserError(f"Properties={text[:80]} is not of the form species:S:1:pos:R:3:forces:R:3")
     fields = text.rstrip(":").split(":")
@@ -188,7 +188,7 @@ def _parse_properties(text: str) -> tuple[dict[str, tuple[str, slice]], int]:
 
 
 def _check_last_number(rows: list[list[str]]) -> None:
-    """A file cut inside its last number still parses; fixed-width output gives the cut away."""
+    """Refuse a file that was cut inside its last number. It still parses, but fixed-width output gives the cut away."""
     *others, last = (len(word.partition(".")[2]) for row in rows for word in row[-3:])
     if len(set(others)) == 1 and others[0] >= 5 and last < others[0]:
         raise UserError(

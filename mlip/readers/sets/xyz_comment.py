@@ -1,4 +1,4 @@
-"""The comment line of an extended XYZ frame."""
+"""Parse the comment line of an extended XYZ frame."""
 
 import functools
 import itertools
@@ -23,11 +23,11 @@ _FLAGS = {"t": True, "true": True, "f": False, "false": False}
 
 
 def parse_comment(line: str) -> dict[str, Any]:
-    """The `key=value` pairs of a comment line as numbers, flags, arrays or text. Words with no value are dropped."""
+    """Return the line's `key=value` pairs as numbers, flags, arrays or text. Words with no value are dropped."""
     if len(line) > MAX_UNCLOSED:  # a shorter one is within every limit
         _check_limits(line)
     texts: dict[str, str] = {}
-    open_key = ""  # one whose unquoted value can go on, as in pbc=T T F
+    open_key = ""  # the key whose unquoted value can go on, as in pbc=T T F
     for match in _PAIR.finditer(line):
         key, text = match[1].strip("\"'"), match[2]
         if text is None:
@@ -42,7 +42,7 @@ def parse_comment(line: str) -> dict[str, Any]:
 
 
 def _take_up(texts: dict[str, str], key: str, word: str) -> str:
-    """A bare word after an unquoted value may be its next number or flag, or its unit. Returns `key` if more may be."""
+    """Add a bare word to an unquoted value as its next number or flag, or its unit. Return `key` if more may follow."""
     last, value = _parse_value(texts[key].rpartition(" ")[2]), _parse_value(word)
     if word == "," or (not isinstance(value, str) and isinstance(value, bool) == isinstance(last, bool)):
         if not isinstance(last, str) or last in ("", ","):

@@ -1,4 +1,4 @@
-"""ABACUS's MD_dump, which has the structures of an MD run and no energies."""
+"""Read ABACUS's MD_dump, which has the structures of an MD run and no energies."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -12,7 +12,7 @@ from mlip.readers.raw import UnfinishedStep
 
 
 class Dump:
-    """The structures by step number. A restart appends to the file, so a number may have several."""
+    """A dump holds the structures by step number. A restart appends to the file, so a number may have several."""
 
     def __init__(self, path: Path, atoms: int) -> None:
         self.steps: defaultdict[int, list[Step]] = defaultdict(list)
@@ -27,7 +27,7 @@ class Dump:
                 self.is_cut = True
 
     def structure(self, number: int, forces: np.ndarray | None) -> Step | None:
-        """Versions differ in how the log counts steps, so equal forces count for more than an equal number."""
+        """Find a step's structure. Versions count steps differently, so equal forces outweigh an equal number."""
         for near in (number, number - 1, number + 1):
             for step in reversed(self.steps.get(near, [])):
                 if step.forces is None or forces is None:
@@ -47,7 +47,7 @@ def _field(scanner: Scanner, line: str, name: str) -> str:
 
 
 def _structure(scanner: Scanner, atoms: int) -> Step:
-    """Before version 3.1.4, the lattice constant is in Bohr, and positions are multiples of it."""
+    """Read one structure. Before version 3.1.4, the lattice constant is in Bohr and positions are multiples of it."""
     constant = _field(scanner, scanner.take(), "LATTICE_CONSTANT:")
     _field(scanner, scanner.take(), "LATTICE_VECTORS")
     cell = scanner.vectors(r"(?=-?\d)", 3)

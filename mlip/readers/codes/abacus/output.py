@@ -1,4 +1,4 @@
-"""The running_*.log of ABACUS, with the MD_dump beside it.
+"""Read the running_*.log of ABACUS, with the MD_dump beside it.
 
 dpdata's reader needs the run's INPUT and STRU in the folder above, and pairs the steps of the log and the dump by
 counting them, which goes wrong after a restart.
@@ -38,28 +38,28 @@ NO_LOG = NoFrame("an MD_dump has no energies; put the running_md.log of its run 
 NO_CHARGE = NoFrame("the run sets nelec, and its log does not say to what; keep the INPUT that ABACUS wrote beside it")
 
 _DISPERSION = {"none": "", "d2": "D2", "d3_0": "D3", "d3_bj": "D3BJ"}
-_FIRST_COLUMN = r"[A-Za-z]\S* +(?=(?:[-+]?(?:\d|nan)\S* +){2})"  # of a row with an atom's label and numbers
+_FIRST_COLUMN = r"[A-Za-z]\S* +(?=(?:[-+]?(?:\d|nan)\S* +){2})"  # an atom's label, with numbers after it
 
 
 @dataclass
 class _Run:
-    """From one start of the program to its end."""
+    """A run lasts from one start of the program to its end."""
 
     atoms: int = 0
-    counts: list[int] = field(default_factory=list)  # of each type's atoms
-    valences: list[float] = field(default_factory=list)  # of each type
-    sets_electrons: bool = False  # with nelec, so that they are not counted
+    counts: list[int] = field(default_factory=list)  # the atoms of each type
+    valences: list[float] = field(default_factory=list)  # the valence of each type
+    sets_electrons: bool = False  # the run sets nelec, so that the electrons are not counted
     occupations: float = 0.0  # summed over the last table of bands
     extra_electrons: float = 0.0  # nelec_delta
-    functional: str = ""  # of the pseudopotentials
+    functional: str = ""  # the one that the pseudopotentials name
     lattice_constant: float | None = None  # Å
-    lattice: np.ndarray | None = None  # in that unit
+    lattice: np.ndarray | None = None  # in units of the lattice constant
     lattice_line: int = 0
     numbers: np.ndarray | None = None
     coordinates: np.ndarray | None = None
     is_direct: bool = False
     is_announced: bool = False  # the next energy is that of the structure last printed
-    md_step: int | None = None  # as the dump counts
+    md_step: int | None = None  # the step's number as the dump counts it
     objection: NoFrame | None = None
     step: Step | None = None
     previous: Step | None = None
@@ -146,7 +146,7 @@ class _Log(Scanner):
             yield step.frame()
 
     def _charge(self) -> dict[str, float] | None:
-        """Return the entry of a frame's info, or None where the run sets its electrons and no file says to what."""
+        """Return the charge as an entry of a frame's info, or None if the run sets nelec and no file says to what."""
         run = self.run
         if not run.sets_electrons and not self.nelec:
             return {"charge": -run.extra_electrons} if run.extra_electrons else {}
@@ -159,7 +159,7 @@ class _Log(Scanner):
         return charge_info(valences, round(run.occupations, 2)) if is_whole else None
 
     def _stated_functional(self) -> dict[str, str]:
-        """Take it from the INPUT, since only that says whether the one of the pseudopotentials holds."""
+        """Take the functional from the INPUT, since only that says whether the one of the pseudopotentials holds."""
         spelling = self.settings.get("dft_functional", "").replace("default", self.run.functional)
         return functional_info(spelling, _DISPERSION.get(self.settings.get("vdw_method", "none")))
 
@@ -227,7 +227,7 @@ class _Log(Scanner):
         self.run.md_step = number - 1 if counts_from_one else number
 
     def _open_step(self) -> Generator[RawFrame | NoFrame, None, Step]:
-        """The step of the SCF cycle at hand. A hybrid functional has several cycles before the forces."""
+        """Return the step of the SCF cycle at hand. A hybrid functional has several cycles before the forces."""
         run = self.run
         if run.step and run.step.forces is not None:
             yield from self._end_step()
@@ -238,7 +238,7 @@ class _Log(Scanner):
         return run.step
 
     def _energy(self, text: str) -> Steps:
-        """Of each iteration too, since a cycle that fails has no final one."""
+        """Take the energy of each iteration too, since a cycle that fails has no final one."""
         step = yield from self._open_step()
         step.energy = self.number(text)
 
@@ -260,7 +260,7 @@ class _Log(Scanner):
             self.run.step.forces = unit * self.vectors(_FIRST_COLUMN, self.run.atoms)
 
     def _stress(self, text: str) -> None:
-        """ABACUS gives it the sign of a pressure."""
+        """Take the stress, to which ABACUS gives the sign of a pressure."""
         if self.run.step and self.run.step.stress is None:
             self.run.step.stress = -self.unit_in_brackets(text) * self.vectors(r"(?=[-+]?\d|-?nan)", 3)
 

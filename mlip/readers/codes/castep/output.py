@@ -1,4 +1,4 @@
-"""CASTEP's main output, the .castep file.
+"""Read CASTEP's main output, the .castep file.
 
 ASE's reader takes only the last of the runs that a file has gathered, does not see an SCF cycle that failed, and
 takes every number to be in the default units.
@@ -28,13 +28,13 @@ _FULL = r"\*+ (?:(?:Symmetrised|Constrained|Unconstrained) )*"  # at a high IPRI
 
 @dataclass
 class _Run:
-    """From one start of the program to its end."""
+    """A run lasts from one start of the program to its end."""
 
     atoms: int | None = None
     charge: float = 0.0
     functional: str = ""
     has_dispersion: bool = False
-    scheme: str | None = None  # of the dispersion correction
+    scheme: str | None = None  # the kind of dispersion correction
     objection: NoFrame | None = None
     cell: np.ndarray | None = None
     numbers: np.ndarray | None = None
@@ -169,7 +169,7 @@ class _Output(Scanner):
         return Step(run.numbers, run.fractions @ run.cell, run.cell)
 
     def _another_cutoff(self, _: str) -> None:
-        """The correction for a finite basis needs the energy at lower cutoffs first. The last is the true one."""
+        """Drop the energy so far: the correction for a finite basis computes lower cutoffs before the true one."""
         if self._step_at_structure() and not self.run.is_announced:
             self.run.step, self.run.is_announced = None, True
 
@@ -179,7 +179,7 @@ class _Output(Scanner):
         self.run.in_scf, self.run.unconverged = True, ""
 
     def _scf_failed(self, _: str) -> None:
-        """The warning comes before the energy, and a second one may follow it."""
+        """Mark the cycle as unconverged. The warning comes before the energy, and a second one may follow it."""
         run = self.run
         (run.step if run.step and not run.in_scf and not run.is_announced else run).unconverged = UNCONVERGED
 
@@ -208,7 +208,7 @@ class _Output(Scanner):
         return self.number(text) * self.unit("".join(text.split()[1:2]))
 
     def _step_at_structure(self) -> Step | None:
-        """An optimisation prints its final structure again before the forces, and it may have gone back a step."""
+        """Return the step if it is at the structure last printed. An optimisation may go back a step at its end."""
         step, now = self.run.step, self._structure()
         if step is None or step.positions is None or now.positions is None:
             return None
@@ -238,6 +238,6 @@ class _Output(Scanner):
 
 
 def read_log(path: str, into: list[Result]) -> None:
-    """Adds the steps to a list, so that the caller has those before a fault."""
+    """Add the file's steps to the list `into`, so that the caller has those before a fault."""
     with open_lines(path, "Final") as lines:
         _Output(lines).results(into)

@@ -1,4 +1,4 @@
-"""A CASTEP run: its .castep file, completed by the .geom or .md file of the same seed."""
+"""Read a CASTEP run: its .castep file, completed by the .geom or .md file of the same seed."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def read_castep(path: str) -> Steps:
 
 
 def _complete(results: list[Result], trajectory: Iterator[Step]) -> None:
-    """An optimisation prints the forces of its steps only in the trajectory, which knows nothing of convergence.
+    """Fill in the forces that an optimisation prints only in its trajectory, which knows nothing of convergence.
 
     Steps are matched by structure, since the .castep file also has trial steps and earlier runs.
     """

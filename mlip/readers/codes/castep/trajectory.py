@@ -1,4 +1,4 @@
-"""CASTEP's .geom and .md files, which are in atomic units.
+"""Read CASTEP's .geom and .md files, which are in atomic units.
 
 ASE's reader depends on their blank lines, and takes the stress of MD, which holds the atoms' motion, as a label.
 """
@@ -21,7 +21,7 @@ from mlip.readers.raw import UnfinishedStep
 
 _TAGGED = re.compile(r"(.*\s)<-- *(\w+)\s*")
 _COLUMNS = {"E": 2, "h": 3, "S": 3, "R": 3, "F": 3}  # energy, cell, stress, positions and forces
-_NOISE = 0.03  # as a share of the forces; the error of the trapezoid rule is about 0.01 at a usual time step
+_NOISE = 0.03  # a share of the forces; the error of the trapezoid rule is about 0.01 at a usual time step
 _KICKED = (
     "the forces of the .md file are not used, since a Langevin thermostat adds its noise to them, and the energies "
     "do not rule that out; put the run's .castep file beside it, which has the forces of each step"
@@ -71,7 +71,7 @@ def _whole_blocks(path: str | Path) -> Iterator[Block]:
 
 
 def _blocks(scanner: Scanner) -> Iterator[tuple[Block, bool]]:
-    """With each, whether the file ends there."""
+    """Yield each step's rows, and whether the file ends there."""
     block: Block = defaultdict(list)
     while (line := scanner.take()).endswith("\n"):
         if not (match := _TAGGED.fullmatch(line)):  # the header, or the time

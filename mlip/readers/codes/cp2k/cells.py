@@ -1,4 +1,4 @@
-"""A cell from its lengths and angles, which CP2K prints more often than its vectors, and with more digits.
+"""Build a cell from its lengths and angles, which CP2K prints more often than its vectors, and with more digits.
 
 They leave open how the cell is turned against the atoms, so each function takes a cell that is nearly right.
 """
@@ -7,13 +7,13 @@ import numpy as np
 
 
 def metric_of(lengths: np.ndarray, angles: np.ndarray) -> np.ndarray:
-    """[3, 3], the products of the cell's vectors. `angles` are α, β and γ in degrees."""
+    """Return the dot products of the cell's vectors, `[3, 3]`. `angles` are α, β and γ in degrees."""
     bc, ac, ab = np.cos(np.radians(angles)).round(15)
     return np.outer(lengths, lengths) * np.array([[1, ab, ac], [ab, 1, bc], [ac, bc, 1]])
 
 
 def strained(cell: np.ndarray, metric: np.ndarray) -> np.ndarray:
-    """`cell` under the strain without rotation that gives it `metric`, as in one step of a barostat."""
+    """Return `cell` under the strain without rotation that gives it `metric`, as in one step of a barostat."""
     if not (_is_sound(metric) and _is_sound(cell @ cell.T)):
         return np.full((3, 3), np.nan)
     inverse = np.linalg.inv(cell)
@@ -22,7 +22,7 @@ def strained(cell: np.ndarray, metric: np.ndarray) -> np.ndarray:
 
 
 def refined(rounded: np.ndarray, metric: np.ndarray) -> np.ndarray:
-    """The cell behind rounded vectors. It is exact for CP2K's usual one, with a along x and b in the xy plane."""
+    """Return the cell behind rounded vectors, exactly for CP2K's usual one, with a along x and b in the xy plane."""
     is_usual = not np.triu(rounded, 1).any() and (rounded.diagonal() > 0).all()
     return np.linalg.cholesky(metric) if is_usual and _is_sound(metric) else strained(rounded, metric)
 

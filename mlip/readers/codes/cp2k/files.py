@@ -1,4 +1,4 @@
-"""The files that CP2K writes beside its main output: positions and forces, cells and stresses, and the restart."""
+"""Read the files that CP2K writes beside its main output: positions, forces, cells, stresses and the restart."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ from mlip.readers.lines import open_lines
 from mlip.readers.raw import UnfinishedStep
 
 _REAL = r"-?\d+\.\d+"
-# The comment line of FORMAT XMOL, and that of FORMAT EXTXYZ. An optimisation has no time. Energies are in Hartree.
+# These match the comment lines of FORMAT XMOL and EXTXYZ. An optimisation has no time. Energies are in Hartree.
 _XMOL = re.compile(rf"\s*i = *(?P<step>\d+),(?: time = *(?P<time>{_REAL}),)? E = *(?P<energy>{_REAL})\s*")
 _EXTXYZ = re.compile(
     rf'\s*Lattice="(?P<cell>[^"]*)" Properties=\S+ pbc="(?P<pbc>[TF ]*)" '
@@ -27,7 +27,7 @@ Moment = tuple[int, float]  # a step's number, and its time in fs
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A frame of PROJECT-pos-1.xyz or PROJECT-frc-1.xyz."""
+    """A snapshot is a frame of PROJECT-pos-1.xyz or PROJECT-frc-1.xyz."""
 
     moment: Moment
     is_dynamics: bool
@@ -40,7 +40,7 @@ class Snapshot:
 
 @dataclass
 class Restart:
-    """PROJECT-1.restart, which holds the run's input without the values that are defaults."""
+    """PROJECT-1.restart holds the run's input, without the values that are defaults."""
 
     values: dict[str, str] = field(default_factory=dict)  # by paths such as FORCE_EVAL/DFT/CHARGE
 
@@ -84,7 +84,7 @@ def read_snapshots(path: Path) -> Iterator[Snapshot]:
 
 
 def read_matrices(path: Path, columns: int) -> dict[Moment, list[np.ndarray]]:
-    """From a .cell or .stress file. A restart appends to it, so a moment may have several."""
+    """Return the matrices of a .cell or .stress file. A restart appends to it, so a moment may have several."""
     matrices = defaultdict(list)
     with open_lines(path, ".") as lines:
         for line in lines:
@@ -95,7 +95,7 @@ def read_matrices(path: Path, columns: int) -> dict[Moment, list[np.ndarray]]:
 
 
 def read_force_tables(path: Path) -> list[np.ndarray]:
-    """From the file of FORCE_EVAL/PRINT/FORCES, which is named .xyz and is none."""
+    """Return the tables in the file of FORCE_EVAL/PRINT/FORCES, which is named .xyz and is no XYZ."""
     tables: list[np.ndarray] = []
     with open_lines(path, "FORCES") as lines:
         scanner = Scanner(lines)

@@ -1,4 +1,4 @@
-"""A CP2K project: single points from the main output, and MD or an optimisation from its several files.
+"""Read a CP2K project: single points from the main output, and MD or an optimisation from its several files.
 
 ASE reads neither. dpdata pairs the files by counting their frames, which goes wrong after a restart or where they are
 printed at different strides. Here a step is found in the other files by its energy, which has ten decimals.
@@ -75,7 +75,7 @@ class _Reader:
 
     @contextlib.contextmanager
     def _naming(self, file: Path) -> Iterator[None]:
-        """Errors name the file that they are in. What precedes a cut is used."""
+        """Make errors in the block name `file`. If the file was cut short, keep what was read before the cut."""
         try:
             yield
         except UnfinishedStep:
@@ -98,7 +98,7 @@ class _Reader:
         return run.kind in _OPTIMISATIONS and run.positions is not None and evaluation is run.start
 
     def _first_step(self, run: Run) -> Steps:
-        """The step whose structure is in the main output. An optimisation does not write it to its trajectory."""
+        """Yield the step whose structure is in the main output. An optimisation leaves it out of its trajectory."""
         self.is_cut |= run.is_cut
         if run.kind in _SINGLE_POINTS and _is_whole(run):
             evaluation = run.evaluations[-1]  # any before it are of strained cells, for a numerical stress
@@ -118,7 +118,7 @@ class _Reader:
                 yield STOPPED
 
     def _force_table(self, run: Run) -> np.ndarray | None:
-        """Nothing in the file says which run wrote a table, so there must be one of each."""
+        """Return the forces of a separate file. It does not say which run wrote a table, so both must be unique."""
         tables = []
         if self.project.force_table and len(self.runs) == 1 and run.kind == "ENERGY_FORCE":
             with self._naming(self.project.force_table):
@@ -136,7 +136,7 @@ class _Reader:
                 if is_repeated and not snapshot.is_dynamics and not (match and match.evaluation.ends_step):
                     continue  # an optimisation ends by writing its last step again
                 if not match and self.path in self.project.outputs:
-                    continue  # of another restart than the one that the user named
+                    continue  # the step is of another restart than the one that the user named
                 written = forces.get((snapshot.moment, snapshot.energy))
                 step = self._step(snapshot, match, None if written is None else force * written)
                 if step is None:
@@ -168,7 +168,7 @@ class _Reader:
         return step
 
     def _match(self, energy: float) -> _Match | None:
-        """A structure may have been evaluated again, as at a restart or in a line search."""
+        """Return the best calculation of this energy. A restart or a line search may compute a structure again."""
         margin = _SAME_ENERGY + 4 * np.spacing(abs(energy))
         first = bisect.bisect_left(self.by_energy, energy - margin, key=_energy)
         last = bisect.bisect_right(self.by_energy, energy + margin, key=_energy)
@@ -200,7 +200,7 @@ class _Reader:
         if self.project.restart:
             return stated_units(self.restart)
         snapshots = []
-        with contextlib.suppress(UserError):  # it is raised when the step is reached
+        with contextlib.suppress(UserError):  # the error is raised when its step is reached
             for snapshot in itertools.islice(files.read_snapshots(positions), _STEPS_FOR_UNITS):
                 snapshots.append(snapshot)
         return evident_units(snapshots, forces, self.runs)
@@ -211,7 +211,7 @@ def _other_kind(kind: str) -> NoFrame:
 
 
 def _is_whole(run: Run) -> bool:
-    """Of a single point."""
+    """Return whether a single point has all its results."""
     return bool(run.evaluations) and (run.has_ended or (run.evaluations[-1].forces is not None and not run.is_cut))
 
 
@@ -220,7 +220,7 @@ def _energy(match: _Match) -> float:
 
 
 def _cell(snapshot: Snapshot, step: Step, cells: dict[Moment, list[np.ndarray]]) -> np.ndarray | None:
-    """The cell file has most digits, but its row may be of another run that took the same step."""
+    """Return the step's cell. The cell file has most digits, but its row may be of another run of the same step."""
     rows = cells.get(snapshot.moment, []) if snapshot.cell is None else [snapshot.cell]
     if step.cell is None:
         return rows[0] if rows and all(np.allclose(row, rows[0], atol=1e-5) for row in rows) else None
@@ -241,7 +241,7 @@ def _frame(run: Run, step: Step) -> RawFrame | NoFrame:
 
 
 def _is_other_xyz(path: Path) -> bool:
-    """Extended XYZ that another program has saved under the name of a trajectory."""
+    """Return whether the file is extended XYZ that another program has saved under the name of a trajectory."""
     with open_text(path) as file:
         comment = [file.readline(MAX_LINE) for _ in range(2)][1]
     return "Properties=" in comment and "Step=" not in comment

@@ -1,4 +1,4 @@
-"""CP2K's main output: the settings of each run in it, and each evaluation of the energy."""
+"""Read CP2K's main output: the settings of each run in it, and each calculation of the energy."""
 
 import re
 from dataclasses import dataclass, field
@@ -21,31 +21,31 @@ _MD_REPORT = r"(?:MD(?:_INI)?\| |INITIAL )?"
 
 @dataclass
 class Evaluation(Step):
-    lengths: np.ndarray | None = None  # of the cell, in Å, where the report of an MD step has them
+    lengths: np.ndarray | None = None  # the cell's, in Å, where the report of an MD step has them
     angles: np.ndarray | None = None
-    ends_step: bool = False  # of an optimisation; its files get the forces and stress of the last evaluation
+    ends_step: bool = False  # it ends a step of an optimisation, so the files get its forces and stress
 
 
 @dataclass
 class Run:
-    """From one start of the program to its end. What is None was not printed, as at PRINT_LEVEL LOW."""
+    """A run lasts from one start of the program to its end. What is None was not printed, as at PRINT_LEVEL LOW."""
 
     kind: str = ""  # RUN_TYPE
     ensemble: str = ""
     numbers: np.ndarray | None = None
-    positions: np.ndarray | None = None  # at the start
+    positions: np.ndarray | None = None  # those at the start
     cell: np.ndarray | None = None  # the last that was printed
-    periodicity: dict[str, str] = field(default_factory=dict)  # of CELL and of POISSON
+    periodicity: dict[str, str] = field(default_factory=dict)  # by section: CELL and POISSON
     charge: float | None = None
     multiplicity: float | None = None
     has_free_spin: bool = False
-    functional: list[str] = field(default_factory=list)  # the lines on it and on its dispersion correction
+    functional: list[str] = field(default_factory=list)  # the lines on the functional and its dispersion
     objection: NoFrame | None = None
     evaluations: list[Evaluation] = field(default_factory=list)
     start: Evaluation | None = None  # the evaluation at `positions`, in an optimisation
     unconverged: str = ""
     has_ended: bool = False
-    is_cut: bool = False  # inside a table or a line
+    is_cut: bool = False  # the output ends inside a table or a line
 
 
 class Log(Scanner):
@@ -127,7 +127,7 @@ class Log(Scanner):
         self.run.objection = BIASED
 
     def _cell(self, text: str) -> None:
-        """The vectors have three decimals. Since version 8, their lengths and angles have six."""
+        """Read the cell. Its vectors have three decimals; since version 8, their lengths and angles have six."""
         unit, vectors, lengths = self.unit_in_brackets(text), [], []
         for row in [text, *(row[1] for row in self.rows(r"CELL\| Vector [bc](.*)", 2))]:
             vectors.append(self.lines.values(row.partition(":")[2], 3))
@@ -156,11 +156,11 @@ class Log(Scanner):
             run.numbers, run.positions = np.array(numbers), unit * positions
 
     def _judge(self, unconverged: str) -> None:
-        """The last word counts: an outer loop goes on where the inner one gave up."""
+        """Note whether the SCF cycle converged. The last word counts: an outer loop goes on where the inner gave up."""
         self.run.unconverged = unconverged
 
     def _energy(self, text: str) -> None:
-        """Under smearing it is the free energy."""
+        """Start a calculation with its energy, which under smearing is the free energy."""
         run, match = self.run, re.match(r" *\( *(\S+) *\) +energy +([(\[]\S+[)\]]):?(.*)", text, re.DOTALL)
         if not match:
             raise self.lines.error("expected a method, a unit and an energy") if "\n" in text else UnfinishedStep()
@@ -181,7 +181,7 @@ class Log(Scanner):
             run.evaluations[-1].forces = forces
 
     def _stress(self, text: str) -> None:
-        """CP2K gives it the sign of a pressure."""
+        """Take the stress, to which CP2K gives the sign of a pressure."""
         stress = -self.unit_in_brackets(text) * self.vectors(r"(?:STRESS\| +)?[xyzXYZ](?= +[-\d])", 3)
         if self.run.evaluations and self.run.evaluations[-1].stress is None:
             self.run.evaluations[-1].stress = stress
@@ -203,7 +203,7 @@ class Log(Scanner):
 
 
 def read_forces(scanner: Scanner, title: str, atoms: int | None) -> np.ndarray:
-    """[atoms, 3], eV/Å. Since 2025, a row has neither kind nor element, and ends with the force's size."""
+    """Return the forces, `[atoms, 3]` in eV/Å. Since 2025, a row has no kind or element, and ends with the norm."""
     unit, forces = scanner.unit_in_brackets(title, atomic="hartree/bohr"), []
     for atom, row in enumerate(scanner.rows(r"(?:FORCES\| +(\d+)|(\d+) +\d+ +[A-Za-z]+) (.*)", atoms), 1):
         if (row[1] or row[2]) != str(atom):

@@ -1,4 +1,4 @@
-"""Which files in a folder belong to one CP2K project."""
+"""Find the files in a folder that belong to one CP2K project."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from mlip.readers.lines import open_lines
 TRAJECTORY_NAME = r"(.+)-(pos|frc|vel)-((?:replica_nr_\d+-)?1)\.xyz"
 
 _HEAD = 16_384  # characters, in which an output names its project
-_LONGEST_NAME = 40  # CP2K prints no more of it
+_LONGEST_NAME = 40  # CP2K prints no more of a project's name
 _NO_OUTPUT = re.compile(r"\.(xyz|wfn|kp|restart|ener|cell|stress|inp|cube|pdos|dcd|pdb|hessian)(\.bak-\d+)?$")
 
 
@@ -37,11 +37,11 @@ class Project:
     cells: Path | None = None
     stresses: Path | None = None
     restart: Path | None = None
-    force_table: Path | None = None  # of a single point
+    force_table: Path | None = None  # the forces of a single point
     start: Path | None = None  # PROJECT.xyz, where it is only the input's structure
 
     def companions_of(self, path: Path) -> list[Path]:
-        """In a folder, the positions stand for the project, so they are nobody's companion."""
+        """Return the files that are read with `path`. The positions stand for the project, so are no companion."""
         beside_it = [
             self.forces,
             self.velocities,
@@ -57,7 +57,7 @@ class Project:
 
 
 def project_of(path: Path) -> Project:
-    """For any of its outputs or trajectories. An output is taken without those of other restarts."""
+    """Return the project of an output or a trajectory. An output is taken without those of other restarts."""
     if not (match := re.fullmatch(TRAJECTORY_NAME, plain_name(path), re.IGNORECASE)):
         return _files(path, _header(path).project, [path])
     name, _, number = match.groups()
@@ -83,7 +83,7 @@ def _files(path: Path, name: str, outputs: list[Path]) -> Project:
 
 
 def _renamed_forces(positions: Path) -> Path | None:
-    """Find those that FILENAME gave another stem, by the steps, times and energies that they start with."""
+    """Find forces that FILENAME gave another stem, by the steps, times and energies that they start with."""
     for file in sorted(positions.parent.iterdir()):
         match = re.fullmatch(r"([^.].*)-frc-1\.xyz", plain_name(file), re.IGNORECASE)
         if match and not beside(file, match[1], "-pos-1.xyz"):
@@ -94,12 +94,12 @@ def _renamed_forces(positions: Path) -> Path | None:
 
 
 def _steps(path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
-    with contextlib.suppress(*READ_ERRORS, UserError), open_lines(path, "E") as lines:  # its reader reports that
+    with contextlib.suppress(*READ_ERRORS, UserError), open_lines(path, "E") as lines:  # its reader reports a fault
         yield from ((one["step"], one.group("time", "energy")) for one in map(read_comment, lines) if one)
 
 
 def _is_one_bare_structure(path: Path) -> bool:
-    """Tell it from the user's own frames, which may have the project's name too."""
+    """Tell an input's structure from the user's own frames, which may have the project's name too."""
     with contextlib.suppress(*READ_ERRORS, UserError), open_text(path) as file:
         count, comment, atoms = file.readline(100), file.readline(_HEAD), file.read(1_000_000).strip().splitlines()
         return count.strip() == str(len(atoms)) and "=" not in comment
@@ -107,7 +107,7 @@ def _is_one_bare_structure(path: Path) -> bool:
 
 
 def _outputs(folder: Path, name: str) -> list[Path]:
-    """Those that name the project. Failing that, it was renamed: then those whose own trajectory is missing."""
+    """Return the outputs that name the project or, if it was renamed, those whose own trajectory is missing."""
     files = sorted(file for file in folder.iterdir() if not _NO_OUTPUT.search(plain_name(file).lower()))
     headers = {file: _header(file) for file in files if not file.name.startswith(".")}
     own = [file for file, header in headers.items() if header.project.lower() == name[:_LONGEST_NAME].lower()]
@@ -118,13 +118,13 @@ def _outputs(folder: Path, name: str) -> list[Path]:
 def _header(path: Path) -> _Header:
     try:
         return _read_header(path, path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else _Header()
-    except (*READ_ERRORS, UserError):  # the walk through the folder reports it
+    except (*READ_ERRORS, UserError):  # the walk through the folder reports the fault
         return _Header()
 
 
 @functools.lru_cache(maxsize=65_536)
 def _read_header(path: Path, *_version: int) -> _Header:
-    """Remembered, since each trajectory in a folder asks about each output."""
+    """Read an output's header. It is cached, since each trajectory in a folder asks about each output."""
     with open_text(path) as file:
         head = file.read(_HEAD)
     if not (match := re.search(r"GLOBAL\| Project name +(\S.*)", head)):

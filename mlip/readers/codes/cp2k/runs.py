@@ -1,4 +1,4 @@
-"""Completing the evaluations of a CP2K run with what holds for all of them: cell, periodicity, charge and spin."""
+"""Complete the calculations of a CP2K run with what holds for all of them: cell, periodicity, charge and spin."""
 
 import re
 
@@ -12,7 +12,7 @@ from mlip.readers.codes.scanning import electronic_state
 from mlip.readers.raw import NoFrame
 
 _FIXED_VOLUME = ("NVE", "NVT", "NVT_ADIABATIC", "LANGEVIN", "ISOKIN")
-_BY_PARTS = {  # in sorted order, after any share of exact exchange
+_BY_PARTS = {  # a functional's parts in sorted order, after any share of exact exchange
     "BECKE88 LYP": "BLYP",
     "0.2 BECKE88 LYP VWN XALPHA": "B3LYP",
     "0.25 PBE": "PBE0",
@@ -29,7 +29,7 @@ _DISPERSION = {
 
 
 def complete(run: Run, restart: Restart) -> None:
-    """The restart file fills in what a low print level leaves out, if it is of this kind of run."""
+    """Complete the run in place. A restart file of the same run type supplies what a low print level leaves out."""
     if restart.values.get("GLOBAL/RUN_TYPE", "").replace("GEOMETRY_OPTIMIZATION", "GEO_OPT") != run.kind:
         restart = Restart()
     pbc, state = conditions(run, restart)
@@ -49,7 +49,7 @@ def objection_in(restart: Restart) -> NoFrame | None:
 
 
 def conditions(run: Run, restart: Restart) -> tuple[tuple[bool, ...], dict[str, float | str]]:
-    """The periodic directions, and the charge and spin. Overlaps follow CELL and electrostatics POISSON."""
+    """Return the periodic directions, and the charge, spin and functional. CELL and POISSON must both be periodic."""
     saved = {"CELL": "FORCE_EVAL/SUBSYS/CELL/PERIODIC", "POISSON": "FORCE_EVAL/DFT/POISSON/PERIODIC"}
     directions = [run.periodicity.get(name) or restart.values.get(key, "XYZ") for name, key in saved.items()]
     pbc = tuple(all(axis in periodic for periodic in directions) for axis in "XYZ")
@@ -65,7 +65,7 @@ def conditions(run: Run, restart: Restart) -> tuple[tuple[bool, ...], dict[str, 
 
 
 def _functional(text: str) -> dict[str, str]:
-    """Name it from its parts. The variants of PBE show only in the reference that follows."""
+    """Name the functional from its parts. The variants of PBE show only in the reference that follows."""
     parts = {re.sub(r"^M?GGA_[XC]_", "", part) for part in re.findall(r"(?m)^(\w+):$", text)}  # libxc's come in pairs
     if variant := re.search(r"(?m)^(revPBE|PBEsol),", text):
         parts = parts - {"PBE"} | {variant[1]}
@@ -76,7 +76,7 @@ def _functional(text: str) -> dict[str, str]:
 
 
 def _follow_cell(run: Run, restart: Restart) -> None:
-    """MD prints the cell's vectors once at most, and then only lengths and angles."""
+    """Give each step of MD its cell. CP2K prints the vectors once at most, and then only lengths and angles."""
     first = next((evaluation for evaluation in run.evaluations if evaluation.lengths is not None), run.evaluations[0])
     printed, cell = first.cell, _first_cell(first)
     is_fixed = run.ensemble in _FIXED_VOLUME

@@ -1,4 +1,4 @@
-"""The units of a CP2K trajectory, which only the restart file names. Without it, the run's own numbers must tell."""
+"""Find the units of a CP2K trajectory. Only the restart file names them; without it, the run's numbers must tell."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ def evident_units(snapshots: Sequence[Snapshot], forces: Forces, runs: Sequence[
 
 
 def _is_near(measured: float, size: float) -> bool:
-    """Allow for long steps. Any two units differ by a factor of 1.9 or more."""
+    """Return whether a measured unit is `size`, allowing for long steps. Any two units differ by 1.9 times or more."""
     return 0.73 < measured / size < 1.37
 
 
@@ -64,7 +64,7 @@ def _length_unit(snapshots: Sequence[Snapshot], runs: Sequence[Run]) -> float | 
 
 
 def _unit_of_work(snapshots: Sequence[Snapshot], forces: Forces) -> float | None:
-    """Return in eV what a force times a move must be in, if several steps agree on it."""
+    """Return the unit of a force times a move, in eV, if several steps agree on it."""
     steps = [(one, forces[key]) for one in snapshots if (key := (one.moment, one.energy)) in forces]
     if len(steps) < 4 or len({array.shape for one, force in steps for array in (one.vectors, force)}) > 1:
         return None

@@ -1,4 +1,4 @@
-"""The files that ORCA writes beside its output: the .engrad, which is a frame of its own, and bare structures."""
+"""Read the files that ORCA writes beside its output: the .engrad, which is a frame of its own, and bare structures."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ from mlip.readers.raw import NoFrame, RawFrame
 
 ENGRAD_START = r"\A[#\s]*Number of atoms[#\s]+\d+[#\s]+The current total energy"
 STATE = re.compile(r"(?im)^ *\* *(?:xyz|int|gzmt|pdb)\w* +([-+]?\d+) +(\d+)")  # charge and multiplicity, in an input
-_HEADER_LINES = 1000  # within which an output has echoed the start of its input
+_HEADER_LINES = 1000  # an output has echoed the start of its input within so many
 _STRUCTURES = ("", "_trj", "_IRC_F", "_IRC_B", "_IRC_F_trj", "_IRC_B_trj", "_IRC_Full_trj", "_MEP_trj")
 
 
@@ -25,7 +25,7 @@ def is_engrad(path: Path) -> bool:
 
 
 def read_engrad(path: Path) -> RawFrame | NoFrame:
-    """In Hartree and Bohr. It does not hold the charge and the multiplicity, but an input beside it does."""
+    """Return the frame, in Hartree and Bohr. Its charge and multiplicity come from an input beside the file."""
     with open_lines(path) as lines:
         count = lines.atom_count(_data_line(lines).strip())
         energy, *gradient = (_only_value(lines) for _ in range(1 + 3 * count))
@@ -47,7 +47,7 @@ def engrad_of(output: Path) -> Path | None:
 
 
 def side_files(path: Path) -> list[Path]:
-    """An XYZ file must say that ORCA wrote it, since the user's own frames may have that name."""
+    """Return the run's other files. An XYZ file must say that ORCA wrote it: the user's frames may have that name."""
     if is_engrad(path):
         return [*filter(_is_orcas, _structures(_base(path))), *_existing(_base(path), ".inp")]
     bases = _bases(path)
@@ -56,7 +56,7 @@ def side_files(path: Path) -> list[Path]:
 
 
 def why_not_a_run(path: Path) -> tuple[str, bool] | None:
-    """For its first guess, ORCA computes each heavy element's atom at a level of its own."""
+    """Pass over the outputs of ORCA's first guess, which computes each heavy element's atom at a level of its own."""
     atom = re.fullmatch(r"(.+)_atom\d+\.out", path.name)
     return ("ORCA's guess for an atom", False) if atom and any(_existing(path.with_name(atom[1]), ".out")) else None
 
@@ -90,7 +90,7 @@ def _base(path: Path) -> Path:
 
 
 def _bases(output: Path) -> list[Path]:
-    """ORCA names its files after the input or its %base, whereas the output has any name that the user gave it."""
+    """Return the stems that the run's files may have: the output's own, that of its input, and its %base."""
     header = "".join(_first_lines(output, _HEADER_LINES))
     names = re.findall(r'(?i)> *% *base +"([^"\0]{1,200})"', header)
     names += [Path(name).stem for name in re.findall(r"(?m)^NAME = ([^\s\0]{1,200})", header)]
@@ -108,7 +108,7 @@ def _existing(base: Path, ending: str) -> Iterator[Path]:
 def _structures(base: Path) -> Iterator[Path]:
     for kind in _STRUCTURES:
         yield from _existing(base, f"{kind}.xyz")
-    for point in itertools.count(1):  # of a scan
+    for point in itertools.count(1):  # the points of a scan
         if not (files := list(_existing(base, f".{point:03}.xyz"))):
             return
         yield from files
@@ -119,7 +119,7 @@ def _is_orcas(xyz: Path) -> bool:
 
 
 def _first_lines(path: Path, count: int) -> list[str]:
-    """None of a file that cannot be read, which is reported when its turn comes."""
+    """Return the first lines, or none of a file that cannot be read, which is reported when its turn comes."""
     with contextlib.suppress(UserError, *READ_ERRORS), open_lines(path) as lines:
         return list(itertools.islice(lines, count))
     return []

@@ -1,4 +1,4 @@
-"""ORCA's output, and its .engrad files.
+"""Read ORCA's output, and its .engrad files.
 
 ASE's reader misses MP2's gradient, is a line off on a numerical one, takes ghost atoms for real ones, and keeps one
 step of a rigid scan or a chain of jobs. dpdata's reads one energy and no gradient.
@@ -30,7 +30,7 @@ from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
 _DUMMIES = ("DA", "X", "XX", "Xx", "-")
 _GRADIENT_ROW = re.compile(r"\s*(\d+)[^:]{0,12}:+(.*)", re.DOTALL)
-# Keywords that say what to do and how hard to try, and not at which level of theory.
+# These keywords say what to do and how hard to try, and not at which level of theory.
 _TASK = re.compile(
     r"sp|\w*opt(?:ts|h)?|\w*freq|\w*grad|pal\d+|\w*print\w*|\w*(?:scf|conv)|moread|\w*autostart|[ru]o?(?:ks|hf)|xyzfile"
 )
@@ -46,14 +46,14 @@ _NO_WHOLE_GRADIENT = (
 
 @dataclass
 class _Step:
-    symbols: list[str] = field(default_factory=list)  # of all centres
+    symbols: list[str] = field(default_factory=list)  # one for each centre, dummies included
     positions: list[list[float]] = field(default_factory=list)
     has_ghosts: bool = False
     is_converged: bool = True
     is_beyond_scf: bool = False
-    has_correction: bool = False  # for dispersion or the basis set, which is added after MP2 has printed its gradient
+    has_correction: bool = False  # a term for dispersion or the basis set is added after MP2 has printed its gradient
     energy: float | None = None
-    excitation: float | None = None  # which is a part of `energy`
+    excitation: float | None = None  # it is a part of `energy`
     gradients: list[np.ndarray] = field(default_factory=list)
     mp2_gradients: list[np.ndarray] = field(default_factory=list)
     is_constrained: bool = False
@@ -82,7 +82,7 @@ class _Job:
 
 
 class _Output:
-    """Each method that takes a line reads what that line begins. Finished steps gather in `results`."""
+    """Each method of this parser that takes a line reads what that line begins. Finished steps gather in `results`."""
 
     def __init__(self, lines: Lines, engrad: Path | None) -> None:
         self.lines, self.engrad = lines, engrad
@@ -105,7 +105,7 @@ class _Output:
         self.end_step()
 
     def banner(self, _: str) -> None:
-        """Another run may have been appended."""
+        """Start a run, which may have been appended to another."""
         self.end_step()
         self.input, self.has_ended = [], False
 
@@ -143,7 +143,7 @@ class _Output:
         self.unread = line
 
     def nuclei(self, _: str) -> None:
-        """The structure again, with the nuclear charges. Only these tell a ghost from an atom."""
+        """Read the structure again, with the nuclear charges. Only these tell a ghost from an atom."""
         rows = []
         while (words := (line := self.lines.following()).split())[0].isdecimal() and len(words) > 5:
             rows.append(words)
@@ -274,7 +274,7 @@ def _atoms(step: _Step) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _gradient_in(engrad: Path | None, step: _Step) -> np.ndarray | None:
-    """None if the file is from another step or run."""
+    """Return the gradient in the .engrad file, or None if the file is from another step or run."""
     frame, (_, positions) = read_engrad(engrad) if engrad else None, _atoms(step)
     if not isinstance(frame, RawFrame) or frame.positions.shape != positions.shape:
         return None
@@ -297,7 +297,7 @@ def _result(job: _Job, step: _Step, energy: float, state: dict[str, float]) -> R
     info: dict[str, float | str | np.ndarray] = {**state, **job.functional, "energy": energy}
     if re.search("brokensym|flipspin", job.text):  # the multiplicity is that of the high-spin start
         info.pop("spin", None)
-    elif len(step.dipoles) == 1 and not step.is_beyond_scf and step.excitation is None:  # else it is of some density
+    elif len(step.dipoles) == 1 and not step.is_beyond_scf and step.excitation is None:  # else its density is unclear
         info["dipole"] = np.array(step.dipoles[0]) * units.Bohr
     why = "" if step.is_converged else UNCONVERGED
     cell, pbc = np.zeros((3, 3)), np.zeros(3, bool)

@@ -1,4 +1,4 @@
-"""What VASP's files share: its stress, the names of its potentials, and which of its steps are fit to be labels."""
+"""Serve all of VASP's files: its stress, the names of its potentials, and which of its steps are fit to be labels."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,12 +28,12 @@ _SETTLED = 1e-6  # eV; stands in for EDIFF = 0, which asks for NELM iterations w
 
 @dataclass(frozen=True)
 class Settings:
-    """A run's INCAR tags, as its output spells them."""
+    """This holds a run's INCAR tags, as its output spells them."""
 
     tags: Mapping[str, str]
 
     def number(self, tag: str) -> float:
-        """NaN, which compares as false, where the file does not say."""
+        """Return a tag's value, or NaN, which compares as false, where the file does not say."""
         try:
             return parse_number(self.tags[tag])
         except (KeyError, ValueError):
@@ -56,7 +56,7 @@ class Settings:
         return {**charge_info(valences, self.number("NELECT")), **self._functional(potentials)}
 
     def _functional(self, potentials: Sequence[str]) -> dict[str, str]:
-        """Name it without IVDW's correction, which many versions leave out of the vasprun.xml."""
+        """Name the functional without IVDW's correction, which many versions leave out of the vasprun.xml."""
         stated = (self.tags.get(tag, "").lower() for tag in ("METAGGA", "XC", "GGA"))
         spelling = next((one for one in stated if one not in ("", "--", "none")), _functional_of(potentials))
         found = functional_info(spelling)
@@ -68,7 +68,7 @@ class Settings:
         return {"functional": _HYBRIDS.get((name, share, screening), f"{name}-AEXX{share:g}-HFSCREEN{screening:g}")}
 
     def why_unconverged(self, iterations: int, changes: Sequence[float]) -> str:
-        """Empty for a good step. `changes` are those of the energy in its last iterations, where they are known."""
+        """Return why a step is no label, or "". `changes` are the energy's in its last iterations, where known."""
         if self.number("ICHARG") >= 10:
             return "the density was held fixed (ICHARG of 10 or more), so they are not self-consistent"
         if self.number("IALGO") in _FIXED_ORBITALS or _POSTPROCESSING.match(self.tags.get("ALGO", "").lower()):
@@ -76,7 +76,7 @@ class Settings:
         return RAN_INTO_NELM if iterations >= self.number("NELM") > 0 and not self._has_settled(changes) else ""
 
     def _has_settled(self, changes: Sequence[float]) -> bool:
-        """Whether the last iteration allowed reached EDIFF. VASP 5 prints that it did even when it did not."""
+        """Return whether the last iteration allowed reached EDIFF. VASP 5 prints that it did even when it did not."""
         if len(changes) < 2:
             return False
         before, last, ediff = abs(changes[-2]), abs(changes[-1]), self.number("EDIFF")
@@ -86,7 +86,7 @@ class Settings:
         return 0 < last < ediff and before < 100 * ediff
 
     def is_under_a_field(self, frame: RawFrame, first: RawFrame | None) -> bool:
-        """`first` is the run's first frame, if `frame` is a later one."""
+        """Return whether LCALCEPS has repeated the run's `first` frame under an electric field."""
         return (
             self.is_on("LCALCEPS")
             and first is not None
@@ -95,23 +95,23 @@ class Settings:
         )
 
     def usable_stress(self, stress: np.ndarray | None) -> dict[str, np.ndarray]:
-        """As an entry of a frame's info. With ISIF = 1 only the trace is right, and a huge stress overflows."""
+        """Return the stress as an entry of a frame's info, unless it overflowed or only its trace holds (ISIF = 1)."""
         if stress is None or self.number("ISIF") == 1 or np.isnan(stress).any():
             return {}
         return {"stress": stress}
 
 
 def _functional_of(potentials: Sequence[str]) -> str:
-    """Return the one that VASP takes from the POTCAR. The title of a GW potential may be plain PAW in every set."""
+    """Return the functional that VASP takes from the POTCAR. A GW potential's title may be plain PAW in every set."""
     families = {title.split()[0] for title in potentials if title.strip() and not re.match(r" *PAW \S+_GW", title)}
     return {"PAW_PBE": "PBE", "PAW_GGA": "PW91", "PAW": "LDA"}.get(families.pop(), "") if len(families) == 1 else ""
 
 
 def stress_from_row(kilobar: Sequence[float]) -> np.ndarray:
-    """[6] in eV/Å³ and Voigt order, from VASP's XX YY ZZ XY YZ ZX, which is positive in compression."""
+    """Return the stress in eV/Å³ and Voigt order from VASP's XX YY ZZ XY YZ ZX, which is positive in compression."""
     return -np.array(kilobar)[[0, 1, 2, 4, 5, 3]] * 0.1 * GPa
 
 
 def element_of_potential(title: str) -> int:
-    """From `PAW_PBE Zr_sv 04Jan2005`, `PAW_PBE H.75 07Sep2000`, `US Si` or `H 1/r potential`; 0 if there is none."""
+    """Return the element of a title such as `PAW_PBE Zr_sv 04Jan2005`, `PAW_PBE H.75`, `US Si` or `H 1/r`, or 0."""
     return next(filter(None, map(element_of, reversed(title.split()[:2]))), 0)

@@ -1,4 +1,4 @@
-"""VASP's OUTCAR.
+"""Read VASP's OUTCAR.
 
 ASE's parser takes force-field steps and unconverged ones for labels. It fails on steps without positions, on further
 columns, and on versions that print the energy before the forces.
@@ -42,12 +42,12 @@ _STOPPED = NoFrame("a run stopped in them, before the next run in the same file 
 
 @dataclass
 class _Step:
-    ionic: str = ""  # its number
+    ionic: str = ""  # the ionic step's number
     iterations: int = 0
-    changes: list[float] = field(default_factory=list)  # of the energy, in the last two iterations
+    changes: list[float] = field(default_factory=list)  # the energy's, in the last two iterations
     verdict: str = ""  # why VASP itself says that it is not converged
     is_interleaved: bool = False
-    is_predicted: bool = False  # by the force field
+    is_predicted: bool = False  # the force field made the step
     stress: np.ndarray | None = None
     cell: np.ndarray | None = None
     table: np.ndarray | None = None  # [atoms, 6]: positions and forces
@@ -55,12 +55,12 @@ class _Step:
 
 
 class _Run:
-    """One run of VASP. A file holds several where a job script appended them."""
+    """This follows one run of VASP. A file holds several where a job script appended them."""
 
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
         self.potentials: list[str] = []  # the title in each POTCAR line
-        self.counts: list[int] = []  # of each type's atoms
+        self.counts: list[int] = []  # the atoms of each type
         self.atom_count = 0
         self.numbers = np.zeros(0, int)
         self.valences = np.array([np.nan])  # [atoms], once they are known
@@ -69,7 +69,7 @@ class _Run:
         self.step = _Step()
         self.steps = 0
         self.first: RawFrame | None = None
-        self.has_energy_last = False  # versions up to 5.2.2 print it before the forces
+        self.has_energy_last = False  # versions up to 5.2.2 print the energy before the forces
         self.has_ended = False
 
     def read(self, mark: re.Match[str], rest: str) -> Iterator[RawFrame | NoFrame]:
@@ -119,7 +119,7 @@ class _Run:
                 self.numbers = self._numbers(rest)
             case "valences" if self.counts:
                 self.valences = np.repeat(self.lines.values(_parted(rest, 2), len(self.counts)), self.counts)
-            case "tag":  # the first of each: the parameters of a response calculation have their own NELM
+            case "tag":  # the first of each counts: the parameters of a response calculation have their own NELM
                 tags = self.tags if len(self.numbers) else self.incar
                 tags.setdefault(mark["name"], mark["value"])
 
@@ -174,7 +174,7 @@ class _Run:
             yield self._finish_step()
 
     def _expect(self, start: str) -> str:
-        """What follows the pattern `start` in the next line."""
+        """Return what follows the pattern `start` in the next line, which must match it."""
         line = self.lines.following().lstrip()
         if found := re.match(start, line):
             return line[found.end() :]
@@ -228,12 +228,12 @@ def read_outcar(path: str) -> Iterator[RawFrame | NoFrame]:
 
 
 def _parted(text: str, decimals: int) -> str:
-    """With a space between two numbers of so many decimals where the second fills its columns."""
+    """Put a space between two numbers of so many decimals where the second fills its columns."""
     return re.sub(rf"(\.\d{{{decimals}}})(?=\d+\.)", r"\1 ", text)
 
 
 def _change(text: str) -> float:
-    """From `-0.9322223E-03  (-0.3573996E-04)`. It is no label, so one that cannot be read only counts as large."""
+    """Read the first number of `-0.9322223E-03 (-0.3573996E-04)`. It is no label, so a garbled one counts as large."""
     try:
         return float(text.partition("(")[0])
     except ValueError:

@@ -1,4 +1,4 @@
-"""Which OUTCAR and vasprun.xml in a folder are of one run, so that only one of them is read."""
+"""Find the OUTCAR and the vasprun.xml in a folder that are of one run, so that only one of them is read."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from mlip.readers.raw import NoFrame, RawFrame
 
 Step = RawFrame | NoFrame
 
-_COMPARED = 3  # steps; two runs of MD from one structure share only the first
+_COMPARED = 3  # so many steps are compared; two runs of MD from one structure share only the first
 
 
 def repeated_files(formats: Mapping[Path, str]) -> dict[Path, str]:

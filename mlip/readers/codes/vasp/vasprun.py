@@ -1,4 +1,4 @@
-"""VASP's vasprun.xml, one step at a time.
+"""Read VASP's vasprun.xml, one step at a time.
 
 ASE's parser holds the whole file, takes unconverged steps for labels, ends in silence at damage, and fails on clipped
 element names and on runs without a ground state.
@@ -24,7 +24,7 @@ from mlip.readers.lines import element_of, parse_number
 from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
 _KILOBAR = 1e-22 / 1.60217733e-19  # in eV/Å³, with VASP's own electron charge
-# The children of <modeling> that are built, and of <calculation>. Bands and projections can take gigabytes.
+# Only these children of <modeling>, and of <calculation>, are built. Bands and projections can take gigabytes.
 _SECTIONS = {"incar", "parameters", "atominfo", "structure", "calculation", "energy"}
 _RESULTS = {"scstep", "structure", "varray", "energy"}
 _OF_A_BAND = NoFrame(
@@ -36,7 +36,7 @@ _STRING = re.compile(r'(<i type="string" name="\w+" ?>)([^\n]{0,500}?)(?=</i>)')
 
 
 class _Sections:
-    """Takes the text in pieces, and builds the `_SECTIONS` of each <modeling> in it."""
+    """This parser takes the text in blocks, and builds the `_SECTIONS` of each <modeling> in it."""
 
     def __init__(self) -> None:
         self.done: list[Element] = []
@@ -86,7 +86,7 @@ class _Sections:
 
 
 def _sections(file: IO[str]) -> Iterator[Element]:
-    """With an empty `modeling` and `/modeling` around each run. Damage that costs no step is let pass."""
+    """Yield the sections, with an empty `modeling` and `/modeling` around each run. Harmless damage is ignored."""
     sections, begun, ended, read, damage = _Sections(), 0, 0, 0, ""
     has_steps = False
     while text := file.read(1 << 16) + file.readline(MAX_LINE):
@@ -111,7 +111,7 @@ class _Run:
     def __init__(self) -> None:
         self.tags: dict[str, str] = {}
         self.numbers = np.zeros(0, int)
-        self.potentials: list[str] = []  # the title of each type's
+        self.potentials: list[str] = []  # the title of each type's potential
         self.valences = np.zeros(0)  # [atoms]
         self.move_mask: dict[str, np.ndarray] = {}  # as an entry of a frame's arrays, if any atom is fixed
         self.steps = 0
@@ -120,7 +120,7 @@ class _Run:
     def read(self, section: Element) -> Iterator[RawFrame | NoFrame]:
         match section.tag:
             case "incar" | "parameters":
-                # The first of each: the parameters of a response calculation have their own NELM.
+                # The first of each counts: the parameters of a response calculation have their own NELM.
                 items = reversed(list(section.iter("i")))
                 tags = {item.get("name", "").strip(): (item.text or "").strip() for item in items}
                 if tags.get("METAGGA") in ("T", "F"):  # an older switch of the same name
@@ -177,7 +177,7 @@ def read_vasprun(path: str) -> Iterator[RawFrame | NoFrame]:
 
 
 def is_of_a_band(path: Path) -> bool:
-    """Tell from the INCAR at its start, since this is asked of every run in a folder."""
+    """Return whether the run is an image of a band. Only its start is read, since every run in a folder is asked."""
     with contextlib.suppress(*READ_ERRORS, UnicodeError, UserError), open_text(path) as file:
         return re.search(r'name="(IMAGES|ICHAIN) *" *> *[1-9]', file.read(8192)) is not None
     return False
@@ -205,7 +205,7 @@ def _move_mask(structure: Element, atoms: int) -> dict[str, np.ndarray]:
 
 
 def _iterations(step: Element) -> list[Element]:
-    """Those of the ground state. A response calculation adds its own after the results."""
+    """Return the SCF iterations of the ground state. A response calculation adds its own after the results."""
     iterations = []
     for child in step:
         if child.tag == "scstep":
@@ -216,7 +216,7 @@ def _iterations(step: Element) -> list[Element]:
 
 
 def _energies(step: Element, iterations: list[Element], pstress: float, cell: np.ndarray) -> dict[str, float]:
-    """The energies that the OUTCAR has.
+    """Return the step's energies as the OUTCAR has them.
 
     The step's own free energy has the dispersion correction, which the iterations may lack, but also the PV term.
     Its `e_0_energy` holds another number in VASP 5, so the entropy is taken from the last iteration.
@@ -231,7 +231,7 @@ def _energies(step: Element, iterations: list[Element], pstress: float, cell: np
 
 
 def _energy(step: Element, name: str) -> float:
-    """NaN where it is missing."""
+    """Return the energy of this name, or NaN where it is missing."""
     return _number(step.findtext(f"energy/i[@name='{name}']", "NaN"))
 
 
@@ -242,7 +242,7 @@ def _stress(step: Element) -> np.ndarray | None:
 
 
 def _table(step: Element, place: str, name: str, count: int) -> np.ndarray:
-    """[count, 3], from the first array of that name."""
+    """Return the first array of that name, `[count, 3]`."""
     array = step.find(f"{place}varray[@name='{name}']")
     rows = [] if array is None else [(row.text or "").split() for row in array]
     if len(rows) != count or any(len(row) != 3 for row in rows):
@@ -251,7 +251,7 @@ def _table(step: Element, place: str, name: str, count: int) -> np.ndarray:
 
 
 def _number(word: str) -> float:
-    """A field that overflowed is NaN."""
+    """Parse a number. A field that overflowed is NaN."""
     try:
         return np.nan if "*" in word else parse_number(word)
     except ValueError:
