@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from ase import Atoms
 from ase.data import chemical_symbols
 
 from mlip.core.conditions import distinct_states
 from mlip.core.quantities import FORCES, LABELS
 from mlip.core.text import FEW_ELEMENTS, Table, printable
-from mlip.evaluation.breakdown.elements import short_formula
 from mlip.scoring.metrics import METRICS, metrics_of
 from mlip.scoring.scores import Scores
 
 LISTED = 10  # frames in a list of the worst
 MOST_TYPES = 30  # a set with no more values of config_type shows them all
+IN_FORMULA = 6  # the most elements that a formula spells out
 WIDEST = 41  # characters in a cell
 
 
@@ -100,6 +101,11 @@ def shortened(name: str) -> str:
     """Cut the middle out of a long name, since names tend to differ at their ends."""
     half = WIDEST // 2
     return name if len(name) <= WIDEST else f"{name[:half]}…{name[-half:]}"
+
+
+def short_formula(atoms: Atoms, is_reduced: bool = False) -> str:
+    elements = len(set(atoms.numbers))
+    return atoms.get_chemical_formula(empirical=is_reduced) if elements <= IN_FORMULA else f"{elements} elements"
 
 
 def _error_table(title: str, heads: list[str], rows: list[tuple[list[str], dict[str, float]]]) -> Table:

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array, hstack
 from mlip.core.findings import Finding, Level
 from mlip.core.quantities import ENERGY, FORCES, LABELS, Quantity
 from mlip.data.statistics import forces_rms
-from mlip.evaluation.breakdown.grouping import energies_per_atom, group_numbers
+from mlip.evaluation.grouping import energies_per_atom, group_numbers
 from mlip.evaluation.tables import milli
 from mlip.models.file.model_file import ModelFile
 from mlip.scoring.scores import Scores

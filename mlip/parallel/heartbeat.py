@@ -18,7 +18,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from mlip.core.errors import EXPLAINED
-from mlip.parallel.rendezvous import Board
+from mlip.parallel.rendezvous import Rendezvous
 from mlip.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,9 @@ class AwakeClock:
 class Heartbeat(threading.Thread):
     verdict: Verdict  # exists once `decided` is set
 
-    def __init__(self, board: Board, timeout: float, stop: StopRequest) -> None:
+    def __init__(self, rendezvous: Rendezvous, timeout: float, stop: StopRequest) -> None:
         super().__init__(daemon=True)
-        self.board, self.launch, self.timeout, self.stop = board, board.launch, timeout, stop
+        self.rendezvous, self.launch, self.timeout, self.stop = rendezvous, rendezvous.launch, timeout, stop
         self.decided = threading.Event()
         self.leaving = threading.Event()  # set by the main thread, which will then give the message itself
         self.is_suspicious = False  # some rank has waited in vain
@@ -139,7 +139,7 @@ class Heartbeat(threading.Thread):
             heard = self._answer(lambda store: store.add("heard", 0))
 
     def _answer(self, function: Callable[[dist.Store], T]) -> T:
-        future, start = self.board.ask(function), self._clock.now()
+        future, start = self.rendezvous.ask(function), self._clock.now()
         while not wait([future], BEAT).done:
             if self._is_too_long(start, self._is_connected):
                 raise TimeoutError

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _meetings = itertools.count()  # the store outlives a meeting, and a script may train more than once
 
 
-class Board:
+class Rendezvous:
     def __init__(self, launch: Launch, timeout: float) -> None:
         self.launch = launch
         self.timeout = timedelta(seconds=timeout + 60)  # the watchdog gives up sooner, and in plainer words

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from mlip.core.errors import Stopped, exit_status, is_explained
 from mlip.parallel.heartbeat import BEAT, SUSPICION, AwakeClock, Heartbeat, Verdict
-from mlip.parallel.rendezvous import Board
+from mlip.parallel.rendezvous import Rendezvous
 from mlip.system.launcher import Launch
 from mlip.system.memory import is_out_of_memory
 from mlip.system.signals import stop_request
@@ -55,16 +55,16 @@ class Watchdog:
             place = f"{whom} {launch.host}:{launch.port}"
             print(f"rank {launch.rank} of {launch.size} ({launch.launcher}) waits for {place}", file=sys.stderr)
         stop.is_shared = True
-        self.board = Board(launch, timeout)
-        self.heartbeat = Heartbeat(self.board, timeout, stop)
+        self.rendezvous = Rendezvous(launch, timeout)
+        self.heartbeat = Heartbeat(self.rendezvous, timeout, stop)
         self.heartbeat.start()
 
     def ask(self, function: Callable[[dist.Store], T]) -> T:
         """Call `function` with the store, and wait for its result until there is a verdict."""
-        future = self.board.ask(function)
+        future = self.rendezvous.ask(function)
         while not wait([future], BEAT / 5).done:
             if self.heartbeat.decided.is_set():
-                raise _Unanswered("board")
+                raise _Unanswered("store")
         return future.result()
 
     def roll_call(self, name: str, answer: str = "") -> None:
@@ -82,7 +82,7 @@ class Watchdog:
         self.heartbeat.leaving.set()
         self.heartbeat.propose(Verdict(0) if error is None else self._outcome(error))
         self.heartbeat.join()
-        self.board.close()
+        self.rendezvous.close()
         return self.heartbeat.verdict
 
     def _outcome(self, error: BaseException) -> Verdict:
@@ -101,7 +101,7 @@ class Watchdog:
     def _absent(self, roll: str) -> str:
         """List the ranks that missed a wait that this one gave up. A silent rank leads to a verdict first."""
         self.heartbeat.is_suspicious = True
-        self.board.ask(lambda store: store.set(f"{roll}/{self.launch.rank}", ""))
+        self.rendezvous.ask(lambda store: store.set(f"{roll}/{self.launch.rank}", ""))
         if not self.heartbeat.decided.wait(SUSPICION + 4 * BEAT):
             with contextlib.suppress(_Unanswered, RuntimeError):
                 ranks = self.ask(lambda store: [r for r in range(self.launch.size) if not store.check([f"{roll}/{r}"])])

@@ -99,28 +99,28 @@ def _in_group(launch: Launch, chosen: torch.device, timeout: float, watchdog: Wa
     if launch.host == LOOPBACK and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name may not resolve
     ranks_on_first_node = _check_places(watchdog, chosen) if watchdog else 1
-    store = watchdog.ask(lambda _: watchdog.board.connect()) if watchdog else dist.HashStore()
+    store = watchdog.ask(lambda _: watchdog.rendezvous.connect()) if watchdog else dist.HashStore()
     is_cuda = chosen.type == "cuda"
     # At its timeout NCCL aborts the process, so the watchdog must have had time to name a silent rank.
-    patience = timedelta(seconds=timeout + (20 if is_cuda else 0))
+    limit = timedelta(seconds=timeout + (20 if is_cuda else 0))
     dist.init_process_group(
         "nccl" if is_cuda else "gloo",
         store=dist.PrefixStore("group", store),
         rank=launch.rank,
         world_size=launch.size,
-        timeout=patience,
+        timeout=limit,
         device_id=chosen if is_cuda else None,
     )
     try:
-        yield World(launch.rank, launch.size, ranks_on_first_node, chosen, patience)
+        yield World(launch.rank, launch.size, ranks_on_first_node, chosen, limit)
     except BaseException as error:
         if not watchdog or isinstance(error, StoppedTogether):  # else the others may be inside a collective
-            _part(watchdog)
+            _leave_group(watchdog)
         raise
-    _part(watchdog)
+    _leave_group(watchdog)
 
 
-def _part(watchdog: Watchdog | None) -> None:
+def _leave_group(watchdog: Watchdog | None) -> None:
     if watchdog:
         watchdog.roll_call("parting")
     dist.destroy_process_group()

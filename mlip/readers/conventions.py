@@ -10,23 +10,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import quote, unquote
 
-from mlip.config.schema import VOIGT_NAMES, DataConfig
+from mlip.config.schema import DataConfig
 from mlip.readers.sources import Source
-
-
-@dataclasses.dataclass(frozen=True)
-class Convention:
-    """A convention is the settings for one frame. A unit of None follows from the frame's header or its format."""
-
-    length_unit: str | None = None
-    energy_unit: str | None = None
-    forces_unit: str | None = None
-    stress_unit: str | None = None
-    dipole_unit: str | None = None
-    forces_sign: int = 1
-    stress_sign: int = 1
-    stress_order: tuple[str, ...] = VOIGT_NAMES
-
+from mlip.readers.units import Convention
 
 DEFAULTS = dataclasses.asdict(Convention())
 

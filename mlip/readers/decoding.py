@@ -20,15 +20,15 @@ class AsUtf8(io.RawIOBase):
         self.rest = b""
 
     @functools.cached_property
-    def pieces(self) -> Any:
+    def texts(self) -> Any:
         return webencodings.iter_decode(iter(lambda: self.file.read1(1 << 15), b""), "utf-8")[0]
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        piece = self.rest or next(self.pieces, "").encode()
-        block, self.rest = piece[: len(buffer)], piece[len(buffer) :]
+        encoded = self.rest or next(self.texts, "").encode()
+        block, self.rest = encoded[: len(buffer)], encoded[len(buffer) :]
         buffer[: len(block)] = block
         return len(block)
 

@@ -11,7 +11,6 @@ from ase import units
 from mlip.config.schema import VOIGT_NAMES, DataConfig
 from mlip.core.errors import UserError
 from mlip.core.quantities import DIPOLE, FORCES, FORMS, STRESS, Form
-from mlip.readers.conventions import Convention
 from mlip.readers.keys import forms_of_key
 from mlip.readers.raw import RawFrame
 
@@ -55,6 +54,20 @@ _SPELLINGS = {
 }
 _UNIT_KEY = re.compile(r"(.+?)[-_ .]?units?|units?(?:[-_ .](.+))?")
 _OF_LENGTHS = re.compile(r"(lengths?|distances?|pos|positions?|coords?|coordinates?|xyz|geometry)")
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A convention is the settings for one frame. A unit of None follows from the frame's header or its format."""
+
+    length_unit: str | None = None
+    energy_unit: str | None = None
+    forces_unit: str | None = None
+    stress_unit: str | None = None
+    dipole_unit: str | None = None
+    forces_sign: int = 1
+    stress_sign: int = 1
+    stress_order: tuple[str, ...] = VOIGT_NAMES
 
 
 class Named(NamedTuple):
@@ -147,8 +160,8 @@ def units_from(
             elif subject in set_units or subject in ("", DIPOLE.name):
                 doubts.append(f"{entry} in the header is no unit that mlip knows, and was ignored")
             else:
-                mend = f", or set data.{subject}_unit" if subject in settings else ""
-                raise UserError(f"{entry} is no unit of that kind that mlip knows; mend it{mend}")
+                hint = f", or set data.{subject}_unit" if subject in settings else ""
+                raise UserError(f"{entry} is no unit of that kind that mlip knows; mend it{hint}")
     general = named.pop("", _NONE)
     usual = (
         named.pop("energy", _NONE).energy or general.energy or default[0],

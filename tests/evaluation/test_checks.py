@@ -17,8 +17,8 @@ from mlip.core.findings import Level
 from mlip.evaluation.checks import dimers, dynamics
 from mlip.evaluation.checks.dimer_scan import ROUGH_STRIDE, scan
 from mlip.evaluation.checks.dimers import check_dimers, find_hole
-from mlip.evaluation.checks.dynamics import Watch, check_conservation, check_heating
-from mlip.evaluation.checks.eos import check_state, fit_state, volume_curve
+from mlip.evaluation.checks.dynamics import StructureMonitor, check_conservation, check_heating
+from mlip.evaluation.checks.eos import check_eos, fit_eos, volume_curve
 from mlip.evaluation.properties.shapes import has_vacuum
 from tests.integrations.tiny import tiny_model
 
@@ -102,7 +102,7 @@ def test_dynamics_that_runs_out_of_time_late_does_not_pass(check, monkeypatch):
 def test_a_relaxation_that_runs_out_of_time_does_not_pass():
     atoms = bulk("Cu", a=3.61)
     atoms.calc = EMT()
-    finding, _ = check_state(atoms, 0)
+    finding, _ = check_eos(atoms, 0)
     assert (finding.level, "bulk modulus" in finding.text) == (Level.INCOMPLETE, True)
 
 
@@ -134,11 +134,11 @@ def test_heating(settings, level, words):
 
 def test_a_proton_may_hop_but_the_skeleton_may_not_break():
     atoms = Atoms("OHOH", [(0, 0, 0), (0, 0, 1), (0, 0, 2.7), (1, 0, 0)])
-    watch = Watch(atoms, 600)
+    watch = StructureMonitor(atoms, 600)
     atoms.positions[1, 2] = 1.7
     assert watch.mishap() is None
     ethane = molecule("C2H6")
-    watch = Watch(ethane, 600)
+    watch = StructureMonitor(ethane, 600)
     ethane.positions[ethane.positions[:, 2] > 0, 2] += 1.5
     assert "broke the bond of atoms 0 (C) and 1 (C)" in watch.mishap().text
 
@@ -155,11 +155,11 @@ def test_the_equation_of_state_agrees_with_the_fit_of_ase():
     atoms.calc = EMT()
     curve, relaxed = volume_curve(atoms, 10)
     volume, _, modulus = EquationOfState(*curve.T, eos="birchmurnaghan").fit()
-    state = fit_state(curve)
+    state = fit_eos(curve)
     assert relaxed
     assert (state.volume, state.bulk_modulus) == pytest.approx((volume, modulus / units.GPa), rel=1e-4)
-    assert fit_state(curve[:4]) is None
-    finding, _ = check_state(atoms, 10)
+    assert fit_eos(curve[:4]) is None
+    finding, _ = check_eos(atoms, 10)
     assert finding.level == Level.PASS
     assert "cell 3.590 × 3.590 × 3.590 Å), bulk modulus 134 GPa" in finding.text
 
@@ -167,5 +167,5 @@ def test_the_equation_of_state_agrees_with_the_fit_of_ase():
 def test_a_cell_that_shrinks_away_fails():
     atoms = bulk("Cu")
     atoms.calc = MorsePotential(r0=2.0, rho0=3)
-    finding, _ = check_state(atoms, 10)
+    finding, _ = check_eos(atoms, 10)
     assert (finding.level, "changed its volume by -" in finding.text) == (Level.FAIL, True)

@@ -15,8 +15,8 @@ from mlip.core.findings import Level
 from mlip.data.dataset import load_dataset, load_sets
 from mlip.evaluation.breakdown.config_types import errors_by_type, judge_types
 from mlip.evaluation.breakdown.differences import energy_differences, judge_differences
-from mlip.evaluation.breakdown.grouping import read_together
 from mlip.evaluation.breakdown.slabs import judge_slabs, surface_energies
+from mlip.evaluation.grouping import read_together
 from mlip.evaluation.verdict import judge_errors
 from mlip.parallel.world import World
 from mlip.scoring.metrics import METRICS

@@ -9,7 +9,7 @@ import numpy as np
 from mlip.audit.plausibility.groups import Group
 from mlip.core.findings import Level
 from mlip.core.quantities import ENERGY, FORCES, STRESS
-from mlip.readers.conventions import Convention
+from mlip.readers.units import Convention
 
 WRONG = 9.0  # the cost of a convention that has the other sign, or is far from weak evidence
 
@@ -22,17 +22,17 @@ class Evidence:
     cost: Callable[[Convention], float]  # how badly a convention fits it, as a squared number of standard deviations
 
 
-def of_size(group: Group, name: str, factor: float, doubt: float, seen: str = "", is_proof: bool = False) -> Evidence:
-    """Return the evidence that values are `factor` times too large. `doubt` is the error of that in its logarithm."""
+def by_size(group: Group, name: str, factor: float, sigma: float, seen: str = "", is_proof: bool = False) -> Evidence:
+    """Return the evidence that values are `factor` times too large. `sigma` is the error of that in its logarithm."""
 
     def cost(convention: Convention) -> float:
-        squared = (math.log(abs(factor * _CHANGES[name](group, convention))) / doubt) ** 2
+        squared = (math.log(abs(factor * _CHANGES[name](group, convention))) / sigma) ** 2
         return squared if is_proof else min(squared, WRONG)  # weak evidence may be far off
 
     return Evidence(name, seen, Level.FAIL if is_proof else Level.NOTE, cost)
 
 
-def of_sign(group: Group, name: str, factor: float, seen: str = "", is_proof: bool = True) -> Evidence:
+def by_sign(group: Group, name: str, factor: float, seen: str = "", is_proof: bool = True) -> Evidence:
     """Return the evidence that values have the wrong sign if `factor` is negative, and the right one otherwise."""
 
     def cost(convention: Convention) -> float:

@@ -11,11 +11,11 @@ from mlip.config.schema import VOIGT_NAMES, DataConfig
 from mlip.core.quantities import ENERGY, FORCES, STRESS, Quantity
 from mlip.core.text import first_few
 from mlip.data.cache.build import open_cache
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.hashing import scramble
-from mlip.readers.conventions import Convention, convention_of
+from mlip.readers.conventions import convention_of
 from mlip.readers.sources import Source, sources_in_memory
-from mlip.readers.units import LENGTH_UNITS, Units, units_from
+from mlip.readers.units import LENGTH_UNITS, Convention, Units, units_from
 
 # Frames are grouped by these columns, each time into at most so many groups. The rest go on to the next grouping.
 GROUPINGS = ((("source", "type_hash"), 24), (("type_hash",), 8), (("source",), 8), ((), 8))

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from mlip.audit.plausibility import physics, stresses, witness
-from mlip.audit.plausibility.evidence import Evidence, of_sign, of_size
+from mlip.audit.plausibility import comparisons, physics, stresses
+from mlip.audit.plausibility.evidence import Evidence, by_sign, by_size
 from mlip.audit.plausibility.groups import SAMPLE_PAIRS, Group, groups_of
 from mlip.audit.plausibility.linear import species_of
 from mlip.audit.plausibility.mends import mended, overrides_between
@@ -23,7 +23,7 @@ from mlip.audit.plausibility.stiffness import Stiffness, bond_stiffness
 from mlip.config.schema import ENERGIES, FORCE_UNITS, LENGTHS, DataConfig
 from mlip.core.findings import Finding, Level
 from mlip.core.text import first_few
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.readers.conventions import convention_of
 from mlip.readers.sources import Source
 
@@ -42,7 +42,7 @@ class _Stage:
     evidence: Callable[["_Audit"], Iterable[Iterable[Evidence]]]  # gives each group's evidence
 
 
-class _Subject(witness.Witness):
+class _Subject(comparisons.GroupTerms):
     """A subject is a group, with what several stages need to know of it."""
 
     @cached_property
@@ -50,9 +50,10 @@ class _Subject(witness.Witness):
         return bond_stiffness(self.group.frames)
 
     @cached_property
-    def of_own_forces(self) -> list[Evidence]:
-        evidence = [*physics.of_forces(self.group, self.stiffness), *physics.of_total_energies(self.group)]
-        return evidence + [one for one in witness.of_energies(self) if one.name not in {own.name for own in evidence}]
+    def own_force_evidence(self) -> list[Evidence]:
+        evidence = [*physics.force_evidence(self.group, self.stiffness), *physics.total_energy_evidence(self.group)]
+        names = {one.name for one in evidence}
+        return evidence + [one for one in comparisons.energy_evidence(self) if one.name not in names]
 
 
 def audit_labels(frames: Frames, sources: Sequence[Source], config: DataConfig) -> list[Finding]:
@@ -63,7 +64,7 @@ def audit_labels(frames: Frames, sources: Sequence[Source], config: DataConfig) 
         return []
     audit = _Audit(groups_of(frames, sources, config), sources, config)
     for stage in _STAGES:
-        audit.carry_out(stage)
+        audit.run_stage(stage)
     return list(audit.findings())
 
 
@@ -74,13 +75,17 @@ class _Audit:
         self.subjects = [_Subject(group, self.species) for group in groups]
         self.needs: list[dict[str, Any]] = [{} for _ in groups]  # the settings that are known to be right for each
         self.rivals: list[str] = []  # settings that fit nearly as well as those that were chosen
-        self.doubts: dict[str, dict[str, Evidence]] = defaultdict(dict)  # by finding's name, then by group's name
+        self.objections: dict[str, dict[str, Evidence]] = defaultdict(dict)  # by finding's name, then by group's name
 
-    def carry_out(self, stage: _Stage) -> None:
+    @cached_property
+    def stress_model(self) -> stresses.StressModel:
+        return stresses.StressModel(self.subjects)
+
+    def run_stage(self, stage: _Stage) -> None:
         evidence = [list(of_group) for of_group in stage.evidence(self)]
         for group, of_group in zip(self.originals, evidence, strict=True):
             for one in (one for one in of_group if one.level > Level.NOTE):
-                self.doubts[one.name].setdefault(group.name, one)
+                self.objections[one.name].setdefault(group.name, one)
         evidence = [[one for one in of_group if one.name not in self.config.accept] for of_group in evidence]
         if self.mended != self.config or any(map(_proves_a_fault, evidence)):
             self._choose(stage, evidence)
@@ -129,11 +134,12 @@ class _Audit:
             convention = convention_of(self.mended, group.source, group.members.config_type(0))
             if convention != self.subjects[index].group.convention:
                 self.subjects[index] = _Subject(group.read_as(convention), self.species)
+                vars(self).pop("stress_model", None)  # it was fitted to the group as it read before
 
     def findings(self) -> Iterator[Finding]:
         overrides = overrides_between(self.config, self.mended)
         rivals = " and ".join(dict.fromkeys(self.rivals)).replace("=None", "=null")
-        for name, by_group in self.doubts.items():
+        for name, by_group in self.objections.items():
             strongest = max(by_group.values(), key=lambda one: one.level)
             text = f"{first_few(list(by_group), SHOWN)}: {strongest.seen}"
             mend = overrides if strongest.level == Level.FAIL else ()
@@ -164,52 +170,52 @@ def _settings(group: Group, stage: _Stage, option: Option) -> dict[str, Any]:
     return settings
 
 
-def _of_lengths(audit: _Audit) -> Iterator[Iterable[Evidence]]:
-    return (physics.of_lengths(subject.group) for subject in audit.subjects)
+def _examine_lengths(audit: _Audit) -> Iterator[Iterable[Evidence]]:
+    return (physics.length_evidence(subject.group) for subject in audit.subjects)
 
 
-def _of_forces(audit: _Audit) -> Iterator[Iterable[Evidence]]:
+def _examine_forces(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     for subject, original in zip(audit.subjects, audit.originals, strict=True):
-        group, evidence = subject.group, subject.of_own_forces
+        group, evidence = subject.group, subject.own_force_evidence
         units = group.units(group.convention)
         if not evidence and original.stretch(group.convention) > 1 and units.energy == "Hartree":
             seen = "a file with its lengths in Å is not in atomic units, and most likely has its energies in eV"
-            evidence = [of_size(group, name, 27.2, 0.5, seen, name == "energy_unit") for name in _OF_ENERGIES]
+            evidence = [by_size(group, name, 27.2, 0.5, seen, name == "energy_unit") for name in _UNIT_KEYS]
         yield evidence
 
 
-def _of_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
+def _examine_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     """Compare each group with the largest of those whose own physics says most."""
     if len(audit.subjects) == 1:
         return iter([[]])
     merits = [
-        (len(one.of_own_forces), "forces_sign" in needs) for one, needs in zip(audit.subjects, audit.needs, strict=True)
+        (len(one.own_force_evidence), "forces_sign" in needs)
+        for one, needs in zip(audit.subjects, audit.needs, strict=True)
     ]
     model = audit.subjects[merits.index(max(merits))]
-    coefficients = witness.fitted([model])
+    coefficients = comparisons.fitted([model])
 
     def beside_model(subject: _Subject) -> list[Evidence]:
         if subject is model:  # it must keep its reading, whatever mends the others
-            return [of_sign(model.group, "forces_sign", 1), *(of_size(model.group, n, 1, 0.2) for n in _OF_ENERGIES)]
-        own = [replace(one, level=Level.NOTE) for one in subject.of_own_forces]
-        others = [] if coefficients is None else witness.beside(subject, model, coefficients)
+            return [by_sign(model.group, "forces_sign", 1), *(by_size(model.group, n, 1, 0.2) for n in _UNIT_KEYS)]
+        own = [replace(one, level=Level.NOTE) for one in subject.own_force_evidence]
+        others = [] if coefficients is None else comparisons.evidence_beside(subject, model, coefficients)
         return own + [one for one in others if one.name not in {evidence.name for evidence in own}]
 
     return map(beside_model, audit.subjects)
 
 
-def _of_stress_order(audit: _Audit) -> Iterator[Iterable[Evidence]]:
-    return stresses.of_stress_orders(audit.subjects)
+def _examine_stress_order(audit: _Audit) -> Iterator[Iterable[Evidence]]:
+    return stresses.stress_order_evidence(audit.subjects, audit.stress_model)
 
 
-def _of_stress_size(audit: _Audit) -> Iterator[Iterable[Evidence]]:
+def _examine_stress_size(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     """Yield for each group the best evidence that there is, whether it speaks for the stress or against it."""
-    model = stresses.StressWitness(audit.subjects)
     for subject in audit.subjects:
-        evidence, is_sure = stresses.of_stress_size(subject, model)
+        evidence, is_sure = stresses.stress_size_evidence(subject, audit.stress_model)
         if not is_sure and subject.frames.has("stress").any():
-            evidence += physics.of_stress_stiffness(subject.group, subject.stiffness)
-        yield physics.of_stress_work(subject.group) or evidence
+            evidence += physics.stress_stiffness_evidence(subject.group, subject.stiffness)
+        yield physics.stress_work_evidence(subject.group) or evidence
 
 
 def _force_options() -> dict[Option, float]:
@@ -221,14 +227,14 @@ def _force_options() -> dict[Option, float]:
     return options
 
 
-_OF_ENERGIES = ("energy_unit", "forces_unit")
+_UNIT_KEYS = ("energy_unit", "forces_unit")
 _STRESS_UNITS = {None: 0, "GPa": 0, "kbar": 0, "eV": 0.5, "bar": 1}
 _STRESS_UNITS |= {"Hartree/Bohr3": 1, "eV/Angstrom3": 2, "Rydberg/Bohr3": 5}
 _STRESS_OPTIONS = {(unit, sign): float(rarity) for unit, rarity in _STRESS_UNITS.items() for sign in (1, -1)}
 _STAGES = [
-    _Stage(("length_unit",), {(unit,): 0.0 for unit in LENGTHS}, _of_lengths),
-    _Stage((*_OF_ENERGIES, "forces_sign"), _force_options(), _of_forces),
-    _Stage((*_OF_ENERGIES, "forces_sign"), _force_options(), _of_other_groups),
-    _Stage(("stress_order",), {(order,): 0.0 for order in stresses.STRESS_ORDERS}, _of_stress_order),
-    _Stage(("stress_unit", "stress_sign"), _STRESS_OPTIONS, _of_stress_size),
+    _Stage(("length_unit",), {(unit,): 0.0 for unit in LENGTHS}, _examine_lengths),
+    _Stage((*_UNIT_KEYS, "forces_sign"), _force_options(), _examine_forces),
+    _Stage((*_UNIT_KEYS, "forces_sign"), _force_options(), _examine_other_groups),
+    _Stage(("stress_order",), {(order,): 0.0 for order in stresses.STRESS_ORDERS}, _examine_stress_order),
+    _Stage(("stress_unit", "stress_sign"), _STRESS_OPTIONS, _examine_stress_size),
 ]

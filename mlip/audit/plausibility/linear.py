@@ -1,7 +1,7 @@
 """Fit a linear potential to forces alone, in a fraction of a second.
 
 It is far too rough to simulate with. But its energies and stresses follow from the forces, and it has seen no label of
-either, so it is a witness of their units, their sign and their order. Its terms are functions of the distance of a
+either, so it can test their units, their sign and their order. Its terms are functions of the distance of a
 pair, and the squares of each atom's moments of its neighbours, as in moment tensor potentials (Shapeev, 2016).
 """
 
@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 
 from mlip.audit.plausibility.sample import gathered, pair_vectors
 from mlip.core.quantities import in_voigt_order
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 
 SPECIES = 5  # the commonest elements have coefficients of their own, and all others share the last set
 REACH = 1.7  # the range of a pair, over its covalent radii

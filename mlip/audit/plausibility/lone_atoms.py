@@ -8,7 +8,7 @@ from ase.data import chemical_symbols
 from mlip.audit.plausibility.sample import spread_over
 from mlip.core.findings import Finding, Level
 from mlip.core.text import symbols
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 
 MOST_FRAMES = 10_000
 # These are in eV/atom. Tungsten binds most strongly, by 9 eV, and by some more against an atom computed without spin.

@@ -10,13 +10,13 @@ import numpy as np
 from ase.data import covalent_radii
 from ase.units import Bohr, Hartree
 
-from mlip.audit.plausibility.evidence import Evidence, of_sign, of_size, rounded
+from mlip.audit.plausibility.evidence import Evidence, by_sign, by_size, rounded
 from mlip.audit.plausibility.groups import Group
 from mlip.audit.plausibility.sample import gathered, pair_vectors
 from mlip.audit.plausibility.stiffness import NOBLE_GASES, Stiffness, bulk_modulus
 from mlip.audit.plausibility.work import force_work_ratio, stress_work_ratio
 from mlip.core.findings import Level
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.readers.units import ENERGY_UNITS
 
 # Sound work over the change of energy lies here. A long step is off by a third at most, and the Bohr by 1.89 times.
@@ -42,7 +42,7 @@ GRADIENTS = "so the forces look like gradients"
 PRESSURE = "so the stress has the sign of a pressure, and not ASE's, which is positive in tension"
 
 
-def of_lengths(group: Group) -> Iterator[Evidence]:
+def length_evidence(group: Group) -> Iterator[Evidence]:
     frames = _condensed(group.sample)
     if set(frames.elements) <= LONG_BONDED:
         return
@@ -62,7 +62,7 @@ def of_lengths(group: Group) -> Iterator[Evidence]:
         pulls = np.where(np.abs(pushes) > 1e-6, pushes < 0, is_tense)
         is_proof = is_long.mean() >= 0.9 and (~pulls[is_long]).mean() >= (0.1 if ratio > NEVER_STABLE else 0.6)
         seen += ", and not because they were pulled apart, which looks like Bohr"
-    yield of_size(group, "length_unit", ratio / TYPICAL_BOND, 0.2, seen, bool(is_proof))
+    yield by_size(group, "length_unit", ratio / TYPICAL_BOND, 0.2, seen, bool(is_proof))
 
 
 def _condensed(frames: Frames) -> Frames:
@@ -78,7 +78,7 @@ def _typical_bonds(frames: Frames) -> np.ndarray:
     return np.array([np.median(part) for part in np.split(nearest, np.cumsum(frames.sizes))[:-1]])
 
 
-def of_total_energies(group: Group) -> Iterator[Evidence]:
+def total_energy_evidence(group: Group) -> Iterator[Evidence]:
     """Recognise the energies of all electrons of organic matter, which fix their unit to a few percent."""
     frames = group.sample.select(group.sample.has("energy"))
     counts = frames.composition()[:, 1 : len(IN_HARTREE) + 1].toarray()
@@ -92,10 +92,10 @@ def of_total_energies(group: Group) -> Iterator[Evidence]:
     for unit in ("eV", "Hartree", "kcal/mol", "kJ/mol"):
         if np.mean(np.abs(factors * ENERGY_UNITS[unit] - 1) < 0.02) > 0.9:
             seen = f"the energies are those of all electrons of these atoms, in {unit}"
-            yield of_size(group, "energy_unit", 1 / ENERGY_UNITS[unit], 0.1, seen, is_proof=unit != "eV")
+            yield by_size(group, "energy_unit", 1 / ENERGY_UNITS[unit], 0.1, seen, is_proof=unit != "eV")
 
 
-def of_forces(group: Group, stiffness: Stiffness) -> Iterator[Evidence]:
+def force_evidence(group: Group, stiffness: Stiffness) -> Iterator[Evidence]:
     ratio, found = force_work_ratio(group.frames), stiffness.by_forces
     if ratio is not None:
         seen = f"between neighbouring frames the forces do {rounded(ratio, 3)} times the work that the energies show"
@@ -103,13 +103,13 @@ def of_forces(group: Group, stiffness: Stiffness) -> Iterator[Evidence]:
             text = f"{seen}, and yet they restore the bonds, so the energies have the wrong sign; change it in the file"
             yield Evidence("energy_sign", text, Level.FAIL, lambda _: 0.0)
         else:
-            yield of_sign(group, "forces_sign", ratio, f"{seen}, {GRADIENTS}")
+            yield by_sign(group, "forces_sign", ratio, f"{seen}, {GRADIENTS}")
         is_proof = not SOUND_FORCE_WORK[0] < abs(ratio) < SOUND_FORCE_WORK[1]
-        yield of_size(group, "force_work", ratio, 0.12, f"{seen}, so the two are in different units", is_proof)
+        yield by_size(group, "force_work", ratio, 0.12, f"{seen}, so the two are in different units", is_proof)
     elif found is not None and (found > 0 or _is_reversed(found, stiffness)):
-        yield of_sign(group, "forces_sign", found, f"the closer two atoms are, the more they attract, {GRADIENTS}")
+        yield by_sign(group, "forces_sign", found, f"the closer two atoms are, the more they attract, {GRADIENTS}")
     if found is not None:
-        yield _of_force_unit(group, abs(found), stiffness)
+        yield _force_unit_evidence(group, abs(found), stiffness)
 
 
 def _is_reversed(found: float, stiffness: Stiffness) -> bool:
@@ -118,47 +118,47 @@ def _is_reversed(found: float, stiffness: Stiffness) -> bool:
     return found < 0
 
 
-def _of_force_unit(group: Group, found: float, stiffness: Stiffness) -> Evidence:
+def _force_unit_evidence(group: Group, found: float, stiffness: Stiffness) -> Evidence:
     factor = found / TYPICAL_STIFFNESS
     if factor > 1:
         seen = f"the bonds are about {rounded(factor)} times stiffer than is usual at their length"
         is_proof = found > STIFFEST * max(1, COMPRESSED / stiffness.length_ratio) ** 6
-        return of_size(group, "forces_unit", factor, 0.5, f"{seen}, which looks like kcal/mol or kJ/mol", is_proof)
+        return by_size(group, "forces_unit", factor, 0.5, f"{seen}, which looks like kcal/mol or kJ/mol", is_proof)
     seen = f"the bonds are about {rounded(1 / factor)} times softer than is usual at their length"
     is_bonded = stiffness.length_ratio < LOOSE and not stiffness.may_be_stretched
     seen += ", which looks like Hartree or Rydberg"
-    evidence = of_size(group, "forces_unit", factor, 0.5 if is_bonded else 1.2, seen, is_bonded and found < SOFTEST)
+    evidence = by_size(group, "forces_unit", factor, 0.5 if is_bonded else 1.2, seen, is_bonded and found < SOFTEST)
     is_suspect = is_bonded and SOFTEST <= found < SUSPECT_BELOW
     return dataclasses.replace(evidence, level=Level.CAUTION) if is_suspect else evidence
 
 
-def of_stress_work(group: Group) -> list[Evidence]:
+def stress_work_evidence(group: Group) -> list[Evidence]:
     if (ratio := stress_work_ratio(group.frames)) is None:
         return []
     seen = f"between neighbouring frames the stress does {rounded(ratio, 3)} times the work that the energies show"
-    return of_stress(group, ratio, 0.2, seen, limit=4.0)
+    return stress_evidence(group, ratio, 0.2, seen, limit=4.0)
 
 
-def of_stress_stiffness(group: Group, stiffness: Stiffness) -> list[Evidence]:
+def stress_stiffness_evidence(group: Group, stiffness: Stiffness) -> list[Evidence]:
     if (found := stiffness.by_stress) is not None and (found > 0 or _is_reversed(found, stiffness)):
         factor = found / abs(stiffness.by_forces or TYPICAL_STIFFNESS)
         seen = f"the stress is about {rounded(factor)} times what the stretch of the bonds accounts for"
         # Bonds resist some shears hardly at all, so a stress that is too small says less than one that is too large.
-        return of_stress(group, factor, 0.8, seen, limit=20.0 if abs(factor) > 1 else 100.0)
+        return stress_evidence(group, factor, 0.8, seen, limit=20.0 if abs(factor) > 1 else 100.0)
     # Soft matter has any small modulus, and a small slope of the other sign is found between relaxed phases.
     if (modulus := bulk_modulus(group.frames)) is not None and abs(modulus) > 1:
         factor, trend = modulus / TYPICAL_MODULUS, "falls" if modulus < 0 else "rises"
         seen = f"the stress {trend} as the volume grows, at about {rounded(abs(factor))} times a typical solid's rate"
-        return of_stress(group, factor, 1.0, seen, MODULUS_RANGE)
+        return stress_evidence(group, factor, 1.0, seen, MODULUS_RANGE)
     return []
 
 
-def of_stress(
-    group: Group, factor: float, doubt: float, seen: str, limit: float, proves_sign: bool = True
+def stress_evidence(
+    group: Group, factor: float, sigma: float, seen: str, limit: float, proves_sign: bool = True
 ) -> list[Evidence]:
     """Return the evidence that the stress is `factor` times the true one. Only beyond the `limit` is that proof."""
     is_proof = abs(np.log(abs(factor))) > np.log(limit)
     return [
-        of_size(group, "stress_unit", factor, doubt, f"{seen}, so it is in another unit, or a virial", is_proof),
-        of_sign(group, "stress_sign", factor, f"{seen}, {PRESSURE}", proves_sign),
+        by_size(group, "stress_unit", factor, sigma, f"{seen}, so it is in another unit, or a virial", is_proof),
+        by_sign(group, "stress_sign", factor, f"{seen}, {PRESSURE}", proves_sign),
     ]

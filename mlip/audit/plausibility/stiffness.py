@@ -20,7 +20,7 @@ from mlip.audit.plausibility.sample import (
     substances,
 )
 from mlip.core.quantities import in_voigt_order
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.hashing import scramble
 
 NOBLE_GASES = [2, 10, 18, 36, 54, 86]
@@ -37,10 +37,7 @@ MAY_BE_STRETCHED = 1.04  # with no stress to tell, a cell whose bonds over their
 
 MOST_CELLS = 2_000
 LEAST_EXPANSION = 0.005  # the least spread of the logarithm of the volume
-LEAST_CORRELATION, MOST_HEATING = (
-    0.7,
-    0.3,
-)  # correlations of the volume with the stress, and with the size of the forces
+LEAST_CORRELATION, MOST_HEATING = 0.7, 0.3  # the volume's correlations with the stress, and with the forces' size
 # Stress over modulus. It is less for a compressed solid, and more for a gas, a slab or a solid that is pulled apart.
 MOST_STRAIN = 0.25
 

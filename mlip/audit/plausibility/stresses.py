@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mlip.audit.plausibility.comparisons import CLOSE, LEAST_FACTOR, RELATED, GroupTerms, fitted
 from mlip.audit.plausibility.evidence import Evidence, rounded
 from mlip.audit.plausibility.groups import LEAST_FRAMES, Group
-from mlip.audit.plausibility.physics import of_stress
+from mlip.audit.plausibility.physics import stress_evidence
 from mlip.audit.plausibility.sample import shear
-from mlip.audit.plausibility.witness import CLOSE, LEAST_FACTOR, RELATED, Witness, fitted
 from mlip.config.schema import VOIGT_NAMES
 from mlip.core.findings import Level
-from mlip.readers.conventions import Convention
+from mlip.readers.units import Convention
 
 # Files give a stress in these orders: with the shear components in any order, or as a triangle of the matrix by rows.
 STRESS_ORDERS = [VOIGT_NAMES[:3] + order for order in itertools.permutations(VOIGT_NAMES[3:])]
@@ -26,19 +26,19 @@ SURE, LIKELY, LEANING, SURE_TOGETHER = 2.7, 2.2, 1.6, 3.0
 FIRM, VERY_CLOSE = 0.65, 0.9  # mean cosines between stresses and their predictions
 
 
-class StressWitness:
+class StressModel:
     """This linear potential is fitted to the forces of all groups, and predicts their stresses."""
 
-    def __init__(self, witnesses: Sequence[Witness]) -> None:
-        self.coefficients = fitted(witnesses) if any(one.frames.has("stress").any() for one in witnesses) else None
-        fits = [] if self.coefficients is None else [(one, *one.force_fit(self.coefficients)) for one in witnesses]
+    def __init__(self, groups: Sequence[GroupTerms]) -> None:
+        self.coefficients = fitted(groups) if any(one.frames.has("stress").any() for one in groups) else None
+        fits = [] if self.coefficients is None else [(one, *one.force_fit(self.coefficients)) for one in groups]
         # These are the groups whose forces it follows, in direction and roughly in size.
         followed = [(one, slope) for one, agreement, slope in fits if agreement > 0.45 and 0.3 < slope < 3]
         self.followed = [one for one, _ in followed]
         if self.coefficients is not None and followed:  # a rough fit is too weak throughout
             self.coefficients *= np.median([slope for _, slope in followed])
 
-    def stresses(self, one: Witness) -> tuple[np.ndarray, np.ndarray, bool] | None:
+    def stresses(self, one: GroupTerms) -> tuple[np.ndarray, np.ndarray, bool] | None:
         """Return a group's stresses, their predictions, and whether they vary in enough ways to rule out chance."""
         if self.coefficients is None:
             return None
@@ -55,10 +55,9 @@ class StressWitness:
         return given[is_sheared], predicted[is_sheared], bool(is_rich and is_known)
 
 
-def of_stress_orders(witnesses: Sequence[Witness]) -> Iterator[list[Evidence]]:
+def stress_order_evidence(groups: Sequence[GroupTerms], model: StressModel) -> Iterator[list[Evidence]]:
     """Yield each group's evidence. Groups that lean towards the same other order prove it together."""
-    model = StressWitness(witnesses)
-    fits = [_OrderFit(one.group, *compared) if (compared := model.stresses(one)) else None for one in witnesses]
+    fits = [_OrderFit(one.group, *compared) if (compared := model.stresses(one)) else None for one in groups]
     leaning = [fit for fit in fits if fit and fit.certainty > LEANING]
     for fit in fits:
         if not fit or fit.agreement < RELATED:
@@ -100,7 +99,7 @@ def _certainty(gains: np.ndarray) -> float:
     return float(gains.sum() / np.sqrt(gains @ gains + 1e-9))
 
 
-def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], bool]:
+def stress_size_evidence(one: GroupTerms, model: StressModel) -> tuple[list[Evidence], bool]:
     """Return the evidence, and whether it is strong enough to settle the unit and the sign."""
     if not (compared := model.stresses(one)):
         return [], False
@@ -115,10 +114,11 @@ def of_stress_size(one: Witness, model: StressWitness) -> tuple[list[Evidence], 
     is_sure = is_clear and abs(agreement) > FIRM and one in model.followed
     seen = f"the stress is about {rounded(factor)} times what the forces imply"
     if is_sure:
-        return of_stress(one.group, factor, 0.35, seen, LEAST_FACTOR), True
+        return stress_evidence(one.group, factor, 0.35, seen, LEAST_FACTOR), True
     # Relaxed cells have next to no stress, whatever a rough model says. So only a huge factor proves anything here.
     is_large = abs(factor) > 1 and (is_clear or np.median(sizes[0]) > HUGE_SHEAR)
-    return of_stress(one.group, factor, 0.7, seen, LEAST_FACTOR**2 if is_large else np.inf, proves_sign=False), False
+    limit = LEAST_FACTOR**2 if is_large else np.inf
+    return stress_evidence(one.group, factor, 0.7, seen, limit, proves_sign=False), False
 
 
 def _frame_cosines(given: np.ndarray, predicted: np.ndarray) -> np.ndarray:

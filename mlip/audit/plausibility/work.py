@@ -4,7 +4,7 @@ import numpy as np
 
 from mlip.audit.plausibility.sample import gathered, spread_over
 from mlip.core.quantities import in_voigt_order
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.groups import kind_identities
 
 LEAST_STEPS = 5

@@ -9,7 +9,7 @@ from mlip.core.findings import Finding, Level
 from mlip.core.quantities import ENERGY, FORCES, LABELS, Quantity
 from mlip.core.text import first_few
 from mlip.data.statistics import forces_rms
-from mlip.evaluation.breakdown.grouping import group_numbers, lowest_in_groups
+from mlip.evaluation.grouping import group_numbers, lowest_in_groups
 from mlip.evaluation.tables import milli, shortened
 from mlip.evaluation.verdict import FORCE_LIMITS, QUIET_FORCES, constant_error, grade
 from mlip.scoring.metrics import METRICS, metrics_of
@@ -41,15 +41,15 @@ def errors_by_type(scores: Scores) -> list[TypeErrors]:
     sums = sums.reshape(len(sizes), *rows.shape[1:])
 
     # Relaxed frames have no forces to compare an error with, so a type is allowed at least the error of its set.
-    own_rms = np.bincount(types, frames.column("force_squares")) / np.maximum(_of(sums, FORCES)[0], 1)
+    own_rms = np.bincount(types, frames.column("force_squares")) / np.maximum(_label_sums(sums, FORCES)[0], 1)
     force_scale = np.maximum(np.sqrt(own_rms), max(forces_rms(frames) or 0.0, QUIET_FORCES))
     limits = {FORCES: FORCE_LIMITS} | {label: label.limits for label in LABELS if label.limits}
     errors = {label: _rmse(sums, label) for label in limits}
     errors[FORCES] /= force_scale
     if offset := constant_error(scores):  # the set's own finding has reported the offset
         shifted = ((scores.energy[labelled] - frames.column("energy")) / frames.sizes - offset) ** 2
-        squares = np.bincount(types, np.where(_of(rows, ENERGY)[0] > 0, shifted, 0))
-        errors[ENERGY] = np.sqrt(squares / np.maximum(_of(sums, ENERGY)[0], 1))
+        squares = np.bincount(types, np.where(_label_sums(rows, ENERGY)[0] > 0, shifted, 0))
+        errors[ENERGY] = np.sqrt(squares / np.maximum(_label_sums(sums, ENERGY)[0], 1))
     excess = np.nan_to_num([errors[label] / limits[label][0] for label in limits], nan=np.inf)
 
     described = []
@@ -64,13 +64,13 @@ def errors_by_type(scores: Scores) -> list[TypeErrors]:
     return described
 
 
-def _of(sums: np.ndarray, label: Quantity) -> np.ndarray:
+def _label_sums(sums: np.ndarray, label: Quantity) -> np.ndarray:
     """Return a label's count, sum of |error| and sum of error², `[3, rows]`."""
     return sums[:, METRICS.index(label.metric)].T
 
 
 def _rmse(sums: np.ndarray, label: Quantity) -> np.ndarray:
-    count, _, squared = _of(sums, label)
+    count, _, squared = _label_sums(sums, label)
     return np.sqrt(squared / np.maximum(count, 1))
 
 

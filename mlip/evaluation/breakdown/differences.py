@@ -9,10 +9,9 @@ import numpy as np
 from mlip.core.conditions import State
 from mlip.core.findings import Finding, Level
 from mlip.core.text import Table, counted
-from mlip.data.cache.frames import Frames
-from mlip.evaluation.breakdown.elements import short_formula
-from mlip.evaluation.breakdown.grouping import force_sizes, group_numbers, lowest_in_groups, ranks_in_groups, substances
-from mlip.evaluation.tables import MOST_TYPES, milli, shortened
+from mlip.data.frames import Frames
+from mlip.evaluation.grouping import force_sizes, group_numbers, lowest_in_groups, ranks_in_groups, substances
+from mlip.evaluation.tables import MOST_TYPES, milli, short_formula, shortened
 from mlip.evaluation.verdict import grade_by_spread
 from mlip.scoring.scores import Scores
 

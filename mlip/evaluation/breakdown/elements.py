@@ -1,26 +1,20 @@
-"""Find the elements of a model that have too little data, and keep formulas short."""
+"""Find the elements of a model that have too little data."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from ase import Atoms
 from ase.data import chemical_symbols
 
 from mlip.audit.summary import FEW_FRAMES
 from mlip.core.quantities import FORCES
 from mlip.core.text import FEW_ELEMENTS, symbols
+from mlip.evaluation.tables import short_formula  # noqa: F401
 from mlip.models.file.model_file import ModelFile
 from mlip.scoring.metrics import METRICS
 from mlip.scoring.scores import Scores
 
-IN_FORMULA = 6  # the most elements that a formula spells out
 FEW_ATOMS = 10  # the error of fewer evaluated atoms is mostly chance
-
-
-def short_formula(atoms: Atoms, is_reduced: bool = False) -> str:
-    elements = len(set(atoms.numbers))
-    return atoms.get_chemical_formula(empirical=is_reduced) if elements <= IN_FORMULA else f"{elements} elements"
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from ase import Atoms
 
 from mlip.core.findings import Finding, Level
 from mlip.core.text import Table, counted
-from mlip.data.cache.frames import Frames
-from mlip.evaluation.breakdown.elements import short_formula
-from mlip.evaluation.breakdown.grouping import energies_per_atom, group_numbers, lowest_in_groups, substances
+from mlip.data.frames import Frames
+from mlip.evaluation.grouping import energies_per_atom, group_numbers, lowest_in_groups, substances
 from mlip.evaluation.properties.shapes import J_PER_M2, has_vacuum, surface_area
+from mlip.evaluation.tables import short_formula
 
 CLEAR_GAP = 0.03  # a share of the lowest surface energy: the order of closer surfaces is not judged
 ERROR_LIMIT, SMALL_ERROR = 0.2, 0.1  # the allowed error as a share of a surface energy, and one in J/m² that always is
-ROOMY = 1.15  # a slab's volume per atom is at least this many times that of the densest frame of its composition
-LOOKED_AT = 500  # the most frames that are searched for slabs, and again for their bulk
+SLAB_EXPANSION = 1.15  # a slab's least volume per atom, over that of the densest frame of its composition
+MOST_SEARCHED = 500  # the most frames that are searched for slabs, and again for their bulk
 MOST_SLABS, MOST_ATOMS = 30, 1000
 
 
@@ -74,19 +74,19 @@ def find_cuts(frames: Frames) -> list[Cut]:
     groups, energies, is_open = substances(some), energies_per_atom(some), ~some.column("pbc").all(1)
     volumes = np.where(is_open, np.inf, some.column("volume") / some.sizes)
     densest = volumes[lowest_in_groups(groups, volumes)][groups]
-    roomy = np.flatnonzero(np.isfinite(densest) & (volumes > ROOMY * densest))
-    if not len(roomy):
+    sparse = np.flatnonzero(np.isfinite(densest) & (volumes > SLAB_EXPANSION * densest))
+    if not len(sparse):
         return []
-    lengths = np.linalg.norm(some.select(roomy).column("cell"), axis=2).round(1)
-    roomy = roomy[lowest_in_groups(group_numbers(groups[roomy], some.sizes[roomy], *lengths.T), energies[roomy])]
-    roomy = roomy[np.argsort(densest[roomy] / volumes[roomy], kind="stable")[:LOOKED_AT]]
+    lengths = np.linalg.norm(some.select(sparse).column("cell"), axis=2).round(1)
+    sparse = sparse[lowest_in_groups(group_numbers(groups[sparse], some.sizes[sparse], *lengths.T), energies[sparse])]
+    sparse = sparse[np.argsort(densest[sparse] / volumes[sparse], kind="stable")[:MOST_SEARCHED]]
 
     cuts, bulks = [], dict[int, int | None]()
-    for index in roomy.tolist():
+    for index in sparse.tolist():
         if area := _area_of_slab(some.atoms(index)):
             if (group := groups[index]) not in bulks:
                 members = np.flatnonzero((groups == group) & ~is_open)
-                members = members[np.argsort(energies[members], kind="stable")[:LOOKED_AT]]
+                members = members[np.argsort(energies[members], kind="stable")[:MOST_SEARCHED]]
                 bulks[group] = next((usable[n] for n in members if not has_vacuum(some.atoms(int(n))).any()), None)
             if (bulk := bulks[group]) is not None:
                 cuts.append(Cut(usable[index], bulk, 2 * area))

@@ -18,7 +18,7 @@ from mlip.graph.neighbors import search_pairs
 
 COLLAPSED, BONDED, BROKEN = 0.5, 1.25, 1.6  # distances over the sum of two covalent radii
 DRIFT_LIMITS = (1.0, 10.0)  # meV/atom/ps
-WATCH_EVERY = 10  # steps between two looks at the structure
+MONITOR_EVERY = 10  # steps between two looks at the structure
 ENOUGH_STEPS = 200  # in fewer, the energy's fluctuation would be taken for a drift
 
 
@@ -60,7 +60,7 @@ def _unless_cut_short(finding: Finding, trace: np.ndarray, steps: int) -> Findin
     return finding if taken == steps else cut_short(finding, f"time ran out after {taken:,} of {steps:,} steps")
 
 
-class Watch:
+class StructureMonitor:
     """This monitor compares a moving structure with how it began."""
 
     def __init__(self, atoms: Atoms, kelvin: float) -> None:
@@ -106,13 +106,13 @@ def _run(
     atoms, deadline = dynamics.atoms, time.monotonic() + seconds
     widths = np.sqrt(atoms.get_masses() * units.kB * kelvin)[:, None]
     atoms.set_momenta(widths * np.random.default_rng(0).standard_normal((len(atoms), 3)))
-    watch, mishap = Watch(atoms, kelvin), None
+    monitor, mishap = StructureMonitor(atoms, kelvin), None
     trace = [(0.0, observe())]
     for step in range(1, steps + 1):
         try:
             dynamics.step()
             trace.append((step * dynamics.dt / (1000 * units.fs), observe()))
-            mishap = None if step % WATCH_EVERY else watch.mishap()
+            mishap = None if step % MONITOR_EVERY else monitor.mishap()
         except UserError:  # the neighbour search refuses atoms that are at NaN, or have flown off
             mishap = Finding(Level.FAIL, "blew up")
         if mishap:

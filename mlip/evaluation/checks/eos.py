@@ -17,12 +17,12 @@ VOLUME_LIMIT = 0.25  # a relaxation that changes the volume by more has left the
 
 
 @dataclass(frozen=True)
-class State:
+class EosFit:
     volume: float  # Å³/atom
     bulk_modulus: float  # GPa
 
 
-def fit_state(curve: np.ndarray) -> State | None:
+def fit_eos(curve: np.ndarray) -> EosFit | None:
     """Fit volumes and energies, `[points, 2]`. Return None unless they have one minimum inside their range.
 
     The third-order Birch–Murnaghan equation is a cubic in volume^(-2/3), so the fit is linear.
@@ -34,7 +34,7 @@ def fit_state(curve: np.ndarray) -> State | None:
     cubic = np.polynomial.Polynomial.fit(volumes ** (-2 / 3), energies, 3)
     grid = np.linspace(cubic.domain[0], cubic.domain[1], 10_001)
     lowest = grid[cubic(grid).argmin()]
-    return State(lowest**-1.5, 4 / 9 * cubic.deriv(2)(lowest) * lowest**3.5 / units.GPa)
+    return EosFit(lowest**-1.5, 4 / 9 * cubic.deriv(2)(lowest) * lowest**3.5 / units.GPa)
 
 
 def volume_curve(atoms: Atoms, seconds: float) -> tuple[np.ndarray, bool]:
@@ -56,7 +56,7 @@ def volume_curve(atoms: Atoms, seconds: float) -> tuple[np.ndarray, bool]:
     return np.array(curve) / len(atoms), bool(relaxed)
 
 
-def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
+def check_eos(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
     """Judge the equation of state. `atoms` needs a calculator, and is relaxed in place."""
     start = atoms.get_volume()
     try:
@@ -65,15 +65,18 @@ def check_state(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
         return Finding(Level.FAIL, "Relaxing the cell blew it up, so there is no equation of state."), []
     points = np.column_stack([curve[:, 0], 1000 * (curve[:, 1] - curve[:, 1].min())])
     charts = [Chart("Equation of state", "volume (Å³/atom)", "energy (meV/atom)", {"": points})]
-    change, state = atoms.get_volume() / start - 1, fit_state(curve)
+    change, fit = atoms.get_volume() / start - 1, fit_eos(curve)
     if not abs(change) < VOLUME_LIMIT:
         return Finding(Level.FAIL, f"Relaxing the cell changed its volume by {change:+.0%}, and was stopped."), charts
-    if state is None:  # that is no fault around a cell that is not yet relaxed
+    if fit is None:  # that is no fault around a cell that is not yet relaxed
         finding = Finding(Level.FAIL if relaxed else Level.INCOMPLETE, "The equation of state has no single minimum.")
     else:
         lengths = " × ".join(f"{length:.3f}" for length in atoms.cell.lengths())
-        volume = f"{state.volume:.2f} Å³/atom (cell {lengths} Å)"
-        values = [Value("volume", "Å³/atom", state.volume), Value("bulk modulus", "GPa", state.bulk_modulus)]
-        text = f"Equation of state: {volume}, bulk modulus {state.bulk_modulus:.0f} GPa."
+        volume = f"{fit.volume:.2f} Å³/atom (cell {lengths} Å)"
+        values = [Value("volume", "Å³/atom", fit.volume), Value("bulk modulus", "GPa", fit.bulk_modulus)]
+        text = f"Equation of state: {volume}, bulk modulus {fit.bulk_modulus:.0f} GPa."
         finding = Finding(Level.PASS, text, values)
     return finding if relaxed else cut_short(finding, "the relaxation ran out of time or of steps"), charts
+
+
+check_state, fit_state = check_eos, fit_eos

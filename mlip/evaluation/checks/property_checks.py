@@ -24,7 +24,7 @@ SOFT_PHONON, SOFT_VIBRATION = -0.2, -50.0  # THz and cm⁻¹: a mode is imaginar
 ERROR_LIMIT = 0.2  # the allowed error, as a share of the data's value
 SMALL_ERRORS = {"GPa": 10.0, "THz": 0.5, "eV": 0.2, "J/m²": 0.1, "cm⁻¹": 50.0}  # errors that are always allowed
 DIGITS = {"GPa": 1, "cm⁻¹": 0, "Å": 3}  # decimals by unit; other units get 2
-WITNESSES = 3  # so many frames show that a crystal exists, and is not the chance symmetry of one frame
+CONFIRMING_FRAMES = 3  # so many frames show that a crystal exists, and is not the chance symmetry of one frame
 NAMED = 9  # the most values that a sentence lists
 
 MISHAPS = (Unfinished, BlewUp, UserError)  # the neighbour search refuses a cell that has collapsed
@@ -44,7 +44,7 @@ class Solid:
         text = f"The crystal is unstable: {text}."
         if data_agrees:
             return Finding(Level.CAUTION, f"{text} The data suggests that the real one is too.", values)
-        if len(self.matches) < WITNESSES:
+        if len(self.matches) < CONFIRMING_FRAMES:
             return Finding(Level.CAUTION, f"{text} Few frames have this crystal, so the real one may be too.", values)
         return Finding(Level.FAIL, text, values)
 

@@ -7,19 +7,13 @@ import numpy as np
 from ase import units
 
 from mlip.core.conditions import State
-from mlip.data.cache.frames import Frames
-from mlip.evaluation.breakdown.grouping import (
-    energies_per_atom,
-    force_sizes,
-    group_numbers,
-    ranks_in_groups,
-    substances,
-)
+from mlip.data.frames import Frames
 from mlip.evaluation.breakdown.slabs import find_cuts
+from mlip.evaluation.grouping import energies_per_atom, force_sizes, group_numbers, ranks_in_groups, substances
 from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.shapes import has_vacuum
 
-LOOKED_AT = 1000  # the most frames in each search
+MOST_SEARCHED = 1000  # the most frames in each search
 SUBSTANCES, FRAMES_OF_EACH = 10, 3  # how many are tried in the search for a crystal
 MOST_ATOMS, MOST_IN_MOLECULE = 300, 60
 STRAINED = 5 * units.GPa  # a frame with more stress than this in any component is strained
@@ -36,7 +30,7 @@ def crystal_candidates(frames: Frames) -> Iterator[int]:
     for members in itertools.islice(_by_substance(frames, usable), SUBSTANCES):
         if len(members) < RARE * len(frames):
             members = members[~is_strained[members]]
-        bulk = (index for index in members[:LOOKED_AT] if not has_vacuum(frames.atoms(index)).any())
+        bulk = (index for index in members[:MOST_SEARCHED] if not has_vacuum(frames.atoms(index)).any())
         yield from itertools.islice(bulk, FRAMES_OF_EACH)
 
 
@@ -44,7 +38,7 @@ def molecule_candidate(frames: Frames) -> int | None:
     """Return the index of the lowest frame of the commonest molecule."""
     usable = (frames.sizes > 1) & (frames.sizes <= MOST_IN_MOLECULE)
     ordered = itertools.chain.from_iterable(members[:FRAMES_OF_EACH] for members in _by_substance(frames, usable))
-    return next((n for n in itertools.islice(ordered, LOOKED_AT) if has_vacuum(frames.atoms(n)).all()), None)
+    return next((n for n in itertools.islice(ordered, MOST_SEARCHED) if has_vacuum(frames.atoms(n)).all()), None)
 
 
 def related_samples(frames: Frames, index: int) -> list[Sample]:

@@ -14,8 +14,7 @@ from mlip.audit.plausibility.stresses import STRESS_ORDERS
 from mlip.config import schema
 from mlip.config.schema import VOIGT_NAMES
 from mlip.core.quantities import DIPOLE, ENERGY, FORCES, STRESS, Quantity
-from mlip.readers.conventions import Convention
-from mlip.readers.units import ENERGY_UNITS, PRESSURE_UNITS
+from mlip.readers.units import ENERGY_UNITS, PRESSURE_UNITS, Convention
 
 AXES = ("x", "y", "z")
 STRESS_UNITS = {name: PRESSURE_UNITS[name] for name in ("GPa", "kbar", "bar")}

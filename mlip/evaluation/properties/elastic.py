@@ -51,8 +51,8 @@ def elastic_values(
     values = {entry: Value(f"C{entry[0] + 1}{entry[1] + 1}", "GPa", tensor[entry]) for entry in entries}
     for rattle, strain in CHOICES:
         near = [match for match in whole if match.rattle < rattle and norm(match.strain - resting, 2) < strain]
-        found, doubts = _fit(crystal, basis, near, [match.sample.stress for match in near])
-        is_precise = doubts < np.maximum(PRECISION * np.abs(found), FINEST)
+        found, standard_errors = _fit(crystal, basis, near, [match.sample.stress for match in near])
+        is_precise = standard_errors < np.maximum(PRECISION * np.abs(found), FINEST)
         if new := [entry for entry in entries if is_precise[entry] and values[entry].data is None]:
             as_data, _ = _fit(crystal, basis, near, [calculator.get_stress(match.sample.atoms) for match in near])
             source = f"stresses of {counted(len(near), 'frame')}, with the atoms as they are"
@@ -75,14 +75,14 @@ def _fit(
     if not matches:
         return np.zeros((6, 6)), np.full((6, 6), np.inf)
     strains = np.array([full_3x3_to_voigt_6_stress(match.strain) * ENGINEERING for match in matches])
-    turned = [_voigt_rotation(match.rotation.T) @ stress for match, stress in zip(matches, stresses, strict=True)]
+    rotated = [_voigt_rotation(match.rotation.T) @ stress for match, stress in zip(matches, stresses, strict=True)]
     # The strains are counted from the model's cell, in which the data has a stress. That is fitted too.
     resting = np.mean([_voigt_rotation(rotation) for rotation in crystal.rotations], axis=0)
     by_strain = np.einsum("nij,fj->fin", basis, strains).reshape(-1, len(basis))
     # Fit the thermal pressure too, which goes with the square of the rattle and would pass for that of a strain.
     heat = np.array([match.rattle**2 if match.rattle > COLD else 0.0 for match in matches])
     design = np.hstack([by_strain, np.tile(resting, (len(strains), 1)), np.kron(heat[:, None], resting)])
-    target = np.concatenate(turned) / units.GPa
+    target = np.concatenate(rotated) / units.GPa
     inverse, own = np.linalg.inv(design.T @ design + 1e-10 * np.eye(design.shape[1])), slice(len(basis))
     solver = inverse @ design.T
     # Each component has a noise of its own, so that faulty shear stresses do not cost the other constants.
@@ -100,8 +100,8 @@ def _voigt_rotation(rotation: np.ndarray) -> np.ndarray:
 
 def _allowed_tensors(crystal: Crystal) -> np.ndarray:
     """Return an orthonormal basis, `[constants, 6, 6]`, of the elastic tensors that have the crystal's symmetry."""
-    turns = np.array([_voigt_rotation(rotation) for rotation in crystal.rotations])
-    averaged = np.einsum("rik,rjl->klij", turns, turns) / len(turns)
+    rotations = np.array([_voigt_rotation(rotation) for rotation in crystal.rotations])
+    averaged = np.einsum("rik,rjl->klij", rotations, rotations) / len(rotations)
     _, sizes, rows = np.linalg.svd((averaged + averaged.swapaxes(2, 3)).reshape(36, 36))
     return rows[sizes > 1e-6].reshape(-1, 6, 6)
 

@@ -10,7 +10,7 @@ from ase.geometry import minkowski_reduce
 
 from mlip.evaluation.properties.crystal import Crystal
 from mlip.evaluation.properties.samples import Sample
-from mlip.evaluation.properties.shapes import has_vacuum, in_one_piece
+from mlip.evaluation.properties.shapes import has_vacuum, unwrapped
 
 MOST_STRAIN = 0.08
 ON_SITE = (0.2, 0.6)  # bond lengths that atoms may be from their sites: on average, and at most (a split vacancy)
@@ -76,7 +76,7 @@ def slab_normal(crystal: Crystal, slab: Atoms) -> np.ndarray | None:
     if np.linalg.norm(plane, axis=1).max() > LONGEST_VECTOR:
         return None
     normal = _unit(np.cross(*plane))
-    positions = in_one_piece(slab).positions
+    positions = unwrapped(slab).positions
     heights = positions @ normal
     is_middle = np.abs(heights - np.median(heights)) <= max(np.ptp(heights) / 4, crystal.bond)
     for unstrain in _least_strained(_plane_maps(crystal, plane)):

@@ -19,7 +19,7 @@ def surface_area(slab: Atoms) -> float:
     return float(np.linalg.norm(np.cross(*slab.cell[~has_vacuum(slab)])))
 
 
-def in_one_piece(atoms: Atoms) -> Atoms:
+def unwrapped(atoms: Atoms) -> Atoms:
     """Return a copy of a slab or a molecule that no boundary of its cell cuts where it has vacuum."""
     whole, fractions = atoms.copy(), atoms.get_scaled_positions()
     for axis in np.flatnonzero(has_vacuum(atoms) & atoms.pbc):

@@ -9,7 +9,7 @@ from ase.calculators.calculator import BaseCalculator
 from mlip.core.text import counted
 from mlip.evaluation.properties.probe import nudged, relaxed
 from mlip.evaluation.properties.samples import Sample, Value
-from mlip.evaluation.properties.shapes import in_one_piece
+from mlip.evaluation.properties.shapes import unwrapped
 
 WAVE_NUMBER = units.s / (200 * np.pi * units._c)  # converts the root of eV/Å²/u to cm⁻¹
 DISPLACEMENT = 0.005  # Å
@@ -20,7 +20,7 @@ PRECISION, FINEST = 0.03, 10.0  # the standard error that a fitted wave number m
 
 
 def minimum(molecule: Atoms, calculator: BaseCalculator) -> Atoms:
-    return relaxed(nudged(in_one_piece(molecule)), calculator, FMAX)
+    return relaxed(nudged(unwrapped(molecule)), calculator, FMAX)
 
 
 def normal_modes(molecule: Atoms, calculator: BaseCalculator) -> tuple[np.ndarray, np.ndarray]:
@@ -74,9 +74,9 @@ def _corrected(curvatures: np.ndarray, amplitudes: np.ndarray, errors: np.ndarra
     weights = 1 / (np.outer(inverse.diagonal(), variances) + 1e-30)
     correction = (weights * slopes + (weights * slopes).T) / (weights + weights.T)
     corrected, mixtures = np.linalg.eigh(np.diag(curvatures) - correction)
-    doubts = np.sqrt(np.einsum("im,ij,jm->m", mixtures**2, 2 / (weights + weights.T), mixtures**2))
+    sigmas = np.sqrt(np.einsum("im,ij,jm->m", mixtures**2, 2 / (weights + weights.T), mixtures**2))
     found = wave_numbers(corrected)
-    is_known = np.abs(wave_numbers(corrected + doubts) - found) < np.maximum(PRECISION * np.abs(found), FINEST)
+    is_known = np.abs(wave_numbers(corrected + sigmas) - found) < np.maximum(PRECISION * np.abs(found), FINEST)
     return np.where(is_known, found, np.nan)
 
 
@@ -86,7 +86,7 @@ def _nearest(molecule: Atoms, samples: Sequence[Sample]) -> list[tuple[Sample, n
     near = []
     for sample in samples:
         if sample.forces is not None and np.array_equal(sample.atoms.numbers, molecule.numbers):
-            whole = in_one_piece(sample.atoms)
+            whole = unwrapped(sample.atoms)
             positions = whole.positions - whole.get_center_of_mass()
             left, _, right = np.linalg.svd(positions.T @ (masses * resting))  # Kabsch's method; mirrors count too
             moved = positions @ left @ right - resting

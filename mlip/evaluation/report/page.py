@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-import mlip
 from mlip.core.conditions import State
 from mlip.core.findings import Finding
 from mlip.core.quantities import ENERGY, LABELS
 from mlip.core.text import FEW_ELEMENTS, Table, symbols
+from mlip.core.version import __version__
 from mlip.evaluation.breakdown.periodic import PeriodicTable
 from mlip.evaluation.history import read_history
 from mlip.evaluation.plots import COLORS, Chart, ColorScale
@@ -28,7 +28,7 @@ _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja
 
 
 @dataclasses.dataclass(frozen=True)
-class Section:
+class Topic:
     """A topic is a section of the report, after the errors. Its findings count for the verdict."""
 
     title: str
@@ -43,7 +43,7 @@ def render_report(
     findings: Sequence[Finding],
     tables: Sequence[Table],
     periodic: Sequence[PeriodicTable],
-    sections: Sequence[Section],
+    sections: Sequence[Topic],
     scores: Sequence[Scores],
     models: Sequence[ModelFile],
 ) -> bytes:
@@ -60,7 +60,7 @@ def render_report(
         models=[_describe(model) for model in models],
         frames=sum(len(one.frames) for one in scores),
         colors=COLORS,
-        version=mlip.__version__,
+        version=__version__,
     )
     return page.encode(errors="replace")
 
@@ -126,3 +126,6 @@ def _describe(model: ModelFile) -> dict[str, Any]:
     about |= {"heads": ", ".join(conditions.heads)} if len(conditions.heads) > 1 else {}
     about |= {"states": conditions.listed_states} if set(conditions.states) - {State()} else {}
     return about | dict(model.provenance) | about  # `about` comes first, and provenance cannot replace it
+
+
+Section = Topic

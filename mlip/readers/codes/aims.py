@@ -23,7 +23,7 @@ NOT_ATOMS = NoFrame(
 )
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """A run lasts from one start of the program to its end."""
 
@@ -44,6 +44,8 @@ class _Run:
 
 
 class _Output(Scanner):
+    run: _Run
+
     def steps(self) -> Steps:
         self.run = _Run()
         yield from self.scan(self._handlers())
@@ -54,7 +56,7 @@ class _Output(Scanner):
     def _handlers(self) -> dict[str, Handler]:
         return {
             r"Invoking FHI-aims": self._start_run,
-            r"Have a nice day": self._farewell,
+            r"Have a nice day": self.sets("has_ended"),
             r"\| Number of atoms +:": self._atom_count,
             r"\| Number of spin channels +:": self._spin_channels,
             r"xc +(?:dfauto +)?": self._functional,  # these are in the echo of control.in
@@ -62,16 +64,16 @@ class _Output(Scanner):
             r"many_body_dispersion\b": partial(self._correction, "MBD"),
             r"many_body_dispersion_|vdw_(?:ts|correction)\b|d3\b|hybrid_xc_coeff": partial(self._correction, None),
             r"Charged system requested: Charge =": self._charge,
-            r"The structure contains +\d+ atoms, +and a total of": self._electrons,
+            r"The structure contains +\d+ atoms, +and a total of": self.reads("electrons", self.number),
             r"Found relaxation constraint for atom": self._constraint,
             r"Input geometry:": self._input_structure,
             r"Updated atomic structure:": self._next_structure,
             r"(?:Final a|A)tomic structure .{0,30}used in the preceding time step": self._last_structure,
             r"Calculation of original geometry": self._undo_strain,
             r"Begin self-consistency loop:": self._start_scf,
-            r"Self-consistency cycle converged": self._scf_converged,
+            r"Self-consistency cycle converged": self.sets("has_converged"),
             r"\W*(?:WARNING! SELF-CONSISTENCY CYCLE DID NOT CONVERGE|scf_solver: SCF cycle not conv)": self._scf_failed,
-            r"\| N = N_up - N_down +:": self._unpaired,
+            r"\| N = N_up - N_down +:": self.reads("unpaired", self.number),
             r"\| +(?:Analytical stress tensor - Symmetrized|Numerical stress tensor) ": self._stress,
             r"Energy and forces in a compact form": self._energy,
             r"Total atomic forces \(": self._forces,
@@ -81,9 +83,6 @@ class _Output(Scanner):
         if self.run.atoms:
             yield from [STOPPED] if self._was_stopped() else self._end_run()
         self.run = _Run()
-
-    def _farewell(self, _: str) -> None:
-        self.run.has_ended = True
 
     def _was_stopped(self) -> bool:
         run = self.run
@@ -137,9 +136,6 @@ class _Output(Scanner):
     def _spin_channels(self, text: str) -> None:
         self.run.unpaired = 0 if self.number(text) == 1 else None
 
-    def _unpaired(self, text: str) -> None:
-        self.run.unpaired = self.number(text)
-
     def _charge(self, text: str) -> None:
         self.run.charge = self.number(re.sub(r"\.(?=\s)", "", text))  # the sentence ends with a full stop
 
@@ -149,9 +145,6 @@ class _Output(Scanner):
     def _correction(self, name: str | None, text: str) -> None:
         if not text.strip().lower().startswith(".f"):
             self.run.dispersion = name
-
-    def _electrons(self, text: str) -> None:
-        self.run.electrons = self.number(text)
 
     def _constraint(self, text: str) -> None:
         if match := re.match(r" *(\d{1,9}): +(All|[xyz]) coordinates? fixed", text):
@@ -201,9 +194,6 @@ class _Output(Scanner):
             run.step = None
         yield from self._end_step()
         run.in_scf, run.has_converged, run.coming.unconverged = True, False, ""
-
-    def _scf_converged(self, _: str) -> None:
-        self.run.has_converged = True
 
     def _scf_failed(self, _: str) -> None:
         self.run.coming.unconverged = UNCONVERGED

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import units
@@ -71,6 +72,8 @@ class Step:
 class Scanner:
     """A scanner goes through an output from one marked line to the next, and reads the tables below them."""
 
+    run: Any  # a dataclass with slots, in which a subclass gathers what it has read of the current run
+
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
         self._source = iter(lines)
@@ -83,6 +86,14 @@ class Scanner:
         while line := self.take():
             if match := marks.match(line):
                 yield from in_order[(match.lastindex or 0) - 1](line[match.end() :]) or ()
+
+    def sets(self, name: str, value: Any = True) -> Handler:
+        """Return a handler that sets a field of the current run to `value`."""
+        return lambda _: setattr(self.run, name, value)
+
+    def reads(self, name: str, parse: Callable[[str], Any]) -> Handler:
+        """Return a handler that parses the rest of its line into a field of the current run."""
+        return lambda text: setattr(self.run, name, parse(text))
 
     def take(self) -> str:
         """Return the next line, or an empty string at the end of the file."""

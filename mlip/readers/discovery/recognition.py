@@ -8,7 +8,7 @@ from pathlib import Path
 from mlip.core.errors import UserError
 from mlip.readers.compression import COMPRESSIONS, open_bytes
 from mlip.readers.decoding import as_text
-from mlip.readers.discovery.unsupported import advice_on
+from mlip.readers.discovery.unsupported import hint_for
 from mlip.readers.formats import FORMATS
 from mlip.readers.limits import MAX_LINE
 from mlip.readers.raw import Format
@@ -46,14 +46,14 @@ def classify(path: Path, alone: bool = False) -> Format | PassedOver:
             raise UserError(f"{path} is a broken link or not a regular file; mend or remove it")
         if path.exists():
             return NOT_DATA
-        return _doubt(path, f"a broken link to {path.readlink()}; mend or remove it")
+        return _unopened(path, f"a broken link to {path.readlink()}; mend or remove it")
     found = next((known for known in by_name if not known.disclaims(path)), None)
     head = "" if found else _head(path)
     if found := found or next((known for known in FORMATS if _has_content_of(known, name, head)), None):
         objection = None if alone else found.objection(path)
         return PassedOver(*objection) if objection else found
-    if not _NEVER_FRAMES.fullmatch(name) and (advice := advice_on(name, head)):
-        return PassedOver(advice[0], may_be_frames=True, is_side_file=advice[1])
+    if not _NEVER_FRAMES.fullmatch(name) and (hint := hint_for(name, head)):
+        return PassedOver(hint[0], may_be_frames=True, is_side_file=hint[1])
     return NOT_DATA
 
 
@@ -62,8 +62,8 @@ def format_of_folder(path: Path) -> Format | None:
 
 
 def unreadable(path: Path, error: Exception) -> PassedOver:
-    mend = "check its permissions" if isinstance(error, PermissionError) else "check that it is whole"
-    return _doubt(path, f"not readable ({getattr(error, 'strerror', None) or error}); {mend}")
+    hint = "check its permissions" if isinstance(error, PermissionError) else "check that it is whole"
+    return _unopened(path, f"not readable ({getattr(error, 'strerror', None) or error}); {hint}")
 
 
 def own_predictions(path: Path) -> PassedOver | None:
@@ -80,7 +80,7 @@ def own_predictions(path: Path) -> PassedOver | None:
     return PassedOver(f"{PREDICTIONS}; rename the file to have it read", may_be_frames=not is_in_place)
 
 
-def _doubt(path: Path, reason: str) -> PassedOver:
+def _unopened(path: Path, reason: str) -> PassedOver:
     return PassedOver(reason, may_be_frames=not _NEVER_FRAMES.fullmatch(_bare_name(path)))
 
 

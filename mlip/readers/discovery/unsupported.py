@@ -39,17 +39,17 @@ _SIDE_FILES = {
 _ATOM_WITH_FORCE = r"(?m)^[ \t]*(\d{1,7}[ \t]+)?[A-Z][a-z]?([ \t]+[-+]?\d{1,9}\.\d{1,20}([eEdD][-+]?\d\d)?){6}\s"
 
 
-def advice_on(name: str, head: str) -> tuple[str, bool] | None:
+def hint_for(name: str, head: str) -> tuple[str, bool] | None:
     """Return a hint from a file's bare name and first text, and whether a DFT output beside it would make up for it."""
-    for names, advice in _BY_NAME.items():
+    for names, hint in _BY_NAME.items():
         if re.fullmatch(names, name):
-            return advice, False
+            return hint, False
     for title, sign in _PROGRAMS.items():
         if re.search(sign, head):
             return f"looks like {title}, which is not read; {_CONVERT}", False
-    for sign, advice in _SIDE_FILES.items():
+    for sign, hint in _SIDE_FILES.items():
         if re.search(sign, head):
-            return advice, True
+            return hint, True
     if len(re.findall(_ATOM_WITH_FORCE, head)) > 1:
         return f"has lines like those of atoms with forces, in no format that is read; if they are, {_CONVERT}", True
     return None

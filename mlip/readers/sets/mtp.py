@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mlip.config.schema import VOIGT_NAMES
 from mlip.core.errors import UserError
 from mlip.readers.lines import Lines, element_of, open_lines
 from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
 
-_VOIGT = ("xx", "yy", "zz", "yz", "xz", "xy")
 _CARTESIAN, _DIRECT = ([f"{kind}_{axis}" for axis in "xyz"] for kind in ("cartes", "direct"))
 _FORCES = ["fx", "fy", "fz"]
 _NO_NAMES = NoFrame(
@@ -101,9 +101,9 @@ def _rows(lines: Lines, width: int) -> tuple[list[list[float]], str]:
 def _tensor(lines: Lines, heading: list[str]) -> np.ndarray:
     """Return a tensor in Voigt order, whichever order its heading gives."""
     components = [word.lower() for word in heading]
-    if sorted(components) != sorted(_VOIGT):
-        raise lines.error(f"a stress must name its components {' '.join(_VOIGT)}")
-    return np.array(_exactly(lines, _next(lines), 6))[[components.index(name) for name in _VOIGT]]
+    if sorted(components) != sorted(VOIGT_NAMES):
+        raise lines.error(f"a stress must name its components {' '.join(VOIGT_NAMES)}")
+    return np.array(_exactly(lines, _next(lines), 6))[[components.index(name) for name in VOIGT_NAMES]]
 
 
 def _frame(lines: Lines, found: _Configuration, element_names: list[str]) -> RawFrame:

@@ -95,13 +95,13 @@ def _read_rows(file: IO[str], atoms: int, width: int) -> list[list[str]]:
             f"{atoms:,} atoms of {width:,} columns are beyond the limit of {MAX_VALUES:,} values in a frame; "
             "remove the columns that are not labels"
         )
-    mend = f"check the atom count ({atoms}), that the frame is whole, and that Properties= names every column"
+    hint = f"check the atom count ({atoms}), that the frame is whole, and that Properties= names every column"
     lines, longest, room = [], longest_atom_line(width), MAX_FRAME
     for atom in range(atoms):
         line = file.readline(longest)
         if not 0 < (length := len(line)) < longest:
             if line:
-                raise UserError(f"the line of atom {atom} is beyond the limit of {longest:,} characters; {mend}")
+                raise UserError(f"the line of atom {atom} is beyond the limit of {longest:,} characters; {hint}")
             raise UserError(
                 f"the frame ends after {atom} of its {atoms} atoms; "
                 "correct its atom count or remove the truncated frame"
@@ -113,7 +113,7 @@ def _read_rows(file: IO[str], atoms: int, width: int) -> list[list[str]]:
     if set(map(len, rows)) != {width}:
         atom = next(index for index, row in enumerate(rows) if len(row) != width)
         found, text = len(lines[atom].split()), lines[atom].strip()[:80]
-        raise UserError(f"the line of atom {atom} has {found} columns, not {width}: {text!r}; {mend}")
+        raise UserError(f"the line of atom {atom} has {found} columns, not {width}: {text!r}; {hint}")
     if not lines[-1].endswith("\n"):
         _check_last_number(rows)
     return rows

@@ -31,7 +31,7 @@ def parse_comment(line: str) -> dict[str, Any]:
     for match in _PAIR.finditer(line):
         key, text = match[1].strip("\"'"), match[2]
         if text is None:
-            open_key = _take_up(texts, open_key, key) if open_key else ""
+            open_key = _extend_value(texts, open_key, key) if open_key else ""
             continue
         if texts.setdefault(key, text) != text:
             raise UserError(f"the key {key[:40]} is given twice, as {texts[key][:40]} and {text[:40]}; keep one")
@@ -41,7 +41,7 @@ def parse_comment(line: str) -> dict[str, Any]:
     return {key: _parse_value(text) for key, text in texts.items()}
 
 
-def _take_up(texts: dict[str, str], key: str, word: str) -> str:
+def _extend_value(texts: dict[str, str], key: str, word: str) -> str:
     """Add a bare word to an unquoted value as its next number or flag, or its unit. Return `key` if more may follow."""
     last, value = _parse_value(texts[key].rpartition(" ")[2]), _parse_value(word)
     if word == "," or (not isinstance(value, str) and isinstance(value, bool) == isinstance(last, bool)):
@@ -54,22 +54,22 @@ def _take_up(texts: dict[str, str], key: str, word: str) -> str:
 
 
 def _check_limits(line: str) -> None:
-    mend = "mend or shorten it"
+    hint = "mend or shorten it"
     for opening, closing in ("{}", "[]"):
         # From each of these, `_PAIR` may search to the end of the line.
         if (count := line.count(opening, line.rfind(closing) + 1)) > MAX_UNCLOSED:
             raise UserError(
-                f"the comment line leaves {count:,} {opening} open, beyond the limit of {MAX_UNCLOSED:,}; {mend}"
+                f"the comment line leaves {count:,} {opening} open, beyond the limit of {MAX_UNCLOSED:,}; {hint}"
             )
     if len(line) <= min(MAX_FILLER, MAX_WORDS):
         return
     if max(map(len, re.findall(r"\W+", line)), default=0) > MAX_FILLER:
         raise UserError(
             f"the comment line is beyond the limit of {MAX_FILLER:,} characters in a row with no letter or digit; "
-            f"{mend}"
+            f"{hint}"
         )
     if any(itertools.islice(_PAIR.finditer(line), MAX_WORDS, None)):
-        raise UserError(f"the comment line is beyond the limit of {MAX_WORDS:,} keys and words; {mend}")
+        raise UserError(f"the comment line is beyond the limit of {MAX_WORDS:,} keys and words; {hint}")
 
 
 @functools.lru_cache(maxsize=32)  # Properties, pbc and often Lattice repeat; nothing may change the arrays

@@ -38,17 +38,18 @@ NO_LOG = NoFrame("an MD_dump has no energies; put the running_md.log of its run 
 NO_CHARGE = NoFrame("the run sets nelec, and its log does not say to what; keep the INPUT that ABACUS wrote beside it")
 
 _DISPERSION = {"none": "", "d2": "D2", "d3_0": "D3", "d3_bj": "D3BJ"}
+_FORCE_FIELD_SOLVER = r"(?:The esolver type has been set to :|#ENERGY SOLVER#) +(?:dp|lj|nep)"
 _FIRST_COLUMN = r"[A-Za-z]\S* +(?=(?:[-+]?(?:\d|nan)\S* +){2})"  # an atom's label, with numbers after it
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """A run lasts from one start of the program to its end."""
 
     atoms: int = 0
     counts: list[int] = field(default_factory=list)  # the atoms of each type
     valences: list[float] = field(default_factory=list)  # the valence of each type
-    sets_electrons: bool = False  # the run sets nelec, so that the electrons are not counted
+    is_nelec_set: bool = False  # the log then does not count the electrons
     occupations: float = 0.0  # summed over the last table of bands
     extra_electrons: float = 0.0  # nelec_delta
     functional: str = ""  # the one that the pseudopotentials name
@@ -67,6 +68,8 @@ class _Run:
 
 
 class _Log(Scanner):
+    run: _Run
+
     def __init__(self, lines: Lines, dump_path: Path | None, settings: dict[str, str]) -> None:
         super().__init__(lines)
         self.run, self.dump_path, self.settings = _Run(), dump_path, settings
@@ -84,27 +87,27 @@ class _Log(Scanner):
     def _handlers(self) -> dict[str, Handler]:
         return {
             r"READING GENERAL INFORMATION": self._start_run,
-            r"Finish +Time|!FINAL_ETOT_IS": self._farewell,
-            r"(?:The esolver type has been set to :|#ENERGY SOLVER#) +(?:dp|lj|nep)": self._force_field,
-            r"NONSELF-CONSISTENT": self._not_self_consistent,
+            r"Finish +Time|!FINAL_ETOT_IS": self.sets("has_ended"),
+            _FORCE_FIELD_SOLVER: self.sets("objection", FORCE_FIELD),
+            r"NONSELF-CONSISTENT": self.sets("objection", NO_SCF),
             r"[Ll]attice constant \(Bohr\) =": self._lattice_constant,
-            r"TOTAL ATOM NUMBER =": self._atom_count,
+            r"TOTAL ATOM NUMBER =": self.reads("atoms", self.atom_count),
             r"[Nn]umber of atoms? for this type =": lambda text: self.run.counts.append(self.atom_count(text)),
             r"[Vv]alence electrons =": lambda text: self.run.valences.append(self.number(text)),
-            r"SETUP (?:THE )?ELECTRONS? NUMBER": lambda _: self._electrons(are_set=True),
-            r"[Tt]otal electron number of element": lambda _: self._electrons(are_set=False),
-            r"STATE ENERGY\(eV\) AND OCCUPATIONS": self._forget_occupations,
+            r"SETUP (?:THE )?ELECTRONS? NUMBER": self.sets("is_nelec_set"),
+            r"[Tt]otal electron number of element": self.sets("is_nelec_set", False),
+            r"STATE ENERGY\(eV\) AND OCCUPATIONS": self.sets("occupations", 0.0),
             r"\d+/\d+ kpoint \(Cartesian\)": self._occupations,
-            r"nelec_delta is NOT zero[^=]*=": self._extra_electrons,
-            r"[Ee]xchange-correlation functional =": self._functional,
+            r"nelec_delta is NOT zero[^=]*=": self.reads("extra_electrons", self.number),
+            r"[Ee]xchange-correlation functional =": self.reads("functional", str),
             r"DIRECT COORDINATES": lambda _: self._coordinates(is_direct=True),
             r"CARTESIAN COORDINATES": lambda _: self._coordinates(is_direct=False),
             r"Lattice vectors: \(Cartesian": self._lattice,
             r"Reciprocal vectors: \(Cartesian": self._check_lattice,
             r"STEP OF MOLECULAR DYNAMICS(?= ?:)": self._md_step,
             r"E_KohnSham +\S+|(?:\S+ )?final etot is|#TOTAL ENERGY#": self._energy,
-            r"charge density convergence is achieved|#SCF IS CONVERGED#": lambda _: self._judge(""),
-            r"\W*(?i:convergence has not been achieved|SCF IS NOT CONVERGED)": lambda _: self._judge(UNCONVERGED),
+            r"charge density convergence is achieved|#SCF IS CONVERGED#": lambda _: self._scf_end(""),
+            r"\W*(?i:convergence has not been achieved|SCF IS NOT CONVERGED)": lambda _: self._scf_end(UNCONVERGED),
             r"#? *TOTAL-FORCE *(?=\()": self._forces,
             r"#? *TOTAL-STRESS *(?=\()": self._stress,
         }
@@ -113,9 +116,6 @@ class _Log(Scanner):
         if self.run.atoms:
             yield from [STOPPED] if self._was_stopped() else self._end_run()
         self.run = _Run()
-
-    def _farewell(self, _: str) -> None:
-        self.run.has_ended = True
 
     def _was_stopped(self) -> bool:
         run = self.run
@@ -148,7 +148,7 @@ class _Log(Scanner):
     def _charge(self) -> dict[str, float] | None:
         """Return the charge as an entry of a frame's info, or None if the run sets nelec and no file says to what."""
         run = self.run
-        if not run.sets_electrons and not self.nelec:
+        if not run.is_nelec_set and not self.nelec:
             return {"charge": -run.extra_electrons} if run.extra_electrons else {}
         if len(run.valences) != len(run.counts):
             return None
@@ -163,21 +163,9 @@ class _Log(Scanner):
         spelling = self.settings.get("dft_functional", "").replace("default", self.run.functional)
         return functional_info(spelling, _DISPERSION.get(self.settings.get("vdw_method", "none")))
 
-    def _electrons(self, are_set: bool) -> None:
-        self.run.sets_electrons = are_set
-
-    def _forget_occupations(self, _: str) -> None:
-        self.run.occupations = 0.0
-
     def _occupations(self, _: str) -> None:
-        if self.run.sets_electrons and not self.nelec:
+        if self.run.is_nelec_set and not self.nelec:
             self.run.occupations += self.vectors(r"\d+ ", None, columns=2)[:, 1].sum()
-
-    def _extra_electrons(self, text: str) -> None:
-        self.run.extra_electrons = self.number(text)
-
-    def _functional(self, text: str) -> None:
-        self.run.functional = text
 
     def _dumped(self, number: int, step: Step) -> Step | None:
         if self.dump is None and self.dump_path:
@@ -187,17 +175,8 @@ class _Log(Scanner):
                 raise UserError(f"{self.dump_path.name} {error}") from None
         return self.dump.structure(number, step.forces) if self.dump and step.numbers is not None else None
 
-    def _not_self_consistent(self, _: str) -> None:
-        self.run.objection = NO_SCF
-
-    def _force_field(self, _: str) -> None:
-        self.run.objection = FORCE_FIELD
-
     def _lattice_constant(self, text: str) -> None:
         self.run.lattice_constant = units.Bohr * self.number(text)
-
-    def _atom_count(self, text: str) -> None:
-        self.run.atoms = self.atom_count(text)
 
     def _coordinates(self, is_direct: bool) -> Steps:
         yield from self._end_step()
@@ -250,7 +229,7 @@ class _Log(Scanner):
         positions = run.coordinates @ cell if run.is_direct else run.lattice_constant * run.coordinates
         return Step(run.numbers, positions if run.is_announced else None, cell)
 
-    def _judge(self, unconverged: str) -> Steps:
+    def _scf_end(self, unconverged: str) -> Steps:
         step = yield from self._open_step()
         step.unconverged = unconverged
 

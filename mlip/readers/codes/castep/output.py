@@ -26,7 +26,7 @@ _SCHEMES = {"G06": "D2", "D3": "D3", "D3(BJ)": "D3BJ", "D4": "D4", "TS": "TS", "
 _FULL = r"\*+ (?:(?:Symmetrised|Constrained|Unconstrained) )*"  # at a high IPRINT, the parts have tables too
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """A run lasts from one start of the program to its end."""
 
@@ -45,11 +45,13 @@ class _Run:
     awaited: frozenset[str] = frozenset()  # the terms that the step's energy still lacks
     unconverged: str = ""
     in_scf: bool = False
-    is_after_md: bool = False
+    is_after_md: bool = False  # the forces that follow MD hold a Langevin thermostat's noise, and are passed over
     has_ended: bool = False
 
 
 class _Output(Scanner):
+    run: _Run
+
     def results(self, into: list[Result]) -> None:
         self.run, self.found = _Run(), into
         list(self.scan(self._handlers()))
@@ -60,18 +62,18 @@ class _Output(Scanner):
     def _handlers(self) -> dict[str, Handler]:
         return {
             r"\| +CCC +AA +SSS": self._start_run,
-            r"Total time +=": self._farewell,
-            r"type of calculation +: transition state|path integral MD +: ON": self._several_images,
-            r"x +Mixture +Fractional": self._mixture,
-            r"net charge of system +:": self._charge,
-            r"DFT\+D: Semi-empirical dispersion correction +: on": self._dispersion_is_on,
-            r"using functional +:": self._functional,
+            r"Total time +=": self.sets("has_ended"),
+            r"type of calculation +: transition state|path integral MD +: ON": self.sets("objection", IMAGES),
+            r"x +Mixture +Fractional": self.sets("objection", MIXTURE),
+            r"net charge of system +:": self.reads("charge", self.number),
+            r"DFT\+D: Semi-empirical dispersion correction +: on": self.sets("has_dispersion"),
+            r"using functional +:": self.reads("functional", str),
             r"SEDC with +:": self._scheme,
-            r"Finished MD": self._end_md,
-            r"Total number of ions in cell =": self._atom_count,
-            r"Unit Cell\s*$": self._forget_cell,
+            r"Finished MD": self.sets("is_after_md"),
+            r"Total number of ions in cell =": self.reads("atoms", self.atom_count),
+            r"Unit Cell\s*$": self.sets("cell", None),
             r"Real Lattice(?=\()": self._cell,
-            r"Cell Contents\s*$": self._forget_atoms,
+            r"Cell Contents\s*$": self.sets("fractions", None),
             r"x +Element +Atom +Fractional coordinates": self._atoms,
             r"Calculating total energy with cut-off": self._another_cutoff,
             r"SCF loop +Energy": self._start_scf,
@@ -91,9 +93,6 @@ class _Output(Scanner):
         elif self.run.atoms:
             self._end_run()
         self.run = _Run()
-
-    def _farewell(self, _: str) -> None:
-        self.run.has_ended = True
 
     def _was_stopped(self) -> bool:
         run = self.run
@@ -117,36 +116,8 @@ class _Output(Scanner):
             self.found.append(run.objection or fault or run.step)
             run.step, run.previous = None, run.step
 
-    def _several_images(self, _: str) -> None:
-        self.run.objection = IMAGES
-
-    def _mixture(self, _: str) -> None:
-        self.run.objection = MIXTURE
-
-    def _charge(self, text: str) -> None:
-        self.run.charge = self.number(text)
-
-    def _dispersion_is_on(self, _: str) -> None:
-        self.run.has_dispersion = True
-
-    def _functional(self, text: str) -> None:
-        self.run.functional = text
-
     def _scheme(self, text: str) -> None:
         self.run.scheme = _SCHEMES.get(text.partition("correction")[0].strip())
-
-    def _end_md(self, _: str) -> None:
-        """Pass over the forces that follow, since a Langevin thermostat has added its noise to them."""
-        self.run.is_after_md = True
-
-    def _atom_count(self, text: str) -> None:
-        self.run.atoms = self.atom_count(text)
-
-    def _forget_cell(self, _: str) -> None:
-        self.run.cell = None
-
-    def _forget_atoms(self, _: str) -> None:
-        self.run.fractions = None
 
     def _cell(self, text: str) -> None:
         unit = self.unit_in_brackets(text)

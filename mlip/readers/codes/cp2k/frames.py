@@ -17,7 +17,7 @@ from ase import units
 from mlip.core.errors import UserError
 from mlip.readers.codes.cp2k import files
 from mlip.readers.codes.cp2k.files import Moment, Restart, Snapshot
-from mlip.readers.codes.cp2k.output import Evaluation, Run, read_log
+from mlip.readers.codes.cp2k.output import Calculation, Cp2kRun, read_log
 from mlip.readers.codes.cp2k.project import TRAJECTORY_NAME, Project, project_of
 from mlip.readers.codes.cp2k.runs import complete, conditions, objection_in
 from mlip.readers.codes.cp2k.units import Forces, evident_units, stated_units
@@ -55,14 +55,14 @@ def read_cp2k(path: str) -> Steps:
 
 @dataclass(frozen=True)
 class _Match:
-    run: Run
-    evaluation: Evaluation
+    run: Cp2kRun
+    calculation: Calculation
 
 
 class _Reader:
     def __init__(self, path: Path, project: Project) -> None:
         self.path, self.project, self.is_cut = path, project, False
-        self.runs: list[Run] = []
+        self.runs: list[Cp2kRun] = []
         self.restart = files.read_restart(project.restart) if project.restart else Restart()
         for output in project.outputs:
             with self._naming(output):
@@ -70,8 +70,8 @@ class _Reader:
         for run in self.runs:
             complete(run, self.restart)
         moving = (run for run in self.runs if run.kind not in _SINGLE_POINTS)
-        self.by_energy = sorted((_Match(run, one) for run in moving for one in run.evaluations), key=_energy)
-        self.used: set[int] = set()  # the `id` of each evaluation that a snapshot has matched
+        self.by_energy = sorted((_Match(run, one) for run in moving for one in run.calculations), key=_energy)
+        self.used: set[int] = set()  # the `id` of each calculation that a snapshot has matched
 
     @contextlib.contextmanager
     def _naming(self, file: Path) -> Iterator[None]:
@@ -89,27 +89,27 @@ class _Reader:
         if self.project.positions:
             yield from self._trajectory(self.project.positions)
         for run in self.runs:
-            is_used = any(id(evaluation) in self.used for evaluation in run.evaluations)
+            is_used = any(id(calculation) in self.used for calculation in run.calculations)
             if run.kind not in _SINGLE_POINTS and not is_used:
                 why = run.objection or (NO_POSITIONS if run.kind in _MOVING else _other_kind(run.kind))
-                yield from (why for evaluation in run.evaluations if not self._is_first_step(run, evaluation))
+                yield from (why for calculation in run.calculations if not self._is_first_step(run, calculation))
 
-    def _is_first_step(self, run: Run, evaluation: Evaluation) -> bool:
-        return run.kind in _OPTIMISATIONS and run.positions is not None and evaluation is run.start
+    def _is_first_step(self, run: Cp2kRun, calculation: Calculation) -> bool:
+        return run.kind in _OPTIMISATIONS and run.positions is not None and calculation is run.start
 
-    def _first_step(self, run: Run) -> Steps:
+    def _first_step(self, run: Cp2kRun) -> Steps:
         """Yield the step whose structure is in the main output. An optimisation leaves it out of its trajectory."""
         self.is_cut |= run.is_cut
         if run.kind in _SINGLE_POINTS and _is_whole(run):
-            evaluation = run.evaluations[-1]  # any before it are of strained cells, for a numerical stress
-            if evaluation.forces is None:
-                evaluation.forces = self._force_table(run)
-            yield NO_COORDINATES if run.positions is None else _frame(run, replace(evaluation, positions=run.positions))
+            last = run.calculations[-1]  # any before it are of strained cells, for a numerical stress
+            if last.forces is None:
+                last.forces = self._force_table(run)
+            yield (NO_COORDINATES if run.positions is None else _frame(run, replace(last, positions=run.positions)))
         elif run.start and self._is_first_step(run, run.start):
             yield _frame(run, replace(run.start, positions=run.positions))
-        elif run.has_ended and not run.evaluations and run.kind not in ("", *_SINGLE_POINTS, *_MOVING):
+        elif run.has_ended and not run.calculations and run.kind not in ("", *_SINGLE_POINTS, *_MOVING):
             yield _other_kind(run.kind)
-        elif run.kind in _SINGLE_POINTS or not run.evaluations:
+        elif run.kind in _SINGLE_POINTS or not run.calculations:
             if run.unconverged or run.has_ended:
                 yield ABORTED if run.unconverged else NO_ENERGY
             elif run is self.runs[-1] and not self.project.positions:
@@ -117,7 +117,7 @@ class _Reader:
             elif not run.is_cut:
                 yield STOPPED
 
-    def _force_table(self, run: Run) -> np.ndarray | None:
+    def _force_table(self, run: Cp2kRun) -> np.ndarray | None:
         """Return the forces of a separate file. It does not say which run wrote a table, so both must be unique."""
         tables = []
         if self.project.force_table and len(self.runs) == 1 and run.kind == "ENERGY_FORCE":
@@ -133,7 +133,7 @@ class _Reader:
                 match = self._match(snapshot.energy)
                 is_repeated = previous is not None and np.array_equal(previous.vectors, snapshot.vectors)
                 previous = snapshot
-                if is_repeated and not snapshot.is_dynamics and not (match and match.evaluation.ends_step):
+                if is_repeated and not snapshot.is_dynamics and not (match and match.calculation.ends_step):
                     continue  # an optimisation ends by writing its last step again
                 if not match and self.path in self.project.outputs:
                     continue  # the step is of another restart than the one that the user named
@@ -143,21 +143,21 @@ class _Reader:
                     yield NO_OUTPUT
                     continue
                 step.positions, step.cell = length * snapshot.vectors, _cell(snapshot, step, cells)
-                if match and match.evaluation.ends_step and step.stress is None:  # in MD it holds the atoms' motion
+                if match and match.calculation.ends_step and step.stress is None:  # in MD it holds the atoms' motion
                     rows = stresses.get(snapshot.moment, [])
                     step.stress = -units.bar * rows[0] if len(rows) == 1 else None
-                yield _frame(match.run if match else Run(objection=objection_in(self.restart)), step)
+                yield _frame(match.run if match else Cp2kRun(objection=objection_in(self.restart)), step)
 
     def _step(self, snapshot: Snapshot, match: _Match | None, forces: np.ndarray | None) -> Step | None:
         if match:
-            step: Step = replace(match.evaluation)
+            step: Step = replace(match.calculation)
             # A line search may settle on an earlier trial, and the file still gets the forces of the last.
-            if step.forces is None and (snapshot.is_dynamics or match.evaluation.ends_step):
+            if step.forces is None and (snapshot.is_dynamics or match.calculation.ends_step):
                 step.forces = forces
         elif snapshot.is_dynamics and forces is not None and not any(run.objection for run in self.runs):
             elements = [element_of(kind) for kind in snapshot.kinds]
             alike = (run for run in self.runs if run.numbers is not None and run.numbers.tolist() == elements)
-            pbc, state = conditions(next(alike, Run()), self.restart)
+            pbc, state = conditions(next(alike, Cp2kRun()), self.restart)
             step = Step(energy=snapshot.energy, forces=forces, pbc=snapshot.pbc or pbc, state=state)
         else:
             return None
@@ -174,12 +174,12 @@ class _Reader:
         last = bisect.bisect_right(self.by_energy, energy + margin, key=_energy)
         match = min(self.by_energy[first:last][:100], key=self._preference, default=None)
         if match:
-            self.used.add(id(match.evaluation))
+            self.used.add(id(match.calculation))
         return match
 
     def _preference(self, match: _Match) -> tuple[bool, bool, bool]:
-        evaluation = match.evaluation
-        return id(evaluation) in self.used, not evaluation.ends_step, evaluation.forces is None
+        calculation = match.calculation
+        return id(calculation) in self.used, not calculation.ends_step, calculation.forces is None
 
     def _forces(self) -> Forces:
         found = {}
@@ -210,13 +210,13 @@ def _other_kind(kind: str) -> NoFrame:
     return NoFrame(f"RUN_TYPE {kind[:40]} does not print its structures; compute them with ENERGY_FORCE")
 
 
-def _is_whole(run: Run) -> bool:
+def _is_whole(run: Cp2kRun) -> bool:
     """Return whether a single point has all its results."""
-    return bool(run.evaluations) and (run.has_ended or (run.evaluations[-1].forces is not None and not run.is_cut))
+    return bool(run.calculations) and (run.has_ended or (run.calculations[-1].forces is not None and not run.is_cut))
 
 
 def _energy(match: _Match) -> float:
-    return float(np.nan_to_num(match.evaluation.energy or 0.0))
+    return float(np.nan_to_num(match.calculation.energy or 0.0))
 
 
 def _cell(snapshot: Snapshot, step: Step, cells: dict[Moment, list[np.ndarray]]) -> np.ndarray | None:
@@ -228,7 +228,7 @@ def _cell(snapshot: Snapshot, step: Step, cells: dict[Moment, list[np.ndarray]])
     return rows[np.argmin(gaps)] if rows and min(gaps) < 2e-3 else step.cell
 
 
-def _frame(run: Run, step: Step) -> RawFrame | NoFrame:
+def _frame(run: Cp2kRun, step: Step) -> RawFrame | NoFrame:
     assert step.numbers is not None and step.positions is not None
     if run.objection:
         return run.objection

@@ -16,18 +16,20 @@ OTHER_METHOD = NoFrame("a force field, QM/MM or SIRIUS gave the energies; comput
 BIASED = NoFrame("restraints or metadynamics add to the forces; compute the structures again without them")
 
 FORCES_TITLE = r"ATOMIC FORCES in|FORCES\| Atomic forces"
+_BIAS = r"(?:DOF\| )?Number of [Ii]nt(?:ra|er)molecular [Rr]estraints:? +[1-9]|METADYN\|"
+_SCF_FAILURE = r"Leaving inner SCF loop|\*\*\* SCF run NOT conv|outer SCF loop FAILED"
 _MD_REPORT = r"(?:MD(?:_INI)?\| |INITIAL )?"
 
 
 @dataclass
-class Evaluation(Step):
+class Calculation(Step):
     lengths: np.ndarray | None = None  # the cell's, in Å, where the report of an MD step has them
     angles: np.ndarray | None = None
     ends_step: bool = False  # it ends a step of an optimisation, so the files get its forces and stress
 
 
-@dataclass
-class Run:
+@dataclass(slots=True)
+class Cp2kRun:
     """A run lasts from one start of the program to its end. What is None was not printed, as at PRINT_LEVEL LOW."""
 
     kind: str = ""  # RUN_TYPE
@@ -41,20 +43,22 @@ class Run:
     has_free_spin: bool = False
     functional: list[str] = field(default_factory=list)  # the lines on the functional and its dispersion
     objection: NoFrame | None = None
-    evaluations: list[Evaluation] = field(default_factory=list)
-    start: Evaluation | None = None  # the evaluation at `positions`, in an optimisation
+    calculations: list[Calculation] = field(default_factory=list)
+    start: Calculation | None = None  # the calculation at `positions`, in an optimisation
     unconverged: str = ""
     has_ended: bool = False
     is_cut: bool = False  # the output ends inside a table or a line
 
 
 class Log(Scanner):
+    run: Cp2kRun
+
     def __init__(self, lines: Lines) -> None:
         super().__init__(lines)
-        self.run = Run()
+        self.run = Cp2kRun()
         self.runs = [self.run]
 
-    def read(self) -> list[Run]:
+    def read(self) -> list[Cp2kRun]:
         try:
             list(self.scan(self._handlers()))
         except UnfinishedStep:
@@ -64,21 +68,22 @@ class Log(Scanner):
     def _handlers(self) -> dict[str, Handler]:
         return {
             r"CP2K\| version string": self._start_run,
-            r"[* ]*PROGRAM ENDED AT|- +(?:T I M I N G|DBCSR STATISTICS)": self._farewell,
+            r"[* ]*PROGRAM ENDED AT|- +(?:T I M I N G|DBCSR STATISTICS)": self.sets("has_ended"),
             r"GLOBAL\| Run type": self._run_type,
-            r"MD(?:_PAR)?\| Ensemble [Tt]ype": self._ensemble,
-            r"DFT\| Charge ": self._charge,
-            r"DFT\| Multiplicity ": self._multiplicity,
+            r"MD(?:_PAR)?\| Ensemble [Tt]ype": self.reads("ensemble", str.strip),
+            r"DFT\| Charge ": self.reads("charge", self.number),
+            r"DFT\| Multiplicity ": self.reads("multiplicity", self.number),
             r"FUNCTIONAL\||vdW POTENTIAL\||HFX_INFO\| (?=FRACTION)": self._functional,
-            r"Smear method:": self._smearing,
+            r"Smear method:": self.sets("has_free_spin"),
             r"CELL\| Periodicity": lambda text: self._periodicity("CELL", text),
             r"POISSON\| Periodicity": lambda text: self._periodicity("POISSON", text),
-            r"(?:DOF\| )?Number of [Ii]nt(?:ra|er)molecular [Rr]estraints:? +[1-9]|METADYN\|": self._bias,
+            _BIAS: self.sets("objection", BIASED),
             r"CELL\| Vector a": self._cell,
             r"CELL\| Vector [bc]": self._stray_vector,
             r"MODULE QUICKSTEP: +ATOMIC COORDINATES IN": self._coordinates,
-            r"\*\*\* SCF run converged|outer SCF loop converged": lambda _: self._judge(""),
-            r"Leaving inner SCF loop|\*\*\* SCF run NOT conv|outer SCF loop FAILED": lambda _: self._judge(UNCONVERGED),
+            # The last word on convergence counts: an outer loop goes on where the inner one gave up.
+            r"\*\*\* SCF run converged|outer SCF loop converged": self.sets("unconverged", ""),
+            _SCF_FAILURE: self.sets("unconverged", UNCONVERGED),
             r"ENERGY\| Total FORCE_EVAL(?!.*\) (?:gap|free energy) )": self._energy,
             FORCES_TITLE: self._forces,
             r"STRESS\| (?:Analytical|Numerical) stress tensor|(?:NUMERICAL )?STRESS TENSOR(?= \[)": self._stress,
@@ -89,32 +94,17 @@ class Log(Scanner):
 
     def _start_run(self, _: str) -> None:
         if self.run.kind:
-            self.run = Run()
+            self.run = Cp2kRun()
             self.runs.append(self.run)
 
-    def _farewell(self, _: str) -> None:
-        self.run.has_ended = True
-
     def _run_type(self, text: str) -> None:
-        if self.run.evaluations:
+        if self.run.calculations:
             self._start_run(text)
         self.run.kind = text.strip()
 
-    def _ensemble(self, text: str) -> None:
-        self.run.ensemble = text.strip()
-
-    def _charge(self, text: str) -> None:
-        self.run.charge = self.number(text)
-
-    def _multiplicity(self, text: str) -> None:
-        self.run.multiplicity = self.number(text)
-
     def _functional(self, text: str) -> None:
-        if not self.run.evaluations:
+        if not self.run.calculations:
             self.run.functional.append(" ".join(text.split()))
-
-    def _smearing(self, _: str) -> None:
-        self.run.has_free_spin = True
 
     def _periodicity(self, section: str, text: str) -> None:
         if not text.endswith("\n"):
@@ -122,9 +112,6 @@ class Log(Scanner):
         if not re.fullmatch(r"NONE|[XYZ]{1,3}", text.strip()):
             raise self.lines.error(f"{text.strip()[:20]!r} is no periodicity")
         self.run.periodicity[section] = text.strip()
-
-    def _bias(self, _: str) -> None:
-        self.run.objection = BIASED
 
     def _cell(self, text: str) -> None:
         """Read the cell. Its vectors have three decimals; since version 8, their lengths and angles have six."""
@@ -152,12 +139,8 @@ class Log(Scanner):
         positions, core_charges = np.array(table)[:, :3], np.array(table)[:, 3]
         if core_charges.any() and not core_charges.all():
             run.objection = GHOSTS
-        if not run.evaluations:
+        if not run.calculations:
             run.numbers, run.positions = np.array(numbers), unit * positions
-
-    def _judge(self, unconverged: str) -> None:
-        """Note whether the SCF cycle converged. The last word counts: an outer loop goes on where the inner gave up."""
-        self.run.unconverged = unconverged
 
     def _energy(self, text: str) -> None:
         """Start a calculation with its energy, which under smearing is the free energy."""
@@ -169,34 +152,34 @@ class Log(Scanner):
         if match[1] != "QS":
             run.objection = OTHER_METHOD
         energy = self.unit_in_brackets(f"{match[2]}\n", atomic="hartree") * self.number(match[3])
-        run.evaluations.append(Evaluation(cell=run.cell, energy=energy, unconverged=run.unconverged))
-        run.start, run.unconverged = run.start or run.evaluations[0], ""
+        run.calculations.append(Calculation(cell=run.cell, energy=energy, unconverged=run.unconverged))
+        run.start, run.unconverged = run.start or run.calculations[0], ""
 
     def _forces(self, text: str) -> None:
         run = self.run
         forces = read_forces(self, text, None if run.numbers is None or run.objection else len(run.numbers))
-        if not run.evaluations:
+        if not run.calculations:
             raise self.lines.error("the energy is missing above these forces")
-        if run.evaluations[-1].forces is None:
-            run.evaluations[-1].forces = forces
+        if run.calculations[-1].forces is None:
+            run.calculations[-1].forces = forces
 
     def _stress(self, text: str) -> None:
         """Take the stress, to which CP2K gives the sign of a pressure."""
         stress = -self.unit_in_brackets(text) * self.vectors(r"(?:STRESS\| +)?[xyzXYZ](?= +[-\d])", 3)
-        if self.run.evaluations and self.run.evaluations[-1].stress is None:
-            self.run.evaluations[-1].stress = stress
+        if self.run.calculations and self.run.calculations[-1].stress is None:
+            self.run.calculations[-1].stress = stress
 
     def _lengths(self, text: str) -> None:
-        if self.run.evaluations and self.run.evaluations[-1].lengths is None:
-            self.run.evaluations[-1].lengths = units.Bohr * np.array(self.lines.values(text, 3))
+        if self.run.calculations and self.run.calculations[-1].lengths is None:
+            self.run.calculations[-1].lengths = units.Bohr * np.array(self.lines.values(text, 3))
 
     def _angles(self, text: str) -> None:
-        if self.run.evaluations and self.run.evaluations[-1].angles is None:
-            self.run.evaluations[-1].angles = np.array(self.lines.values(text, 3))
+        if self.run.calculations and self.run.calculations[-1].angles is None:
+            self.run.calculations[-1].angles = np.array(self.lines.values(text, 3))
 
     def _end_of_step(self, text: str) -> None:
-        if self.run.evaluations:
-            last = self.run.evaluations[-1]
+        if self.run.calculations:
+            last = self.run.calculations[-1]
             last.ends_step = True
             if text.split()[:1] == ["0"]:  # strained cells may precede it, for a numerical stress
                 self.run.start = last
@@ -212,6 +195,6 @@ def read_forces(scanner: Scanner, title: str, atoms: int | None) -> np.ndarray:
     return unit * np.array(forces)
 
 
-def read_log(path: Path) -> list[Run]:
+def read_log(path: Path) -> list[Cp2kRun]:
     with open_lines(path, "ENERGY|") as lines:
         return Log(lines).read()

@@ -42,18 +42,10 @@ class Project:
 
     def companions_of(self, path: Path) -> list[Path]:
         """Return the files that are read with `path`. The positions stand for the project, so are no companion."""
-        beside_it = [
-            self.forces,
-            self.velocities,
-            self.cells,
-            self.stresses,
-            self.restart,
-            self.force_table,
-            self.start,
-        ]
+        others = [self.forces, self.velocities, self.cells, self.stresses, self.restart, self.force_table, self.start]
         if path == self.positions:
-            return [*self.outputs, *filter(None, beside_it)]
-        return list(filter(None, beside_it)) if path in self.outputs else []
+            return [*self.outputs, *filter(None, others)]
+        return list(filter(None, others)) if path in self.outputs else []
 
 
 def project_of(path: Path) -> Project:

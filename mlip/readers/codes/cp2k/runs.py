@@ -6,7 +6,7 @@ import numpy as np
 
 from mlip.readers.codes.cp2k.cells import metric_of, refined, strained
 from mlip.readers.codes.cp2k.files import Restart
-from mlip.readers.codes.cp2k.output import BIASED, OTHER_METHOD, Evaluation, Run
+from mlip.readers.codes.cp2k.output import BIASED, OTHER_METHOD, Calculation, Cp2kRun
 from mlip.readers.codes.functionals import functional_info
 from mlip.readers.codes.scanning import electronic_state
 from mlip.readers.raw import NoFrame
@@ -28,16 +28,16 @@ _DISPERSION = {
 }
 
 
-def complete(run: Run, restart: Restart) -> None:
+def complete(run: Cp2kRun, restart: Restart) -> None:
     """Complete the run in place. A restart file of the same run type supplies what a low print level leaves out."""
     if restart.values.get("GLOBAL/RUN_TYPE", "").replace("GEOMETRY_OPTIMIZATION", "GEO_OPT") != run.kind:
         restart = Restart()
     pbc, state = conditions(run, restart)
-    for evaluation in run.evaluations:
-        evaluation.numbers, evaluation.pbc, evaluation.state = run.numbers, pbc, state
-        if evaluation.cell is None and run.kind != "CELL_OPT":
-            evaluation.cell = restart.cell
-    if run.kind == "MD" and run.evaluations:
+    for calculation in run.calculations:
+        calculation.numbers, calculation.pbc, calculation.state = run.numbers, pbc, state
+        if calculation.cell is None and run.kind != "CELL_OPT":
+            calculation.cell = restart.cell
+    if run.kind == "MD" and run.calculations:
         _follow_cell(run, restart)
 
 
@@ -48,7 +48,7 @@ def objection_in(restart: Restart) -> NoFrame | None:
     return BIASED if any("/RESTRAINT/" in path or "/METADYN/" in path for path in restart.values) else None
 
 
-def conditions(run: Run, restart: Restart) -> tuple[tuple[bool, ...], dict[str, float | str]]:
+def conditions(run: Cp2kRun, restart: Restart) -> tuple[tuple[bool, ...], dict[str, float | str]]:
     """Return the periodic directions, and the charge, spin and functional. CELL and POISSON must both be periodic."""
     saved = {"CELL": "FORCE_EVAL/SUBSYS/CELL/PERIODIC", "POISSON": "FORCE_EVAL/DFT/POISSON/PERIODIC"}
     directions = [run.periodicity.get(name) or restart.values.get(key, "XYZ") for name, key in saved.items()]
@@ -75,25 +75,25 @@ def _functional(text: str) -> dict[str, str]:
     return functional_info(_BY_PARTS.get(spelling, spelling), dispersion)
 
 
-def _follow_cell(run: Run, restart: Restart) -> None:
+def _follow_cell(run: Cp2kRun, restart: Restart) -> None:
     """Give each step of MD its cell. CP2K prints the vectors once at most, and then only lengths and angles."""
-    first = next((evaluation for evaluation in run.evaluations if evaluation.lengths is not None), run.evaluations[0])
+    first = next((one for one in run.calculations if one.lengths is not None), run.calculations[0])
     printed, cell = first.cell, _first_cell(first)
     is_fixed = run.ensemble in _FIXED_VOLUME
     if run.ensemble == "REFTRAJ":
         is_as_printed = printed is None or cell is None or np.abs(cell - printed).max() < 2e-3
         is_fixed = is_as_printed and restart.values.get("MOTION/MD/REFTRAJ/VARIABLE_VOLUME", "F") == "F"
-    for evaluation in run.evaluations:
-        angles = first.angles if run.ensemble in ("NPT_I", "NPE_I") else evaluation.angles
-        if is_fixed or (evaluation is first and run.ensemble != "REFTRAJ"):
-            evaluation.cell = cell
-        elif cell is None or evaluation.lengths is None or angles is None or run.ensemble == "REFTRAJ":
-            evaluation.cell = None
+    for calculation in run.calculations:
+        angles = first.angles if run.ensemble in ("NPT_I", "NPE_I") else calculation.angles
+        if is_fixed or (calculation is first and run.ensemble != "REFTRAJ"):
+            calculation.cell = cell
+        elif cell is None or calculation.lengths is None or angles is None or run.ensemble == "REFTRAJ":
+            calculation.cell = None
         else:
-            evaluation.cell = cell = strained(cell, metric_of(evaluation.lengths, angles))
+            calculation.cell = cell = strained(cell, metric_of(calculation.lengths, angles))
 
 
-def _first_cell(first: Evaluation) -> np.ndarray | None:
+def _first_cell(first: Calculation) -> np.ndarray | None:
     if first.lengths is None or first.angles is None:
         return first.cell
     if first.cell is None:  # how an oblique cell is turned cannot be guessed

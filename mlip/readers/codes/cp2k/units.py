@@ -8,7 +8,7 @@ from ase import units
 
 from mlip.core.errors import UserError
 from mlip.readers.codes.cp2k.files import Moment, Restart, Snapshot
-from mlip.readers.codes.cp2k.output import Run
+from mlip.readers.codes.cp2k.output import Cp2kRun
 from mlip.readers.codes.scanning import size_of_unit
 
 Forces = Mapping[tuple[Moment, float], np.ndarray]  # in the file's unit, by a snapshot's moment and energy
@@ -23,7 +23,7 @@ def stated_units(restart: Restart) -> tuple[float, float]:
     return _stated(restart, "TRAJECTORY", "angstrom"), _stated(restart, "FORCES", "hartree/bohr")
 
 
-def evident_units(snapshots: Sequence[Snapshot], forces: Forces, runs: Sequence[Run]) -> tuple[float, float]:
+def evident_units(snapshots: Sequence[Snapshot], forces: Forces, runs: Sequence[Cp2kRun]) -> tuple[float, float]:
     """Return the defaults, unless the output's first structure or the changes of the energy show other units."""
     length = _length_unit(snapshots, runs)
     # Where the cell changes, the stress does work too.
@@ -53,7 +53,7 @@ def _stated(restart: Restart, section: str, default: str) -> float:
     return size
 
 
-def _length_unit(snapshots: Sequence[Snapshot], runs: Sequence[Run]) -> float | None:
+def _length_unit(snapshots: Sequence[Snapshot], runs: Sequence[Cp2kRun]) -> float | None:
     """Return the unit in which the trajectory starts where a run did, or a step from there."""
     misses = {
         float(np.abs(size * first.vectors - run.positions).max()): size

@@ -27,7 +27,7 @@ _SETTLED = 1e-6  # eV; stands in for EDIFF = 0, which asks for NELM iterations w
 
 
 @dataclass(frozen=True)
-class Settings:
+class Incar:
     """This holds a run's INCAR tags, as its output spells them."""
 
     tags: Mapping[str, str]

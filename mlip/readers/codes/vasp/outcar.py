@@ -84,7 +84,7 @@ class _Run:
             case "aborted":
                 self.step.verdict = "LABORT stopped the SCF cycle before it converged"
             case "stress":
-                self.step.stress = vasp.stress_from_row(self.lines.values(_parted(rest, 5), 6))
+                self.step.stress = vasp.stress_from_row(self.lines.values(_separated(rest, 5), 6))
             case "cell" if len(self.numbers):
                 self.step.cell = self._cell()
             case "forces":
@@ -104,8 +104,8 @@ class _Run:
         is_in_a_step = step.iterations or step.energies or step.table is not None
         return not self.has_ended and bool(is_in_a_step or not self.steps)
 
-    def _settings(self) -> vasp.Settings:
-        return vasp.Settings(self.incar | self.tags)
+    def _settings(self) -> vasp.Incar:
+        return vasp.Incar(self.incar | self.tags)
 
     def _header(self, mark: re.Match[str], rest: str) -> None:
         match mark.lastgroup:
@@ -118,7 +118,7 @@ class _Run:
             case "counts":
                 self.numbers = self._numbers(rest)
             case "valences" if self.counts:
-                self.valences = np.repeat(self.lines.values(_parted(rest, 2), len(self.counts)), self.counts)
+                self.valences = np.repeat(self.lines.values(_separated(rest, 2), len(self.counts)), self.counts)
             case "tag":  # the first of each counts: the parameters of a response calculation have their own NELM
                 tags = self.tags if len(self.numbers) else self.incar
                 tags.setdefault(mark["name"], mark["value"])
@@ -147,7 +147,7 @@ class _Run:
         self.step.ionic, self.step.iterations = ionic, electronic
 
     def _cell(self) -> np.ndarray:
-        cell = np.array([self.lines.values(_parted(self.lines.following(), 9), 3) for _ in range(3)])
+        cell = np.array([self.lines.values(_separated(self.lines.following(), 9), 3) for _ in range(3)])
         if len(np.unique(cell, axis=0)) < 3:
             raise self.lines.error("two lattice vectors are the same")
         return cell
@@ -227,7 +227,7 @@ def read_outcar(path: str) -> Iterator[RawFrame | NoFrame]:
             raise UnfinishedStep()
 
 
-def _parted(text: str, decimals: int) -> str:
+def _separated(text: str, decimals: int) -> str:
     """Put a space between two numbers of so many decimals where the second fills its columns."""
     return re.sub(rf"(\.\d{{{decimals}}})(?=\d+\.)", r"\1 ", text)
 

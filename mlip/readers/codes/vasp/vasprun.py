@@ -140,7 +140,7 @@ class _Run:
                 yield vasp.NO_GROUND_STATE
 
     def _step(self, step: Element) -> RawFrame | NoFrame:
-        settings, iterations = vasp.Settings(self.tags), _iterations(step)
+        settings, iterations = vasp.Incar(self.tags), _iterations(step)
         if not len(self.numbers):
             raise _damaged("no list of atoms comes before the step")
         settings.refuse_delta_mode()

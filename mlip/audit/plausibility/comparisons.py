@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlip.audit.plausibility import linear
-from mlip.audit.plausibility.evidence import Evidence, of_sign, of_size, rounded
+from mlip.audit.plausibility.evidence import Evidence, by_sign, by_size, rounded
 from mlip.audit.plausibility.groups import LEAST_FRAMES, Group
 from mlip.audit.plausibility.physics import GRADIENTS
 from mlip.audit.plausibility.sample import cosine, gathered, group_means, substances
@@ -24,8 +24,8 @@ FAR_APART = 1.0  # eV/atom
 UNIT_RATIOS = np.array([ENERGY_UNITS[name] ** power for name in ENERGIES if name != "eV" for power in (1, -1)])
 
 
-class Witness:
-    """A witness is a group's sample, with the terms of the linear potential on it."""
+class GroupTerms:
+    """These are the terms of the linear potential on a group's sample, beside its forces."""
 
     def __init__(self, group: Group, species: np.ndarray) -> None:
         self.group, self.frames = group, group.sample
@@ -45,13 +45,13 @@ class Witness:
         return cosine(predicted, given), float(np.vdot(predicted, given) / np.vdot(predicted, predicted))
 
 
-def fitted(witnesses: Sequence[Witness]) -> np.ndarray | None:
-    if not sum(len(one.forces) for one in witnesses):
+def fitted(groups: Sequence[GroupTerms]) -> np.ndarray | None:
+    if not sum(len(one.forces) for one in groups):
         return None
-    return linear.fit([one.force_terms for one in witnesses], [one.forces for one in witnesses])
+    return linear.fit([one.force_terms for one in groups], [one.forces for one in groups])
 
 
-def of_energies(one: Witness) -> Iterator[Evidence]:
+def energy_evidence(one: GroupTerms) -> Iterator[Evidence]:
     """Compare the energies with those that the group's own forces imply."""
     if one.frames.has("energy").sum() < LEAST_FRAMES or (coefficients := fitted([one])) is None:
         return
@@ -60,22 +60,22 @@ def of_energies(one: Witness) -> Iterator[Evidence]:
     if force_cosine < RELATED or freedom < 3 or not (agreement := cosine(given, predicted)):
         return
     if freedom < LEAST_FRAMES or abs(agreement) < RELATED:  # their spread is still a rough guide
-        yield of_size(one.group, "force_work", force_slope * float(np.std(predicted) / np.std(given)), doubt=1.2)
+        yield by_size(one.group, "force_work", force_slope * float(np.std(predicted) / np.std(given)), sigma=1.2)
         return
     ratio = force_slope * float(predicted @ predicted / (predicted @ given))
     seen = f"the forces imply about {rounded(ratio)} times the differences of energy that the frames have"
     is_clear = abs(agreement) * freedom**0.5 > 3.3 and (force_cosine > CLOSE or abs(ratio) > 1)
     is_sure = is_clear and in_fixed_cells and min(force_cosine, abs(agreement)) > CLOSE
-    yield of_sign(one.group, "forces_sign", ratio, f"{seen}, {GRADIENTS}", is_sure)
+    yield by_sign(one.group, "forces_sign", ratio, f"{seen}, {GRADIENTS}", is_sure)
     # Ions beyond the model's range add to the energies, and hardly to the forces.
     gap = max(abs(ratio), 1 / (BEYOND_RANGE * abs(ratio)))
     is_proof = is_clear and gap > LEAST_FACTOR * (2.5 if abs(ratio) > 1 and not is_sure else 1)
-    seen, doubt = f"{seen}, so the two are in different units", 0.2 if in_fixed_cells else 0.6
-    evidence = of_size(one.group, "force_work", ratio, doubt, seen, is_proof)
+    seen, sigma = f"{seen}, so the two are in different units", 0.2 if in_fixed_cells else 0.6
+    evidence = by_size(one.group, "force_work", ratio, sigma, seen, is_proof)
     yield replace(evidence, level=Level.CAUTION) if is_sure and not is_proof and gap > SUSPECT_FACTOR else evidence
 
 
-def _energy_differences(one: Witness, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, bool]:
+def _energy_differences(one: GroupTerms, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, bool]:
     """Return the energies and their predictions, less what follows from the atoms and the cell, which forces miss.
 
     With them come the number of independent values, and whether only frames of the very same cell were compared.
@@ -94,15 +94,15 @@ def _energy_differences(one: Witness, coefficients: np.ndarray) -> tuple[np.ndar
     return given, predicted, freedom, in_fixed_cells
 
 
-def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[Evidence]:
+def evidence_beside(one: GroupTerms, model: GroupTerms, coefficients: np.ndarray) -> Iterator[Evidence]:
     """Compare a group with a `model` group, whose forces gave the `coefficients`."""
     agreement, slope = one.force_fit(coefficients)
     if abs(agreement) > RELATED and (usual := model.force_fit(coefficients)[1]):
         factor, is_sure = slope / usual, abs(agreement) > CLOSE and _is_within(one, model)
         seen = f"the forces are about {rounded(factor)} times what those of {model.group.name} imply"
-        yield of_sign(one.group, "forces_sign", factor, f"{seen}, {GRADIENTS}", is_sure)
+        yield by_sign(one.group, "forces_sign", factor, f"{seen}, {GRADIENTS}", is_sure)
         is_proof = is_sure and not 1 / LEAST_FACTOR < abs(factor) < LEAST_FACTOR
-        yield of_size(one.group, "forces_unit", factor, 0.4, f"{seen}, so they are in another unit", is_proof)
+        yield by_size(one.group, "forces_unit", factor, 0.4, f"{seen}, so they are in another unit", is_proof)
     if energies := _like_energies(one, model):
         ratio = energies[0] / energies[1]
         seen = f"the energies are {rounded(ratio, 3)} times those of like frames in {model.group.name}"
@@ -110,10 +110,10 @@ def beside(one: Witness, model: Witness, coefficients: np.ndarray) -> Iterator[E
         # Near the zero of energy, two structures can have any ratio.
         is_proof = is_of_units and abs(energies[0] - energies[1]) > FAR_APART and _has_like_bonds(one, model)
         if is_proof or 0.5 < ratio < 2:
-            yield of_size(one.group, "energy_unit", ratio, 0.15, f"{seen}, so they are in another unit", is_proof)
+            yield by_size(one.group, "energy_unit", ratio, 0.15, f"{seen}, so they are in another unit", is_proof)
 
 
-def _is_within(one: Witness, model: Witness) -> bool:
+def _is_within(one: GroupTerms, model: GroupTerms) -> bool:
     """Return whether the model group has the other's elements, bonds about as short and about as many neighbours."""
     elements = set(model.frames.elements)
     ours, theirs = (each.frames.pairs.sum() / each.frames.sizes.sum() for each in (one, model))
@@ -121,12 +121,12 @@ def _is_within(one: Witness, model: Witness) -> bool:
     return is_alike and len(elements) <= linear.SPECIES and set(one.frames.elements) <= elements
 
 
-def _has_like_bonds(one: Witness, model: Witness) -> bool:
+def _has_like_bonds(one: GroupTerms, model: GroupTerms) -> bool:
     ours, theirs = (np.median(each.frames.column("shortest_ratio")) for each in (one, model))
     return bool(abs(ours - theirs) < 0.15)
 
 
-def _like_energies(one: Witness, model: Witness) -> tuple[float, float] | None:
+def _like_energies(one: GroupTerms, model: GroupTerms) -> tuple[float, float] | None:
     """Return each one's energy per atom in frames of one formula and state, if it varies little among them."""
     if one.group.members.column("head")[0] != model.group.members.column("head")[0]:
         return None

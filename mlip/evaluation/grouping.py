@@ -1,0 +1,73 @@
+"""Group frames by arithmetic on whole columns, since a set may have millions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlip.data.frames import Frames
+from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.outliers import find_outliers
+
+
+def group_numbers(*columns: np.ndarray) -> np.ndarray:
+    """Return each frame's group number, from 0. Frames that agree in all columns share one."""
+    order = np.lexsort(columns)
+    is_first = np.zeros(len(order), bool)
+    for column in columns:
+        is_first[1:] |= column[order[1:]] != column[order[:-1]]
+    numbers = np.empty(len(order), np.int64)
+    numbers[order] = np.cumsum(is_first)
+    return numbers
+
+
+def ranks_in_groups(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return each frame's rank in its group: 0 for the lowest value, 1 for the next, and so on."""
+    order, sizes = np.lexsort((values, groups)), np.bincount(groups)
+    ranks = np.empty(len(order), np.int64)
+    ranks[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks
+
+
+def lowest_in_groups(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the index of the frame with the lowest value in each group."""
+    sizes = np.bincount(groups)
+    return np.lexsort((values, groups))[np.cumsum(sizes) - sizes]
+
+
+def substances(frames: Frames) -> np.ndarray:
+    """Return each frame's group number. Frames share one if their energies per atom can be compared.
+
+    They share head, charge, spin and composition. Periodic frames need only the same shares of the elements, so that
+    cells of any size are in one group.
+    """
+    if not len(frames):
+        return np.zeros(0, np.int64)
+    composition = frames.composition()
+    counts, starts = composition.data.astype(np.uint64), composition.indptr[:-1]
+    is_scalable = frames.column("pbc").any(1) & (frames.column("charge") == 0)
+    units = np.where(is_scalable, np.gcd.reduceat(counts, starts), np.uint64(1))
+    counts //= np.repeat(units, np.diff(composition.indptr))
+    formulas = np.add.reduceat(counts * scramble(composition.indices.astype(np.uint64) + np.uint64(1)), starts)
+    return group_numbers(formulas, is_scalable, *frames.conditions().T)
+
+
+def energies_per_atom(frames: Frames) -> np.ndarray:
+    """Return each frame's reference energy in eV/atom, or infinity where it has none."""
+    return np.where(frames.has("energy"), frames.column("energy") / frames.sizes, np.inf)
+
+
+def force_sizes(frames: Frames) -> np.ndarray:
+    """Return each frame's RMS reference force in eV/Å, or 0 where it has none."""
+    return np.sqrt(np.where(frames.has("forces"), frames.column("force_squares"), 0) / (3 * frames.sizes))
+
+
+def read_together(sets: Sequence[Frames], known_elements: Sequence[int]) -> Frames:
+    """Return all sound frames of the sets' heads that were read with the first set, a run's training frames too.
+
+    A test set is often too small to hold the ground state, or every surface.
+    """
+    first, heads = sets[0], np.concatenate([np.unique(frames.column("head")) for frames in sets])
+    whole = Frames(first.store, None, first.replaced, first.masks_fixed, first.heads)
+    is_known = whole.composition()[:, list(known_elements)].sum(axis=1) == whole.sizes
+    usable = whole.select(is_known & (whole.weights > 0) & np.isin(whole.column("head"), heads))
+    return usable.select(~np.isin(usable.rows, find_outliers(usable).frames.rows)) if len(usable) else usable
