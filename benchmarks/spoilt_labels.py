@@ -18,7 +18,8 @@ from ase import Atoms
 import mlip
 from mlip.config.schema import ModelConfig, build_section
 from mlip.core.findings import Level
-from mlip.data.dataset import Dataset, survey_dataset
+from mlip.data.dataset import Dataset
+from mlip.preparation.prepare import prepare
 from tests.audit.spoiling import MISTAKES, as_settings, differences
 from tests.data.samples import write
 
@@ -28,7 +29,7 @@ Sets = dict[str, list[Atoms]]
 
 def surveyed(sets: Sets, overrides: tuple[str, ...] = ()) -> Dataset:
     config = build_section("data", {f"data.{key}": value for key, value in as_settings(overrides).items()})
-    return survey_dataset(config, ModelConfig.cutoff, sets)
+    return prepare(config, ModelConfig.cutoff, sets)
 
 
 def trial(frames: list[Atoms], random: np.random.Generator, trains: bool) -> tuple[str, str, str]:

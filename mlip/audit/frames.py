@@ -42,15 +42,15 @@ def audit_files(passed_over: dict[str, PassedOver]) -> Iterator[Finding]:
 
 
 def audit_predictions(sources: list[Source], config: DataConfig) -> Iterator[Finding]:
-    """A folder's predictions are read only for want of other data, or by the earlier scan."""
+    """Report mlip's own predictions among a folder's sources, which are read only for want of other data."""
     paths = (Path(source.path) for source in sources if source.format.name == "xyz")
     if Path(config.path).expanduser().is_dir() and (path := next(filter(own_predictions, paths), None)):
         text = f"The data includes {path}, which mlip wrote; if that is not meant, give --datadir the data itself"
         yield Finding(Level.CAUTION, text, name="own_predictions")
 
 
-def audit_cutoff(frames: Frames, cutoff: float) -> Iterator[Finding]:
-    """A model gives no force to an atom with no neighbour. An atom alone in a box is meant to have none."""
+def audit_cutoff(frames: Frames, cutoff: float, is_trained: bool) -> Iterator[Finding]:
+    """Report a cutoff that leaves most atoms with no neighbour, and so with no force. A lone atom is meant to be so."""
     is_reference = frames.column("lone") | ((frames.sizes == 1) & (frames.column("volume") > 200))
     frames = frames.select(~is_reference)
     if not len(frames) or 2 * frames.pairs.sum() > 10 * frames.sizes.sum():  # too many pairs to be worth reading
@@ -63,8 +63,11 @@ def audit_cutoff(frames: Frames, cutoff: float) -> Iterator[Finding]:
             f"{share:.0%} of the atoms have no neighbour within the cutoff of {cutoff:g} Å, so a model gives them no "
             "force; raise model.cutoff, or set data.length_unit if the positions are not in Å"
         )
-        mend = (f"model.cutoff={longer:.1f}",) if (longer := _longer_cutoff(sample)) < MAX_CUTOFF else ()
-        yield Finding(Level.FAIL if is_pushed else Level.CAUTION, text, name="short_cutoff", mend=mend)
+        if is_trained:  # the cutoff cannot be changed, and the model's errors show what it misses
+            yield Finding(Level.NOTE, text, name="short_cutoff")
+        else:
+            mend = (f"model.cutoff={longer:.1f}",) if (longer := _longer_cutoff(sample)) < MAX_CUTOFF else ()
+            yield Finding(Level.FAIL if is_pushed else Level.CAUTION, text, name="short_cutoff", mend=mend)
 
 
 def _longer_cutoff(frames: Frames) -> float:
@@ -255,7 +258,7 @@ def _files_by_entry(frames: Frames, counter: str) -> dict[str, list[str]]:
     """Return, for each entry in that counter of the cache's records, the files that have it."""
     files = defaultdict(list)
     for record in frames.store.manifest["sources"]:
-        for entry in record.get(counter, ()):
+        for entry in record[counter]:
             files[entry].append(record["name"])
     return files
 

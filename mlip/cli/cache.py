@@ -10,8 +10,8 @@ from mlip.config.overrides import compose_data
 from mlip.config.schema import build_section
 from mlip.core.errors import UserError
 from mlip.core.text import Table, counted
-from mlip.data.cache.identity import cache_root
 from mlip.data.cache.inventory import Entry, list_caches, remove, remove_notes
+from mlip.system.cache_root import cache_root
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="data.cache_dir=DIR")
     options = parser.parse_intermixed_args(arguments)
-    root = cache_root(build_section("data", compose_data(options.overrides).values))
+    root = cache_root(build_section("data", compose_data(options.overrides).values).cache_dir)
     try:
         entries = list_caches(root)
     except OSError as error:

@@ -19,10 +19,11 @@ from mlip.core.errors import UserError
 from mlip.core.findings import Level
 from mlip.core.quantities import LABELS
 from mlip.core.text import FEW_ELEMENTS, Table, counted
-from mlip.data.dataset import Dataset, check_trainable, survey_dataset
+from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
 from mlip.data.statistics import forces_rms
 from mlip.graph.neighbors import import_vesin_alone
+from mlip.preparation.prepare import check_trainable, prepare
 
 SHOWN = 20  # rows of a list in the text; the JSON has them all
 
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def run(config: DataConfig, cutoff: float, as_json: bool) -> None:
     import_vesin_alone()
-    dataset = survey_dataset(config, cutoff)
+    dataset = prepare(config, cutoff)
     report = build_report(dataset, cutoff)
     if as_json:
         print(json.dumps(report, indent=2, allow_nan=False))

@@ -3,18 +3,18 @@
 import socket
 import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save
 
-import mlip
 from mlip.core.errors import UserError
 from mlip.core.text import counted
+from mlip.core.version import __version__
 from mlip.data.digests import set_digests
 from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
+from mlip.system.code_digest import CODE_DIGEST
 
 
 def check_agreement(
@@ -23,7 +23,7 @@ def check_agreement(
     """All ranks call this, and all raise if any differs from rank 0."""
     if world.size == 1:
         return
-    mine = {"mlip version": mlip.__version__, "mlip source checksum": _source_checksum()}
+    mine = {"mlip version": __version__, "mlip source checksum": CODE_DIGEST}
     mine |= {"torch version": torch.__version__.partition("+")[0], **settings}
     mine |= set_digests(sets or {})
     mine |= {f"model {number} (checksum)": _model_checksum(model) for number, model in enumerate(models, 1)}
@@ -43,8 +43,3 @@ def _model_checksum(model: ModelFile) -> int:
     return zlib.crc32(
         repr(model.spec).encode() + save({name: one.cpu().clone() for name, one in model.tensors.items()})
     )
-
-
-def _source_checksum() -> int:
-    """Two checkouts can have one version number."""
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(mlip.__file__).parent.rglob("*.py"))))

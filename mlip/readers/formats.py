@@ -1,4 +1,4 @@
-"""Every format that is read. A reader imports its library when it is called: ase.io takes a while."""
+"""List every format that is read. A reader imports its library only when it is called, since ase.io is slow to."""
 
 from mlip.readers.codes import aims, espresso, gaussian
 from mlip.readers.codes.abacus import output as abacus
@@ -17,5 +17,4 @@ FORMATS = [
     *(kind.FORMAT for kind in (md17, deepmd, ml_ab, n2p2, mtp, pymatgen_json, hdf5, lammps_dump)),
 ]
 
-# Those of the releases whose stopped runs know no others.
-FIRST_FORMATS = {"xyz", "traj", "db", "aselmdb", "outcar", "vasprun", "espresso", "npz", "deepmd"}
+READER_VERSION = 7  # raise it whenever a reader makes something else of a file. Caches and checkpoints record it

@@ -11,7 +11,7 @@ from ase.calculators.morse import MorsePotential
 
 from mlip.config.schema import DataConfig
 from mlip.core.findings import Level
-from mlip.data.dataset import survey_dataset
+from mlip.preparation.prepare import prepare
 from tests.data.samples import CUTOFF, config, crystals, labelled, load, lone_atom, molecules, rekeyed, write
 from tests.paths import CASES, SHIPPED
 
@@ -67,7 +67,7 @@ def warnings(tmp_path, frames):
 
 
 def surveyed(path):
-    return survey_dataset(config(path, {}), CUTOFF)
+    return prepare(config(path, {}), CUTOFF)
 
 
 def test_sound_data_gives_no_warning(tmp_path, copper):
@@ -214,7 +214,7 @@ def test_each_head_has_its_own_energy_zero(tmp_path):
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
 def test_no_public_set_is_refused_or_doubted():
     for folder in filter(Path.is_dir, PUBLIC.iterdir()):
-        findings = survey_dataset(DataConfig(path=str(folder)), 5.0).findings
+        findings = prepare(DataConfig(path=str(folder)), 5.0).findings
         assert [one.name for one in findings if one.level > Level.NOTE] in ([], ["outliers"]), folder
 
 

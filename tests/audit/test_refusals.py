@@ -19,7 +19,7 @@ from mlip.config.overrides import compose
 from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
 from mlip.core.findings import Level
-from mlip.data.dataset import load_dataset, survey_dataset
+from mlip.preparation.prepare import load_dataset, prepare
 from tests.audit.spoiling import MISTAKES, as_settings, differences, pasted
 from tests.audit.test_audit import CASES, PUBLIC, SHIPPED, changed
 from tests.data.samples import config, crystals, labelled, load, molecules, read, refusal, write
@@ -50,7 +50,7 @@ def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, mist
     with pytest.raises(UserError) as caught:
         load_dataset(DataConfig(), 5.0, structures=spoilt)
     after = load_dataset(DataConfig(**as_settings(pasted(str(caught.value)))), 5.0, structures=spoilt)
-    assert differences(after.frames, survey_dataset(DataConfig(), 5.0, clean).frames) == []
+    assert differences(after.frames, prepare(DataConfig(), 5.0, clean).frames) == []
     assert after.warnings == []
 
 
@@ -248,7 +248,7 @@ def test_the_linear_potentials_forces_and_stress_are_the_derivatives_of_its_ener
     moved.positions[1, 2] += step
     strained.set_cell(atoms.cell @ (np.eye(3) + step * np.eye(3)[[1, 0, 2]] * [1, 1, 0] / 2), scale_atoms=True)
     structures = {"a": [labelled(one, energy=0.0) for one in (atoms, moved, strained)]}
-    frames = survey_dataset(DataConfig(), 5.0, structures).frames
+    frames = prepare(DataConfig(), 5.0, structures).frames
     terms = linear.terms_of(frames, linear.species_of(frames))
     slopes = (terms.energy[1:] - terms.energy[0]) / step
     np.testing.assert_allclose(slopes[0], -terms.forces[1, 2], atol=1e-3 * np.abs(slopes[0]).max())

@@ -9,7 +9,8 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlip.config.schema import build_section
 from mlip.core.errors import UserError
-from mlip.data.dataset import load_dataset, load_sets
+from mlip.preparation.evaluation_sets import load_sets
+from mlip.preparation.prepare import load_dataset
 
 CUTOFF = 4.0
 
@@ -70,7 +71,7 @@ def config(path, settings):
 
 
 def read(path, cutoff=CUTOFF, **settings):
-    (frames,) = load_sets(config(path, settings), cutoff).values()
+    (frames,) = load_sets(config(path, settings), cutoff).sets.values()
     return frames
 
 

@@ -108,7 +108,7 @@ import multiprocessing, os, signal, sys
 from mlip.config.schema import DataConfig
 from mlip.data.cache import draft, integrity, workers
 from mlip.data.cache.store import StoreWriter
-from mlip.data.dataset import load_sets
+from mlip.preparation.evaluation_sets import load_sets
 def die(*arguments):
     print(*(child.pid for child in multiprocessing.active_children()), flush=True)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -23,7 +23,7 @@ import os, sys, time
 from mlip.system import locks
 from mlip.config.schema import DataConfig
 from mlip.data.cache.store import StoreWriter
-from mlip.data.dataset import load_sets
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.graph.neighbors import import_vesin_alone
 from tests.file_systems import mount
 kind, data, signs = sys.argv[1:]
@@ -36,7 +36,7 @@ def paused(*arguments):
         time.sleep(0.01)
     absorb(*arguments)
 StoreWriter.absorb = paused
-print(load_sets(DataConfig(path=data), {CUTOFF})["a"].fingerprint)
+print(load_sets(DataConfig(path=data), {CUTOFF}).sets["a"].fingerprint)
 """
 
 

@@ -1,7 +1,6 @@
 """`mlip cache`."""
 
 import gc
-import json
 import os
 import shutil
 import sys
@@ -12,11 +11,13 @@ from filelock import FileLock
 from mlip.cli.cache import main
 from mlip.data.cache.inventory import list_caches, remove
 from mlip.data.cache.reservations import reserve
-from mlip.data.dataset import load_sets
+from mlip.data.cache.store import VERSION
+from mlip.preparation.evaluation_sets import load_sets
 from tests.data.samples import CUTOFF, config, crystals, read, write
 from tests.ranks import run
 
 FRAMES = crystals(2)
+TAIL = f"{'a' * 16}-{'b' * 16}"  # of a cache's name
 MLIP = [sys.executable, "-m", "mlip"]
 
 
@@ -71,7 +72,7 @@ def test_a_stopped_run_keeps_its_cache_until_it_finishes(tmp_path):
 
 
 def test_frames_in_memory_can_be_reserved_and_leave_nothing(tmp_path, cache):
-    (frames,) = load_sets(config("", {}), CUTOFF, FRAMES).values()
+    (frames,) = load_sets(config("", {}), CUTOFF, FRAMES).sets.values()
     reserve(frames.store, tmp_path)
     assert not frames.store.folder.exists() and not os.listdir(cache)
 
@@ -110,17 +111,12 @@ def test_what_is_not_mlips_stays(tmp_path, cache):
     assert all(path.exists() for path in (*theirs, elsewhere / "table.bin"))
 
 
-def test_a_cache_of_an_earlier_release_goes_only_with_its_data(tmp_path, cache):
-    folders = {}
-    for letter in "abc":
-        folders[letter] = cache / f"v2-{letter * 24}"
-        folders[letter].mkdir()
-        manifest = {"path": str(write(tmp_path / letter / "a.xyz", FRAMES).parent), "sources": [{"name": "a.xyz"}]}
-        (folders[letter] / "manifest.json").write_text(json.dumps(manifest))
-    shutil.rmtree(tmp_path / "b")
-    os.utime(folders["c"] / "manifest.json", (1, 1))
+def test_a_cache_of_a_lower_version_goes_and_one_of_a_higher_stays(cache):
+    folders = [cache / name for name in (f"v2-{'a' * 24}", f"v{VERSION - 1}-{TAIL}", f"v{VERSION + 1}-{TAIL}")]
+    for folder in folders:
+        folder.mkdir()
     prune()
-    assert [letter for letter, folder in folders.items() if folder.exists()] == ["a"]
+    assert [folder.exists() for folder in folders] == [False, False, True]
 
 
 @pytest.mark.slow

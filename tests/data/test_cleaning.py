@@ -6,7 +6,7 @@ import pytest
 from ase.constraints import FixAtoms, FixBondLength, FixCartesian, FixedPlane
 
 from mlip.audit.overview import summary_lines
-from mlip.data.dataset import load_dataset
+from mlip.preparation.prepare import load_dataset
 from tests.data.samples import CUTOFF, config, crystals, load, molecules, read, refusal, write
 
 

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import load_sets
 from mlip.data.sampling import draw
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.readers.sources import Source
 from tests.data.samples import CUTOFF, crystals, load, molecules, refusal, write
 
@@ -44,7 +44,7 @@ def test_named_files_and_folders_are_those_splits(tmp_path):
     dataset = load(tmp_path)
     assert (len(dataset.train), len(dataset.valid)) == (7, 3)
     assert {name: len(test) for name, test in dataset.tests.items()} == {"test/x/a": 1, "test/y/a": 2, "test_hot": 4}
-    sets = load_sets(DataConfig(path=str(tmp_path)), CUTOFF)
+    sets = load_sets(DataConfig(path=str(tmp_path)), CUTOFF).sets
     assert list(sets) == ["more", "test/x/a", "test/y/a", "test_hot", "train/a", "val"]
 
 

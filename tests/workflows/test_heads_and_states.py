@@ -16,21 +16,9 @@ from tests.fixtures.make import SETTINGS
 from tests.ranks import ROOT
 from tests.samples import conditioned_frames, difference, labelled, lone_atom, mixed_frames, train, weights
 from tests.workflows.test_resume import signal_at
+from tests.workflows.waters import waters
 
 SMALL = ["model.layers=1", "trainer.precision=float64"]
-
-
-def waters(count, seed, stiffness=1.0, shift=0.0, **info):
-    """The same geometries for the same seed."""
-    rng, frames = np.random.default_rng(seed), []
-    for _ in range(count):
-        atoms = molecule("H2O")
-        atoms.rattle(0.05, rng=rng)
-        results = labelled(atoms, "energy", "forces").calc.results
-        results |= {"energy": stiffness * results["energy"] + shift, "forces": stiffness * results["forces"]}
-        atoms.info |= info
-        frames.append(atoms)
-    return frames
 
 
 def kinds(count, seed):

@@ -12,8 +12,8 @@ from tests.data.samples import rekeyed
 from tests.ranks import run_ranks
 from tests.samples import arguments, difference, train, weights
 from tests.workflows.test_finetuning import alloys
-from tests.workflows.test_heads_and_states import waters
 from tests.workflows.test_resume import signal_at
+from tests.workflows.waters import waters
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import mlip
 from mlip.cli.main import main
 from mlip.models.file.model_file import read_model
 from tests.samples import TINY, labelled
-from tests.workflows.test_heads_and_states import waters
+from tests.workflows.waters import waters
 
 KCAL = units.kcal / units.mol
 SWAPPED = ["xx", "yy", "zz", "xy", "yz", "xz"]

@@ -6,7 +6,6 @@ import errno
 import itertools
 import json
 import logging
-import shutil
 import tempfile
 import time
 import uuid
@@ -22,23 +21,23 @@ from mlip.data.cache.integrity import Damaged, write_manifest
 from mlip.data.cache.store import Store
 from mlip.readers.sources import Source
 from mlip.system.liveness import POLL_SECONDS, Pulse, Silence, process_in, read_note
-from mlip.system.locks import Lock, Lost
+from mlip.system.owned_folder import OwnedFolder, OwnershipLost
 
 logger = logging.getLogger(__name__)
 
-PATIENCE = 600.0  # seconds to wait for a build that makes no progress
+STALL_TIMEOUT = 600.0  # seconds to wait for a build that makes no progress
 
 _ELSEWHERE = "data.cache_dir or MLIP_CACHE_DIR"
 
 
-def open_cache(sources: list[Source], config: DataConfig, cutoff: float, patience: float = PATIENCE) -> Store:
-    """Waits for another process's build, or for workers, until they have made no progress for `patience` seconds."""
+def open_cache(sources: list[Source], config: DataConfig, cutoff: float, stall_timeout: float = STALL_TIMEOUT) -> Store:
+    """Return the cache of these sources, and build it if need be. Give up on a build that stalls for that long."""
     if not sources[0].path:
-        return _temporary_store(sources, Conversion(config, cutoff, patience))
+        return _temporary_store(sources, Conversion(config, cutoff, stall_timeout))
     family = family_of(sources, config, cutoff)
     with _explained(family.parent, _ELSEWHERE):
         try:
-            return _open_in_turn(sources, Conversion(config, cutoff, patience), family)
+            return _open_in_turn(sources, Conversion(config, cutoff, stall_timeout), family)
         except OSError:
             # In a folder that cannot be written, each process finds out for itself that a touched file is the same.
             if store := _open_whole(folder_of(family, _checksums(sources, Checksums(family)))):
@@ -61,30 +60,31 @@ def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -
     """Until the cache is there or the family's lock is free, watch the process that holds the lock."""
     with _reading_data():
         stamps = stamp(path for _, path in files_of(sources))
-    lock, silence = Lock(family.with_suffix(".lock")), Silence()
+    owned, silence = OwnedFolder(family.parent, lock_name=f"{family.name}.lock"), Silence()
     earlier_failure = read_note(family.with_suffix(".failed"))
     for polls in itertools.count():
         checksums = Checksums(family)
         if checksums.are_known(stamps) and (store := _open_whole(folder_of(family, checksums.of(stamps)))):
             return store
         family.parent.mkdir(parents=True, exist_ok=True)
-        if lock.attempt():
-            with contextlib.suppress(Lost), lock, _as_builder(family, lock, earlier_failure) as progress:
-                return _open_or_build(sources, dataclasses.replace(conversion, progress=progress), family, lock)
+        if owned.attempt():
+            with contextlib.suppress(OwnershipLost), owned, _as_builder(family, owned, earlier_failure) as progress:
+                return _open_or_build(sources, dataclasses.replace(conversion, progress=progress), family, owned)
         pulse = read_note(family.with_suffix(".progress"))
-        if silence.observe(pulse) > conversion.patience:
+        if silence.observe(pulse) > conversion.stall_timeout:
             break
         if polls == round(5 / POLL_SECONDS):
             logger.info("Waiting for %s to build the cache %s", process_in(pulse), family)
         time.sleep(POLL_SECONDS)
     raise TrainingError(
-        f"{process_in(pulse)} is building the cache {family}, and has made no progress for {conversion.patience:g} s. "
-        "End that process if it is stopped or hung, and repeat the command; if it is only slow, raise parallel.timeout"
+        f"{process_in(pulse)} is building the cache {family}, and has made no progress for "
+        f"{conversion.stall_timeout:g} s. End that process if it is stopped or hung, and repeat the command; if it is "
+        "only slow, raise parallel.timeout"
     )
 
 
 @contextlib.contextmanager
-def _as_builder(family: Path, lock: Lock, earlier_failure: str) -> Iterator[Callable[[], None]]:
+def _as_builder(family: Path, owned: OwnedFolder, earlier_failure: str) -> Iterator[Callable[[], None]]:
     """Tell those who wait of progress and of failure, so that they report its error instead of each repeating it."""
     failure, pulse = family.with_suffix(".failed"), Pulse(family.with_suffix(".progress"))
     if (text := read_note(failure)) != earlier_failure:
@@ -97,36 +97,33 @@ def _as_builder(family: Path, lock: Lock, earlier_failure: str) -> Iterator[Call
     try:
         pulse.beat()
         yield pulse.beat
-    except Exception as error:
-        lock.confirm()  # whoever took over has removed the draft, which explains any error
-        if isinstance(error, UserError | TrainingError):
-            record = {"attempt": uuid.uuid4().hex, "message": str(error), "is_users": isinstance(error, UserError)}
-            with contextlib.suppress(OSError):
-                failure.write_text(json.dumps(record))
+    except (UserError, TrainingError) as error:
+        record = {"attempt": uuid.uuid4().hex, "message": str(error), "is_users": isinstance(error, UserError)}
+        with contextlib.suppress(OSError):
+            owned.write(failure, json.dumps(record))
         raise
     finally:
         with contextlib.suppress(OSError):
             pulse.path.unlink()
 
 
-def _open_or_build(sources: list[Source], conversion: Conversion, family: Path, lock: Lock) -> Store:
+def _open_or_build(sources: list[Source], conversion: Conversion, family: Path, owned: OwnedFolder) -> Store:
     remembered = Checksums(family)
     checksums = _checksums(sources, remembered, conversion.progress)
     remembered.save()
     folder = folder_of(family, checksums)
-    lock.confirm()  # reading the data may have taken long, and what follows removes the drafts of others
     if folder.exists():
         try:
             return Store(folder)
         except Damaged as damage:
             logger.warning("The cache %s is damaged (%s), so it is built again", folder, damage)
-        shutil.rmtree(folder, ignore_errors=True)
-    with new_draft(family) as draft:
+        owned.remove(folder)
+    with new_draft(family, owned) as draft:
         manifest = write_frames(sources, conversion, draft)
         if _checksums(sources, remembered, conversion.progress) != checksums:
             raise UserError(f"{conversion.config.path} changed while it was read; start again once it is fully written")
         write_manifest(draft, manifest | {"checksums": checksums})
-        draft.rename(folder)
+        owned.publish(draft, folder)
     return Store(folder)
 
 

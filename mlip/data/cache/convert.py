@@ -29,12 +29,12 @@ class Conversion:
 
     config: DataConfig
     cutoff: float
-    patience: float  # seconds to wait for a process that makes no progress
+    stall_timeout: float  # seconds to wait for a process that makes no progress
     progress: Callable[[], None] = lambda: None  # to be called often while the build gets on
 
 
 @dataclass(frozen=True)
-class Section:
+class FileSection:
     source: Source
     start: int = 0  # a byte range, for a large file of a format that has boundaries
     stop: int | None = None
@@ -118,7 +118,7 @@ def no_room(error: OSError, setting: str) -> str:
     return f"the disk is full ({error.strerror}); make room, or set {setting} to a folder with room"
 
 
-def convert(section: Section, conversion: Conversion, folder: Path) -> Tally:
+def convert(section: FileSection, conversion: Conversion, folder: Path) -> Tally:
     config, tally = conversion.config, Tally()
     present: set[str] = set()
     previous = None

@@ -9,22 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from mlip.core.errors import TrainingError, UserError
-from mlip.data.cache.convert import Conversion, Section, Tally
+from mlip.data.cache.convert import Conversion, FileSection, Tally
 from mlip.data.cache.identity import files_of
 from mlip.data.cache.store import StoreWriter
 from mlip.data.cache.workers import convert_all
 from mlip.readers.sources import Source
+from mlip.system.owned_folder import OwnedFolder
 
 SECTION_BYTES = 4 << 20  # a large file is shared among the workers in sections of this size
 
 
 @contextlib.contextmanager
-def new_draft(family: Path) -> Iterator[Path]:
+def new_draft(family: Path, owned: OwnedFolder) -> Iterator[Path]:
     """A name to write under and to rename at the end, so that a folder with a cache's name is always whole."""
     for leftover in list(family.parent.glob(f"{family.name}.building-*")):
         # Renamed first: its builder may only have been suspended, and must not finish what is half removed.
         with contextlib.suppress(OSError):
-            shutil.rmtree(leftover.rename(_draft_name(family)), ignore_errors=True)
+            owned.publish(leftover, doomed := _draft_name(family))
+            owned.remove(doomed)
     draft = _draft_name(family)
     try:
         yield draft
@@ -76,9 +78,9 @@ def _fill(writer: StoreWriter, sources: list[Source], conversion: Conversion, dr
     return totals
 
 
-def _sections(source: Source) -> list[Section]:
+def _sections(source: Source) -> list[FileSection]:
     try:
         cuts = source.format.boundaries(source.path, SECTION_BYTES) if source.format.boundaries else []
     except OSError as error:
         raise UserError(f"{source.name} cannot be read: {error}") from error
-    return [Section(source, start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+    return [FileSection(source, start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -12,17 +12,16 @@ from typing import Any
 from mlip.data.cache.identity import Checksums
 from mlip.data.cache.integrity import DAMAGE_MARK, MANIFEST, Damaged, check_files, read_manifest
 from mlip.data.cache.reservations import stopped_runs
-from mlip.data.cache.states import State, source_state, untracked_state
-from mlip.data.cache.store import ARRAYS, FIRST_TRACKED_VERSION, VERSION
+from mlip.data.cache.states import CacheState, source_state
+from mlip.data.cache.store import ARRAYS, PREPARED, VERSION
 from mlip.data.cache.usage import USE_FILE, readers_excluded
 from mlip.system.locks import CLAIM_SUFFIX, Busy, Lock
 
-# Up to version 3, a family was a single cache with a longer name.
-_FAMILY = r"(?P<family>v(?P<version>\d+)-(?:[0-9a-f]{24}|[0-9a-f]{16}))"
+_FAMILY = r"(?P<family>v(?P<version>\d+)-[0-9a-f]{16}(?:[0-9a-f]{8})?)"
 _FOLDER = re.compile(_FAMILY + r"(-[0-9a-f]{16}|(?P<draft>\.building-[0-9a-f]{8}))?")
 _NOTE = re.compile(_FAMILY + rf"\.(lock|lock{CLAIM_SUFFIX}|failed|progress|checksums)")
 _ARRAY_FILES = {f"{name}.bin" for name in (*ARRAYS, "table")}
-_OTHER_CONTENT = re.compile(rf"{MANIFEST}|{USE_FILE}|{DAMAGE_MARK}|run-[0-9a-f]{{16}}|part-\d+(\.progress)?")
+_OTHER_CONTENT = re.compile(rf"{MANIFEST}|{USE_FILE}|{DAMAGE_MARK}|{PREPARED}|run-[0-9a-f]{{16}}|part-\d+(\.progress)?")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Entry:
     size: int  # bytes
     source: str  # empty if it is not known
     last_use: float  # seconds since the epoch
-    state: State
+    state: CacheState
     runs: list[Path]  # the stopped runs that need it
 
 
@@ -92,10 +91,10 @@ def _entry(folder: Path, name: re.Match[str]) -> Entry:
     try:
         size, source, runs = _size(folder), _recorded(folder).get("path", ""), stopped_runs(folder)
         state = _draft_state(folder) if name["draft"] else _cache_state(folder, int(name["version"]), runs)
-        if state.is_stale and not all(_is_ours(path.name) for path in folder.rglob("*")):
-            state = State.FOREIGN
+        if state.is_stale and not all(map(_is_ours, folder.rglob("*"))):
+            state = CacheState.FOREIGN
     except OSError:
-        state = State.UNKNOWN
+        state = CacheState.UNKNOWN
     return Entry(folder, size, str(source), _last_use(folder), state, runs)
 
 
@@ -124,36 +123,34 @@ def _recorded(folder: Path) -> dict[str, Any]:
     return manifest if isinstance(manifest, dict) else {}
 
 
-def _is_ours(name: str) -> bool:
-    # NFS keeps a removed file under such a name while it is open.
-    return name in _ARRAY_FILES or bool(_OTHER_CONTENT.fullmatch(name)) or name.startswith(".nfs")
+def _is_ours(path: Path) -> bool:
+    is_known = path.name in _ARRAY_FILES or bool(_OTHER_CONTENT.fullmatch(path.name)) or path.parent.name == PREPARED
+    return is_known or path.name.startswith(".nfs")  # NFS keeps a removed file under such a name while it is open
 
 
-def _draft_state(folder: Path) -> State:
+def _draft_state(folder: Path) -> CacheState:
     try:
         with _lock(folder):
-            return State.ABANDONED
+            return CacheState.ABANDONED
     except Busy:
-        return State.BUILDING
+        return CacheState.BUILDING
 
 
-def _cache_state(folder: Path, version: int, runs: list[Path]) -> State:
+def _cache_state(folder: Path, version: int, runs: list[Path]) -> CacheState:
     with readers_excluded(folder) as is_free:
         if not is_free:
-            return State.IN_USE
+            return CacheState.IN_USE
     if runs:
-        return State.RESERVED
+        return CacheState.RESERVED
     if version > VERSION:
-        return State.OTHER_RELEASE
-    if version < FIRST_TRACKED_VERSION:
-        return untracked_state(folder, _recorded(folder))
+        return CacheState.OTHER_RELEASE
     if version < VERSION:
-        return State.OUTDATED
+        return CacheState.OUTDATED
     try:
         manifest = read_manifest(folder)
         state = source_state(manifest, Checksums(_family(folder)))
         if not state.is_stale:
             check_files(folder, manifest)
     except Damaged:
-        return State.DAMAGED
+        return CacheState.DAMAGED
     return state

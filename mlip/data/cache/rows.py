@@ -67,7 +67,7 @@ def tabulate(
         **{f"{name}_hash": _hash(np.asarray(values[name])) if has[name] else 0 for name in _HASHED_APART},
         "geometry_hash": _hash(numbers, rounded),
         "content_hash": _hash(numbers, positions, frame.cell, forces, values["stress"], scalars),
-        "type_hash": type_hash(info),
+        "type_hash": _hash(np.array(f"type {info['config_type']}")) if "config_type" in info else 0,
         "head_hash": _hash(np.array(head)) if (head := head_name(info, head_by)) else 0,
         "charges_sum": values["charges"].sum() if has["charges"] else 0.0,
         "cell": frame.cell,
@@ -92,10 +92,6 @@ def tabulate(
         "info": np.frombuffer(json.dumps(info).encode(), np.uint8),
     }
     return row | values, arrays | values  # the store knows which of the two a quantity goes in
-
-
-def type_hash(info: dict[str, Any]) -> int:
-    return _hash(np.array(f"type {info['config_type']}")) if "config_type" in info else 0
 
 
 def _force_summary(forces: np.ndarray, fixed: np.ndarray) -> dict[str, Any]:

@@ -16,9 +16,11 @@ from mlip.core.errors import TrainingError
 from mlip.core.quantities import LABELS, QUANTITIES
 from mlip.data.cache.integrity import check_files, chunks, mark_damaged, read_manifest
 from mlip.data.cache.usage import hold
+from mlip.readers.formats import READER_VERSION
 
-VERSION = 7  # raise it whenever the layout, or what a reader makes of a file, changes
-FIRST_TRACKED_VERSION = 4  # earlier caches record neither their readers, their runs nor checksums
+LAYOUT_VERSION = 0  # raise it whenever the files below, or what a row says of a frame, change
+VERSION = LAYOUT_VERSION + READER_VERSION  # in a cache's name. Neither ever falls, so a change of either changes it
+PREPARED = "prepared"  # the subfolder for results that are derived from the frames
 
 # Stopped runs and model files hold digests of `content_hash`, so it covers the same labels for good. Any other
 # quantity has a hash of its own, which counts only for the runs that use it.
@@ -118,7 +120,7 @@ class StoreWriter:
                     self.ends[span] += int(rows[f"{span}s"].sum())
                 rows["source"] = source
                 rows["frame"] += first_frame
-                seal(rows)
+                rows["crc"] = [zlib.crc32(row) for row in _without_crc(rows)]
                 self._append("table", rows.view(np.uint8).tobytes())
         for name in ARRAYS:
             for chunk in chunks(part / f"{name}.bin"):
@@ -142,23 +144,15 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         hold(folder, self)
-        self.manifest = self._checked_manifest()
+        self.manifest = read_manifest(folder)
+        check_files(folder, self.manifest)
+        self.is_temporary = "checksums" not in self.manifest  # it holds frames from memory, and its folder is gone
         self.names: list[str] = [source["name"] for source in self.manifest["sources"]]
-        self._maps = {name: self._mapped(name) for name in ARRAYS}
+        self._maps = {name: _map(folder / f"{name}.bin") for name in ARRAYS}
         self.arrays = {name: np.frombuffer(self._maps[name], dtype) for name, (_, dtype) in ARRAYS.items()}
-        self.table = self._table()
+        self.table = np.frombuffer(_map(folder / "table.bin"), ROW)
         self._table_file = (folder / "table.bin").stat()
         self._row_bytes = _without_crc(self.table)
-
-    def _checked_manifest(self) -> dict[str, Any]:
-        check_files(self.folder, manifest := read_manifest(self.folder))
-        return manifest
-
-    def _mapped(self, name: str) -> mmap.mmap | bytes:
-        return _map(self.folder / f"{name}.bin")
-
-    def _table(self) -> np.ndarray:
-        return np.frombuffer(self._mapped("table"), ROW)
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
         """A copy of these rows of the table."""
@@ -169,15 +163,11 @@ class Store:
 
     def gather(self, name: str, rows: np.ndarray, dtype: Any = None) -> np.ndarray:
         """A fresh array with the items of `name` that belong to these table rows."""
-        parts = list(self.items(name, rows))
+        array = self.arrays[name]
+        parts = [array[start : start + count] for start, count in _spans(name, rows)]
         if [zlib.crc32(part.data) for part in parts] != rows[f"{name}_crc"].tolist():
             raise self._damage(f"{name}.bin has changed")
-        return np.concatenate([self.arrays[name][:0], *parts], dtype=dtype)
-
-    def items(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Of each of these table rows, unchecked."""
-        array = self.arrays[name]
-        return (array[start : start + count] for start, count in _spans(name, rows))
+        return np.concatenate([array[:0], *parts], dtype=dtype)
 
     def info(self, number: int) -> bytes:
         """The JSON of one row. Grouping asks for that of every frame, for which `rows` and `gather` are too slow."""
@@ -211,10 +201,6 @@ class Store:
             f"the cache {self.folder} is damaged ({finding} since it was built). {mend}: "
             "it rebuilds the cache, and a run resumes from its last checkpoint"
         )
-
-
-def seal(rows: np.ndarray) -> None:
-    rows["crc"] = [zlib.crc32(row) for row in _without_crc(rows)]
 
 
 def _without_crc(rows: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ def readers_excluded(folder: Path) -> Iterator[bool]:
     """Whether the cache is free of readers. If it is, new ones wait."""
     path = folder / USE_FILE
     if not path.exists():
-        yield not _is_mapped(folder)
+        yield True
         return
     # NFS grants an exclusive lock only on a file that is open for writing.
     with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
@@ -43,13 +43,3 @@ def readers_excluded(folder: Path) -> Iterator[bool]:
         except BlockingIOError:
             is_free = False
         yield is_free
-
-
-def _is_mapped(folder: Path) -> bool:
-    """For caches of releases that took no lock. It sees only this user's processes on this machine, on Linux."""
-    prefix = os.fsencode(folder.resolve()) + b"/"
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if prefix in (process / "maps").read_bytes():
-                return True
-    return False

@@ -15,7 +15,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mlip.core.errors import TrainingError
-from mlip.data.cache.convert import Conversion, Section, Tally, convert
+from mlip.data.cache.convert import Conversion, FileSection, Tally, convert
 from mlip.data.cache.store import ROW
 from mlip.graph.neighbors import import_vesin_alone
 from mlip.system.liveness import POLL_SECONDS, Pulse, Silence, process_in, read_note, this_process
@@ -32,7 +32,7 @@ _pulse: Pulse | None = None  # in a worker: that of the section which it is conv
 _beating = threading.Lock()  # or a late beat could write a finished section's pulse again
 
 
-def convert_all(parts: Mapping[Path, Section], conversion: Conversion) -> Generator[Tally, None, None]:
+def convert_all(parts: Mapping[Path, FileSection], conversion: Conversion) -> Generator[Tally, None, None]:
     """Convert each section into its folder. The tallies come in order."""
     total = sum(section.size for section in parts.values())
     if total < PARALLEL_BYTES:
@@ -58,12 +58,12 @@ def convert_all(parts: Mapping[Path, Section], conversion: Conversion) -> Genera
 
 
 @contextlib.contextmanager
-def _submitted(parts: Mapping[Path, Section], conversion: Conversion) -> Iterator[dict[Path, Future[Tally]]]:
+def _submitted(parts: Mapping[Path, FileSection], conversion: Conversion) -> Iterator[dict[Path, Future[Tally]]]:
     # `multiprocessing` would import the user's script again in each worker, or leave the cache's lock with orphans.
     from loky import ProcessPoolExecutor, cpu_count
 
     count, threads = min(cpu_count(), MAX_WORKERS, len(parts)), {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    task = Conversion(conversion.config, conversion.cutoff, conversion.patience)  # without the builder's pulse
+    task = Conversion(conversion.config, conversion.cutoff, conversion.stall_timeout)  # without the builder's pulse
     # Each of these starts a helper process and may then unblock signals, so each has a block of its own.
     with _job_signals_blocked():
         resource_tracker.ensure_running()
@@ -89,7 +89,7 @@ def _job_signals_blocked() -> Iterator[None]:
 
 
 def _watch(
-    future: Future[Tally], part: Path, section: Section, conversion: Conversion, started_by: float
+    future: Future[Tally], part: Path, section: FileSection, conversion: Conversion, started_by: float
 ) -> Iterator[None]:
     """Yields at every poll until the section is done, and passes its worker's progress on."""
     silence = Silence()
@@ -98,16 +98,16 @@ def _watch(
         is_starting = not pulse and time.monotonic() < started_by
         if is_starting or not silence.observe(pulse):
             conversion.progress()
-        elif silence.seconds > conversion.patience:
+        elif silence.seconds > conversion.stall_timeout:
             raise TrainingError(
                 f"{section.source.name}: the worker that reads it ({process_in(pulse)}) made no progress for "
-                f"{conversion.patience:g} s, so {this_process()} gave up building the cache {_cache_of(part)}. "
+                f"{conversion.stall_timeout:g} s, so {this_process()} gave up building the cache {_cache_of(part)}. "
                 "Check that the disks of the data and the cache answer, and repeat the command"
             )
         yield
 
 
-def _killed(parts: Mapping[Path, Section], error: BrokenExecutor) -> TrainingError:
+def _killed(parts: Mapping[Path, FileSection], error: BrokenExecutor) -> TrainingError:
     unfinished = sorted({section.source.name for part, section in parts.items() if _pulse_of(part).exists()})
     during = f" in reading {' or '.join(unfinished)}" if unfinished else ""
     by = f" by {named[0]}" if (named := re.search(r"SIG[A-Z]+(?=\(-)", str(error))) else ""
@@ -125,7 +125,7 @@ def _pulse_of(part: Path) -> Path:
     return part.with_suffix(".progress")
 
 
-def _convert(section: Section, conversion: Conversion, part: Path) -> Tally:
+def _convert(section: FileSection, conversion: Conversion, part: Path) -> Tally:
     global _pulse
     _pulse = Pulse(_pulse_of(part))
     _pulse.beat()

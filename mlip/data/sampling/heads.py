@@ -91,7 +91,9 @@ def with_states(frames: Frames, known: Conditions, is_strict: bool = False) -> F
             f"no frame gives its {lacking}, and the model has seen the states {known.listed_states}; "
             "add the keys charge and spin, or name them with data.charge_key and data.spin_key"
         )
-    values = np.array([state or default for state, default in zip(meant, given, strict=True)])[places]
+    if (states := [state or default for state, default in zip(meant, given, strict=True)]) == given:
+        return frames
+    values = np.array(states)[places]
     return frames.changed({"charge": values[:, 0], "spin": values[:, 1]})
 
 

@@ -1,15 +1,16 @@
 """Dividing frames into training, validation and test sets."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from mlip.config.schema import DataConfig
+from mlip.core.conditions import Conditions
 from mlip.core.quantities import LABELS
 from mlip.core.text import counted
 from mlip.data.frames import Frames
+from mlip.data.sampling import heads
 from mlip.data.sampling.cleaning import Cleaning
 from mlip.data.sampling.draw import Draw, can_spare
 from mlip.data.sampling.groups import is_among
@@ -19,8 +20,9 @@ from mlip.readers.sources import Source, roles_of, set_names
 SHARED = "shared_frames"  # in `data.accept`, it lets a frame stay in several sets
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Splits:
+    frames: Frames  # all that were read
     train: Frames
     valid: Frames
     tests: dict[str, Frames]
@@ -34,11 +36,12 @@ class Splits:
         tests = {name if name.startswith("test") else f"test {name}": frames for name, frames in self.tests.items()}
         return {"train": self.train, "valid": self.valid} | tests
 
-    def taken_from(self, whole: Frames) -> dict[str, Any]:
-        """The fields, with the same rows of another view of the whole cache."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Splits)}
-        fields |= {name: whole.select(part.rows) for name, part in fields.items() if isinstance(part, Frames)}
-        return fields | {"tests": {name: whole.select(test.rows) for name, test in self.tests.items()}}
+    def numbered(self, conditions: Conditions) -> Self:
+        """Return the same sets, with their heads numbered as a model with these conditions has them."""
+        whole = heads.numbered(self.frames, conditions)
+        names = "frames", "train", "valid", "isolated", "unlabelled", "left_out"
+        sets: dict[str, Any] = {name: whole.select(getattr(self, name).rows) for name in names}
+        return replace(self, **sets, tests={name: whole.select(test.rows) for name, test in self.tests.items()})
 
 
 class _Sets(NamedTuple):
@@ -98,7 +101,7 @@ def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) 
         "isolated_atoms": _ranges(isolated),
         **{name: _ranges(part) for name, part in others.items()},
     }
-    return Splits(train=train, valid=valid, tests=tests, isolated=isolated, **others, notes=notes, split=record)
+    return Splits(frames, train, valid, tests, isolated, **others, notes=notes, split=record)
 
 
 def is_labelled(frames: Frames, config: DataConfig) -> np.ndarray:
@@ -109,7 +112,7 @@ def is_labelled(frames: Frames, config: DataConfig) -> np.ndarray:
 def _marked_as_test(frames: Frames, config: DataConfig) -> np.ndarray:
     """Return which frames have `set=test` in their info, as n2p2 marks them."""
     marked = np.zeros(len(frames), bool)
-    if config.group_by == "auto" or SHARED not in config.accept:  # a run from before the mark was read keeps its split
+    if config.group_by == "auto" or SHARED not in config.accept:  # both set together keep the plain seeded split
         has_key = np.array(["set" in record["present"] for record in frames.store.manifest["sources"]])
         for index in np.flatnonzero(has_key[frames.column("source")]).tolist():
             marked[index] = frames.info(index).get("set") == "test"

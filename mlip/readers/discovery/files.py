@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -31,23 +31,26 @@ Entry = tuple[Path, Format | PassedOver]
 
 
 def find_sources(
-    path: str, earlier_scan: bool = False, digests: Path | None = None
+    path: str, only: Collection[str] = (), digests: Path | None = None
 ) -> tuple[list[Source], dict[str, PassedOver]]:
-    """The data under `path` in name order, and the reason for each file that was passed over.
+    """Return the data under `path` in name order, and the reason for each file that was passed over.
 
-    `earlier_scan` selects files as the first releases did, whose stopped runs must find their data again: it reads
-    copies and predictions, and skips every folder that looks like a run's. `digests` is `find_copies`'s.
+    With names in `only`, just those are read, even if they are copies or mlip's own predictions. `digests` is a folder
+    in which `find_copies` may remember the files' digests.
     """
     root = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         if not path or not root.exists():
             raise UserError(f"{path!r} does not exist; give --datadir a data file or a folder of them")
-        entries = _entries(root, earlier_scan)
+        entries = _entries(root, only)
         companions = _companions(entries.values())
     except READ_ERRORS as error:
         raise UserError(f"{path} cannot be read: {error}") from error
     parts = {part: PassedOver(f"of the same run as {run.name}") for run, paths in companions.items() for part in paths}
     entries = {name: (entry, parts.get(entry, found)) for name, (entry, found) in entries.items()}
+    for name, (entry, found) in entries.items() if only else ():
+        if isinstance(found, Format) and name not in only:
+            entries[name] = entry, PassedOver("not among the files that were asked for")
     sources = [
         Source(str(entry), name, found, companions=companions.get(entry, ()))
         for name, (entry, found) in entries.items()
@@ -56,10 +59,11 @@ def find_sources(
     passed_over = {name: found for name, (_, found) in entries.items() if isinstance(found, PassedOver)}
     if not sources:
         # Predictions with no data beside them can only be meant as the data.
-        if not earlier_scan and any(why.reason.startswith(PREDICTIONS) for why in passed_over.values()):
-            return find_sources(path, earlier_scan=True)
+        own = [name for name, why in passed_over.items() if why.reason.startswith(PREDICTIONS)]
+        if not only and (meant := [name for name in own if not _is_in_output_folder(root, name)]):
+            return find_sources(path, only=meant)
         raise UserError(f"{path}: {_no_data(passed_over)}")
-    copies = {} if earlier_scan else find_copies(sources, digests)
+    copies = {} if only else find_copies(sources, digests)
     passed_over |= {name: PassedOver(f"the same as {kept}", is_copy=True) for name, kept in copies.items()}
     sources = [source for source in sources if source.name not in copies]
     if not all(map(_is_predicted, sources)):
@@ -77,11 +81,11 @@ def _is_predicted(source: Source) -> bool:
     return False
 
 
-def _entries(root: Path, earlier_scan: bool) -> dict[str, Entry]:
+def _entries(root: Path, only: Collection[str]) -> dict[str, Entry]:
     """By name, as messages show it."""
     if not root.is_dir():
         return {root.name: (root, classify(root, alone=True))}
-    walk = _Walk(root, earlier_scan)
+    walk = _Walk(root, only)
     entries = walk.arrays(root, known) if (known := format_of_folder(root)) else walk.folder(root)
     repeated = repeated_files({path: found.name for path, found in entries if isinstance(found, Format)})
     entries = [(path, PassedOver(repeated[path]) if path in repeated else found) for path, found in entries]
@@ -99,7 +103,7 @@ class _Walk:
     """Through a folder in which a running job may be making and removing files."""
 
     root: Path
-    earlier_scan: bool
+    asked_for: Collection[str]  # the names of files to read even if they are predictions
     # For the real path of each folder that was entered, what to say if a link leads there again.
     entered: dict[Path, PassedOver] = field(default_factory=dict)
 
@@ -142,13 +146,11 @@ class _Walk:
             return [(path, PassedOver("hidden"))]
         if not path.is_dir():
             found = classify(path)
-            return [(path, found if self.earlier_scan else own_predictions(path) or found)]
+            return [(path, found if self.name(path) in self.asked_for else own_predictions(path) or found)]
         if again := self.entered.get(path.resolve()):
             return [(path, again)]
         if known := format_of_folder(path):
             return self.arrays(path, known)
-        if self.earlier_scan and _has_marks_of_output(path):
-            return [(path, PassedOver("the output of a run"))]
         return self.folder(path)
 
 
@@ -163,9 +165,11 @@ def _without_side_files(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _has_marks_of_output(folder: Path) -> bool:
+def _is_in_output_folder(root: Path, name: str) -> bool:
+    """Return whether the file lies in a subfolder that a run or an evaluation wrote."""
     marks = (("config.yaml", "train.log"), ("metrics.json", "predictions.xyz"))
-    return any(all((folder / name).exists() for name in names) for names in marks)
+    folders = [root / parent for parent in Path(name).parents[:-1]]
+    return any(all((folder / mark).exists() for mark in pair) for folder in folders for pair in marks)
 
 
 def _no_data(passed_over: dict[str, PassedOver]) -> str:

@@ -11,14 +11,19 @@ from mlip.config.schema import UNREAD, DataConfig, build_section
 from mlip.core.errors import UserError
 from mlip.core.findings import refuse
 from mlip.core.text import symbols
-from mlip.data.again import survey_for_model
-from mlip.data.dataset import Dataset, survey_dataset
+from mlip.data.dataset import Dataset
 from mlip.data.sampling.heads import check_heads
 from mlip.models.file.model_file import ModelFile
+from mlip.preparation.prepare import prepare
 from mlip.workflows.evaluate.run_settings import READING, fitting_config
 from mlip.workflows.finetune.replay import recorded_replay, with_replay
 
 log = logging.getLogger(__name__)
+
+
+def recorded_datasets(model: ModelFile, overrides: Mapping[str, Any]) -> list[Dataset]:
+    dataset = recorded_dataset(model, overrides)
+    return [dataset, *filter(None, [dataset.replay])]
 
 
 def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
@@ -34,7 +39,7 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
 
     config = build_section("data", (UNREAD | settings if recorded else {}) | dict(overrides))
     try:
-        dataset = survey_for_model(config, model.spec.cutoff, is_the_runs, model.spec.conditions)
+        dataset = prepare(config, model.spec.cutoff, known=model.spec.conditions)
     except UserError:
         if "data.path" not in overrides:
             raise
@@ -45,7 +50,7 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
             raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
         fitting = fitting_config(model, overrides)
         config = replace(config, **{name: getattr(fitting, name) for name in READING})
-        dataset = survey_dataset(config, model.spec.cutoff, known=model.spec.conditions)
+        dataset = prepare(config, model.spec.cutoff, known=model.spec.conditions)
         refuse(dataset.findings, config.accept)
         log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
     _check(dataset, model)

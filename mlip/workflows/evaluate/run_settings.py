@@ -21,7 +21,7 @@ from mlip.config.schema import OFF, DataConfig, build_section
 from mlip.core.errors import UserError
 from mlip.core.findings import stored
 from mlip.core.quantities import FORMS
-from mlip.data.dataset import found_sources
+from mlip.data.reading import found_sources
 from mlip.inference.states import stated
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import ModelFile

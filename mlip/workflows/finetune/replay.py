@@ -1,7 +1,6 @@
 """The old frames that a fine-tune mixes in, so that the model does not forget them."""
 
 import dataclasses
-import functools
 import logging
 import os
 from pathlib import Path
@@ -12,13 +11,11 @@ from mlip.config.schema import UNREAD, Config, DataConfig
 from mlip.core.conditions import DEFAULT_HEAD
 from mlip.core.errors import UserError
 from mlip.core.text import first_few, symbols
-from mlip.data.again import survey_again
-from mlip.data.dataset import Dataset, load_dataset, ready_to_train, survey_dataset
+from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
-from mlip.data.sampling.heads import numbered
 from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
-from mlip.training.records import Record
+from mlip.preparation.prepare import load_dataset, prepare, ready_to_train
 
 log = logging.getLogger(__name__)
 
@@ -34,18 +31,12 @@ class _ReplayConfig(DataConfig):
     keys_must_occur: ClassVar[bool] = False
 
 
-def load_replay(config: Config, source: ModelFile, record: Record | None, patience: float) -> Dataset:
-    """`source` is the model to start from or, with the `record` of a run that is resumed, its checkpoint's."""
+def load_replay(config: Config, source: ModelFile, is_resumed: bool, stall_timeout: float) -> Dataset:
+    """Return the frames to replay. `source` is the model to start from or, on a resume, the checkpoint's."""
     known, elements = source.spec.conditions, source.spec.elements
     try:
-        settings, began_with = _settings(config, source, bool(record)), record.inputs.get(REPLAYED) if record else None
-
-        def is_same(replay: Dataset) -> bool:
-            return not began_with or began_with.startswith(replay.fingerprint)
-
-        survey = functools.partial(survey_again, is_same=is_same) if record else survey_dataset
-        replay = survey(settings, config.model.cutoff, patience=patience, known=known)
-        replay = ready_to_train(replay, elements, is_resumed=bool(record))
+        replay = prepare(_settings(config, source, is_resumed), config.model.cutoff, None, stall_timeout, known)
+        ready_to_train(replay, elements, is_resumed)
         if unknown := sorted(set(replay.train.elements) - set(elements)):
             raise UserError(f"the starting model does not know {symbols(unknown)}; put such frames with the new ones")
         if known.heads and DEFAULT_HEAD in set(replay.conditions.heads) - set(known.heads):
@@ -86,9 +77,8 @@ def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
 
 def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:
     """`dataset` was loaded with the conditions of `replay` as the known ones."""
-    frames = numbered(replay.frames, dataset.conditions)
     of_replay = [dataclasses.replace(one, text=f"In the replayed frames: {one.text}") for one in replay.findings]
-    replay = dataclasses.replace(replay, frames=frames, **replay.taken_from(frames))
+    replay = replay.numbered(dataset.conditions)
     return dataclasses.replace(dataset, replay=replay, findings=[*dataset.findings, *of_replay])
 
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,19 @@ from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.quantities import CHARGES, DIPOLE
 from mlip.data.cache.reservations import reserve
-from mlip.data.cache.store import VERSION
-from mlip.data.dataset import NOTHING_KNOWN, Dataset, keys_present, ready_to_train, survey_dataset
+from mlip.data.dataset import NOTHING_KNOWN, Dataset
 from mlip.data.digests import set_digests
 from mlip.data.frame_source import WeightedSource
 from mlip.data.frames import Frames
 from mlip.data.mixture import mixed
+from mlip.data.reading import keys_present
 from mlip.data.sampling.plan import BatchPlan, default_batch_size, head_shares
 from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
 from mlip.models.terms.ewald import NO_WIRES
 from mlip.parallel.heartbeat import LEAST_SILENCE
+from mlip.preparation.prepare import prepare, ready_to_train
+from mlip.readers.formats import READER_VERSION
 from mlip.readers.sources import Structures
 from mlip.workflows.finetune.replay import REPLAY, REPLAY_ZERO, REPLAYED, load_replay, with_replay
 from mlip.workflows.train.resumed_data import data_inputs, resumed_data
@@ -83,8 +85,7 @@ class TrainingData:
     @cached_property
     def tests(self) -> dict[str, Frames]:
         """Return the sets on which the model is reported. Those of the datasets mixed in show what it forgot."""
-        own = self.dataset
-        tests = dict(own.tests or ({"valid": own.valid} if own.valid else {"train": own.train}))
+        tests = dict(self.dataset.reported)
         for name, dataset in self.mixed_in.items():
             if len(dataset.tests) > 1:
                 tests |= {f"{name} {test}": frames for test, frames in dataset.tests.items()}
@@ -99,7 +100,7 @@ class TrainingData:
 
     @property
     def reader_version(self) -> int:
-        return VERSION
+        return READER_VERSION
 
     def digests(self) -> dict[str, str]:
         """Return what the ranks compare to be sure that they hold the same frames."""
@@ -166,13 +167,11 @@ def training_data(settings: Settings, structures: Structures | None, has_peers: 
     config, source = settings.config, settings.source
     elements, known = (source.spec.elements, source.spec.conditions) if source else ((), NOTHING_KNOWN)
     # The cache's builder may be a rank that has fallen silent, which the watchdog can name.
-    patience = config.parallel.timeout + (2 * LEAST_SILENCE if has_peers else 0)
-    replay = load_replay(config, source, settings.record, patience) if source and config.replay else None
+    stall_timeout = config.parallel.timeout + (2 * LEAST_SILENCE if has_peers else 0)
+    replay = load_replay(config, source, bool(settings.record), stall_timeout) if source and config.replay else None
     known = replay.conditions if replay else known
-    if settings.record and structures is None:
-        dataset = resumed_data(settings.record, config, patience, known)
-    else:
-        dataset = survey_dataset(config.data, config.model.cutoff, structures, patience, known)
+    prepared = partial(prepare, config.data, config.model.cutoff, structures, stall_timeout, known)
+    dataset = resumed_data(settings.record, config, prepared) if settings.record and structures is None else prepared()
     dataset = ready_to_train(dataset, elements, is_resumed=bool(settings.record))
     dataset = with_replay(dataset, replay) if replay else dataset
     if source:

@@ -1,28 +1,27 @@
-"""The data of a run that resumes: as it began, or else a refusal that says why it cannot be."""
+"""Find the frames that a stopped run began with, or say why they can no longer be had."""
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlip.audit.summary import conventions_followed
 from mlip.config.schema import Config, dotted
-from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level
 from mlip.core.quantities import LABELS
 from mlip.core.text import counted, first_few
-from mlip.data.again import survey_again
-from mlip.data.cache.identity import READING_KEYS, cache_root
-from mlip.data.cache.store import IN_CONTENT_HASH, VERSION
+from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
+from mlip.readers.formats import READER_VERSION
 from mlip.training.checkpoints import checkpoint_folders
 from mlip.training.records import Record
 from mlip.workflows.train.run_folder import RunFolder
 
-# With another value of one of these, other frames are the user's doing.
-_CHOOSING = [*READING_KEYS, "valid_fraction", "test_fraction", "split_seed", "group_by", "train_size"]
-_CHOOSING += ["drop_outliers", "mask_fixed_atoms", "config_type_weights", "head_weights", "accept"]
+_OWN_FILES = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
+_NOT_CHOOSING = ("data.path", "data.cache_dir", "data.batch_size", "data.max_atoms")  # these choose no frames
 
 
 def data_inputs(config: Config, dataset: Dataset) -> dict[str, Any]:
@@ -40,36 +39,32 @@ def data_inputs(config: Config, dataset: Dataset) -> dict[str, Any]:
     return inputs
 
 
-def resumed_data(record: Record, config: Config, patience: float, known: Conditions) -> Dataset:
-    """Data that is not the run's is returned all the same where the user changed it, for `check_resume` to refuse."""
-    before, now = record.whole_settings(), json.loads(json.dumps(dotted(config)))
-    keeps_keys = all(before.get(f"data.{key}", now[f"data.{key}"]) == now[f"data.{key}"] for key in _CHOOSING)
-    may_read_otherwise = record.cache_version < VERSION and keeps_keys
+def resumed_data(record: Record, config: Config, prepared: Callable[[list[str]], Dataset]) -> Dataset:
+    """Return the run's dataset. `prepared` gives the dataset of the files that it is handed, or of all for none.
 
-    def is_same(dataset: Dataset) -> bool:
-        is_allowed = may_read_otherwise or dataset.frames.store.version == VERSION
-        return is_allowed and not _changed_inputs(record, config, dataset)
-
-    try:
-        dataset = survey_again(config.data, config.model.cutoff, is_same, patience, known)
-    except UserError as error:
-        if may_read_otherwise and Path(config.data.path).exists():
-            raise _refusal(config, [f"reading stops at {error}"]) from error
-        raise
-    if may_read_otherwise and not is_same(dataset):
-        raise _refusal(config, list(_changes(record, config, dataset)))
-    return dataset
-
-
-def _refusal(config: Config, changes: list[str]) -> UserError:
+    If all files do not give the run's frames, those that its split.json lists are tried. Frames that differ by the
+    user's doing are returned all the same, since `check_resume` names that change.
+    """
     folder = RunFolder(Path(str(config.run_dir)).expanduser())
-    newest = checkpoint_folders(folder.checkpoints)[0]
-    listed = "".join(f"\n  {change}" for change in changes)
-    return UserError(
-        f"{folder.path} holds a different run, begun by an earlier release. Its files have changed or now read "
-        f"differently, and {cache_root(config.data)} has no old cache of them:{listed}\n"
-        f"If that cache is elsewhere, set data.cache_dir. Or carry on in a new run_dir with init_from={newest}"
-    )
+    split = _recorded_split(folder.path)
+    listed = sorted({file for _, file in split})
+    try:
+        dataset = prepared([])
+        if not (changes := _changed_inputs(record, config, dataset)):
+            return dataset
+        changes += _causes(split, dataset)
+        failure = None
+    except UserError as error:
+        failure, changes = error, [f"reading stops at {error}"]
+    with contextlib.suppress(UserError):
+        has_other_files = failure or dataset.frames.store.names != listed
+        if listed and has_other_files and not _changed_inputs(record, config, own := prepared(listed)):
+            return replace(own, findings=[Finding(Level.NOTE, _OWN_FILES, name="old_files"), *own.findings])
+    if record.cache_version != READER_VERSION and _keeps_settings(record, config) and Path(config.data.path).exists():
+        raise _refusal(folder, changes) from failure
+    if failure:
+        raise failure
+    return dataset
 
 
 def _changed_inputs(record: Record, config: Config, dataset: Dataset) -> list[str]:
@@ -77,22 +72,39 @@ def _changed_inputs(record: Record, config: Config, dataset: Dataset) -> list[st
     return [f"{key}: was {old}, now {now}" for key, now in inputs if (old := record.inputs.get(key, now)) != now]
 
 
-def _changes(record: Record, config: Config, dataset: Dataset) -> Iterator[str]:
-    yield from _changed_inputs(record, config, dataset)
-    names = dataset.frames.store.names
-    with contextlib.suppress(OSError, ValueError, AttributeError, KeyError):  # the run needs no split.json
-        split = json.loads(Path(str(config.run_dir), "split.json").expanduser().read_bytes())
-        sets = [*split.pop("tests").values(), *(part for part in split.values() if isinstance(part, dict))]
-        began_with = {name for part in sets for name in part}
-        if added := sorted(set(names) - began_with):
-            yield f"now read too: {first_few(added, 5)}"
-        if lost := sorted(began_with - set(names)):
-            yield f"no longer read: {first_few(lost, 5)}"
+def _keeps_settings(record: Record, config: Config) -> bool:
+    before, now = record.whole_settings(), json.loads(json.dumps(dotted(config)))
+    choosing = [key for key in now if key.startswith("data.") and key not in _NOT_CHOOSING]
+    return all(before.get(key, now[key]) == now[key] for key in choosing)
+
+
+def _recorded_split(run_folder: Path) -> dict[tuple[str, str], str]:
+    """Return what split.json says, as `_ranges_by_set_and_file` does. A run can resume without that file."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return _ranges_by_set_and_file(json.loads((run_folder / "split.json").read_bytes()))
+    return {}
+
+
+def _ranges_by_set_and_file(split: dict[str, Any]) -> dict[tuple[str, str], str]:
+    sets = {f"test {name}": files for name, files in dict(split["tests"]).items()} | split | {"tests": None}
+    return {(name, file): files[file] for name, files in sets.items() if isinstance(files, dict) for file in files}
+
+
+def _causes(split: dict[tuple[str, str], str], dataset: Dataset) -> Iterator[str]:
+    """Yield what may explain why the dataset is not the one of the recorded `split`."""
+    now = _ranges_by_set_and_file(dataset.split)
+    if split and (moved := sorted({f"{file} ({name})" for (name, file), _ in split.items() ^ now.items()})):
+        yield f"a set has other frames of {first_few(moved, 5)}"
     for source in [source for source in dataset.frames.store.manifest["sources"] if source["unused"]][:5]:
         for reason, count in source["unused"].items():
             yield f"{counted(count, 'step')} of {source['name']} left out: {reason}"
-    if outputs := [source.name for source in dataset.sources if source.format.has_own_units]:
-        yield f"which energy goes with which positions, and which steps count, may differ in {first_few(outputs, 5)}"
     yield from conventions_followed(dataset.frames)
-    if len(boxed := dataset.isolated.select(dataset.isolated.column("volume") > 0)):
-        yield f"an atom alone in a box, as in {boxed.origin(0)}, now sets a reference energy"
+
+
+def _refusal(folder: RunFolder, changes: list[str]) -> UserError:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return UserError(
+        f"{folder.path} holds a different run. Its files have changed, or this version of mlip reads them differently "
+        f"from the one that began it:{listed}\nFinish it with that version, or carry on in a new run_dir with "
+        f"init_from={checkpoint_folders(folder.checkpoints)[0]}"
+    )

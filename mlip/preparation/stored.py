@@ -1,0 +1,146 @@
+"""Compute a result once for a cache, and keep it in the cache's folder for later starts and for other ranks.
+
+A result is filed under a digest of all that it can depend on: the function's arguments, the cache, and the code. It is
+derived data, so one that is damaged, or that cannot be written, is computed again.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import ase
+import numpy as np
+import scipy
+
+from mlip.core.conditions import LoneAtom
+from mlip.core.findings import Finding, Level
+from mlip.data.cache.store import PREPARED, Store
+from mlip.data.frames import Frames
+from mlip.data.sampling.outliers import Outliers
+from mlip.data.sampling.splits import Splits
+from mlip.data.statistics import References, Statistics
+from mlip.preparation.survey import Survey
+from mlip.readers.raw import Format
+from mlip.system.atomic import write_atomically
+from mlip.system.code_digest import CODE_DIGEST
+from mlip.system.locks import Busy, Lock
+
+KEPT_FILES = 64  # results and their locks, for one cache; the oldest make way
+
+_CODE = [CODE_DIGEST, sys.version, np.__version__, scipy.__version__, ase.__version__]
+# Loading builds no other classes than these, whatever a file says.
+_CLASSES = {one.__name__: one for one in (Survey, Splits, Outliers, Statistics, References, LoneAtom, Finding, Level)}
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredResults:
+    store: Store  # holds all `Frames` among the arguments and the results
+    timeout: float  # seconds to wait for a process that is computing the same result
+
+    def of(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Return what `function` gives for these arguments, on which alone it may depend."""
+        if self.store.is_temporary:
+            return function(*arguments, **keywords)
+        path = self.store.folder / PREPARED / _key([_CODE, self.store.manifest, function.__name__, arguments, keywords])
+        if (result := self._load(path)) is None:
+            with self._turn(path):
+                if (result := self._load(path)) is None:
+                    self._save(path, result := function(*arguments, **keywords))
+        return result
+
+    @contextlib.contextmanager
+    def _turn(self, path: Path) -> Iterator[None]:
+        """Wait for any process that is computing this result. Without the lock, the work is merely done twice."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, Busy):
+                path.parent.mkdir(exist_ok=True)
+                held.enter_context(Lock(path.with_suffix(".lock")).acquire(self.timeout))
+            yield
+
+    def _load(self, path: Path) -> Any:
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        if content[:32] != _checksum(path, payload := content[32:]):
+            return None
+        with np.load(io.BytesIO(payload), allow_pickle=False) as file:
+            arrays = dict(file)
+        return _decoded(json.loads(arrays["json"].tobytes()), arrays, self.store)
+
+    def _save(self, path: Path, result: object) -> None:
+        np.savez(payload := io.BytesIO(), **_as_arrays(result))
+        with contextlib.suppress(OSError):
+            write_atomically(path, _checksum(path, payload.getvalue()) + payload.getvalue())
+            for old in sorted(path.parent.iterdir(), key=lambda one: -one.stat().st_mtime)[KEPT_FILES:]:
+                old.unlink()
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _key(value: object) -> str:
+    digest = hashlib.sha256()
+    for array in _as_arrays(value).values():
+        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _as_arrays(value: object) -> dict[str, np.ndarray]:
+    """Return the arrays that `value` holds, each once, and under `json` all the rest."""
+    names: dict[int, str] = {}  # by an array's identity
+    arrays = {}
+
+    def encoded(item: Any) -> Any:
+        """Return a plain value as it is, and any other as a list of its type's name and its parts."""
+        item = item.item() if isinstance(item, np.generic) else item
+        if item is None or type(item) in (bool, int, float, str):
+            return item
+        if isinstance(item, np.ndarray):
+            arrays[name := names.setdefault(id(item), str(len(names)))] = item
+            return ["array", name]
+        return [type(item).__name__, *map(encoded, _parts(item))]
+
+    text = json.dumps(encoded(value))
+    return arrays | {"json": np.frombuffer(text.encode(), np.uint8)}
+
+
+def _parts(value: Any) -> list[Any]:
+    match value:
+        case list() | tuple():
+            return list(value)
+        case dict():
+            return list(value.items())
+        case Frames():
+            return [value.rows, value.replaced, value.masks_fixed, value.heads]
+        case Level():
+            return [int(value)]
+        case Format():  # the rest of it is code
+            return [value.name]
+        case Path():
+            return [str(value)]
+    return [getattr(value, field.name) for field in dataclasses.fields(value)]
+
+
+def _decoded(value: Any, arrays: dict[str, np.ndarray], store: Store) -> Any:
+    if not isinstance(value, list):
+        return value
+    kind, parts = value[0], [_decoded(part, arrays, store) for part in value[1:]]
+    match kind:
+        case "array":
+            return arrays[parts[0]]
+        case "list" | "tuple" | "dict":
+            return {"list": list, "tuple": tuple, "dict": dict}[kind](parts)
+        case "Frames":
+            return Frames(store, *parts)
+    return _CLASSES[kind](*parts)

@@ -1,0 +1,87 @@
+"""Clean, split, audit and fit. Each step depends on its arguments alone, so that its result can be stored."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlip.audit import frames as audit
+from mlip.audit.plausibility.labels import audit_labels
+from mlip.config.schema import DataConfig
+from mlip.core.conditions import Conditions
+from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level
+from mlip.data.frames import Frames
+from mlip.data.reading import keys_present, keys_used
+from mlip.data.sampling.cleaning import clean
+from mlip.data.sampling.heads import foreign_lone_atoms, unseen
+from mlip.data.sampling.outliers import Outliers
+from mlip.data.sampling.splits import Splits, split_frames
+from mlip.data.statistics import Statistics, compute_statistics
+from mlip.readers.sources import Source
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A survey holds what is true of the data whichever model is trained on it."""
+
+    splits: Splits
+    outliers: Outliers
+    findings: list[Finding]
+    is_misread: bool  # in a wrong unit, any frame is an outlier and any lone atom is off, so those are not reported
+
+
+def survey(frames: Frames, sources: list[Source], config: DataConfig, cutoff: float) -> Survey:
+    """Clean, split and audit a whole cache."""
+    cleaning = clean(frames, config)
+    splits = split_frames(cleaning, sources, config)
+    if len(splits.unlabelled) == len(frames):
+        raise _no_labels(frames, config)
+    findings = audit_frames(cleaning.wanted, sources, config, cutoff)
+    is_misread = any(one.level == Level.FAIL and one.name not in config.accept for one in findings)
+    if not is_misread:
+        kept = cleaning.outliers.without(np.concatenate([splits.left_out.rows, splits.unlabelled.rows]))
+        are_tests = not np.isin(kept.frames.rows, np.concatenate([splits.train.rows, splits.valid.rows])).any()
+        findings = [*audit.audit_outliers(kept, are_tests), *findings]
+    return Survey(splits, cleaning.outliers, findings, is_misread)
+
+
+def fit(surveyed: Survey, config: DataConfig, conditions: Conditions) -> tuple[Statistics, list[Finding]]:
+    """Return the statistics for a model with these heads and states, and the findings that depend on them."""
+    splits = surveyed.splits.numbered(conditions)
+    findings = [
+        *audit.audit_splits(splits, config),
+        *(() if surveyed.is_misread else audit.audit_lone_atoms(splits)),
+        *unseen({"valid": surveyed.splits.valid, **surveyed.splits.tests}, conditions),
+        *foreign_lone_atoms(splits.isolated, conditions),
+    ]
+    return compute_statistics(splits.train, splits.isolated, conditions), findings
+
+
+def audit_frames(
+    frames: Frames, sources: list[Source], config: DataConfig, cutoff: float, is_trained: bool = False
+) -> list[Finding]:
+    """Return the findings about how the frames were read. `is_trained` says that the cutoff is a trained model's."""
+    keys = keys_used(frames)
+    of_units = list(audit.audit_headers(frames, sources, config))
+    if not of_units or "header_units" in config.accept:
+        of_units += audit_labels(frames, sources, config)
+    has_wrong_lengths = any(one.name == "length_unit" and one.name not in config.accept for one in of_units)
+    return [
+        *audit.audit_predictions(sources, config),
+        *audit.audit_reading(frames),
+        *audit.audit_keys(frames, keys),
+        *audit.audit_functionals(frames, sources),
+        *audit.audit_spins(frames, keys),
+        *audit.audit_charges(frames),
+        *of_units,
+        *(() if has_wrong_lengths else audit.audit_cutoff(frames, cutoff, is_trained)),
+    ]
+
+
+def _no_labels(frames: Frames, config: DataConfig) -> UserError:
+    if record := next((one for one in frames.store.manifest["sources"] if one["unused"]), None):
+        return UserError(f"no frame has a label. {record['name']}: {next(iter(record['unused']))}")
+    return UserError(
+        f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "
+        "name the labels with data.energy_key and data.forces_key"
+    )
