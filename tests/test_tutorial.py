@@ -20,7 +20,7 @@ HAS_LAMMPS = bool(importlib.util.find_spec("lammps"))
 
 
 def run(line):
-    """Python runs in this process, which saves importing torch for each command."""
+    """Run a command of the tutorial, in this process if it is Python, to save importing torch each time."""
     program, *words = shlex.split(line)
     if words[:1] == ["lammps"] and not HAS_LAMMPS:
         return
@@ -38,6 +38,7 @@ def run(line):
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(checks, "SECONDS", 3.0)
+    monkeypatch.setattr("mlip.evaluation.plots.Chart.image", lambda chart: "")  # nobody looks at the reports' charts
     (tmp_path / "data").symlink_to(ROOT / "data")
     page = (ROOT / "docs/tutorial.md").read_text("utf-8")
     for prose, language, block in re.findall(r"(.*?)```(\w+)\n(.*?)```", page, re.DOTALL):
