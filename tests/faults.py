@@ -16,7 +16,7 @@ from tests.ranks import WarmPython, rank_environments
 PHASES = {
     "first moment": ("mlip.cli.train:compose_jobs", 1),
     "opening the port": ("torch.distributed:TCPStore", 1),
-    "reading data": ("mlip.data.dataset:find_sources", 1),
+    "reading data": ("mlip.data.reading:find_sources", 1),
     "building the cache": ("mlip.data.cache.store:StoreWriter.add", 1),
     "forming the group": ("torch.distributed:init_process_group", 1),
     "building": ("mlip.training.trainer:Trainer.__init__", 1),

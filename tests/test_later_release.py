@@ -13,8 +13,8 @@ import pytest
 import mlip
 from tests.fixtures.runs import command
 from tests.ranks import ROOT, free_port, run
+from tests.released import assert_ends_as_it_did
 from tests.samples import TINY, difference, mixed_frames, weights
-from tests.test_released import assert_ends_as_it_did
 
 MAGMOMS = """Quantity(
     name="magmoms", noun="moment", symbol="m", per_atom=True, unit="μB", keys="magmoms?", from_descriptors=True,
@@ -108,16 +108,16 @@ def test_a_label_declared_in_one_file_is_trained_scored_and_reported(magnetic, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp1", "fsdp2"])
-def test_sharded_ranks_whose_shares_lack_the_new_label_equal_one_process(strategy, magnetic, tmp_path):
+def test_sharded_ranks_whose_shares_lack_the_new_label_equal_one_process(magnetic, tmp_path):
     python = release(tmp_path, DECLARATION)
     words = ["-m", "mlip", "train", "--datadir", magnetic, *TINY, "data.batch_size=2", "trainer.max_steps=7"]
     words += ["trainer.precision=float64", "optimizer=adamw", "trainer.device=cpu"]
     python(*words, "run_dir=one")
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    python(*launcher, f"--master-port={free_port()}", *words, "run_dir=two", f"parallel={strategy}")
-    assert any(name.startswith("readouts.magmoms") for name in weights(tmp_path / "one"))
-    assert difference(weights(tmp_path / "one"), weights(tmp_path / "two")) < 1e-10
+    python(*launcher, f"--master-port={free_port()}", *words, "run_dir=two", "--multirun", "parallel=fsdp1,fsdp2")
+    expected, sharded = weights(tmp_path / "one"), [path.parent for path in tmp_path.glob("two/*/model.safetensors")]
+    assert any(name.startswith("readouts.magmoms") for name in expected)
+    assert [difference(expected, weights(run)) < 1e-10 for run in sharded] == [True, True]
 
 
 @pytest.mark.slow

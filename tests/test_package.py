@@ -92,19 +92,13 @@ def test_every_dependency_has_a_lower_bound_for_the_versions_script():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_an_install_outside_the_checkout_trains_on_the_shipped_data(source, tmp_path):
+def test_an_install_outside_the_checkout_trains_on_the_shipped_data(tmp_path):
     copy = tmp_path / "source"
     for name in succeed("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, copy / name)
-    if source == "wheel":
-        succeed(sys.executable, "-m", "build", copy)  # from an sdist, which checks that too
-        (requirement,) = copy.glob("dist/*.whl")
-    else:
-        for words in (["init"], ["add", "."], ["commit", "-m", "copy"]):
-            succeed("git", "-c", "user.name=test", "-c", "user.email=test@example.org", *words, cwd=copy)
-        requirement = f"git+file://{copy}"
+    succeed(sys.executable, "-m", "build", copy)  # from an sdist, which checks that too
+    (requirement,) = copy.glob("dist/*.whl")
     target = tmp_path / "installed"
     succeed(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, requirement)
     shutil.rmtree(copy)

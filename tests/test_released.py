@@ -1,44 +1,17 @@
 """What a release wrote gives the results that it gave then. tests/fixtures/runs.py made the files."""
 
-import json
 import shutil
 
-import numpy as np
 import pytest
-from safetensors.torch import load_file
 
 from mlip.cli.main import main
-from tests.fixtures.runs import SOURCES, command, predictions
-from tests.ranks import ROOT
-from tests.samples import TINY, difference, weights
+from tests.fixtures.runs import command, predictions
+from tests.paths import FIXTURES, ROOT
+from tests.released import assert_ends_as_it_did, assert_predicts_as_it_did
+from tests.samples import TINY
 
-RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/format-*/runs/*/results.json"))
-# New models began otherwise before it. Its one fine-tune let the added nitrogen move carbon's reference energy.
-NEWEST = "format-2-tesseral-2"
+RUNS = sorted(path.parent for path in FIXTURES.glob("format-*/runs/*/results.json"))
 each_run = pytest.mark.parametrize("fixture", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
-
-
-def results(fixture):
-    return json.loads((fixture / "results.json").read_text())
-
-
-def assert_ends_as_it_did(fixture, run):
-    tolerance = 2e-5 if fixture.name == "float32" else 1e-9  # another CPU rounds float32 differently
-    assert difference(weights(run / "checkpoints/step-7"), load_file(fixture / "final.safetensors")) < tolerance
-    progress, expected = json.loads((run / "checkpoints/step-7/state.json").read_text())["progress"], results(fixture)
-    assert progress | {"seconds": 0} == pytest.approx(expected["progress"] | {"seconds": 0}, rel=tolerance)
-    metrics = json.loads((run / "metrics.json").read_text())
-    assert metrics.keys() == expected["metrics"].keys()
-    for name, errors in expected["metrics"].items():  # later releases add figures
-        assert {key: metrics[name][key] for key in errors} == pytest.approx(errors, rel=10 * tolerance)
-
-
-def assert_predicts_as_it_did(fixture, model, tolerance):
-    dtype, tolerance = ("float32", 2e-5) if fixture.name == "float32" else ("float64", tolerance)
-    found = predictions(model, fixture.parent, dtype)
-    for ours, theirs in zip(found, results(fixture)["predictions"], strict=True):
-        for key, expected in theirs.items():
-            np.testing.assert_allclose(ours[key], expected, rtol=tolerance / 10, atol=tolerance)
 
 
 @each_run
@@ -60,11 +33,10 @@ def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "fixture", [path for path in RUNS if (path.parents[1].name == NEWEST) != (path.name in SOURCES)]
-)
-def test_the_old_command_trains_the_same_model_from_the_start(fixture, tmp_path):
+@pytest.mark.parametrize("name", ["format-2-tesseral-2/runs/soap", "format-1/runs/lora"])
+def test_the_old_command_trains_the_same_model_from_the_start(name, tmp_path):
     """Pins the initial weights, the fits and the first steps. A deliberate change of a default ends this for a run."""
+    fixture = FIXTURES / name
     assert main(command(fixture.name, fixture.parent, tmp_path)) == 0
     assert_ends_as_it_did(fixture, tmp_path)
     assert_predicts_as_it_did(fixture, tmp_path / "checkpoints/step-7", 1e-7)

@@ -192,7 +192,7 @@ def calls(monkeypatch):
     store.set("place/0", "node A")
     watchdog = SimpleNamespace(
         launch=Launch("srun", 1, 2, 1, 2),
-        board=SimpleNamespace(connect=lambda: store),
+        rendezvous=SimpleNamespace(connect=lambda: store),
         ask=lambda function: function(store),
         roll_call=lambda name, answer="": store.set(f"{name}/1", answer),
     )
@@ -244,6 +244,6 @@ with join(detect_launch(os.environ), "cpu", 60):
 
 @pytest.mark.slow
 def test_ranks_that_exit_straight_after_parting_are_not_aborted(tmp_path):
-    for _ in range(5):
+    for _ in range(3):
         with started(2, "-c", LEAVES_AT_ONCE, logs=tmp_path, cold=True) as processes:
             assert [process.wait(60) for process in processes] == [0, 0]

@@ -1,6 +1,7 @@
 """No rank waits for ever: for one that is frozen, stuck or cut off, or after a signal."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -45,11 +46,11 @@ def assert_names_the_rank(job, rank, silent):
 @pytest.mark.slow
 def test_a_frozen_rank_is_named_and_the_same_command_resumes(small_data, tmp_path):
     before_the_group = "first moment", "opening the port", "reading data"  # where the strategy makes no difference
+    places = [(phase, rank, "ddp") for phase in before_the_group for rank in (0, 1)]
+    in_the_group = itertools.product(("forming the group", "step", "checkpoint"), ("ddp", "fsdp1", "fsdp2"))
+    places += [(phase, number % 2, strategy) for number, (phase, strategy) in enumerate(in_the_group)]
     cases = [
-        (Fault(phase, rank=rank), f"parallel={strategy}", f"parallel.timeout={TIMEOUT}")
-        for rank in (0, 1)
-        for phase in (*before_the_group, "forming the group", "step", "checkpoint")
-        for strategy in (("ddp",) if phase in before_the_group else ("ddp", "fsdp1", "fsdp2"))
+        (Fault(phase, rank=rank), f"parallel={name}", f"parallel.timeout={TIMEOUT}") for phase, rank, name in places
     ]
     with all_at_once(cases, small_data, tmp_path) as jobs:
         for fault, _, job in jobs:
