@@ -13,6 +13,7 @@ from mlip.config.schema import DataConfig, build_section
 from mlip.core.errors import Stopped, UserError
 from mlip.core.findings import Finding
 from mlip.data.dataset import load_sets
+from mlip.data.digests import set_digests
 from mlip.data.sampling.heads import commonest_head
 from mlip.evaluation import evaluate as evaluation
 from mlip.evaluation.output import prepare_output
@@ -52,7 +53,7 @@ def train(frames: Frames, *overrides: str) -> Model:
 
     frames: a path, a list of `Atoms`, or a dict of such lists under `train`, `valid` and `test*`.
     """
-    from mlip.workflows.train.job import run_training  # slow to import
+    from mlip.workflows.train.run import run_training  # slow to import
 
     if isinstance(frames, Mapping) and not all(re.fullmatch("train|valid|test.*", str(name)) for name in frames):
         raise UserError(f"frames has the keys {list(frames)}; beside train it may have valid and test*")
@@ -98,7 +99,7 @@ def evaluate(
         config, sets = _sets(models, request, structures, head, found := list[Finding]())
         with join(launch, str(device), watchdog=watchdog) as world:
             settings = {"--dtype": dtype, "--checks": checks, "--head": head, "data.max_atoms": config.max_atoms}
-            check_agreement(world, settings, sets, models)
+            check_agreement(world, settings | set_digests(sets), models=models)
             if folder:
                 world.on_main(lambda: prepare_output(folder, config.path))
             checked = head or commonest_head(sets.values())

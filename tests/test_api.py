@@ -19,7 +19,7 @@ from tests.integrations.tiny import alloy
 from tests.models.test_contract import crystal
 from tests.ranks import ROOT, torchrun
 from tests.samples import TINY, difference, mixed_frames, train, weights
-from tests.workflows.test_resume import signal_at
+from tests.workflows.runs import signal_at
 
 FIXTURES = ROOT / "tests/fixtures/format-1/runs"
 SHORT = [*TINY, "trainer.max_steps=6"]

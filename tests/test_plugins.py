@@ -20,7 +20,7 @@ from mlip.models.file.model_file import read_model
 from mlip.plugins import Backbone, Envelope
 from tests.ranks import ROOT, run, run_ranks
 from tests.samples import arguments, difference, mixed_frames, train, weights, write_data
-from tests.workflows.test_resume import signal_at
+from tests.workflows.runs import signal_at
 
 OWN = ["model=fourier", "model.frequencies=5", "loss=huber", "loss.delta=0.5"]
 # The last batch of an epoch has one frame, which leaves a rank with no atoms.

@@ -12,9 +12,9 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-import mlip
 from mlip.cli.train import compose_jobs
 from mlip.core.errors import TrainingError, UserError, is_explained
+from mlip.core.version import __version__
 from mlip.system.launcher import detect_launch
 from mlip.system.log import show_messages
 from mlip.workflows.doctor.report import Finding, Report
@@ -83,7 +83,7 @@ def _is_first_rank() -> bool:
 
 def _about(arguments: Sequence[str]) -> dict[str, Any]:
     return {
-        "mlip": mlip.__version__,
+        "mlip": __version__,
         "torch": importlib.metadata.version("torch"),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

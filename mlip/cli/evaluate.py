@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Sequence
 
-import mlip
 from mlip.core.errors import UserError
+from mlip.system.allocator import keep_freed_memory
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -30,6 +30,8 @@ def main(arguments: Sequence[str]) -> None:
     paths = [word for word in options.words if word not in overrides]
     if not paths:
         raise UserError("no MODEL was given; name a model file, a run folder or a checkpoint folder")
-    mlip.keep_freed_memory()
+    from mlip.api import evaluate  # torch takes seconds to import
+
+    keep_freed_memory()
     names = "output", "checks", "check_seconds", "device", "dtype", "head"
-    mlip.evaluate(paths, options.datadir, *overrides, **{name: getattr(options, name) for name in names})
+    evaluate(paths, options.datadir, *overrides, **{name: getattr(options, name) for name in names})

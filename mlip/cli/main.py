@@ -9,9 +9,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-import mlip
 from mlip.core.errors import Stopped, exit_status, is_explained
-from mlip.system.atomic import mend_for_writing
+from mlip.core.version import __version__
+from mlip.system.atomic import hint_for_writing
 from mlip.system.log import show_messages
 from mlip.system.memory import is_out_of_memory
 from mlip.system.signals import StopRequest, handled
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     listing = "commands:\n" + "\n".join(f"  {name:11}{job}" for name, job in COMMANDS.items())
     parser = argparse.ArgumentParser("mlip", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--version", action="version", version=mlip.__version__)
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command = parser.parse_args(arguments[:1]).command
     # LAMMPS runs outside Python, where no handler would be called.
@@ -71,7 +71,7 @@ def _explanation(error: BaseException) -> str | None:
     if is_explained(error):
         return str(error) if isinstance(error, Stopped) else f"error: {error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"error: {error}. What was saved before is whole: {mend_for_writing(error)} and repeat the command"
+        return f"error: {error}. What was saved before is whole: {hint_for_writing(error)} and repeat the command"
     if is_out_of_memory(error):
         return f"error: ran out of memory ({error}); give the job more, or use smaller frames or a smaller model"
     return None

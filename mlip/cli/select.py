@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import mlip
 from mlip.config.overrides import compose_data
 from mlip.core.errors import UserError
+from mlip.system.allocator import keep_freed_memory
 from mlip.system.launcher import detect_launch
 
 
@@ -34,5 +34,5 @@ def main(arguments: Sequence[str]) -> None:
     values = ({"data.head": options.head} if options.head else {}) | dict(values)
     from mlip.workflows.active_learning.pool import select_from_pool  # torch takes seconds to import
 
-    mlip.keep_freed_memory()
+    keep_freed_memory()
     select_from_pool(options.model, values, options.count, Path(options.output).expanduser())

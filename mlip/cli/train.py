@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     if len(jobs) > 1 and detect_launch(os.environ).size > 1:
         raise UserError("--multirun runs in one process only; on a cluster use a job array, as jobs/sweep.sbatch does")
     # torch takes seconds to import, so only once the values are good.
-    from mlip.workflows.train.job import run_training
+    from mlip.workflows.train.run import run_training
     from mlip.workflows.train.settings import resolve
     from mlip.workflows.train.sweep import run_sweep
 

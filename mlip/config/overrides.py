@@ -24,10 +24,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import mlip
 from mlip.config.fields import checked, field_names
 from mlip.config.schema import PLUGGABLE, SECTIONS, Config, build_config, dotted
 from mlip.core.errors import UserError
+from mlip.core.version import PACKAGE_FOLDER
 
 UNSAID = "(default)"
 _PATHS = ("run_dir", "init_from", "replay", "data.cache_dir")
@@ -65,8 +65,8 @@ class Request:
 
 def shipped(name: str) -> Path:
     """A path under conf/ or data/: inside an installed package, or beside it in a checkout."""
-    package = Path(mlip.__file__).resolve().parent
-    return (package / "_shipped" if (package / "_shipped").is_dir() else package.parent) / name
+    installed = PACKAGE_FOLDER / "_shipped"
+    return (installed if installed.is_dir() else PACKAGE_FOLDER.parent) / name
 
 
 def compose(words: Sequence[str]) -> Request:

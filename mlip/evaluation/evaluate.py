@@ -12,7 +12,7 @@ import numpy as np
 
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.text import printable
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.evaluation.breakdown.config_types import errors_by_type, judge_types
 from mlip.evaluation.breakdown.differences import (
     CLEAR_GAP,
@@ -22,13 +22,13 @@ from mlip.evaluation.breakdown.differences import (
     judge_differences,
 )
 from mlip.evaluation.breakdown.elements import Coverage
-from mlip.evaluation.breakdown.grouping import read_together
 from mlip.evaluation.breakdown.periodic import periodic_tables
 from mlip.evaluation.breakdown.slabs import Slab, judge_slabs, slab_table, surface_energies
 from mlip.evaluation.checks.property_checks import value_table
 from mlip.evaluation.checks.suite import Checks, run_checks
+from mlip.evaluation.grouping import read_together
 from mlip.evaluation.output import draft_in, publish
-from mlip.evaluation.report.page import Section, render_report
+from mlip.evaluation.report.page import Topic, render_report
 from mlip.evaluation.report.summary import metrics_json, overall_level, verdict_json
 from mlip.evaluation.tables import disagreement, element_table, error_tables, narrowed, with_heads
 from mlip.evaluation.uncertainty import uncertainty_charts, uncertainty_findings
@@ -38,6 +38,7 @@ from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
 from mlip.scoring.scores import Scores, Sets, by_head, score_sets
 from mlip.system.atomic import naming, write_atomically
+from mlip.system.owned_folder import OwnedFolder
 
 log = logging.getLogger(__name__)
 
@@ -58,18 +59,18 @@ class Evaluation:
 def evaluate(
     calculator: MLIPCalculator,
     sets: Sets,
-    output: Path | None,
+    output: Path | OwnedFolder | None,
     world: World,
     max_atoms: int,
     checks: bool = False,
-    confirm: Callable[[], None] = lambda: None,
     check_seconds: float | None = None,
     of_frames: Sequence[Finding] = (),
 ) -> Evaluation:
-    """All ranks call this, and rank 0 writes into the folder `output`, if there is one.
+    """Score the sets and judge the model. All ranks call this, and rank 0 writes into `output`, if it is given.
 
-    `confirm` raises if that folder is no longer the caller's. `of_frames` is what reading the sets found.
+    `of_frames` is what reading the sets found.
     """
+    folder, owner = (output.path, output) if isinstance(output, OwnedFolder) else (output, None)
 
     @functools.cache
     def related() -> Frames:
@@ -83,10 +84,9 @@ def evaluate(
 
     with contextlib.ExitStack() as stack:
         draft = file = None
-        if output and world.is_main:
-            draft = stack.enter_context(draft_in(output))
-            confirm()
-            stack.enter_context(naming(output / "predictions.xyz"))
+        if folder and world.is_main:
+            draft = stack.enter_context(draft_in(folder))
+            stack.enter_context(naming(folder / "predictions.xyz"))
             file = stack.enter_context((draft / "predictions.xyz").open("w", encoding="utf-8"))
         write = file.write if file else (lambda text: None) if output else None  # every rank formats its own frames
         scores = score_sets(calculator.committee, sets, world, max_atoms, write)
@@ -95,7 +95,7 @@ def evaluate(
             os.fsync(file.fileno())
         has_cells = any(frames.column("pbc").any() for frames in sets.values())
         slabs = surface_energies(related(), predict) if has_cells else []
-        return world.on_main(lambda: _conclude(calculator, scores, slabs, check, draft, of_frames))
+        return world.on_main(lambda: _conclude(calculator, scores, slabs, check, draft, owner, of_frames))
 
 
 def _conclude(
@@ -104,6 +104,7 @@ def _conclude(
     slabs: Sequence[Slab],
     check: Callable[[], Checks],
     draft: Path | None,
+    owner: OwnedFolder | None,
     of_frames: Sequence[Finding],
 ) -> Evaluation:
     models, tables, files = calculator.committee.files, error_tables(scores), dict[str, str | bytes]()
@@ -120,7 +121,7 @@ def _conclude(
     parts, checked = by_head(scores), check()
     types = [errors_by_type(part) for part in parts]
     differences = [group for part in parts for group in energy_differences(part)]
-    uncertainty = Section("Uncertainty", uncertainty_findings(models, parts), charts=uncertainty_charts(parts))
+    uncertainty = Topic("Uncertainty", uncertainty_findings(models, parts), charts=uncertainty_charts(parts))
     sections = [_differences_section(differences, slabs), uncertainty, _checks_section(checked)]
     of_models = (one for model in models for one in stored(model.provenance))
     of_labels = list({one.text: one for one in (*of_frames, *of_models)}.values())
@@ -142,7 +143,7 @@ def _conclude(
         files["metrics.json"] = metrics_json(errors, outcomes)
         for name, text in files.items():
             write_atomically(draft / name, text)
-        publish(draft)
+        publish(draft, owner)
         log.info("Report: %s", draft.parent / "report.html")
     return Evaluation(errors, verdict.text, overall_level(verdict), listed, outcomes)
 
@@ -156,23 +157,23 @@ def _labels_check(models: Sequence[ModelFile], findings: Sequence[Finding]) -> d
     return {"labels": max(doubts, key=lambda one: one.level, default=passed)}
 
 
-def _differences_section(differences: Sequence[Differences], slabs: Sequence[Slab]) -> Section:
+def _differences_section(differences: Sequence[Differences], slabs: Sequence[Slab]) -> Topic:
     caption = (
         "Like frames share their config_type and composition. The spread is the RMS difference between two of them, "
         f"and the RMSE is its error. The order is judged for pairs more than {1000 * CLEAR_GAP:g} meV/atom apart."
     )
     findings = [*judge_differences(differences), *judge_slabs(slabs)]
-    return Section("Energy differences", findings, [difference_table(differences), slab_table(slabs)], caption=caption)
+    return Topic("Energy differences", findings, [difference_table(differences), slab_table(slabs)], caption=caption)
 
 
-def _checks_section(checked: Checks) -> Section:
+def _checks_section(checked: Checks) -> Topic:
     caption = (
         "“Model” is of the relaxed structure. The data's frames are seldom relaxed, so “model as data” repeats the "
         "data's calculation with the model's predictions for the same frames: those two columns should agree."
     )
     findings, table = list(checked.findings.values()), value_table(checked.findings)
     is_repeated = any(value.model_as_data is not None for finding in findings for value in finding.values)
-    return Section("Physical checks", findings, [table], checked.charts, caption if is_repeated else "")
+    return Topic("Physical checks", findings, [table], checked.charts, caption if is_repeated else "")
 
 
 def _aligned(findings: Sequence[tuple[str, str]]) -> str:

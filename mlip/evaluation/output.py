@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mlip.core.errors import TrainingError, UserError
-from mlip.system.locks import Busy, Lock
+from mlip.system.locks import Busy
+from mlip.system.owned_folder import OwnedFolder
 from mlip.system.signals import stop_request
 
 # How each file begins when this package wrote it, in any release. metrics.json marks the set as whole, so it is last.
@@ -78,16 +79,17 @@ def remove_drafts(output: Path, older_than: float) -> None:
                 shutil.rmtree(draft)
 
 
-def publish(draft: Path) -> None:
-    """Move a draft's files to the folder above it. The old ones go first, so that not even a kill leaves a mixture."""
+def publish(draft: Path, owner: OwnedFolder | None = None) -> None:
+    """Move a draft's files to the folder above it, which is taken for that moment unless it has an `owner`."""
     output = draft.parent
     try:
-        with stop_request().postponed(), Lock(output / ".results.lock").acquire(timeout=20):
+        with stop_request().postponed(), contextlib.ExitStack() as held:
+            owner = owner or held.enter_context(OwnedFolder(output, ".results.lock").acquire(timeout=20))
             names = [path.name for path in draft.iterdir()]  # fails if the folder has been removed and made anew
             refuse_foreign_files(output, RESULTS, "folder")
-            for name in reversed(RESULTS):
-                (output / name).unlink(missing_ok=True)
+            for name in reversed(RESULTS):  # the old files go first, so that not even a kill leaves a mixture
+                owner.remove(output / name)
             for name in filter(names.__contains__, RESULTS):
-                (draft / name).replace(output / name)
+                owner.publish(draft / name, output / name)
     except Busy:
         raise TrainingError(f"another evaluation has stalled while writing in {output}; end it") from None

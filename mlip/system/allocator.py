@@ -18,6 +18,11 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not tuned else None
 
 
+def tune_allocator(is_sharded: bool) -> None:
+    """Set the allocator up for training on a CPU."""
+    (return_freed_memory if is_sharded else keep_freed_memory)()
+
+
 def keep_freed_memory() -> None:
     """For speed: faulting in blocks that were handed back to the kernel takes up to half of a step."""
     if glibc := _glibc():

@@ -37,5 +37,5 @@ def naming(path: Path) -> Iterator[None]:
         raise
 
 
-def mend_for_writing(error: OSError) -> str:
+def hint_for_writing(error: OSError) -> str:
     return "raise the limit on a file's size (ulimit -f)" if error.errno == errno.EFBIG else "make room"

@@ -18,8 +18,11 @@ DRIVER_FILE = Path("/proc/driver/nvidia/version")
 LEAST_DRIVERS = {11: 450, 12: 525, 13: 580}  # by CUDA's major version, from NVIDIA's "Minor Version Compatibility"
 
 
-def choose_device(wanted: str, launch: Launch | None = None) -> torch.device:
-    """With no `launch`, an unnumbered GPU is the calling program's current one."""
+def choose_device(wanted: str, launch: Launch | None = None, setting: str = "trainer.device=") -> torch.device:
+    """Return the device to compute on. With no `launch`, an unnumbered GPU is the calling program's current one.
+
+    Messages put `setting` before the name of a device that they suggest.
+    """
     gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
     allowed = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if wanted not in allowed:
@@ -27,16 +30,16 @@ def choose_device(wanted: str, launch: Launch | None = None) -> torch.device:
     if gpus == 0:
         # A sweep checks its jobs with warnings turned off, which must not use up the one warning.
         if wanted == "auto" and log.isEnabledFor(logging.WARNING) and (kind := other_accelerator()):
-            _warn_once(kind)
+            _warn_once(kind, setting)
         return torch.device("cpu")
-    device = _gpu_of(wanted, launch, gpus)
+    device = _gpu_of(wanted, launch, gpus, setting)
     if torch.backends.cuda.is_built():
-        _check_usable(device)
+        _check_usable(device, setting)
     return device
 
 
-def too_many_ranks(ranks: int, gpus: int) -> UserError:
-    return UserError(f"{ranks} ranks would share {gpus} GPU(s); start one rank per GPU, or set trainer.device=cpu")
+def too_many_ranks(ranks: int, gpus: int, setting: str = "trainer.device=") -> UserError:
+    return UserError(f"{ranks} ranks would share {gpus} GPU(s); start one rank per GPU, or set {setting}cpu")
 
 
 def other_accelerator() -> str | None:
@@ -54,38 +57,39 @@ def driver_version() -> str | None:
     return found[1] if found else None
 
 
-def _gpu_of(wanted: str, launch: Launch | None, gpus: int) -> torch.device:
+def _gpu_of(wanted: str, launch: Launch | None, gpus: int, setting: str) -> torch.device:
     if launch is None or wanted.startswith("cuda:"):
         return torch.device(wanted.replace("auto", "cuda"))
     if gpus == 1 and (launch.launcher != "torchrun" or launch.local_size == 1):
         # --gpus-per-task=1 shows each task its own GPU as number 0. `join` checks that they differ.
         return torch.device("cuda", 0)
     if (ranks := max(launch.local_size, launch.local_rank + 1)) > gpus:
-        raise too_many_ranks(ranks, gpus)
+        raise too_many_ranks(ranks, gpus, setting)
     return torch.device("cuda", launch.local_rank)
 
 
 @functools.cache
-def _warn_once(kind: str) -> None:
+def _warn_once(kind: str, setting: str) -> None:
     log.warning(
         "torch sees an accelerator of the kind %s, but mlip uses only CUDA GPUs, so it computes on the CPU; "
-        "to silence this, ask for the device cpu (trainer.device=cpu)",
+        "to silence this, ask for the device cpu (%scpu)",
         kind,
+        setting,
     )
 
 
-def _check_usable(device: torch.device) -> None:
+def _check_usable(device: torch.device, setting: str) -> None:
     """torch counts GPUs without starting CUDA. Only running a kernel settles it, so no table can refuse a good GPU."""
     try:
         torch.ones(1, device=device).add(1).item()
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         raise UserError(
-            f"the GPU {device} on {socket.gethostname()} cannot be used: {_cause_and_mend(device, error)}. "
-            "To do without it, ask for the device cpu (trainer.device=cpu)"
+            f"the GPU {device} on {socket.gethostname()} cannot be used: {_cause_and_hint(device, error)}. "
+            f"To do without it, ask for the device cpu ({setting}cpu)"
         ) from error
 
 
-def _cause_and_mend(device: torch.device, error: Exception) -> str:
+def _cause_and_hint(device: torch.device, error: Exception) -> str:
     said, cuda, driver = str(error).strip().partition("\n")[0], torch.version.cuda, driver_version()
     build = f"torch {torch.__version__}" + (f", built for CUDA {cuda}," if cuda else "")
     least = LEAST_DRIVERS.get(int(cuda.split(".")[0]), 0) if cuda else 0

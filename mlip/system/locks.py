@@ -95,10 +95,6 @@ class Lock:
         """Return whether this process has taken the lock, and nobody has removed its lease or taken it over."""
         return self._lease is not None and _is_ours(self._lease)
 
-    @property
-    def is_lost(self) -> bool:
-        return self._lease is not None and not self.is_held
-
     def confirm(self) -> None:
         if not self.is_held:
             raise Lost

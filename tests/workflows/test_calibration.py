@@ -56,7 +56,7 @@ def test_a_run_that_is_stopped_before_it_gets_there_on_resuming(trained, small_d
         raise Stopped("stopped")
 
     with monkeypatch.context() as patch:
-        patch.setattr(run, "calibrated", stop)
+        patch.setattr(run, "calibrate", stop)
         assert train(small_data, tmp_path, *EXACT) == 75
     assert read_model(tmp_path).uncertainty is None and not (tmp_path / "metrics.json").exists()
     assert train(small_data, tmp_path, *EXACT) == 0

@@ -11,7 +11,7 @@ from tests.faults import Fault, finished, launched
 from tests.file_systems import flock_of, mount
 from tests.ranks import wait_for
 from tests.samples import arguments, train
-from tests.workflows.test_resume import contents
+from tests.workflows.runs import contents
 
 BUDGET = ["trainer.max_steps=4", "trainer.checkpoint_every=2"]
 

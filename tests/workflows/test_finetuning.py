@@ -15,7 +15,7 @@ from mlip.graph.batch import build_batch
 from mlip.models.file.model_file import read_model
 from tests.ranks import run_ranks
 from tests.samples import difference, labelled, mixed_frames, train, weights, write_data
-from tests.workflows.test_resume import signal_at
+from tests.workflows.runs import signal_at
 
 
 @pytest.fixture(scope="module")

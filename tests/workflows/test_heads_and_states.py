@@ -15,7 +15,7 @@ from mlip.cli.main import main
 from tests.fixtures.make import SETTINGS
 from tests.ranks import ROOT
 from tests.samples import conditioned_frames, difference, labelled, lone_atom, mixed_frames, train, weights
-from tests.workflows.test_resume import signal_at
+from tests.workflows.runs import signal_at
 from tests.workflows.waters import waters
 
 SMALL = ["model.layers=1", "trainer.precision=float64"]

@@ -12,7 +12,7 @@ from tests.data.samples import rekeyed
 from tests.ranks import run_ranks
 from tests.samples import arguments, difference, train, weights
 from tests.workflows.test_finetuning import alloys
-from tests.workflows.test_resume import signal_at
+from tests.workflows.runs import signal_at
 from tests.workflows.waters import waters
 
 

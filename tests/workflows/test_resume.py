@@ -16,39 +16,12 @@ from mlip.config import overrides
 from mlip.models.file.model_file import read_model
 from mlip.readers.discovery import files
 from mlip.training import loop
-from mlip.training.passes import Passes
 from tests import faults
 from tests.ranks import ROOT
 from tests.samples import arguments, difference, mixed_frames, train, weights
+from tests.workflows.runs import checkpoints, contents, history, signal_at
 
 BUDGET = ["trainer.max_steps=14", "trainer.checkpoint_every=3"]
-
-
-def signal_at(monkeypatch, step, number=signal.SIGUSR1):
-    backward = Passes.run
-    calls = []
-
-    def interrupted(*arguments):
-        calls.append(None)
-        if len(calls) == step:
-            signal.raise_signal(number)
-        return backward(*arguments)
-
-    monkeypatch.setattr(Passes, "run", interrupted)
-
-
-def checkpoints(folder):
-    return sorted(int(path.name[5:]) for path in folder.glob("checkpoints/step-*"))
-
-
-def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
-
-
-def history(folder):
-    """metrics.csv without its seconds."""
-    rows = [line.split(",") for line in (folder / "metrics.csv").read_text().splitlines()]
-    return [row[:2] + row[3:] for row in rows]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 from tests.faults import Fault, finished, launched
 from tests.ranks import wait_for
 from tests.samples import arguments, train, write_data
-from tests.workflows.test_resume import contents, history
+from tests.workflows.runs import contents, history
 
 BUDGET = ["trainer.max_steps=6", "trainer.validate_every=1", "trainer.checkpoint_every=2"]
 FILES = "config.yaml split.json metrics.csv model.safetensors predictions.xyz ranking.csv report.html metrics.json"

@@ -9,7 +9,7 @@ from ase.data import chemical_symbols
 
 from mlip.core.errors import UserError
 from mlip.core.quantities import ENERGY, FORCES, STRESS
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.workflows.active_learning.labelling import LabelFolder, Labeller
 from mlip.workflows.active_learning.structures import bare_structure, labelled_structure, with_labels
 

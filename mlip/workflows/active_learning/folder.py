@@ -1,34 +1,28 @@
 """The folder of a loop. Each stage ends by putting one file in place, so the files alone say where to carry on."""
 
-import contextlib
 import itertools
 import json
 import logging
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ase import Atoms
 
-from mlip.config.schema import UNREAD
-from mlip.core.errors import TrainingError, UserError
+from mlip.core.errors import UserError
 from mlip.core.findings import Finding, stored
 from mlip.data.dataset import Dataset
 from mlip.models.file.model_file import MODEL_NAME
-from mlip.system.atomic import write_atomically
 from mlip.system.liveness import read_note
-from mlip.system.locks import Busy, Lock
+from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.labelling import LabelFolder
 from mlip.workflows.active_learning.structures import as_xyz, labelled_structure, read_trajectory, write_trajectory
 from mlip.workflows.train.run_folder import RunFolder
+from mlip.workflows.upgrades import LOOP_VERSION, upgraded_loop
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-# How a loop whose record has no defaults read and split the user's frames.
-_FIRST_DEFAULTS = {"data.group_by": None, "data.accept": UNREAD["data.accept"]}
 _OWN_NAMES = (MODEL_NAME, "checkpoints", "data", "alignment", "replaced", "rounds.csv", "rounds.png", "round-[0-9]*")
 
 
@@ -69,15 +63,12 @@ class Round:
     def read_findings(self) -> list[Finding]:
         return stored(read_json(self.findings)) if self.findings.exists() else []
 
-    def write_findings(self, findings: Iterable[Finding]) -> None:
-        write_atomically(self.findings, json.dumps({"findings": [one.to_json() for one in findings]}))
 
-
-class LoopFolder:
+class LoopFolder(OwnedFolder):
     def __init__(self, path: Path) -> None:
-        self.path, self.model, self.data = path, path / MODEL_NAME, path / "data"
+        super().__init__(path)
+        self.model, self.data = path / MODEL_NAME, path / "data"
         self.record, self.alignment = path / "learn.json", LabelFolder(path / "alignment")
-        self._lock = Lock(path / ".lock")
 
     def round(self, number: int) -> Round:
         path = self.path / f"round-{number}"
@@ -122,15 +113,14 @@ class LoopFolder:
     def reopen(self, current: Round) -> None:
         """Take the labels of the round in progress out of the data, so that they are gathered again."""
         self.discard_last_training(current)
-        current.new_frames.unlink()
+        self.remove(current.new_frames)
 
     def set_aside(self, path: Path) -> None:
         """Move it to where the loop does not look. Labels are dear, so none is ever deleted."""
-        self.confirm()
         name = "-".join(path.relative_to(self.path).parts)
-        (self.path / "replaced").mkdir(exist_ok=True)
-        places = (self.path / "replaced" / f"{attempt}-{name}" for attempt in itertools.count(1))
-        log.info("%s is out of date, and is moved to %s", path, path.rename(next(p for p in places if not p.exists())))
+        self.make_folder(self.path / "replaced")
+        self.publish(path, place := _first_free(self.path / "replaced", lambda attempt: f"{attempt}-{name}"))
+        log.info("%s is out of date, and is moved to %s", path, place)
 
     def read_record(self) -> dict[str, Any] | None:
         """None for a new loop. Refuses a folder in which a loop would destroy something."""
@@ -139,61 +129,49 @@ class LoopFolder:
                 raise UserError(f"{self.path} holds {taken[0]}, and is not a loop of mlip learn; choose a new run_dir")
             return None
         try:
-            record = read_json(self.record)
-            if (version := record["format_version"]) > FORMAT_VERSION:
+            record = upgraded_loop(read_json(self.record))
+            if (version := record["format_version"]) > LOOP_VERSION:
                 raise UserError(f"{self.path} is a loop of format {version}, from a later mlip; upgrade mlip")
-            defaults = dict(record.get("defaults", _FIRST_DEFAULTS))
-            return {"data": str(record["data"]), "settings": dict(record["settings"]), "defaults": defaults}
+            return {"data": str(record["data"])} | {key: dict(record[key]) for key in ("settings", "defaults")}
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.record} is not the record of a loop; choose a new run_dir") from error
 
     def write_record(self, fingerprint: str, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
-        record = {"format_version": FORMAT_VERSION, "data": fingerprint, "settings": settings, "defaults": defaults}
-        write_atomically(self.record, json.dumps(record, indent=1) + "\n")
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The lock of a killed job is taken over, so it never blocks its resume."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=3)  # a job that was just killed may take a moment
-        except Busy:
-            raise UserError(f"another job is at work in {self.path}; wait for it, or choose a new run_dir") from None
-        except OSError as error:
-            raise UserError(f"cannot write in {self.path} ({error}); set run_dir") from error
-        with self._lock:
-            yield
-
-    def confirm(self) -> None:
-        if self._lock.is_lost:
-            raise TrainingError(
-                f"{self.path} was removed or moved while this job worked in it, or taken over while this job was "
-                "suspended; this job stops"
-            )
+        record = {"format_version": LOOP_VERSION, "data": fingerprint, "settings": settings, "defaults": defaults}
+        self.write(self.record, json.dumps(record, indent=1) + "\n")
 
     def copy_data(self, dataset: Dataset) -> None:
         """Each set becomes a file of its own, so that no later draw can move a test frame into training."""
-        draft = self.path / ".data.partial"
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
         sets = {"train": [dataset.train, dataset.isolated], "valid": [dataset.valid]}
         for number, (name, frames) in enumerate(dataset.tests.items()):
             name = (name if name.startswith("test") else f"test-{name}").replace("/", "-")
             sets[f"{name}-{number}" if name in sets else name] = [frames]
-        for name, parts in sets.items():
-            if any(map(len, parts)):
-                structures = (labelled_structure(frames, index) for frames in parts for index in range(len(frames)))
-                write_trajectory(draft / f"{name}.traj", structures)
-        self.confirm()
-        draft.rename(self.data)
+        with self.drafting(self.data) as draft:
+            self.make_folder(draft)
+            for name, parts in sets.items():
+                if any(map(len, parts)):
+                    structures = (labelled_structure(frames, index) for frames in parts for index in range(len(frames)))
+                    self.write_trajectory(draft / f"{name}.traj", structures)
+
+    def write_trajectory(self, path: Path, structures: Iterable[Atoms]) -> None:
+        with self.drafting(path) as draft:
+            write_trajectory(draft, structures)
+
+    def write_findings(self, current: Round, findings: Iterable[Finding]) -> None:
+        self.write(current.findings, json.dumps({"findings": [one.to_json() for one in findings]}))
 
     def abandoned(self, current: Round) -> list[Path]:
         """Earlier attempts at this round, in which every label failed."""
         return list(self.path.glob(f"{current.path.name}-failed-*"))
 
     def abandon(self, current: Round) -> Path:
-        names = (self.path / f"{current.path.name}-failed-{attempt}" for attempt in itertools.count(1))
-        return current.path.rename(next(path for path in names if not path.exists()))
+        """Move the round aside, so that it is attempted anew, and return where it is now."""
+        self.publish(current.path, place := _first_free(self.path, lambda n: f"{current.path.name}-failed-{n}"))
+        return place
+
+
+def _first_free(folder: Path, name: Callable[[int], str]) -> Path:
+    return next(folder / name(number) for number in itertools.count(1) if not (folder / name(number)).exists())
 
 
 def read_json(path: Path) -> Any:

@@ -1,8 +1,9 @@
 """A round's labels: returned or computed, judged before anything is trained on them, and replaced when corrected."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +17,8 @@ from mlip.core.errors import TrainingError, UserError
 from mlip.core.findings import Finding, Level, accepting, refuse
 from mlip.core.quantities import ENERGY, FORCES, STRESS
 from mlip.core.text import counted, first_few
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
+from mlip.data.frames import Frames
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning import checks, controls
@@ -31,7 +32,6 @@ from mlip.workflows.active_learning.structures import (
     labelled_structure,
     read_trajectory,
     with_labels,
-    write_trajectory,
 )
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Gathering:
                     return self.folder.set_aside(one.computed.path)
                 text = f"The calculator no longer gives the labels of round {one.number}. {one.how_to_redo}"
                 changed = self._refused([Finding(Level.FAIL, text, name="other_calculator")])
-                one.write_findings([*one.read_findings(), *changed])
+                self.folder.write_findings(one, [*one.read_findings(), *changed])
                 self.labeller.sign(one.computed)
             held = dict(zip(Yield.of(one).keys, read_trajectory(one.new_frames), strict=True))
             results = {key: atoms for key, atoms in self.returned.labels.items() if key in held}
@@ -124,7 +124,7 @@ class Gathering:
         try:
             findings = self._judged(current, results, computed)
         except UserError:
-            current.computed.mark_refused()
+            current.computed.mark_refused(self.folder)
             raise
         self._add(current, results | computed, findings)
         return True
@@ -158,12 +158,12 @@ class Gathering:
         errors = np.linalg.norm(np.concatenate(self._compared(current, frames).differences(FORCES)), axis=1)
         expected = np.average([one.info.get(UNCERTAINTY, np.nan) for one in frames], weights=list(map(len, frames)))
         selected, answered = len(current.structures()), sum(number == current.number for number, _ in labels)
-        self.folder.confirm()
         self.folder.discard_last_training(current)
-        current.write_findings(findings)
+        self.folder.write_findings(current, findings)
         taken = [list(key) for key in labels]
-        Yield(selected, selected - answered, taken, float(expected), float(errors.mean())).save(current.summary)
-        write_trajectory(current.new_frames, frames)
+        summary = Yield(selected, selected - answered, taken, float(expected), float(errors.mean()))
+        self.folder.write(current.summary, json.dumps(asdict(summary)))
+        self.folder.write_trajectory(current.new_frames, frames)
 
     def _judged(self, current: Round, returned: Labels, computed: Labels) -> list[Finding]:
         """Refuse labels that are wrong, and return the doubts about others."""

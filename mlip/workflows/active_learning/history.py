@@ -1,18 +1,15 @@
 """Each round's errors and yield: as a table, as rounds.csv and as rounds.png."""
 
 import csv
-import dataclasses
 import io
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from mlip.core.text import Table, printable
 from mlip.evaluation.plots import COLORS
-from mlip.system.atomic import write_atomically
+from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.folder import Round, read_json
 
 _ERRORS = {"forces_rmse": ("force RMSE", "meV/Å"), "energy_per_atom_rmse": ("energy RMSE", "meV/atom")}
@@ -37,9 +34,6 @@ class Yield:
     def keys(self) -> list[tuple[int, int]]:
         return [(number, index) for number, index in self.taken]
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, json.dumps(dataclasses.asdict(self)))
-
 
 class History:
     def __init__(self, rounds: Sequence[Round]) -> None:
@@ -60,9 +54,9 @@ class History:
                 columns[f"{printable(name)} {title}", unit] = ["" if math.isnan(v) else f"{v:.1f}" for v in values]
         return Table("Rounds", list(columns), [list(row) for row in zip(*columns.values(), strict=True)], 0)
 
-    def write(self, folder: Path) -> None:
-        write_atomically(folder / "rounds.csv", self._csv())
-        write_atomically(folder / "rounds.png", self._png())
+    def write(self, folder: OwnedFolder) -> None:
+        folder.write(folder.path / "rounds.csv", self._csv())
+        folder.write(folder.path / "rounds.png", self._png())
 
     def _csv(self) -> str:
         columns: dict[str, Sequence[Any]] = {"round": range(len(self.yields))}

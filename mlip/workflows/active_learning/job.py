@@ -22,10 +22,11 @@ from mlip.system.log import log_file
 from mlip.workflows.active_learning.folder import LoopFolder
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.labelling import Labeller, make_calculator
-from mlip.workflows.active_learning.loop import Loop, Selector
+from mlip.workflows.active_learning.loop import LearningLoop, Selector
 from mlip.workflows.active_learning.selection import select
-from mlip.workflows.train.data import training_data
-from mlip.workflows.train.job import checked_settings
+from mlip.workflows.train.data import load_training_data
+from mlip.workflows.train.run_folder import claimed
+from mlip.workflows.train.settings import checked_settings
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +48,17 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
                 "data", {f"data.{key}": scopes for key, scopes in of_results.items()}
             )  # refuses a wrong value
             calculator = make_calculator(learn) if learn.calculator else None
-            dataset = training_data(settings, None)
+            dataset = load_training_data(settings, None).dataset
             head = _labelled_head(dataset)
-            with folder.locked():
+            with claimed(folder, "at work"):
                 _begin_or_resume(folder, dataset, _recorded_settings(request, learn), defaults)
                 start_log(folder.path / "learn.log")
-                labeller = Labeller(calculator, dataset.train.labels, folder.confirm, _calculator_identity(learn))
+                labeller = Labeller(calculator, dataset.train.labels, folder, _calculator_identity(learn))
                 device = settings.config.trainer.device
                 gathering = Gathering(
                     folder, learn, dataset, head, labeller if learn.calculator else None, device, of_results
                 )
-                Loop(folder, as_begun, learn, gathering, selector).run()
+                LearningLoop(folder, as_begun, learn, gathering, selector).run()
     except Stopped as stop:  # a round's training would name its own folder
         raise Stopped(f"{str(stop).partition(';')[0]}; the same command carries on") from None
 

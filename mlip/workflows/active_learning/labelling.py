@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import pkgutil
-import shutil
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -17,10 +16,10 @@ from mlip.config.learning import LearnConfig
 from mlip.core.errors import Stopped, TrainingError, UserError, first_line
 from mlip.core.quantities import CHARGES, DIPOLE, ENERGY, FORCES, QUANTITIES, STRESS
 from mlip.core.text import printable
-from mlip.system.atomic import write_atomically
 from mlip.system.liveness import read_note
+from mlip.system.owned_folder import OwnedFolder
 from mlip.system.signals import stop_request
-from mlip.workflows.active_learning.structures import agree, read_first_of_xyz, with_labels, write_xyz
+from mlip.workflows.active_learning.structures import agree, as_xyz, read_first_of_xyz, with_labels
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +64,10 @@ class LabelFolder:
     def signature(self) -> Path:
         return self.path / ".calculator"
 
-    def mark_refused(self) -> None:
+    def mark_refused(self, owner: OwnedFolder) -> None:
         """Have the next command test these labels, since a calculator can be corrected under the same name."""
         if self.path.exists():
-            write_atomically(self.signature, "refused")
+            owner.write(self.signature, "refused")
 
     def failure(self, index: int) -> str:
         """Empty if it has not failed."""
@@ -79,11 +78,11 @@ class LabelFolder:
 class Labeller:
     calculator: Any
     wanted: Collection[str]  # the labels of the user's frames. Energy and forces are always asked for
-    confirm: Callable[[], None]  # raises if the folder is no longer this job's
+    owner: OwnedFolder  # of all the folders that it writes in
     identity: str = ""  # changes with the calculator's name and options
 
     def sign(self, folder: LabelFolder) -> None:
-        write_atomically(folder.signature, self.identity)
+        self.owner.write(folder.signature, self.identity)
 
     def answers_for(self, folder: LabelFolder, is_doubted: bool = False) -> bool:
         """Return whether the labels in `folder` are those that this calculator gives.
@@ -95,7 +94,7 @@ class Labeller:
         if is_doubted or read_note(folder.signature) not in ("", self.identity):
             log.info("Computing %s again, to see whether the calculator has changed", files[-1])
             kept, trial = _read(files[-1]), LabelFolder(folder.path / ".trial")
-            shutil.rmtree(trial.path, ignore_errors=True)
+            self.owner.remove(trial.path)
             self.label_all({0: kept}, trial)
             if failure := trial.failure(0):
                 raise TrainingError(
@@ -108,12 +107,11 @@ class Labeller:
 
     def label_all(self, structures: Mapping[int, Atoms], folder: LabelFolder) -> None:
         """Those, by their index, that have neither a label nor a failure in `folder`."""
-        folder.path.mkdir(parents=True, exist_ok=True)
+        self.owner.make_folder(folder.path)
         self.sign(folder)
         due = [index for index in structures if not (folder.file(index).exists() or folder.failure(index))]
         for number, index in enumerate(due, 1):
             with stop_request().postponed():  # a signal must not come between a result and its file
-                self.confirm()
                 failure = self._label(structures[index], index, folder)
             if failure:
                 log.warning("frame %d is skipped: %s. See %s", index, failure, folder.file(index, ".failed"))
@@ -125,32 +123,32 @@ class Labeller:
         # A line for each start, which only the death of the process leaves behind.
         begun, failure = folder.path / f".begun-{index}", ""
         earlier = read_note(begun)
-        write_atomically(begun, earlier + "begun\n")
+        self.owner.write(begun, earlier + "begun\n")
         try:
             if len(earlier.splitlines()) >= MOST_DEATHS:
                 raise RuntimeError(f"the job died {MOST_DEATHS} times while it labelled this frame")
             labels = self._computed(atoms)
         except Stopped:
-            begun.unlink()
+            self.owner.remove(begun)
             raise
         except (Exception, SystemExit) as error:
             if stop_request().is_set():  # a scheduler signals the DFT code too, and that is no fault of the frame
-                begun.unlink()
+                self.owner.remove(begun)
                 stop_request().raise_if_set()
             failure = _described(error)
-            write_atomically(folder.file(index, ".failed"), f"{failure}\n\n{traceback.format_exc()}")
+            self.owner.write(folder.file(index, ".failed"), f"{failure}\n\n{traceback.format_exc()}")
             with contextlib.suppress(Exception):  # so that the next frame does not start from the wreck
                 self.calculator.reset()
         else:
             if (count := len(labels[FORCES.name])) != len(atoms):
-                begun.unlink()
-                folder.mark_refused()
+                self.owner.remove(begun)
+                folder.mark_refused(self.owner)
                 raise UserError(
                     f"the calculator gave {count} forces for the {len(atoms)} atoms of frame {index}, as it would by "
                     "repeating an earlier result. Correct it and repeat the command, and the new labels count"
                 )
-            write_xyz(folder.file(index), [with_labels(atoms, labels)])
-        begun.unlink()
+            self.owner.write(folder.file(index), as_xyz([with_labels(atoms, labels)]))
+        self.owner.remove(begun)
         return failure
 
     def _computed(self, structure: Atoms) -> dict[str, Any]:

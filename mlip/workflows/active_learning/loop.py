@@ -16,7 +16,6 @@ from mlip.core.findings import Level, accepting, logged, refuse, stored
 from mlip.core.text import counted
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
-from mlip.system.atomic import write_atomically
 from mlip.workflows.active_learning.exploration import Exploration
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
@@ -24,12 +23,11 @@ from mlip.workflows.active_learning.history import History, Yield
 from mlip.workflows.active_learning.round_settings import round_request
 from mlip.workflows.active_learning.structures import (
     ORIGIN,
+    as_xyz,
     bare_structure,
     read_trajectory,
-    write_trajectory,
-    write_xyz,
 )
-from mlip.workflows.train.job import run_training
+from mlip.workflows.train.run import run_training
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ Selector = Callable[[Model, Iterable[Atoms], int], list[Atoms]]
 
 
 @dataclass(frozen=True)
-class Loop:
+class LearningLoop:
     folder: LoopFolder  # locked, and with its data
     request: Request
     learn: LearnConfig
@@ -64,7 +62,7 @@ class Loop:
         if not current.selected.exists():
             self._select(current, earlier)
         if not current.to_label.exists():
-            write_xyz(current.to_label, current.structures().values())
+            self.folder.write(current.to_label, as_xyz(current.structures().values()))
         return self.gathering.gather(current)
 
     def _select(self, current: Round, earlier: Sequence[Round]) -> None:
@@ -81,9 +79,8 @@ class Loop:
             raise TrainingError(f"{model.path} gives no finite result; train it with other settings, in a new run_dir")
         if exploration.restarts:
             log.info("A trajectory went wrong, and was begun anew, %s", counted(exploration.restarts, "time"))
-        self.folder.confirm()
-        current.path.mkdir(exist_ok=True)
-        write_trajectory(current.selected, chosen)
+        self.folder.make_folder(current.path)
+        self.folder.write_trajectory(current.selected, chosen)
         log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
 
     def _starts(self, earlier: Sequence[Round], random: np.random.Generator) -> Callable[[], Atoms]:
@@ -105,14 +102,14 @@ class Loop:
         first, findings = self.gathering.first, list(self.gathering.findings([*earlier, current]))
         logged(findings)
         findings += [one for one in first.findings if one.level > Level.NOTE]  # the copy no longer shows some of them
-        self.folder.confirm()
+        self.folder.make_folder(current.path)
         try:
             run_training(round_request(self.request, first, new_frames, self.folder, current), None, True, findings)
         except UserError as error:
             if not current.run.checkpoints.exists():
                 if current.number:  # the new labels may be what was refused
                     self.folder.reopen(current)
-                    current.computed.mark_refused()
+                    current.computed.mark_refused(self.folder)
                     reason = str(error).partition("To mend it, add:")[0].strip()  # it names the loop's own files
                     advice = "Correct the labels and repeat the command, and the new ones count"
                     raise UserError(f"{reason}\n{advice}. {current.how_to_redo}") from error
@@ -120,11 +117,10 @@ class Loop:
             raise UserError(f"{error}\nOr remove {current.run.path}, and the loop trains this round anew") from error
 
     def _publish(self, trained: Sequence[Round]) -> None:
-        self.folder.confirm()
         self._refuse_misreadings(trained[-1])
-        write_atomically(self.folder.model, trained[-1].run.model.read_bytes())
+        self.folder.write(self.folder.model, trained[-1].run.model.read_bytes())
         history = History(trained)
-        history.write(self.folder.path)
+        history.write(self.folder)
         log.info("%s", history.table())
 
     def _refuse_misreadings(self, last: Round) -> None:
@@ -141,7 +137,7 @@ class Loop:
                 f"no frame in {current.path} is one of those in {current.to_label.name} with an energy and forces. "
                 "Compute each at the geometry that it has, with no relaxation"
             )
-        current.labelled.mkdir(exist_ok=True)
+        self.folder.make_folder(current.labelled)
         log.info(
             f"Round {current.number} of {self.learn.rounds} waits for labels.\n"
             f"  1. Compute the energy and forces of each frame in {current.to_label}, with no relaxation, and with "

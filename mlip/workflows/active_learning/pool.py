@@ -11,12 +11,13 @@ from tqdm import tqdm
 
 from mlip.core.errors import UserError
 from mlip.core.text import Table, counted, symbols
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import load_sets
+from mlip.data.frames import Frames
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import ModelFile, read_model
+from mlip.system.atomic import write_atomically
 from mlip.workflows.active_learning.selection import select
-from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY, bare_structure, write_xyz
+from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY, as_xyz, bare_structure
 from mlip.workflows.evaluate.run_settings import fitting_config
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, out
     structures = (bare_structure(frames, index, needs_state) for frames in pool for index in range(len(frames)))
     chosen = select(model, tqdm(structures, total=size, unit=" frames", leave=False, disable=None), count)
     _check_output(output)  # a large pool takes a while
-    write_xyz(output, chosen)
+    write_atomically(output, as_xyz(chosen))
 
     rows = [[atoms.info[ORIGIN], f"{1000 * atoms.info[UNCERTAINTY]:.1f}"] for atoms in chosen[:SHOWN]]
     title = "Selected" if len(chosen) <= SHOWN else f"The first {SHOWN} that were selected"

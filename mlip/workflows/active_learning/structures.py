@@ -18,9 +18,8 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from mlip.core.conditions import DEFAULT_HEAD
 from mlip.core.quantities import ENERGY, FORCES, INPUTS, LABELS, STRESS
 from mlip.core.text import printable
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.graph.neighbors import search_pairs
-from mlip.system.atomic import naming, write_atomically
 
 # Keys of `info`. No reader takes them for a label.
 ORIGIN = "MLIP_origin"
@@ -121,25 +120,18 @@ def as_xyz(structures: Iterable[Atoms]) -> str:
     return text.getvalue()
 
 
-def write_xyz(path: Path, structures: Iterable[Atoms]) -> None:
-    write_atomically(path, as_xyz(structures))
-
-
 def read_first_of_xyz(path: Path) -> Atoms:
     with path.open(encoding="utf-8") as file:
         return next(read_extxyz(file, 0))
 
 
 def write_trajectory(path: Path, structures: Iterable[Atoms]) -> None:
-    """Whole or not at all. Unlike XYZ, ASE's own format keeps every digit, and text that looks like a number."""
-    partial = path.with_name(f".{path.name}.partial")
-    with naming(path):
-        with TrajectoryWriter(partial, "w", master=True) as writer:
-            for atoms in structures:
-                writer.write(atoms)
-        with partial.open("ab") as file:
-            os.fsync(file.fileno())
-    partial.replace(path)
+    """Write ASE's own format, which unlike XYZ keeps every digit, and text that looks like a number."""
+    with TrajectoryWriter(path, "w", master=True) as writer:
+        for atoms in structures:
+            writer.write(atoms)
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def read_trajectory(path: Path) -> list[Atoms]:

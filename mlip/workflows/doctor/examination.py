@@ -9,11 +9,11 @@ from pathlib import Path
 from mlip.config.overrides import Request
 from mlip.config.schema import Config, TrainerConfig, dotted
 from mlip.core.errors import TrainingError, UserError
-from mlip.data.cache.identity import cache_root
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import World, join
-from mlip.system.allocator import keep_freed_memory, return_freed_memory
+from mlip.system.allocator import tune_allocator
+from mlip.system.cache_root import cache_root
 from mlip.system.devices import choose_device
 from mlip.system.launcher import Launch
 from mlip.system.signals import stop_request
@@ -24,8 +24,7 @@ from mlip.workflows.doctor.report import Finding, Report, gravest
 from mlip.workflows.doctor.sample import Sample, take_sample
 from mlip.workflows.doctor.speed import check_speed
 from mlip.workflows.doctor.steps import Trial, check_steps, layout
-from mlip.workflows.train.job import OF_THE_RANK, checked_settings
-from mlip.workflows.train.settings import Settings
+from mlip.workflows.train.settings import Settings, checked_settings, shared_by_ranks
 
 TIMEOUT = 40.0  # seconds, in place of the default parallel.timeout
 CACHE_OVER_DATA = 3  # a cache's size over that of its files. It is 2.3 for the XYZ file in docs/formats.md
@@ -75,7 +74,7 @@ def _examine_machine(config: Config, launch: Launch, world: World, hosts: list[s
     report.add(check_collective(world, len(set(hosts))))
     if world.size > 1:
         report.check = "agreement"
-        check_agreement(world, {key: value for key, value in dotted(config).items() if key not in OF_THE_RANK}, {})
+        check_agreement(world, shared_by_ranks(config))
         report.add(Finding("ok", "all ranks have the same mlip, torch and settings"))
     report.check = "compiler"
     report.add(gravest(world.gather(check_compiler(world.device, config.trainer.compile)), hosts))
@@ -89,7 +88,7 @@ def _examine_files(config: Config, world: World, hosts: list[str], report: Repor
     report.add(gravest(world.gather(finding), hosts))
     report.check = "cache"
     needs = max(LEAST_ROOM, CACHE_OVER_DATA * sample.data_bytes)
-    cache = Folder(cache_root(config.data), "data.cache_dir or MLIP_CACHE_DIR", is_shared=False, needs=needs)
+    cache = Folder(cache_root(config.data.cache_dir), "data.cache_dir or MLIP_CACHE_DIR", is_shared=False, needs=needs)
     report.add(check_folder(cache, world, hosts))
     report.check = "run folder"
     path = world.on_main(lambda: Path(config.run_dir or "runs").expanduser())  # as in a job, rank 0 names it
@@ -100,7 +99,7 @@ def _examine_files(config: Config, world: World, hosts: list[str], report: Repor
 def _examine_training(settings: Settings, sample: Sample, world: World, hosts: list[str], report: Report) -> None:
     report.check = "steps"
     if world.device.type == "cpu":  # as `mlip train` does
-        (return_freed_memory if settings.config.parallel.is_fsdp else keep_freed_memory)()
+        tune_allocator(is_sharded=settings.config.parallel.is_fsdp)
     trial = Trial(settings, sample, world)
     report.add(gravest(world.gather(check_steps(trial)), hosts))
     report.check = "speed"

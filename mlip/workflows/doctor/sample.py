@@ -13,7 +13,7 @@ from mlip.core.errors import UserError
 from mlip.core.quantities import QUANTITIES
 from mlip.core.text import counted
 from mlip.data.cache.build import open_cache
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.data.sampling.splits import is_labelled
 from mlip.readers.discovery.files import find_sources
 from mlip.readers.labels import head_name

@@ -1,21 +1,25 @@
-"""What a user sees of a run as it goes: a progress bar or plain lines, metrics.csv and TensorBoard."""
+"""Show a run as it goes, with a progress bar or plain lines, metrics.csv and TensorBoard."""
 
+import contextlib
 import csv
 import io
 import itertools
 import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from tqdm import tqdm
 
+from mlip.config.schema import TrainerConfig
 from mlip.core.quantities import LABELS
 from mlip.evaluation.history import read_history
 from mlip.evaluation.tables import milli
+from mlip.optim.schedule import Schedule
 from mlip.scoring.metrics import METRICS
 from mlip.scoring.scores import part_name
-from mlip.system.atomic import naming, write_atomically
+from mlip.training.loop import Observer
+from mlip.training.progress import Progress
+from mlip.workflows.train.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +28,20 @@ COLUMNS = ("step", "epoch", "seconds", "lr", "train_loss", "valid_loss", *_ERROR
 QUIET_SECONDS = 60  # a job log gets a line at least this often
 
 
-class Monitor:
-    """Made on rank 0 only."""
+class Monitor(Observer):
+    """Only rank 0 has a monitor. The `parts` of the validation frames, such as heads, have errors of their own."""
 
     def __init__(
-        self, folder: Path, step: int, seconds: float, spent: float, tensorboard: bool, parts: Sequence[str] = ()
+        self, folder: RunFolder, config: TrainerConfig, schedule: Schedule, progress: Progress, parts: Sequence[str]
     ) -> None:
-        """`parts` of the validation frames, such as heads, have errors of their own."""
-        self.table, self.parts = folder / "metrics.csv", parts
+        self.folder, self.schedule, self.parts, spent = folder, schedule, parts, progress.spent(schedule)
         self.columns = [*COLUMNS, *dict.fromkeys(part_name(error, part) for part in parts for error in _ERRORS)]
-        _rewind(self.table, self.columns, step)
-        self.board = None
-        if tensorboard:
+        _rewind(folder, self.columns, progress.step)
+        self.events = None
+        if config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+            self.events = SummaryWriter(str(folder.path / "tensorboard"), purge_step=progress.step + 1)
         layout = "{percentage:3.0f}%|{bar}| {remaining} left{postfix}"
         # A notebook is no terminal, but it redraws a line as one does.
         redraws = sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")
@@ -46,22 +49,21 @@ class Monitor:
         self.bar = tqdm(
             total=1.0, initial=min(spent, 1.0), bar_format=layout, disable=not shown, leave=False, file=sys.stdout
         )
-        self.start = self.now = (seconds, spent)
-        self.last_line = seconds
+        self.start = self.now = (progress.seconds, spent)
+        self.last_line = progress.seconds
 
-    def after_step(self, step: int, seconds: float, spent: float, loss: float) -> None:
-        self.now = (seconds, min(spent, 1.0))
+    def after_step(self, progress: Progress, loss: float) -> None:
+        self.now = (progress.seconds, min(progress.spent(self.schedule), 1.0))
         if not self.bar.disable:
             self.bar.update(self.now[1] - self.bar.n)
-        elif seconds - self.last_line > QUIET_SECONDS:
-            self._line(f"step {step}  training loss {loss:.4g}")
+        elif progress.seconds - self.last_line > QUIET_SECONDS:
+            self._line(f"step {progress.step}  training loss {loss:.4g}")
 
     def after_validation(self, row: Mapping[str, float], is_best: bool) -> None:
-        with naming(self.table), self.table.open("a") as file:
-            file.write(_as_lines(self.columns, [row]))
-        if self.board:
+        self.folder.append(self.folder.history, _as_lines(self.columns, [row]))
+        if self.events:
             for column in row.keys() - {"step"}:
-                self.board.add_scalar(column.replace("valid_", "valid/"), row[column], row["step"])
+                self.events.add_scalar(column.replace("valid_", "valid/"), row[column], row["step"])
         errors = _errors(row)
         self.bar.set_postfix_str(f"epoch {row['epoch']:.4g}  {errors}")
         mark = "  (best)" if is_best else ""
@@ -76,9 +78,10 @@ class Monitor:
         self.last_line = seconds
 
     def close(self) -> None:
-        self.bar.close()
-        if self.board:
-            self.board.close()
+        with contextlib.suppress(OSError):
+            self.bar.close()
+            if self.events:
+                self.events.close()
 
 
 def _errors(row: Mapping[str, float], part: str | None = None) -> str:
@@ -87,14 +90,15 @@ def _errors(row: Mapping[str, float], part: str | None = None) -> str:
     return "  ".join(f"{one.symbol} {milli(row[key])} m{one.metric_unit}" for one, key in columns.items() if key in row)
 
 
-def _rewind(table: Path, columns: Sequence[str], step: int) -> None:
+def _rewind(folder: RunFolder, columns: Sequence[str], step: int) -> None:
     """Drop the rows after `step`, which are about to be written again."""
+    table = folder.history
     rows, is_all = read_history(table) if table.exists() else ([], True)
     if not is_all or any(row.keys() - set(columns) for row in rows):
         copies = (table.with_name(f"metrics-edited-{number}.csv") for number in itertools.count(1))
-        write_atomically(copy := next(path for path in copies if not path.exists()), table.read_bytes())
+        folder.write(copy := next(path for path in copies if not path.exists()), table.read_bytes())
         log.warning("%s holds more than mlip wrote there, so it is kept as %s", table, copy.name)
-    write_atomically(table, _as_lines(columns, (row for row in rows if row["step"] <= step), with_names=True))
+    folder.write(table, _as_lines(columns, (row for row in rows if row["step"] <= step), with_names=True))
 
 
 def _as_lines(columns: Sequence[str], rows: Iterable[Mapping[str, float]], with_names: bool = False) -> str:

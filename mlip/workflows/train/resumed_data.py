@@ -16,8 +16,8 @@ from mlip.core.text import counted, first_few
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
 from mlip.readers.formats import READER_VERSION
-from mlip.training.checkpoints import checkpoint_folders
-from mlip.training.records import Record
+from mlip.workflows.train.checkpoints import checkpoint_folders
+from mlip.workflows.train.record import Record
 from mlip.workflows.train.run_folder import RunFolder
 
 _OWN_FILES = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
@@ -73,7 +73,7 @@ def _changed_inputs(record: Record, config: Config, dataset: Dataset) -> list[st
 
 
 def _keeps_settings(record: Record, config: Config) -> bool:
-    before, now = record.whole_settings(), json.loads(json.dumps(dotted(config)))
+    before, now = record.settings, json.loads(json.dumps(dotted(config)))
     choosing = [key for key in now if key.startswith("data.") and key not in _NOT_CHOOSING]
     return all(before.get(key, now[key]) == now[key] for key in choosing)
 

@@ -1,19 +1,21 @@
-"""The folder of a run. Only rank 0 makes, locks and writes it."""
+"""A run keeps its files in one folder, which only rank 0 makes, owns and writes."""
 
-import contextlib
 import itertools
 import time
-import uuid
-from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 
-from mlip.core.errors import TrainingError, UserError
+import yaml
+
+from mlip.config.schema import Config
+from mlip.core.errors import UserError
 from mlip.evaluation.output import RESULTS, refuse_foreign_files, remove_drafts
 from mlip.models.file.model_file import MODEL_NAME, ModelFile
-from mlip.system.atomic import write_atomically
-from mlip.system.locks import Busy, Lock
-from mlip.training.checkpoints import BEST_NAME, Checkpoint, checkpoint_folders
+from mlip.system.locks import Busy
+from mlip.system.owned_folder import OwnedFolder
+from mlip.workflows.train.checkpoints import BEST_NAME, Checkpoint, checkpoint_folders
 
+CLAIM_SECONDS = 3  # to wait for the folder, since a job that was just killed may take a moment to let go
 # How the files that a run writes beside its results begin, in any release. train.log is only ever appended to.
 _RECORDS = {
     "config.yaml": rb"run_dir: (?s:.*)\nfinetune: (?s:.*)\nparallel:",
@@ -22,30 +24,41 @@ _RECORDS = {
 }
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self.model, self.checkpoints = path, path / MODEL_NAME, path / "checkpoints"
-        self.results = path / "metrics.json"  # written when the run ends, after everything else
-        # There from a run's start to its first checkpoint: only then may a new start replace the model.
-        self.unsaved = self.checkpoints / ".none-yet"
-        self._owner, self._token = path / ".owner", uuid.uuid4().hex
+def make_run_folder(run_dir: str | None) -> Path:
+    """Make the named folder, or a new one under runs/ that no other job has."""
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = Path(run_dir or (f"runs/{stamp}" if attempt == 1 else f"runs/{stamp}_{attempt}")).expanduser()
+        try:
+            path.mkdir(parents=True, exist_ok=bool(run_dir))
+            break
+        except OSError as error:
+            if run_dir or not path.is_dir():
+                raise UserError(f"cannot make the run folder {path} ({error}); set run_dir") from error
+    return path
 
-    @classmethod
-    def create(cls, run_dir: str | None) -> "RunFolder":
-        """The named folder, or a new one under runs/ that no other job has."""
-        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
-        for attempt in itertools.count(1):
-            path = Path(run_dir or (f"runs/{stamp}" if attempt == 1 else f"runs/{stamp}_{attempt}")).expanduser()
-            try:
-                path.mkdir(parents=True, exist_ok=bool(run_dir))
-                break
-            except OSError as error:
-                if run_dir or not path.is_dir():
-                    raise UserError(f"cannot make the run folder {path} ({error}); set run_dir") from error
-        return cls(path)
+
+def claimed(folder: OwnedFolder, activity: str) -> OwnedFolder:
+    """Take the folder that `run_dir` names, or refuse since another job is at this `activity` in it."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        return folder.acquire(CLAIM_SECONDS)
+    except Busy:
+        raise UserError(f"another job is {activity} in {folder.path}; wait for it, or choose a new run_dir") from None
+    except OSError as error:
+        raise UserError(f"cannot write in {folder.path} ({error}); set run_dir") from error
+
+
+class RunFolder(OwnedFolder):
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path := Path(path).expanduser())
+        self.model, self.checkpoints, self.history = path / MODEL_NAME, path / "checkpoints", path / "metrics.csv"
+        self.results = path / "metrics.json"  # written when the run ends, after everything else
+        # This exists from a run's start to its first checkpoint: only then may a new start replace the model.
+        self.unsaved = self.checkpoints / ".none-yet"
 
     def check(self) -> None:
-        """Refuse a folder in which training would destroy something. Reads only."""
+        """Refuse a folder in which training would destroy something. Write nothing."""
         if any(path.exists() and not path.is_dir() for path in (self.path, self.checkpoints)):
             raise UserError(f"cannot make the run folder {self.checkpoints} (a file is in the way); set run_dir")
         if checkpoint_folders(self.checkpoints):  # then the records are the run's, even if they are damaged
@@ -65,53 +78,21 @@ class RunFolder:
             "(init_from starts from a model)"
         )
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The lock of a killed job is taken over, so it never blocks its resume."""
-        try:
-            lock = Lock(self.path / ".lock").acquire(timeout=3)  # a job that was just killed may take a moment
-        except Busy:
-            raise UserError(f"another job is training in {self.path}; wait for it, or choose a new run_dir") from None
-        except OSError as error:
-            raise UserError(f"cannot write in {self.path} ({error}); set run_dir") from error
-        with lock:
-            self.check()
-            write_atomically(self._owner, self._token)
-            try:
-                yield
-            except OSError:
-                self.confirm()  # which is the better explanation, if it fails
-                raise
-            finally:
-                with contextlib.suppress(TrainingError, OSError):
-                    self.confirm()
-                    self._owner.unlink()
-
-    def confirm(self) -> None:
-        """Before each write. The lock is of no use once its file has been removed, or another job has taken it over."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if self._owner.read_text() == self._token:
-                return
-        raise TrainingError(
-            f"{self.path} was removed or moved while this job trained in it, or taken over while this job was "
-            "suspended, and may be another job's now; this job stops, and writes nothing more there"
-        )
-
-    def keep(self, model: ModelFile) -> None:
-        """As the best so far. Drafted first, so that however long the job pauses, it cannot land in a new folder."""
-        self.confirm()
-        model.save(draft := self.path / f".{MODEL_NAME}.draft")
-        self.confirm()
-        draft.replace(self.model)
-
     def rewind(self, checkpoint: Checkpoint | None) -> None:
         """Put the model back to what it was at `checkpoint`, or make the folder ready for a new run."""
-        self.checkpoints.mkdir(exist_ok=True)
-        self.results.unlink(missing_ok=True)
+        self.make_folder(self.checkpoints)
+        self.remove(self.results)
         remove_drafts(self.path, older_than=0)
         if checkpoint is None:
-            self.unsaved.touch()
-            return
-        self.unsaved.unlink(missing_ok=True)
+            return self.append(self.unsaved, "")
+        self.remove(self.unsaved)
         if checkpoint.progress.has_best:
-            write_atomically(self.model, (checkpoint.folder / BEST_NAME).read_bytes())
+            self.write(self.model, (checkpoint.folder / BEST_NAME).read_bytes())
+
+    def write_model(self, model: ModelFile, path: Path | None = None) -> None:
+        """Write a model file, by default as the run's best."""
+        with self.drafting(path or self.model) as draft:
+            model.save(draft)
+
+    def write_config(self, config: Config) -> None:
+        self.write(self.path / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))

@@ -1,26 +1,31 @@
-"""The config of a run: what its command says, over a stopped run's record, over the defaults."""
+"""Settle the config of a run: its command counts first, then a stopped run's record, and then the defaults."""
 
 import dataclasses
+import importlib.util
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from mlip.config.overrides import Request, shipped
-from mlip.config.schema import BUDGET, Config, ModelConfig, build_config, build_section, foreign_keys
+from mlip.config.schema import BUDGET, Config, ModelConfig, build_config, build_section, dotted, foreign_keys
 from mlip.core.errors import UserError
 from mlip.core.quantities import LABELS
 from mlip.models.file.model_file import MODEL_NAME, ModelFile, find_model, read_model
 from mlip.optim.roles import check_mup
 from mlip.parallel.storage import checksum
-from mlip.training.checkpoints import Checkpoint, glance_at_newest
-from mlip.training.records import SOURCE_CHECKSUM, Record
+from mlip.system.devices import choose_device
+from mlip.system.launcher import Launch
+from mlip.workflows.train.checkpoints import Checkpoint, glance_at_newest
+from mlip.workflows.train.record import SOURCE_CHECKSUM, Record
 from mlip.workflows.train.run_folder import RunFolder
+from mlip.workflows.upgrades import UNKNOWN_PRESET
 
 log = logging.getLogger(__name__)
 
 # These belong to the job and its machine, so they never come from the record.
 _OF_THE_JOB = ("run_dir", "data.cache_dir", "trainer.device", "parallel.")
+# These may differ between ranks. The data and the starting model are compared by content.
+_OF_THE_RANK = ("run_dir", "init_from", "replay", "data.path", "data.cache_dir", "trainer.device", "parallel.timeout")
 # A command that changes one key of such a group sets the whole group anew.
 _GROUPS = (BUDGET, ("trainer.precision", "parallel.mixed_precision"))
 
@@ -28,6 +33,7 @@ _GROUPS = (BUDGET, ("trainer.precision", "parallel.mixed_precision"))
 @dataclasses.dataclass(frozen=True)
 class Settings:
     config: Config
+    preset: str | None  # the shipped experiment that the command named
     record: Record | None  # of the run that is resumed
     # With `init_from`: that model or, on a resume, the checkpoint's, which has its architecture and its elements.
     source: ModelFile | None
@@ -36,9 +42,27 @@ class Settings:
     weighted_labels: tuple[str, ...]  # those to which this command's own words give a loss weight above 0
 
 
+def checked_settings(request: Request, launch: Launch) -> Settings:
+    """Return the settings, after refusing all that can be refused before the data is read. Write nothing."""
+    settings = resolve(request)
+    config = settings.config
+    config.parallel.shard_count(launch.size, ranks_on_node=1)
+    choose_device(config.trainer.device, launch)
+    if config.trainer.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UserError("trainer.tensorboard=true needs the tensorboard package, which the tensorboard extra installs")
+    if config.run_dir and launch.rank == 0:
+        RunFolder(config.run_dir).check()
+    return settings
+
+
+def shared_by_ranks(config: Config) -> dict[str, Any]:
+    """Return the settings on which all ranks must agree, by dotted key."""
+    return {key: value for key, value in dotted(config).items() if key not in _OF_THE_RANK}
+
+
 def resolve(request: Request) -> Settings:
     values, run_dir = dict(request.values), request.values.get("run_dir")
-    checkpoint = glance_at_newest(RunFolder(Path(run_dir).expanduser()).checkpoints) if run_dir else None
+    checkpoint = glance_at_newest(RunFolder(run_dir).checkpoints) if run_dir else None
     if checkpoint:
         values = _over_record(request, checkpoint.record)
     values.setdefault("data.path", str(shipped("data/methanol")))
@@ -54,15 +78,15 @@ def resolve(request: Request) -> Settings:
     chooses_rate = bool(source) and not checkpoint and "optimizer.lr" not in values.keys() - request.preset_keys
     typed = (label.name for label in LABELS if f"loss.{label.name}" in request.typed)
     weighted = tuple(label for label in typed if getattr(config.loss, label))
-    return Settings(config, checkpoint.record if checkpoint else None, source, source_checksum, chooses_rate, weighted)
+    record = checkpoint.record if checkpoint else None
+    return Settings(config, request.preset, record, source, source_checksum, chooses_rate, weighted)
 
 
 def _source(init_from: str, checkpoint: Checkpoint | None) -> tuple[ModelFile, int]:
-    """A resume needs nothing of the file that the run began with. It is refused only if it names another."""
+    """Return the model to start from and its checksum. A resume takes its checkpoint's, unless it names another."""
     if checkpoint and (recorded := checkpoint.record.inputs[SOURCE_CHECKSUM]) is not None:
         model = read_model(checkpoint.folder)
-        began_with = checkpoint.record.settings.get("init_from") or model.provenance["init_from"]["model"]
-        if _model_path(init_from) == _model_path(began_with):
+        if _model_path(init_from) == _model_path(checkpoint.record.settings["init_from"]):
             try:
                 fate = "" if checksum(find_model(init_from)) == recorded else "has changed"
             except (UserError, OSError):
@@ -78,9 +102,10 @@ def _model_path(path: str) -> str:
 
 
 def _over_record(request: Request, record: Record) -> dict[str, Any]:
-    said, recorded = dict(request.values), record.whole_settings()
+    said, recorded = dict(request.values), record.settings
     # A shipped preset is a set of defaults, which may have changed since the run began with it.
-    for key in sorted(request.preset_keys & recorded.keys()) if record.preset in (request.preset, "unknown") else ():
+    is_same_preset = record.preset in (request.preset, UNKNOWN_PRESET)
+    for key in sorted(request.preset_keys & recorded.keys()) if is_same_preset else ():
         if (value := said.pop(key)) != recorded[key]:
             log.warning("the run keeps its %s=%s; experiment=%s has %s", key, recorded[key], request.preset, value)
     if said.get("data.batch_size") is None:

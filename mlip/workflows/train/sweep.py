@@ -1,4 +1,4 @@
-"""A sweep: several jobs, one after another. All are checked first, and one that fails does not end the rest."""
+"""A sweep runs several jobs, one after another. All are checked first, and one that fails does not end the rest."""
 
 import contextlib
 import json
@@ -16,10 +16,10 @@ from mlip.evaluation.tables import milli
 from mlip.models.file.model_file import read_model
 from mlip.system.launcher import Launch
 from mlip.system.signals import stop_request
-from mlip.training.records import Record
-from mlip.workflows.train.data import training_data
-from mlip.workflows.train.job import checked_settings, run_training
-from mlip.workflows.train.run_folder import RunFolder
+from mlip.workflows.train.data import load_training_data
+from mlip.workflows.train.run import record_of, run_training
+from mlip.workflows.train.run_folder import RunFolder, make_run_folder
+from mlip.workflows.train.settings import checked_settings
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +70,9 @@ def _check(jobs: Sequence[Request], names: Sequence[str]) -> None:
 
 def _check_with_data(job: Request) -> None:
     settings = checked_settings(job, Launch())
-    dataset = training_data(settings, None)
+    data = load_training_data(settings, None)
     if settings.record:
-        new = Record.of_run(settings.config, job.preset, dataset, settings.source_checksum)
-        settings.record.check_resume(new, dataset, Path(job.values["run_dir"]))
+        settings.record.check_resume(record_of(data.config, settings, data), data.labels, Path(job.values["run_dir"]))
 
 
 @contextlib.contextmanager
@@ -90,20 +89,20 @@ def _run(job: Request) -> _Outcome:
     folder = job.values.get("run_dir")
     try:
         if not folder:  # made here, so that the table can show it for a job that fails
-            folder = str(RunFolder.create(None).path)
+            folder = str(make_run_folder(None))
         run_training(job.with_values({"run_dir": folder}), None, is_command=True)
     except Exception as error:
         log.error("%s", error, exc_info=not is_explained(error))
         return _Outcome("failed", folder or "", cause=str(error) if is_explained(error) else repr(error))
-    return _Outcome("done", folder, _errors(RunFolder(Path(folder).expanduser())))
+    return _Outcome("done", folder, _errors(RunFolder(folder)))
 
 
 def _errors(folder: RunFolder) -> dict[str, dict[str, float]]:
-    """Of the best model: on the validation frames, by which to choose among the jobs, and on the test frames."""
+    """Return the best model's errors on the validation frames, by which to choose a job, and on the test frames."""
     errors = {}
     with contextlib.suppress(OSError, ValueError):
         step = read_model(folder.model).provenance["step"]  # by trainer.best_margin, not always that of the least loss
-        (best,) = (row for row in read_history(folder.path / "metrics.csv")[0] if row["step"] == step)
+        (best,) = (row for row in read_history(folder.history)[0] if row["step"] == step)
         errors["valid"] = {name.removeprefix("valid_"): value for name, value in best.items()}
     return errors | json.loads(folder.results.read_text())
 

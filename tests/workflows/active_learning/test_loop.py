@@ -207,7 +207,7 @@ def test_folders_that_are_not_the_loops_to_write_in_are_refused(learning, tmp_pa
 
     assert "is not a loop of mlip learn" in refusal(f"run_dir={learning.folder}/round-0/run")
     assert "is inside --datadir" in refusal("--datadir", str(tmp_path))
-    with LoopFolder(learning.folder).locked():
+    with LoopFolder(learning.folder).acquire(0):
         assert "another job is at work" in refusal()
     (learning.folder / "learn.json").write_text(json.dumps({"format_version": 2}))
     assert "upgrade mlip" in refusal()

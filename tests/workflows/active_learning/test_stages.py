@@ -9,6 +9,7 @@ from ase.constraints import FixAtoms
 
 from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
+from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.exploration import LEAST_WALKERS, Exploration
 from mlip.workflows.active_learning.labelling import MOST_DEATHS, LabelFolder, Labeller
 from mlip.workflows.active_learning.returned import find_returned
@@ -69,11 +70,12 @@ def test_a_frame_that_keeps_killing_the_job_is_given_up(tmp_path):
         def calculate(self, *_):
             raise GeneratorExit  # nothing catches it, so the files are left as a kill leaves them
 
-    labeller, folder = Labeller(Deadly(), (), lambda: None), LabelFolder(tmp_path)
-    for _ in range(MOST_DEATHS):
-        with pytest.raises(GeneratorExit):
-            labeller.label_all({0: bulk("Cu")}, folder)
-    labeller.label_all({0: bulk("Cu")}, folder)
+    with OwnedFolder(tmp_path).acquire(0) as owner:
+        labeller, folder = Labeller(Deadly(), (), owner), LabelFolder(tmp_path)
+        for _ in range(MOST_DEATHS):
+            with pytest.raises(GeneratorExit):
+                labeller.label_all({0: bulk("Cu")}, folder)
+        labeller.label_all({0: bulk("Cu")}, folder)
     assert "the job died 3 times" in folder.failure(0)
 
 
