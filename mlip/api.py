@@ -11,8 +11,6 @@ from typing import Any
 from mlip.config.overrides import Request, compose, compose_data
 from mlip.config.schema import DataConfig, build_section
 from mlip.core.errors import Stopped, UserError
-from mlip.core.findings import Finding
-from mlip.data.dataset import load_sets
 from mlip.data.digests import set_digests
 from mlip.data.sampling.heads import commonest_head
 from mlip.evaluation import evaluate as evaluation
@@ -26,13 +24,13 @@ from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import join
+from mlip.preparation.evaluation_sets import EvaluationSets, load_sets
 from mlip.readers.sources import Structures, sources_in_memory
-from mlip.scoring.scores import Sets
 from mlip.system.launcher import detect_launch
 from mlip.system.log import show_messages
 from mlip.system.signals import handled, stop_request
 from mlip.system.torch_state import ordinary_torch
-from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
+from mlip.workflows.evaluate.own_frames import own_sets, recorded_settings
 from mlip.workflows.evaluate.run_settings import fitting_config
 
 log = logging.getLogger(__name__)
@@ -96,7 +94,8 @@ def evaluate(
     with watched(launch) as watchdog, stop_request().at_once():
         models = model_files(model)
         # Before there is a group: a first build of the cache may take longer than any collective may wait.
-        config, sets = _sets(models, request, structures, head, found := list[Finding]())
+        config, loaded = _sets(models, request, structures, head)
+        sets, found = loaded.sets, loaded.findings
         with join(launch, str(device), watchdog=watchdog) as world:
             settings = {"--dtype": dtype, "--checks": checks, "--head": head, "data.max_atoms": config.max_atoms}
             check_agreement(world, settings | set_digests(sets), models=models)
@@ -111,8 +110,8 @@ def evaluate(
 
 
 def _sets(
-    models: Sequence[ModelFile], request: Request, structures: Structures | None, head: str | None, found: list[Finding]
-) -> tuple[DataConfig, Sets]:
+    models: Sequence[ModelFile], request: Request, structures: Structures | None, head: str | None
+) -> tuple[DataConfig, EvaluationSets]:
     cutoff, known = max(one.spec.cutoff for one in models), shared_conditions(models)
     if head is not None:
         known.head_index(head)  # refuses one that the model lacks
@@ -120,14 +119,14 @@ def _sets(
         if structures is not None:  # they are read twice, and may be an iterator
             structures = {source.name: source.structures for source in sources_in_memory(structures)}
         config = fitting_config(models[0], ({"data.head": head} if head else {}) | dict(request.values), structures)
-        sets = load_sets(config, cutoff, structures, known=known, found=found)
-        for model, frames in itertools.product(models, sets.values()):
+        loaded = load_sets(config, cutoff, structures, known=known)
+        for model, frames in itertools.product(models, loaded.sets.values()):
             check_states(model, frames)
-        return config, sets
+        return config, loaded
     config = build_section("data", recorded_settings(models[0]) | dict(request.values))
-    sets = own_frames(models[0], config, cutoff, known, found)
+    loaded = own_sets(models[0], config, cutoff, known)
     _check_same_tests(models)
-    return config, sets
+    return config, loaded
 
 
 def _check_same_tests(models: Sequence[ModelFile]) -> None:

@@ -24,11 +24,6 @@ MAX_WIDTH, MAX_LAYERS, MAX_CUTOFF = 16_384, 256, 20
 ENDLESS = 1e30
 OFF = "none"  # as `data.head_by`, or as the key of an optional quantity: it is not read
 BY_FOLDER = "folder"  # as `data.head_by`
-# How a run read its data if its record is older than these keys, and so how it goes on.
-UNREAD: dict[str, Any] = {
-    **{f"data.{key}": OFF for key in ("head_by", "charge_key", "spin_key", "dipole_key", "charges_key")},
-    "data.accept": ["fixed_zeros", "zero_stress", "zero_spin", "shared_frames", "header_units"],
-}
 
 ENERGIES, LENGTHS = ("eV", "kcal/mol", "kJ/mol", "Hartree", "Rydberg"), ("Angstrom", "Bohr")
 FORCE_UNITS = tuple(f"{energy}/{length}" for energy in ENERGIES for length in LENGTHS)

@@ -36,10 +36,6 @@ class Busy(Exception):
     """Another process holds the lock."""
 
 
-class Lost(Exception):
-    """Another process has taken the lock over."""
-
-
 def try_flock(descriptor: int) -> bool:
     """Return whether the lock was free. Raise an OSError where the file system has no such locks."""
     try:
@@ -94,10 +90,6 @@ class Lock:
     def is_held(self) -> bool:
         """Return whether this process has taken the lock, and nobody has removed its lease or taken it over."""
         return self._lease is not None and _is_ours(self._lease)
-
-    def confirm(self) -> None:
-        if not self.is_held:
-            raise Lost
 
     def _take_flock(self, descriptor: int) -> bool:
         try:  # whoever held it last may have removed the file

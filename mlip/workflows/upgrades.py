@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from mlip.config.schema import BUDGET, OFF, dotted
+from mlip.config.fields import field_names
+from mlip.config.schema import BUDGET, OFF, DataConfig, dotted
 from mlip.core.quantities import LABELS
 from mlip.models.file.model_file import MODEL_NAME, read_model
 from mlip.readers.conventions import DEFAULTS as CONVENTIONS
@@ -52,8 +53,8 @@ def upgraded_checkpoint(state: Json, version: int, folder: Path) -> Json:
 
 
 def upgraded_data_settings(recorded: Mapping[str, Any]) -> Json:
-    """Return the `data` or `replay` section of a model's provenance, with the keys that its run did not have yet."""
-    return _UNREAD | dict(recorded)
+    """Return the `data` or `replay` section of a model's provenance as the fields of today's `DataConfig`."""
+    return {name: value for name, value in (_UNREAD | dict(recorded)).items() if name in field_names(DataConfig)}
 
 
 def upgraded_loop(record: Json) -> Json:

@@ -11,8 +11,8 @@ import mlip
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from mlip.core.errors import Stopped
-from mlip.data.dataset import load_dataset
 from mlip.models.file.model_file import read_model
+from mlip.preparation.prepare import load_dataset
 from mlip.workflows.calibrate import calibration
 from mlip.workflows.train import run
 from tests.ranks import ROOT, run_ranks

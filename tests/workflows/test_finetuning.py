@@ -6,7 +6,6 @@ import pytest
 import torch
 import yaml
 from ase import Atoms
-from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import mlip
@@ -14,7 +13,8 @@ from mlip.cli.main import main
 from mlip.graph.batch import build_batch
 from mlip.models.file.model_file import read_model
 from tests.ranks import run_ranks
-from tests.samples import difference, labelled, mixed_frames, train, weights, write_data
+from tests.samples import difference, mixed_frames, train, weights, write_data
+from tests.workflows.alloys import alloys
 from tests.workflows.runs import signal_at
 
 
@@ -33,20 +33,6 @@ def alloy_model(tmp_path_factory):
         train(folder / "train.xyz", folder / "run", "model.layers=1", "trainer.max_steps=150", "optimizer.lr=0.03") == 0
     )
     return folder / "run"
-
-
-def alloys(*formulas, seed=0, zeros=None):
-    """Six frames of each. `zeros` are added to EMT's energy, for each atom of an element."""
-    rng, frames = np.random.default_rng(seed), []
-    for formula in formulas * 6:
-        atoms = bulk("Cu", a=3.85, cubic=True)
-        atoms.symbols = formula
-        atoms.rattle(0.08, rng=rng)
-        labelled(atoms, "energy", "forces").calc.results["energy"] += sum(
-            (zeros or {}).get(s, 0) for s in atoms.symbols
-        )
-        frames.append(atoms)
-    return frames
 
 
 def energies(model, frames):

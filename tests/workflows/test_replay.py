@@ -11,7 +11,7 @@ from mlip.cli.main import main
 from tests.data.samples import rekeyed
 from tests.ranks import run_ranks
 from tests.samples import arguments, difference, train, weights
-from tests.workflows.test_finetuning import alloys
+from tests.workflows.alloys import alloys
 from tests.workflows.runs import signal_at
 from tests.workflows.waters import waters
 

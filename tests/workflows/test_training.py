@@ -13,10 +13,10 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig, LossConfig
-from mlip.data.dataset import load_sets
 from mlip.graph.batch import build_batch
 from mlip.models.compile.compiled import CompiledPotential
 from mlip.models.file.model_file import read_model
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.training.loss import BatchLoss
 from mlip.training.trainer import Trainer
 from tests.ranks import ROOT
@@ -130,7 +130,7 @@ def test_the_loss_masks_missing_labels_and_honours_weights(tmp_path):
     structures = mixed_frames()
     structures[0].info["config_weight"] = 3.0
     ase.io.write(tmp_path / "a.xyz", structures)
-    frames = load_sets(DataConfig(str(tmp_path)), 4.0)["a"]
+    frames = load_sets(DataConfig(str(tmp_path)), 4.0).sets["a"]
     indices = np.arange(len(frames))
     batch = frames.batch(indices)
     # Off by 1 eV an atom, 2 eV/Å and 3 eV/Å³, whether there is a label or not.

@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from mlip.core.errors import UserError
 from mlip.core.text import Table, counted, symbols
-from mlip.data.dataset import load_sets
 from mlip.data.frames import Frames
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import ModelFile, read_model
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.system.atomic import write_atomically
 from mlip.workflows.active_learning.selection import select
 from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY, as_xyz, bare_structure
@@ -38,7 +38,7 @@ def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, out
     if config.head is not None:
         file.spec.conditions.head_index(config.head)  # refuses one that the model lacks
     config = replace(config, accept=[*config.accept, *OF_LABELS])
-    pool = list(load_sets(config, model.cutoff, known=file.spec.conditions).values())
+    pool = list(load_sets(config, model.cutoff, known=file.spec.conditions).sets.values())
     size = sum(map(len, pool))
     if count > size:
         raise UserError(f"--count {count} is more than the {counted(size, 'frame')} in {config.path}; lower it")

@@ -22,8 +22,8 @@ from mlip.core.errors import UserError
 from mlip.core.findings import logged
 from mlip.core.quantities import ENERGY, FORCES, INPUTS
 from mlip.data.cache.build import open_cache
-from mlip.data.dataset import found_sources, keys_used
 from mlip.data.frames import Frames
+from mlip.data.reading import found_sources, keys_used
 from mlip.graph.neighbors import search_pairs
 from mlip.workflows.active_learning.structures import REACH, agree, labelled_structure
 

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mlip.config.fields import field_names
-from mlip.config.schema import UNREAD, DataConfig, build_section
+from mlip.config.schema import build_section, dotted
 from mlip.core.errors import UserError
 from mlip.core.findings import refuse
 from mlip.core.text import symbols
@@ -17,6 +16,7 @@ from mlip.models.file.model_file import ModelFile
 from mlip.preparation.prepare import prepare
 from mlip.workflows.evaluate.run_settings import READING, fitting_config
 from mlip.workflows.finetune.replay import recorded_replay, with_replay
+from mlip.workflows.upgrades import upgraded_data_settings
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def recorded_datasets(model: ModelFile, overrides: Mapping[str, Any]) -> list[Da
 def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
     """`overrides` are `data.*` keys. With `data.path` among them, the frames may be others than the run's."""
     recorded, fingerprints = model.provenance.get("data", {}), model.provenance.get("fingerprints", {})
-    settings = {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
+    settings = dotted({"data": upgraded_data_settings(recorded)}) if recorded else {}
     if "data.path" not in overrides and not os.path.exists(path := str(recorded.get("path") or "")):
         where = f"is no longer at {path}" if path else "was not read from a path"
         raise UserError(f"the model's training data {where}; give it with --datadir")
@@ -37,7 +37,7 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
     def is_the_runs(dataset: Dataset) -> bool:
         return all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid"))
 
-    config = build_section("data", (UNREAD | settings if recorded else {}) | dict(overrides))
+    config = build_section("data", settings | dict(overrides))
     try:
         dataset = prepare(config, model.spec.cutoff, known=model.spec.conditions)
     except UserError:

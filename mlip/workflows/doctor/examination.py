@@ -27,7 +27,7 @@ from mlip.workflows.doctor.steps import Trial, check_steps, layout
 from mlip.workflows.train.settings import Settings, checked_settings, shared_by_ranks
 
 TIMEOUT = 40.0  # seconds, in place of the default parallel.timeout
-CACHE_OVER_DATA = 3  # a cache's size over that of its files. It is 2.3 for the XYZ file in docs/formats.md
+CACHE_OVER_DATA = 3  # a cache's size over that of its files. It is 2.3 for the XYZ file in docs/performance.md
 
 
 def examine(request: Request, launch: Launch, report: Report) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mlip.config.schema import Config, DataConfig, ParallelConfig
 from mlip.core.text import counted
-from mlip.data.dataset import NOTHING_KNOWN, survey_dataset
+from mlip.data.dataset import NOTHING_KNOWN
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.parallel.world import World
+from mlip.preparation.prepare import prepare
 from mlip.system.memory import OutOfMemory
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
@@ -43,7 +44,7 @@ class Trial:
         self.world = world
         whole = DataConfig(valid_fraction=0, test_fraction=0)
         known = source.spec.conditions if source else NOTHING_KNOWN
-        dataset = survey_dataset(whole, config.model.cutoff, {"train": sample.structures}, known=known)
+        dataset = prepare(whole, config.model.cutoff, {"train": sample.structures}, known=known)
         self.frames = dataset.train
         self.model = adapted_model(source, config, dataset, world) if source else new_model(config, dataset)
         self.has_new_elements = source is not None and source.spec.elements != self.model.spec.elements

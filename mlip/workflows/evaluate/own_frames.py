@@ -4,8 +4,7 @@ import logging
 import os
 from typing import Any
 
-from mlip.config.fields import field_names
-from mlip.config.schema import UNREAD, DataConfig
+from mlip.config.schema import DataConfig, dotted
 from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
 from mlip.core.findings import Level
@@ -15,6 +14,7 @@ from mlip.data.sampling.heads import check_heads
 from mlip.models.file.model_file import ModelFile
 from mlip.preparation.evaluation_sets import EvaluationSets
 from mlip.preparation.prepare import prepare
+from mlip.workflows.upgrades import upgraded_data_settings
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def recorded_settings(model: ModelFile) -> dict[str, Any]:
     recorded = model.provenance.get("data")
     if not (isinstance(recorded, dict) and recorded.get("path") and "fingerprints" in model.provenance):
         raise UserError("the model does not record its data; give frames, which the command takes as --datadir")
-    return UNREAD | {f"data.{name}": recorded[name] for name in field_names(DataConfig) if name in recorded}
+    return dotted({"data": upgraded_data_settings(recorded)})
 
 
 def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Conditions, found: Any) -> dict[str, Frames]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mlip.config.fields import build, field_names
-from mlip.config.schema import UNREAD, Config, DataConfig
+from mlip.config.schema import Config, DataConfig
 from mlip.core.conditions import DEFAULT_HEAD
 from mlip.core.errors import UserError
 from mlip.core.text import first_few, symbols
@@ -16,6 +16,7 @@ from mlip.data.frames import Frames
 from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
 from mlip.preparation.prepare import load_dataset, prepare, ready_to_train
+from mlip.workflows.upgrades import upgraded_data_settings
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
     for recorded in map(source.provenance.get, ["replay"] if is_resumed else ["data", "replay"]):
         if recorded and (is_resumed or (recorded.get("path") and Path(path).is_relative_to(str(recorded["path"])))):
             values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
-            values.setdefault("accept", UNREAD["data.accept"] if is_resumed else [])
+            values = upgraded_data_settings(values) if is_resumed else values
             if not is_resumed and path != recorded["path"]:  # a part may lack what these name
                 values |= dict.fromkeys(("head_weights", "config_type_weights", "train_size"))
             break
@@ -65,8 +66,7 @@ def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
     """The frames that a fine-tuned model replayed, if they are still there. `own` is the config of its other frames."""
     if not (recorded := model.provenance.get("replay")):
         return None
-    values = {name: recorded[name] for name in field_names(DataConfig) if name in recorded}
-    values.setdefault("accept", UNREAD["data.accept"])
+    values = upgraded_data_settings(recorded)
     try:
         settings = build(_ReplayConfig, values | {"cache_dir": own.cache_dir}, "data.")
         return load_dataset(settings, model.spec.cutoff, model.spec.elements, known=model.spec.conditions)
