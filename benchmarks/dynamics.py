@@ -4,7 +4,7 @@
 
 A silicon model: the lattice constant and bulk modulus of the diamond structure, and the time and memory of ASE
 dynamics on 1,000 and 10,000 atoms. Any other model: 20 ps at 600 K and 5 ps of NVE dynamics from 300 K, both from
-the most stable of its own test frames. The figures are in docs/simulation.md.
+the most stable of its own test frames. The figures are in docs/performance.md.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from benchmarks.silicon_speed import SILICON, speed
 from mlip import MLIPCalculator, keep_freed_memory
 from mlip.config.schema import build_section
 from mlip.evaluation.checks.dynamics import check_conservation, check_heating, timestep
-from mlip.evaluation.checks.eos import fit_state, volume_curve
+from mlip.evaluation.checks.eos import fit_eos, volume_curve
 from mlip.evaluation.checks.suite import starting_frames
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
@@ -27,9 +27,11 @@ from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
 
 
 def stability(model: ModelFile, calculator: MLIPCalculator) -> None:
-    config, committee = build_section("data", recorded_settings(model)), calculator.committee
-    sets = own_frames(model, config, committee.cutoff, committee.conditions)
-    origin, start = next(starting_frames(calculator, score_sets(committee, sets, World(device=committee.device), 1000)))
+    config, engine = build_section("data", recorded_settings(model)), calculator.engine
+    sets = own_frames(model, config, engine.capabilities.reach.cutoff, engine.capabilities.conditions)
+    origin, start = next(
+        starting_frames(calculator, score_sets(engine, sets, World(device=engine.capabilities.device), 1000))
+    )
     step = timestep(start) / units.fs
     print(f"From {origin}, {start.get_chemical_formula()}, in steps of {step:g} fs")
     for check, femtoseconds in ((check_conservation, 5_000), (check_heating, 20_000)):
@@ -41,7 +43,7 @@ def stability(model: ModelFile, calculator: MLIPCalculator) -> None:
 def lattice(calculator: MLIPCalculator) -> None:
     atoms = bulk("Si", a=SILICON, cubic=True)
     atoms.calc = calculator
-    if state := fit_state(volume_curve(atoms, math.inf)[0]):
+    if state := fit_eos(volume_curve(atoms, math.inf)[0]):
         length = (len(atoms) * state.volume) ** (1 / 3)
         print(
             f"Lattice constant {length:.4f} Å ({length / SILICON - 1:+.2%}), bulk modulus {state.bulk_modulus:.1f} GPa"
@@ -59,7 +61,7 @@ def main() -> None:
     keep_freed_memory()
     model = read_model(options.model)
     calculator = MLIPCalculator(model, device=options.device, compile=options.compile)
-    device, threads = calculator.committee.device, torch.get_num_threads()
+    device, threads = calculator.engine.capabilities.device, torch.get_num_threads()
     print(f"{model.spec.arguments.name}, width {model.spec.width}, on {device} with {threads} thread(s)")
     if model.spec.elements == (14,):
         lattice(calculator)

@@ -12,9 +12,9 @@ from ase import Atoms
 
 from mlip import MLIPCalculator, keep_freed_memory
 from mlip.models.architectures.tesseral import Tesseral
-from mlip.models.backbone import ModelSpec
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
+from mlip.models.spec import ModelSpec
 
 CALLS = 9
 

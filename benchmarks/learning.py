@@ -1,4 +1,4 @@
-"""The figures of docs/learning.md. A run carries on in its folder OUT, and the logs go to OUT/log.
+"""The figures of docs/performance.md. A run carries on in its folder OUT, and the logs go to OUT/log.
 
 python -m benchmarks.learning copies OUT MODEL POOL    how many near-copies `mlip select` takes
 python -m benchmarks.learning random OUT               selected frames against random ones, on copper-gold

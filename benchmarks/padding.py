@@ -14,21 +14,23 @@ import numpy as np
 from ase import Atoms
 from ase.build import molecule
 from ase.calculators.emt import EMT
+from mlip.preparation.prepare import load_dataset
 
 from mlip.config.schema import DataConfig, ModelConfig
-from mlip.data.cache.frames import Frames
-from mlip.data.dataset import load_dataset
+from mlip.data.frames import Frames
 from mlip.data.sampling.plan import BatchPlan
 from mlip.graph.microbatches import Cutter
 
 
 def slots_per_edge(frames: Frames, batch_size: int) -> tuple[float, float]:
-    """Over an epoch on one rank; and the pieces in a step."""
+    """Over an epoch on one rank; and the micro-batches in a step."""
     plan = BatchPlan(len(frames), batch_size, seed=0)
     cutter = Cutter(frames.sizes, frames.most_neighbors, DataConfig.max_atoms)
-    pieces = [piece for step in range(plan.steps_per_epoch) for piece in cutter.deal(plan.batch(step), 1)[0]]
-    slots = sum(frames.sizes[piece].sum() * frames.most_neighbors[piece].max() for piece in pieces)
-    return slots / (2 * frames.pairs.sum()), len(pieces) / plan.steps_per_epoch
+    microbatches = [
+        microbatch for step in range(plan.steps_per_epoch) for microbatch in cutter.deal(plan.batch(step), 1)[0]
+    ]
+    slots = sum(frames.sizes[microbatch].sum() * frames.most_neighbors[microbatch].max() for microbatch in microbatches)
+    return slots / (2 * frames.pairs.sum()), len(microbatches) / plan.steps_per_epoch
 
 
 def peak_megabytes(with_dense_cell: bool, folder: Path) -> float:
@@ -57,8 +59,8 @@ def main() -> None:
     print(f"peak memory: {alone:.0f} MB for the molecules, {mixed:.0f} MB with the dense cell ({mixed / alone:.2f}×)")
     frames = load_dataset(DataConfig(path=sys.argv[1]), ModelConfig.cutoff).train
     for batch_size in (5, 32, 256):
-        slots, pieces = slots_per_edge(frames, batch_size)
-        print(f"batch size {batch_size}: {slots:.2f} slots a real edge, in {pieces:.1f} pieces a step")
+        slots, microbatches = slots_per_edge(frames, batch_size)
+        print(f"batch size {batch_size}: {slots:.2f} slots a real edge, in {microbatches:.1f} microbatches a step")
 
 
 if __name__ == "__main__":

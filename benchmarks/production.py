@@ -1,4 +1,4 @@
-"""A silicon model in long and large dynamics, on one thread a process. The figures are in docs/simulation.md.
+"""A silicon model in long and large dynamics, on one thread a process. The figures are in docs/performance.md.
 
 python -m benchmarks.production ranks MODEL     8,000 atoms in LAMMPS, on one rank and on two. Needs two idle cores
 python -m benchmarks.production million MODEL   the time and memory of 10,000 atoms and of a million, in ASE

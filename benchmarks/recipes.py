@@ -1,4 +1,4 @@
-"""The measurements of docs/optimizers.md and docs/finetuning.md. Rates are chosen on validation frames.
+"""The measurements of docs/performance.md. Rates are chosen on validation frames.
 
 python benchmarks/recipes.py optimizers DATA [key=value ...]
 python benchmarks/recipes.py mup DATA PLOT.png [key=value ...]

@@ -19,7 +19,7 @@ def main() -> None:
     with join(detect_launch(os.environ), config.trainer.device, needs_group=config.parallel.is_fsdp) as world:
         start = time.perf_counter()
         trainer, steps = make_trainer(config, world), range(WARMUP + config.trainer.max_steps)
-        mode = f"compiled in {time.perf_counter() - start:.0f} s" if trainer.potential.compiled else "eager"
+        mode = f"compiled in {time.perf_counter() - start:.0f} s" if trainer.passes.is_compiled else "eager"
         for step in steps:
             if step == WARMUP:
                 start = time.perf_counter()

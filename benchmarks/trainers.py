@@ -3,9 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
+from mlip.preparation.prepare import load_dataset
+
 from mlip.cli.train import compose_jobs
 from mlip.config.schema import Config
-from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
@@ -29,7 +30,7 @@ def make_trainer(config: Config, world: World) -> Trainer:
     dataset = load_dataset(config.data, config.model.cutoff)
     plan = BatchPlan(len(dataset.train), config.data.batch_size or default_batch_size(dataset.train.sizes), config.seed)
     potential = trainable_potential(new_model(config, dataset), config).to(world.device)
-    compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch), world)
-    trainer = Trainer(config, potential, dataset.train, plan, world)
+    compiled = compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch), world)
+    trainer = Trainer(config, potential, dataset.train, plan, world, compiled)
     (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
     return trainer

@@ -3,7 +3,7 @@
     python -m benchmarks.uncertainty MODEL [MODEL ...]
 
 On the test frames of the first model's run: each model's expected errors beside its true ones, and of several also the
-spread of their committee. The figures are in docs/learning.md.
+spread of their committee. The figures are in docs/performance.md.
 """
 
 import argparse
@@ -15,13 +15,13 @@ from ase import Atoms
 
 from mlip import MLIPCalculator, keep_freed_memory
 from mlip.config.schema import build_section
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.graph.batch import Batch
-from mlip.inference.committee import Committee
+from mlip.inference.select import select_engine
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
 from mlip.scoring.metrics import expected_errors, uncertainty_metrics
-from mlip.scoring.scores import map_pieces
+from mlip.scoring.scores import map_microbatches, predict
 from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
 
 LARGE = 1000  # atoms
@@ -29,15 +29,15 @@ SECONDS = 4  # of plain calls, for each size
 
 
 def compare(title: str, models: list[ModelFile], frames: Frames) -> None:
-    committee = Committee(models, "cpu", "float32", uncertainty=len(models) == 1)
+    engine = select_engine(models, "cpu", "float32", uncertainty=len(models) == 1)
 
-    def of_piece(_: list[int], batch: Batch) -> np.ndarray:
-        found = committee(batch)
+    def of_microbatch(_: list[int], batch: Batch) -> np.ndarray:
+        found = predict(engine, batch)
         if len(models) > 1:  # its spread, as it is, stands for the uncertainty
             found |= {"forces_uncertainty": found["forces_std"].norm(dim=1), "energy_uncertainty": found["energy_std"]}
         return expected_errors(found, batch)
 
-    expected = np.concatenate(list(map_pieces(of_piece, frames, World(), 1000, committee.extras)))
+    expected = np.concatenate(list(map_microbatches(of_microbatch, frames, World(), 1000, engine.capabilities.extras)))
     figures, true = uncertainty_metrics(expected), 1000 * np.nanmean(expected[:, :, 1], 0)
     parts = [
         f"{name} {error:.3g} m{unit}, ratio {figures[f'{name}_uncertainty_ratio']:.2f}, "

@@ -25,7 +25,7 @@ VIEWS = {"alias", "detach", "expand", "select", "slice", "view", "_unsafe_view"}
 
 def on_stand_in(config: Config, as_graphs: bool) -> dict[str, Any]:
     """Over one cycle of the preconditioner. `as_graphs`, the passes themselves are left out."""
-    cycle, counts, pieces = config.optimizer.precondition_every, [], 0
+    cycle, counts, microbatches = config.optimizer.precondition_every, [], 0
     steps = range(cycle, 2 * cycle)
     with stand_in.plugged_in() as device, stand_in_graphs.in_place_of_cuda():
         trainer = make_trainer(config, World(device=device))
@@ -36,13 +36,13 @@ def on_stand_in(config: Config, as_graphs: bool) -> dict[str, Any]:
             trainer.step(done, 0.0)
         trainer.step(cycle - 1, 0.0)
         for done in steps:
-            pieces += len(trainer.passes.pieces(trainer.plan.batch(done)))
+            microbatches += len(trainer.passes.microbatches(trainer.plan.batch(done)))
             with stand_in.counting() as counted:
                 trainer.step(done, 0.1)
             counts.append(counted)
     return {
         "kernels": float(np.mean([counted.kernels.total() for counted in counts])),
-        "pieces": pieces / cycle,
+        "microbatches": microbatches / cycle,
         "copies": float(np.mean([counted.copies for counted in counts])),
         "waits": max(counted.waits.total() for counted in counts[:-1] or counts),
         "waits_on_refresh": counts[-1].waits.total(),
@@ -64,12 +64,12 @@ def compiled_pass(trainer: Trainer) -> int:
         torch._inductor.config.patch(_post_fusion_custom_pass=note),
         torch.compiler.config.patch(force_disable_caches=True),
     ):
-        potential.compiled = CompiledPotential(potential, in_rows=True)
-        passes = Passes(trainer.config, potential, trainer.strategy, trainer.frames, trainer.plan)
+        compiled = CompiledPotential(potential, in_rows=True)
+        passes = Passes(trainer.config, potential.spec, trainer.strategy, trainer.frames, trainer.plan, compiled)
     trainer.strategy.keep_gradients()
     weights = passes.loss.weights(trainer.frames)
     with torch.profiler.profile() as profiled:
-        passes.run_piece(passes.piece_loss.example, weights)
+        passes.run_microbatch(passes.microbatch_loss.example, weights)
     return sum(graphs) + sum(map(_is_uncompiled_kernel, profiled.events()))
 
 
@@ -85,8 +85,10 @@ def _is_uncompiled_kernel(event: Any) -> bool:
 def epoch_shapes(trainer: Trainer) -> dict[str, float]:
     passes, plan, frames = trainer.passes, trainer.plan, trainer.frames
     passes.use_shapes()
-    pieces = [piece for step in range(plan.steps_per_epoch) for piece in passes.pieces(plan.batch(step))]
-    shapes = [passes.shapes.holding(frames.batch(piece)) for piece in pieces]
+    microbatches = [
+        microbatch for step in range(plan.steps_per_epoch) for microbatch in passes.microbatches(plan.batch(step))
+    ]
+    shapes = [passes.shapes.holding(frames.batch(microbatch)) for microbatch in microbatches]
     slots = sum(shape.rows * shape.slots for shape in shapes)
     return {"shapes": len(set(shapes)), "slots_per_edge": slots / (2 * int(frames.pairs.sum()))}
 
@@ -98,10 +100,10 @@ def main() -> None:
     of_pass = compiled_pass(make_trainer(config, World()))
     for name, as_graphs in (("uncompiled", False), ("compiled", True)):
         step = on_stand_in(config, as_graphs)
-        replayed = as_graphs * step["pieces"] * of_pass
+        replayed = as_graphs * step["microbatches"] * of_pass
         print(
             f"{name}: {step['kernels'] + replayed:.0f} kernels a step, {replayed:.0f} of them in CUDA graphs; "
-            f"{step['pieces']:.1f} pieces; {step['copies']:.0f} copies; "
+            f"{step['microbatches']:.1f} microbatches; {step['copies']:.0f} copies; "
             f"{step['waits']} wait(s), and {step['waits_on_refresh']} where the preconditioner is refreshed"
         )
 

@@ -36,7 +36,7 @@ def measure(arguments: list[str]) -> dict[str, Any]:
         atoms = sum(int(trainer.frames.sizes[trainer.plan.batch(done)].sum()) for done in TIMED)
         figures = {
             "device": world.device.type,
-            "compiled": trainer.potential.compiled is not None,
+            "compiled": trainer.passes.is_compiled,
             "start_seconds": round(ready - start, 1),
             "step_ms": round(1000 * seconds / len(TIMED), 2),
             "atoms_per_second": round(atoms / seconds),
@@ -56,7 +56,7 @@ def on_gpu(trainer: Trainer) -> dict[str, Any]:
         "kernels": sum(not event.name.startswith("Memcpy") for event in events) / len(COUNTED),
         "busy_ms": round(sum(event.time_range.elapsed_us() for event in events) / 1000 / len(COUNTED), 2),
         "waits": sum("called a synchronizing" in str(warning.message) for warning in caught) / len(COUNTED),
-        "graphs": trainer.passes.replays.count if trainer.passes.replays else 0,
+        "graphs": trainer.passes.graphs.count if trainer.passes.graphs else 0,
         "peak_mb": round(torch.cuda.max_memory_allocated() / 1e6),
     }
 

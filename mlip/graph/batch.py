@@ -10,11 +10,11 @@ from ase import Atoms
 from torch import Tensor
 
 from mlip.core.errors import UserError
-from mlip.core.quantities import CHARGE, FORCES, INPUTS, QUANTITIES, SPIN, Quantity
+from mlip.core.outputs import frame_results
+from mlip.core.quantities import CHARGE, FORCES, INPUTS, SPIN, Quantity
+from mlip.graph.ghosts import Ghosts
 from mlip.graph.neighbors import neighbor_pairs, periodic_volume
 from mlip.graph.slots import slot_tables
-
-BY_ATOM = "by atom: "  # before the name of an architecture's own output, where a quantity has that name too
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Batch:
     pairs: Tensor | None = None  # [pairs, 3]: first row, second row, and the slot in the first
     atom_of_row: Tensor | None = None  # [rows], or None where each atom has one row
     is_padding: Tensor | None = None  # [pairs], in a batch that is padded for a compiled model
+    ghosts: Ghosts | None = None  # in one rank's part of a frame: how to get the values of the atoms that are not owned
 
     @classmethod
     def from_arrays(cls, **fields: Any) -> "Batch":
@@ -57,7 +58,7 @@ class Batch:
         def mapped(field: Any) -> Any:
             if isinstance(field, Mapping):
                 return {name: function(tensor) for name, tensor in field.items()}
-            return None if field is None else function(field)
+            return field if field is None or field is self.ghosts else function(field)
 
         return Batch(**{name: mapped(field) for name, field in vars(self).items()})
 
@@ -67,7 +68,7 @@ class Batch:
         for name, field in vars(self).items():
             if isinstance(field, Mapping):
                 named |= {f"{name}.{key}": tensor for key, tensor in field.items()}
-            elif field is not None:
+            elif field is not None and field is not self.ghosts:
                 named[name] = field
         return named
 
@@ -115,24 +116,11 @@ class Batch:
         rows = values.reshape(values.shape[0], quantity.size)
         return rows / self.sizes[:, None] if quantity.extensive else rows
 
-    def split(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-        """Floats and float64 arrays for each frame. `NAME_std` is laid out as NAME is, and an unknown name by atom."""
-        frames: list[dict[str, Any]] = [{} for _ in range(len(self.sizes))]
-        cuts = self.sizes.cumsum(0).tolist()
-        for name, tensor in tensors.items():
-            quantity, values = QUANTITIES.get(name.removesuffix("_std")), tensor.cpu().double().numpy()
-            parts = values if quantity and not quantity.per_atom else np.split(values, cuts)
-            for frame, part, can_have in zip(frames, parts, self._can_have(quantity), strict=False):  # then padding
-                if can_have:
-                    frame[name.removeprefix(BY_ATOM)] = part if part.ndim else part.item()
-        return frames
-
-    def _can_have(self, quantity: Quantity | None) -> list[bool]:
-        if quantity and quantity.needs_volume:
-            return (self.volume > 0).tolist()
-        if quantity and quantity.needs_isolation:
-            return (~self.pbc.any(1)).tolist()
-        return [True] * len(self.sizes)
+    def split(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Return each frame's part of these arrays or tensors on the CPU, as `frame_results` does."""
+        arrays, ends = {key: np.asarray(values) for key, values in results.items()}, self.sizes.cumsum(0).tolist()
+        frames = zip(map(slice, [0, *ends], ends), self.volume.tolist(), self.pbc.any(1).tolist(), strict=True)
+        return [frame_results(arrays, index, *frame) for index, frame in enumerate(frames)]
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -1,6 +1,6 @@
 """Which frames go through the model together, and on which rank. None of it changes a result beyond rounding.
 
-In a piece every atom gets as many slots as the most crowded one, so frames of unlike density are best kept apart.
+In a micro-batch every atom gets as many slots as the most crowded one, so frames of unlike density are best kept apart.
 """
 
 from collections.abc import Iterable
@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Counts = NDArray[np.int64]
-Piece = list[int]
+Microbatch = list[int]
 
-SLOTS_PER_ATOM = 64  # a piece of `max_atoms` atoms may have this many; with more, it gets fewer atoms
+SLOTS_PER_ATOM = 64  # a micro-batch of `max_atoms` atoms may have this many; with more, it gets fewer atoms
 ATOM_COST = 16  # the work on an atom, in slots
-# A piece may waste a share of its slots, and beyond that as many as a further pass would cost. Both pass costs are
-# estimates. On a GPU a small pass is expected to take as long as a large one.
+# A micro-batch may waste a share of its slots, and beyond that as many as a further pass would cost. Both pass costs
+# are estimates. On a GPU a small pass is expected to take as long as a large one.
 WASTED_SHARE = 0.05
 PASS_COST_ON_CPU, PASS_COST_ON_GPU = 700, 50_000
 
@@ -27,30 +27,30 @@ class Cutter:
     max_atoms: int
     device_type: str = "cpu"
 
-    def cut(self, frames: Iterable[int]) -> list[Piece]:
+    def cut(self, frames: Iterable[int]) -> list[Microbatch]:
         """Runs of these frames, in their order. A frame that is beyond the limits goes alone."""
         pass_cost = PASS_COST_ON_CPU if self.device_type == "cpu" else PASS_COST_ON_GPU
-        pieces: list[Piece] = []
+        microbatches: list[Microbatch] = []
         atoms = most = needed = 0
         for frame in frames:
             size, neighbors = int(self.sizes[frame]), int(self.most_neighbors[frame])
             atoms, most, needed = atoms + size, max(most, neighbors), needed + size * neighbors
             is_too_large = atoms * max(most, SLOTS_PER_ATOM) > self.max_atoms * SLOTS_PER_ATOM
             is_wasteful = atoms * most - needed > WASTED_SHARE * needed + pass_cost
-            if not pieces or is_too_large or is_wasteful:
-                pieces.append([])
+            if not microbatches or is_too_large or is_wasteful:
+                microbatches.append([])
                 atoms, most, needed = size, neighbors, size * neighbors
-            pieces[-1].append(int(frame))
-        return pieces
+            microbatches[-1].append(int(frame))
+        return microbatches
 
-    def deal(self, batch: Counts, ranks: int) -> list[list[Piece]]:
-        """A global batch by rank and piece, balanced by cost.
+    def deal(self, batch: Counts, ranks: int) -> list[list[Microbatch]]:
+        """A global batch by rank and micro-batch, balanced by cost.
 
-        All ranks get the same number of pieces, some of them empty, because FSDP communicates in every pass.
+        All ranks get the same number of micro-batches, some of them empty, because FSDP communicates in every pass.
         """
-        pieces = [self.cut(share) for share in self.share_out(batch, ranks)]
-        most = max(map(len, pieces))
-        return [of_rank + [[]] * (most - len(of_rank)) for of_rank in pieces]
+        microbatches = [self.cut(share) for share in self.share_out(batch, ranks)]
+        most = max(map(len, microbatches))
+        return [of_rank + [[]] * (most - len(of_rank)) for of_rank in microbatches]
 
     def share_out(self, batch: Counts, ranks: int) -> list[list[int]]:
         """Each rank's frames, the most crowded first."""
@@ -67,14 +67,14 @@ class Cutter:
 class RowCutter(Cutter):
     """For batches whose atoms take as many rows as they need. `most_neighbors` then holds an atom's mean slots."""
 
-    def cut(self, frames: Iterable[int]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def cut(self, frames: Iterable[int]) -> list[Microbatch]:
+        microbatches: list[Microbatch] = []
         atoms = slots = 0
         for frame in frames:
             size, needed = int(self.sizes[frame]), int(self.sizes[frame] * self.most_neighbors[frame])
             atoms, slots = atoms + size, slots + needed
-            if not pieces or atoms > self.max_atoms or slots > self.max_atoms * SLOTS_PER_ATOM:
-                pieces.append([])
+            if not microbatches or atoms > self.max_atoms or slots > self.max_atoms * SLOTS_PER_ATOM:
+                microbatches.append([])
                 atoms, slots = size, needed
-            pieces[-1].append(int(frame))
-        return pieces
+            microbatches[-1].append(int(frame))
+        return microbatches

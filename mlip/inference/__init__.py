@@ -1,1 +1,1 @@
-"""Run trained models."""
+"""Run trained models. Start reading at engine.py and select.py."""

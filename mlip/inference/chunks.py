@@ -1,66 +1,84 @@
-"""A frame that is too large for memory, worked through in pieces.
+"""Work through a frame that is too large for memory in chunks.
 
-Each piece has some of the atoms as its own, and around them all that their energies depend on.
+Each chunk owns some of the atoms, and has around them all that their energies depend on.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
 
 import numpy as np
 import torch
 from scipy import sparse
 
-from mlip.core.registry import ARCHITECTURES
+from mlip.core.outputs import DERIVATIVES, Results, output_of
 from mlip.graph.batch import Batch
-from mlip.models.backbone import ModelSpec
-from mlip.models.potential import Prediction
+from mlip.inference.engine import Engine
+from mlip.inference.system import System
+from mlip.models.spec import ModelSpec
 from mlip.system.memory import capacity
 
 MOST_BYTES = 6e9  # that one pass may take on a CPU
 BYTES_PER_EDGE, BYTES_PER_CHANNEL = 1500, 55  # in float32: for an edge, and for each of its channels in each layer
-HALO_SHARE = 0.6  # of a piece's atoms, that are expected not to be its own
+HALO_SHARE = 0.6  # of a chunk's atoms, that are expected not to be its own
 
 
-def atoms_in_piece(batch: Batch, spec: ModelSpec, precision: str, device: torch.device) -> int | None:
-    """How many a piece may own. None for a batch that fits, or that cannot be cut."""
-    # Charges are shifted over the whole frame, and of another package's architecture the range is not known.
-    if len(batch.sizes) != 1 or spec.outputs or spec.arguments.name not in ARCHITECTURES.built_in:
-        return None
-    needed = 2 * len(batch.shifts) * (BYTES_PER_EDGE + BYTES_PER_CHANNEL * spec.width * spec.arguments.layers)
-    needed *= 2 if precision == "float64" else 1
-    if needed < MOST_BYTES / 20:  # spares a small frame the questions below
-        return None
-    is_gpu = device.type == "cuda"
-    room = torch.cuda.get_device_properties(device).total_memory / 2 if is_gpu else min(MOST_BYTES, capacity() / 3)
-    return max(1, int((1 - HALO_SHARE) * len(batch.numbers) * room / needed)) if needed > room else None
+def bytes_per_edge(spec: ModelSpec, precision: str) -> int:
+    """Estimate the memory that a pass in torch takes."""
+    return (BYTES_PER_EDGE + BYTES_PER_CHANNEL * spec.width * spec.arguments.layers) * (
+        2 if precision == "float64" else 1
+    )
 
 
-def in_pieces(predict: Callable[[Batch], Prediction], batch: Batch, layers: int, most: int) -> Prediction:
-    """For a batch of one frame on the CPU. `predict` may add rows of padding to its results."""
+class ChunkedEngine:
+    """Hands another engine a large frame in chunks, and any other system whole. It must heed `Batch.owned`."""
+
+    def __init__(self, engine: Engine, bytes_per_edge: int) -> None:
+        self._engine, self._bytes_per_edge, self.capabilities = engine, bytes_per_edge, engine.capabilities
+
+    def compute(self, system: System, outputs: Set[str]) -> Results:
+        batch = system.batch
+        if not (system.may_be_chunked and "hessian" not in outputs and (most := self._atoms_in_chunk(batch))):
+            return self._engine.compute(system, outputs)
+        total: Results = {}
+        for atoms, is_owned, chunk in _chunks(batch, self.capabilities.reach.depth, most):
+            for name, values in self._engine.compute(System(chunk), outputs).items():
+                per_atom = output_of(name).per_atom
+                if name not in total:
+                    total[name] = np.zeros((len(batch.numbers) if per_atom else 1, *values.shape[1:]))
+                # A chunk's energy pulls on all its atoms, but it has their other outputs right only for its own.
+                rows = is_owned if per_atom and name not in DERIVATIVES else slice(None)
+                total[name][atoms[rows] if per_atom else rows] += values[rows]
+        return total
+
+    def _atoms_in_chunk(self, batch: Batch) -> int | None:
+        """Return how many atoms a chunk may own, or None for a batch that fits or is not one whole frame."""
+        needed, device = 2 * len(batch.shifts) * self._bytes_per_edge, self.capabilities.device
+        if needed < MOST_BYTES / 20 or len(batch.sizes) != 1 or batch.owned is not None:  # spares asking the machine
+            return None
+        is_gpu = device.type == "cuda"
+        room = torch.cuda.get_device_properties(device).total_memory / 2 if is_gpu else min(MOST_BYTES, capacity() / 3)
+        return max(1, int((1 - HALO_SHARE) * len(batch.numbers) * room / needed)) if needed > room else None
+
+
+def _chunks(batch: Batch, depth: int, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Batch]]:
+    """Yield each chunk's atoms as indices in the frame, which of them it owns, and its batch."""
     count, edge_index = len(batch.numbers), batch.edge_index.numpy()
     pairs = np.tile(np.arange(edge_index.shape[1], dtype=np.int32), 2)
     pairs_of = sparse.csr_array((np.ones(len(pairs), bool), (edge_index.ravel(), pairs)), (count, edge_index.shape[1]))
-    total: Prediction = {}
     for own in _compact_groups(_wrapped(batch), np.arange(count), most):
         atoms = own
-        for _ in range(layers):
+        for _ in range(depth):
             chosen = np.unique(pairs_of[atoms].indices)
             atoms = np.union1d(atoms, edge_index[:, chosen])
-        index = torch.from_numpy(atoms)
-        piece = dataclasses.replace(
+        index, is_owned = torch.from_numpy(atoms), np.isin(atoms, own)
+        chunk = dataclasses.replace(
             batch,
             **{name: getattr(batch, name)[index] for name in ("numbers", "positions", "frame_of_atom")},
             edge_index=torch.from_numpy(np.searchsorted(atoms, edge_index[:, chosen])),
             shifts=batch.shifts[torch.from_numpy(chosen).long()],
-            owned=torch.from_numpy(np.isin(atoms, own)),
+            owned=torch.from_numpy(is_owned),
         )
-        for name, values in predict(piece).items():
-            rows = torch.zeros(1, dtype=torch.long) if name in ("energy", "stress") else index
-            shape = 1 if name in ("energy", "stress") else count, *values.shape[1:]
-            if name not in total:
-                total[name] = torch.zeros(shape, dtype=torch.float64)
-            total[name].index_add_(0, rows, values[: len(rows)].cpu().double())
-    return total
+        yield atoms, is_owned, chunk
 
 
 def _wrapped(batch: Batch) -> np.ndarray:
@@ -69,7 +87,7 @@ def _wrapped(batch: Batch) -> np.ndarray:
 
 
 def _compact_groups(positions: np.ndarray, atoms: np.ndarray, most: int) -> Iterator[np.ndarray]:
-    """Halves across the longest side, until they are small enough."""
+    """Halve the atoms across their longest side until no group has more than `most`."""
     if len(atoms) <= most:
         yield np.sort(atoms)
         return

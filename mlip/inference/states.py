@@ -1,31 +1,78 @@
 """The charge and the spin that a structure asks of a model, and whether the model has learned them."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import chemical_symbols
 
 from mlip.config.schema import OFF
-from mlip.core.conditions import State, distinct_states
+from mlip.core.conditions import Conditions, State
 from mlip.core.errors import UserError
+from mlip.core.keys import candidates, read_state
 from mlip.core.quantities import CHARGE, SPIN, Quantity
-from mlip.data.cache.frames import Frames
+from mlip.inference.engine import Capabilities
 from mlip.models.file.model_file import ModelFile
-from mlip.readers.keys import candidates
-from mlip.readers.labels import read_state
+
+log = logging.getLogger(__name__)
+
+
+class StateReader:
+    """Settles which state is meant, and refuses one that any of an engine's models cannot answer for."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._conditions, self._files, self._has_warned = capabilities.conditions, capabilities.files, False
+
+    def of_structure(self, atoms: Atoms, place: str) -> State:
+        """Return the state that its `info` asks for. `place` names the structure in a message."""
+        try:
+            given = [stated(file, atoms) for file in self._files] or [read_state(atoms.info)]
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+        charge, spin = (next((one for one in values if one is not None), None) for values in zip(*given, strict=True))
+        conditions = self._conditions
+        for lone in sorted(conditions.lone_atoms, key=lambda lone: lone.energy) if len(atoms) == 1 else ():
+            if lone.element == atoms.numbers[0] and lone.charge == (charge or 0) and spin in (None, lone.spin):
+                return State(lone.charge, lone.spin)
+        if (state := conditions.completed(charge, spin)) is None:
+            fault = 'needs info["charge"] and info["spin"], the multiplicity 2S+1'
+            raise UserError(f"{place} {fault}; the model has seen the states {conditions.listed_states}")
+        hint = "give no charge and spin if they mean something else"
+        return self._checked(state, int(atoms.numbers.sum()), len(atoms) == 1, place, hint)
+
+    def of_setting(self, charge: float | None, spin: float | None, setting: str) -> State:
+        """Return the state that the user asks for with `SETTING charge Q spin M`, either of which may be left out."""
+        if (state := self._conditions.completed(charge, _multiplicity(spin, self._conditions))) is None:
+            hint = f"choose one with `{setting} charge Q spin M`"
+            raise UserError(f"the model has seen the states {self._conditions.listed_states}; {hint}")
+        return self._checked(state, 0, False, setting, "name one of those")
+
+    def _checked(self, state: State, protons: int, is_lone: bool, place: str, hint: str) -> State:
+        for file in self._files:
+            if not is_learned(file, state, protons, is_lone):
+                raise never_seen(file, place, state, hint)
+        if self._files and not (self._conditions.states or state == State() or self._has_warned):
+            log.warning("%s has %s, and the model's file is too old to say whether its data had that", place, state)
+            self._has_warned = True
+        return state
+
+
+def _multiplicity(spin: float | None, seen: Conditions) -> float | None:
+    """Read a spin of 0, as PySCF writes a singlet, as 1, unless the model was trained on a spin of 0 as it stood."""
+    return 1.0 if spin == 0 and all(state.spin for state in seen.states) else spin
 
 
 def stated(model: ModelFile, atoms: Atoms) -> tuple[float | None, float | None]:
     """Return the charge and the multiplicity in `atoms.info`. A key that the model's run named comes first."""
+    if not atoms.info:  # spares each step of most simulations the search
+        return None, None
     charge, spin = (_stated(model, atoms.info, quantity) for quantity in (CHARGE, SPIN))
     # To such a run `spin` was 2S, and to the rest of mlip it is 2S+1. Only one of them fits the electrons.
     is_ambiguous = model.recorded("data").get("unpaired_key") == "spin" and "spin" in atoms.info
     if spin and is_ambiguous and (not len(atoms) or (atoms.numbers.sum() - (charge or 0) + spin) % 2 == 0):
         spin -= 1
-    # No multiplicity is 0, and PySCF's singlet is. But an earlier release trained on such a spin as it stood.
-    return charge, 1.0 if spin == 0 and all(state.spin for state in model.spec.conditions.states) else spin
+    return charge, _multiplicity(spin, model.spec.conditions)
 
 
 def _stated(model: ModelFile, info: Mapping[str, Any], quantity: Quantity) -> float | None:
@@ -55,25 +102,14 @@ def is_learned(model: ModelFile, state: State, protons: int, is_lone: bool) -> b
     return had_no_spins and is_usual and known.covers(State(state.charge))
 
 
-def unlearned_frames(model: ModelFile, frames: Frames) -> np.ndarray:
-    """Return which frames are in a state that the model cannot answer for, [frames]. No lone atom is among them."""
-    states, places = distinct_states(frames.column("charge"), frames.column("spin"))
-    learned = np.array([[is_learned(model, state, odd, False) for odd in (0, 1)] for state in states], bool)
-    if learned.all():
-        return np.zeros(len(frames), bool)
-    protons = frames.composition() @ np.arange(len(chemical_symbols))
-    return ~learned[places, protons.astype(int) % 2] & ~frames.column("lone")
-
-
-def check_states(model: ModelFile, frames: Frames) -> None:
-    if len(unlearned := frames.select(unlearned_frames(model, frames))):
-        state = State(*(unlearned.column(name)[0] for name in State._fields))
-        mend = f"leave them out; if the keys mean something else, set data.charge_key={OFF} data.spin_key={OFF}"
-        raise never_seen(model, unlearned.origin(0), state, mend)
-
-
-def never_seen(model: ModelFile, place: str, state: State, other_mend: str) -> UserError:
+def never_seen(model: ModelFile, place: str, state: State, other_hint: str) -> UserError:
     return UserError(
         f"{place} has {state}, and {model.path or 'the model'} has only seen the states "
-        f"{model.spec.conditions.listed_states}. Train or fine-tune it on such frames, or {other_mend}"
+        f"{model.spec.conditions.listed_states}. Train or fine-tune it on such frames, or {other_hint}"
     )
+
+
+def check_states(*arguments: Any) -> None:  # STOPGAP
+    from mlip.scoring import states
+
+    states.check_states(*arguments)

@@ -12,8 +12,8 @@ from ase import Atoms
 
 from mlip.core.conditions import Conditions, State
 from mlip.core.errors import UserError
+from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.integrations.calculator import MLIPCalculator
-from mlip.models.uncertainty import FORCES_UNCERTAINTY
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ class Watch:
             return
         self.steps.append(step)
         if self._file:
-            state = calculator.committee.state_of(self._atoms, "the structure")
-            conditions = conditions_info(calculator.committee.conditions, calculator.head_index, state)
+            state = calculator.states.of_structure(self._atoms, "the structure")
+            conditions = conditions_info(calculator.engine.capabilities.conditions, calculator.head_index, state)
             append(self._file, unlabelled_xyz(self._atoms, uncertainties, step, conditions))
         if self._stops:
             log.warning("stopping at step %d, where an atom's force uncertainty is %.3g eV/Å", step, worst)
@@ -61,7 +61,7 @@ class Watch:
 
     def _calculator(self) -> MLIPCalculator:
         calculator = getattr(self._atoms, "calc", None)
-        if not (isinstance(calculator, MLIPCalculator) and calculator.committee.gives_uncertainty):
+        if not (isinstance(calculator, MLIPCalculator) and FORCES_UNCERTAINTY in calculator.implemented_properties):
             raise UserError("a Watch needs ASE dynamics whose atoms have `calc = model.calculator(uncertainty=True)`")
         return calculator
 

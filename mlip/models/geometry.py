@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlip.core.conditions import Conditions, interpolation
 from mlip.core.quantities import VOIGT
 from mlip.graph.batch import Batch
 from mlip.nn.neighborhood import Neighborhood
@@ -21,12 +22,15 @@ class Geometry:
     """
 
     def __init__(
-        self, batch: Batch, species: Tensor, cutoff: float, dtype: torch.dtype, kind: type[Neighborhood] = Neighborhood
+        self, batch: Batch, species: Tensor, cutoff: float, dtype: torch.dtype, is_traced: bool = False
     ) -> None:
+        kind = Neighborhood
+        if is_traced:
+            from mlip.nn.paired import PairedNeighborhood as kind  # slow to import
         # A batch is laid out beforehand for a GPU or a compiled graph. There no size may depend on a computed value.
         self._has_fixed_sizes = batch.slots is not None
         self.batch = batch = batch.laid_out()
-        self.species, self.dtype = species, dtype
+        self.species, self.dtype, self.is_traced = species, dtype, is_traced
         first, second = batch.edge_index
         cells = batch.cell.index_select(0, batch.frame_of_atom[first])
         offsets = (batch.shifts[:, None].to(cells.dtype) @ cells)[:, 0]
@@ -60,6 +64,14 @@ class Geometry:
             return table[self.species]
         assert self.batch.head is not None
         return table[self.batch.head[self.batch.frame_of_atom], self.species]
+
+    def knot_weights(self, conditions: Conditions) -> Tensor:
+        """Return `Conditions.weights` for each frame's head and state, [frames, knots]."""
+        batch, device = self.batch, self.species.device
+        assert batch.head is not None
+        points = torch.stack([batch.head.double(), batch.values["charge"], batch.values["spin"]], 1)
+        axes = constant(tuple(knot.axis for knot in conditions.knots), device)
+        return interpolation(points.index_select(1, axes), constant(conditions.hats, device))
 
     def to_atoms(self, edge_index: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """[atoms, ...]: the sum of what each pair gives to its first atom and to its second."""

@@ -1,137 +1,123 @@
 """A potential: the sum of its terms, and the derivatives of that sum."""
 
-import logging
 import math
-import time
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
 import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
-from mlip.core.conditions import interpolation
-from mlip.core.errors import first_line
-from mlip.core.registry import ARCHITECTURES
+from mlip.core.conditions import State
+from mlip.core.outputs import DERIVATIVES, USUAL
 from mlip.graph.batch import Batch
-from mlip.models.backbone import Backbone, ModelSpec
-from mlip.models.geometry import Geometry, constant
-from mlip.models.terms.basic import Outputs
-from mlip.nn.conditioning import Conditioning
-from mlip.nn.layers import Layer, mlp_readout
-from mlip.nn.neighborhood import Neighborhood
+from mlip.models.backbone import Backbone
+from mlip.models.geometry import Geometry
+from mlip.models.spec import ExportInputs, ModelSpec, Parts, Tensors, Term, TermInputs
+from mlip.nn.layers import Layer
 from mlip.system.torch_state import Seeded
 
-if TYPE_CHECKING:
-    from mlip.models.compile.compiled import CompiledPotential
-
-log = logging.getLogger(__name__)
-
-# By name: each quantity that the model predicts, in its declared shape and unit, with `energy` in float64; `energies`
-# [atoms]; and any further output [atoms, ...] of a term. The stress of a frame with no volume is zero.
+# By output, as mlip.core.outputs declares them, with `energy` in float64. A frame with no volume has a stress of zero.
 Prediction = dict[str, Tensor]
 
 
 class Potential(Layer):
-    """Holds all that is fitted. The formulas are in `spec.terms`."""
+    """Holds the modules and tensors of all terms under their stored names, and hands each term its own."""
 
+    backbone: Backbone
     reference_energies: Tensor  # [elements], or [heads, elements] if there are several; eV, float64
     binding_energies: Tensor  # the same; zero unless a lone atom fixed the element's reference energy
     state_energies: Tensor  # [heads, knots], likewise; only with several states
     species_of_number: Tensor
 
-    def __init__(self, spec: ModelSpec, precision: str = "float32", seed: int = 0, most: float = math.inf) -> None:
-        """`most` bounds the elements of the tensors, for a spec that is not trusted."""
+    def __init__(
+        self,
+        spec: ModelSpec,
+        precision: str = "float32",
+        seed: int = 0,
+        most: float = math.inf,
+        side_outputs: Collection[str] = (),
+    ) -> None:
+        """`most` bounds the size of an untrusted spec's tensors. `side_outputs` train only their own readouts."""
         super().__init__()
-        self.spec, self.precision = spec, precision
+        self.spec, self.precision, self.side_outputs = spec, precision, side_outputs
         self.dtype = torch.float64 if precision == "float64" else torch.float32
-        architecture = ARCHITECTURES[spec.arguments.name]
-        heads, knots = spec.conditions.head_count, len(spec.conditions.knots)
         with Seeded(seed, most):
-            self.backbone: Backbone = architecture(spec)
-            self.conditioning = Conditioning(knots, spec.width) if knots else None
-            is_late = knots and not self.backbone.takes_conditions
-            self.conditioned_readout = mlp_readout(spec.width, spec.width_ratio) if is_late else None
-            self.readouts = nn.ModuleDict({name: mlp_readout(spec.width, spec.width_ratio) for name in spec.outputs})
-        self.to(self.dtype)  # before the buffers that stay in float64
-        self.compiled: CompiledPotential | None = None  # it takes the batches that are padded for it
-        self.neighborhood_kind = Neighborhood
-        self.gives_virials = False  # by atom, as `Geometry.differentiate` has them
-        self.gives_descriptors = False  # beside the forces, from the same pass
-        self.side_outputs: Collection[str] = ()  # those of `spec.outputs` whose loss trains only their own readout
-
+            parts = [term.new_parts(spec) for term in spec.terms]
+        self._part_names = [tuple(own) for own in parts]
+        for name, part in (item for own in parts for item in own.items()):
+            if isinstance(part, nn.Module):
+                self.add_module(name, part.to(self.dtype))
+            else:
+                self.register_buffer(name, part)
         species = torch.full((len(chemical_symbols),), len(spec.elements))
         species[list(spec.elements)] = torch.arange(len(spec.elements))
         self.register_buffer("species_of_number", species, persistent=False)
-        shape = (heads, len(spec.elements)) if heads > 1 else (len(spec.elements),)
-        self.register_buffer("reference_energies", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("binding_energies", torch.zeros(shape, dtype=torch.float64))
-        if len(spec.conditions.states) > 1:
-            self.register_buffer("state_energies", torch.zeros(heads, knots, dtype=torch.float64))
+
+    def forward(self, batch: Batch, outputs: Collection[str] = USUAL) -> Prediction:
+        """Return these outputs, and any that the terms give at no further cost, such as charges.
+
+        The result can be differentiated again in training mode, and by `batch.positions` if they require it.
+        FSDP v1 is exact only because the backward pass for the forces happens in here.
+        """
+        if batch.owned is not None and self.spec.reach.needs_whole_frames:
+            raise ValueError("this model needs whole frames")
+        keep_graph, has_derivatives = (
+            self.training or batch.positions.requires_grad,
+            not DERIVATIVES.isdisjoint(outputs),
+        )
+        with torch.set_grad_enabled(keep_graph or has_derivatives):
+            geometry, found = self._terms(batch)
+            energies = found["energies"] if batch.owned is None else found["energies"].where(batch.owned, 0)
+            found |= {"energy": batch.sum_by_frame(energies), "energies": energies}
+            if has_derivatives:
+                found["forces"], found["stress"], found["virials"] = geometry.differentiate(energies.sum(), keep_graph)
+        for name in {"descriptors", "virials"}.difference(outputs):
+            found.pop(name, None)
+        return found if keep_graph else {name: values.detach() for name, values in found.items()}
+
+    def _terms(self, batch: Batch) -> tuple[Geometry, Tensors]:
+        species = self.species_of_number[batch.numbers]
+        geometry = Geometry(batch, species, self.spec.reach.cutoff, self.dtype, self.is_traced)
+        given = TermInputs(self.spec, geometry, {}, self.precision == "bf16", self.side_outputs)
+        for term, own in self._terms_and_parts():
+            _add(given.earlier, term(given, own))
+        return geometry, given.earlier
+
+    def _terms_and_parts(self) -> Iterator[tuple[Term, Parts]]:
+        # Looked up at each call, because FSDP, tracing and a move to a device all replace them.
+        for term, names in zip(self.spec.terms, self._part_names, strict=True):
+            yield term, {name: getattr(self, name) for name in names}
+
+    def export(self, elements: Sequence[int], head: int, state: State, lengths: Tensor) -> Tensors:
+        """Return the model as named arrays for native code, if all its terms `can_export`. A kind is one of `elements`.
+
+        Beside the network's arrays there may be `atom_energies` [kinds], a `frame_energy`, and an atom's
+        `pair_energies` with a neighbour at these `lengths`, [kinds, kinds, lengths, 1]. All are in eV.
+        """
+        numbers, weights = torch.tensor(elements), self.spec.conditions.weights(np.array([(head, *state)]))
+        given = ExportInputs(
+            self.spec, numbers, self.species_of_number[numbers], head, torch.from_numpy(weights), lengths
+        )
+        arrays: Tensors = {}
+        for term, own in self._terms_and_parts():
+            _add(arrays, term.export(given, own))
+        return arrays
 
     def offsets_of(self, head: int) -> tuple[Tensor, Tensor]:
-        """Views of one head's reference and binding energies: [elements]."""
+        """Return views of one head's reference and binding energies, [elements] in eV."""
         shape = -1, len(self.spec.elements)
         return self.reference_energies.view(shape)[head], self.binding_energies.view(shape)[head]
 
-    def offsets(self, batch: Batch) -> Tensor:
-        """Return the sum of each frame's reference and binding energies, [frames] in eV."""
-        table = (self.reference_energies + self.binding_energies).view(-1, len(self.spec.elements))
-        heads = 0 if batch.head is None else batch.head[batch.frame_of_atom]
-        return batch.sum_by_frame(table[heads, self.species_of_number[batch.numbers]])
+    def modules_beside_backbone(self) -> list[nn.Module]:
+        return [module for module in self.children() if module is not self.backbone]
 
-    def knot_weights(self, batch: Batch) -> Tensor:
-        """[frames, knots], as `Conditions.weights`."""
-        conditions, device = self.spec.conditions, batch.numbers.device
-        assert batch.head is not None
-        points = torch.stack([batch.head.double(), batch.values["charge"], batch.values["spin"]], 1)
-        axes = constant(tuple(knot.axis for knot in conditions.knots), device)
-        return interpolation(points.index_select(1, axes), constant(conditions.hats, device))
+    def side_parameter_names(self) -> set[str]:
+        """Return the names of the parameters that only the `side_outputs` train."""
+        prefixes = tuple(f"readouts.{name}." for name in self.side_outputs)
+        return {name for name, _ in self.named_parameters() if name.startswith(prefixes)}
 
-    def try_compiling(self, units: Sequence[nn.Module] = (), in_rows: bool = False) -> None:
-        """`units` are the modules that FSDP is going to gather one by one. Batches `in_rows` come with a `Shape`."""
-        start = time.monotonic()
-        try:
-            from mlip.models.compile.compiled import (
-                CompiledPotential,  # slow to import, and it uses torch's private hooks
-            )
 
-            self.compiled = CompiledPotential(self, units, in_rows)
-        except Exception as error:  # no compiler, or any of the many ways in which compilation fails: eager still works
-            log.warning("not compiling, because it failed: %s", first_line(error))
-        else:
-            log.info("Compiled in %.0f s", time.monotonic() - start)
-
-    def forward(self, batch: Batch) -> Prediction:
-        """The result can be differentiated again in training mode, and by `batch.positions` if they require it.
-
-        FSDP v1 is exact only because the backward pass for the forces happens in here.
-        """
-        if self.compiled and batch.is_padding is not None:
-            return self.compiled(self, batch)
-        keep_graph = self.training or batch.positions.requires_grad
-        with torch.enable_grad():
-            geometry, outputs = self._terms(batch)
-            energies = outputs["energies"] if batch.owned is None else outputs["energies"].where(batch.owned, 0)
-            forces, stress, virials = geometry.differentiate(energies.sum(), keep_graph)
-        descriptors = outputs.pop("descriptors", None)
-        if self.gives_descriptors and descriptors is not None:
-            is_owned = batch.owned
-            outputs["descriptors"] = descriptors if is_owned is None else descriptors.where(is_owned[:, None], 0)
-        outputs |= {"energy": batch.sum_by_frame(energies), "energies": energies, "forces": forces, "stress": stress}
-        outputs |= {"virials": virials} if self.gives_virials else {}
-        return outputs if keep_graph else {name: values.detach() for name, values in outputs.items()}
-
-    @torch.no_grad()
-    def descriptors(self, batch: Batch) -> Tensor:
-        """[atoms, width]"""
-        return self._terms(batch)[1]["descriptors"]
-
-    def _terms(self, batch: Batch) -> tuple[Geometry, Outputs]:
-        species = self.species_of_number[batch.numbers]
-        geometry = Geometry(batch, species, self.spec.cutoff, self.dtype, self.neighborhood_kind)
-        outputs: Outputs = {}
-        for term in self.spec.terms:
-            for name, values in term(self, geometry, outputs).items():
-                outputs[name] = outputs[name] + values if name in outputs else values
-        return geometry, outputs
+def _add(total: Tensors, more: Tensors) -> None:
+    for name, values in more.items():
+        total[name] = total[name] + values if name in total else values

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlip.core.outputs import FORCES_UNCERTAINTY as FORCES_UNCERTAINTY  # STOPGAP
 from mlip.core.registry import ARCHITECTURES
-from mlip.models.backbone import ModelSpec
+from mlip.models.spec import ModelSpec
 
-FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY = "forces_uncertainty", "energy_uncertainty"
 PREFIX = "uncertainty."  # of its tensors in a model file
 MOST_FEATURES = 64  # each element has a square matrix of this size
 MOST_EXAMPLES = 256  # of an element

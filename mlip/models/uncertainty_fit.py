@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlip.models.backbone import ModelSpec
+from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty import MOST_EXAMPLES, Uncertainty
 
 # A covariance gets this share of its mean variance on its diagonal, and more where the atoms are few.

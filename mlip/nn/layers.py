@@ -23,6 +23,12 @@ class Layer(nn.Module):
 
     is_traced = False
 
+    def prepare_for_tracing(self) -> None:
+        """Switch this layer and all inside it to the form that compiles best."""
+        for module in self.modules():
+            if isinstance(module, Layer):
+                module.is_traced = True
+
 
 class Linear(Layer):
     """Acts on the last axis. Without a bias it is equivariant on features of any l."""

@@ -18,14 +18,18 @@ from mlip.models.potential import Potential, Prediction
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
 
+_CONTAINERS = nn.ModuleList, nn.ModuleDict  # they are never called, so FSDP would never gather them
+
 
 class _Fsdp(Strategy):
-    def __init__(self, potential: Potential, world: World, config: ParallelConfig, gather_in_bf16: bool) -> None:
+    def __init__(
+        self, potential: Potential, world: World, config: ParallelConfig, gather_in_bf16: bool, root: nn.Module
+    ) -> None:
         self.config = config
         self.dtypes: dict[str, Any] = {}
         if gather_in_bf16:
             self.dtypes = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
-        super().__init__(potential, world, config.shard_count(world.size, world.ranks_on_node))
+        super().__init__(potential, world, config.shard_count(world.size, world.ranks_on_node), root)
 
     def _mesh(self, replicated: bool) -> DeviceMesh:
         """Of groups that are made here: those of `init_device_mesh` would have torch's own timeout."""
@@ -37,7 +41,7 @@ class _Fsdp(Strategy):
         return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
 
     def accumulate(self, loss: Tensor) -> None:
-        # FSDP averages over ranks. It reduces after every piece, so that gradients stay sharded.
+        # FSDP averages over ranks. It reduces after every micro-batch, so that gradients stay sharded.
         (loss * self.world.size).backward()
 
     def reduce(self, numbers: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ class _Fsdp(Strategy):
 class Fsdp1(_Fsdp):
     """Exact because the force pass runs inside the root's forward; see `Potential.forward`."""
 
-    def _wrap(self, potential: Potential) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+    def _wrap(self, potential: Potential, root: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
         parameters = dict(potential.named_parameters())  # use_orig_params keeps these objects
         units = set(sharding_units(potential, self.config))
         policies = fsdp.ShardingStrategy
@@ -61,7 +65,7 @@ class Fsdp1(_Fsdp):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # NO_SHARD is deprecated in favour of DDP
             module = fsdp.FullyShardedDataParallel(
-                potential,
+                root,
                 sharding_strategy=policy,
                 auto_wrap_policy=lambda module, recurse, nonwrapped_numel: recurse or module in units,
                 mixed_precision=fsdp.MixedPrecision(**self.dtypes, cast_root_forward_inputs=False),
@@ -90,19 +94,19 @@ class Fsdp2(_Fsdp):
     saved tensor belongs to, and gather that unit again when autograd asks for the tensor.
     """
 
-    def _wrap(self, potential: Potential) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+    def _wrap(self, potential: Potential, root: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
         self.units: list[Any] = sharding_units(potential, self.config)
         self.frees_units = self.config.sharding in ("full", "hybrid") and self.shard_count > 1 and bool(self.units)
         self.unit_of_storage: dict[int, Any] = {}
         self.gathered_unit: Any = None
         mesh = self._mesh(replicated=self.shard_count < self.world.size)
         precision = fsdp.MixedPrecisionPolicy(**self.dtypes, cast_forward_inputs=False)
-        for unit in [*self.units, potential]:
-            frees = self.frees_units and unit is not potential
+        for unit in [*self.units, root]:
+            frees = self.frees_units and unit is not root
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees)
             if frees:
                 unit.register_forward_pre_hook(self._note_storages)
-        return potential, dict(potential.named_parameters())
+        return root, dict(potential.named_parameters())
 
     def predict(self, batch: Batch) -> Prediction:
         if not self.frees_units:
@@ -117,7 +121,9 @@ class Fsdp2(_Fsdp):
         root.set_reshard_after_backward(False, recurse=recurse)
         try:
             with warnings.catch_warnings():
-                if root.compiled:  # its stages return views, which nothing changes in place
+                if not isinstance(
+                    root, Potential
+                ):  # a compiled one's stages return views, which nothing changes in place
                     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
                 yield
         finally:
@@ -155,14 +161,13 @@ def sharding_units(potential: Potential, config: ParallelConfig) -> list[nn.Modu
         """Returns the number of parameters that `module` leaves to its parent's unit."""
         own = list(module.parameters(recurse=False))
         count = sum(parameter.numel() for parameter in own) + sum(map(visit, module.children()))
-        large = config.wrap == "size" and count >= config.min_parameters and not isinstance(module, nn.ModuleList)
+        large = config.wrap == "size" and count >= config.min_parameters and not isinstance(module, _CONTAINERS)
         trainable_leaf = partly_frozen and any(parameter.requires_grad for parameter in own)
         if count and (module in blocks or large or trainable_leaf):
             units.append(module)
             return 0
         return count
 
-    beside = filter(None, (potential.conditioning, potential.conditioned_readout))
-    for child in (*potential.backbone.children(), *beside, *potential.readouts.values()):
+    for child in (*potential.backbone.children(), *potential.modules_beside_backbone()):
         visit(child)
     return units

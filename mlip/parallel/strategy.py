@@ -17,15 +17,16 @@ from mlip.parallel.world import World
 class Strategy:
     """Takes over a potential whose weights are already loaded and are the same on all ranks.
 
-    `shard_count` consecutive ranks hold one copy of the model between them.
+    `shard_count` consecutive ranks hold one copy of the model between them. `root` is the module to call, if that
+    is not the potential itself but one that wraps it.
     """
 
-    def __init__(self, potential: Potential, world: World, shard_count: int = 1) -> None:
+    def __init__(self, potential: Potential, world: World, shard_count: int = 1, root: nn.Module | None = None) -> None:
         self.world, self.shard_count = world, shard_count
         roles = parameter_roles(potential)
-        aside = tuple(f"readouts.{name}." for name in getattr(potential, "side_outputs", ()))
+        aside = potential.side_parameter_names() if isinstance(potential, Potential) else set()
         shapes = {name: parameter.shape for name, parameter in potential.named_parameters()}
-        self.module, parameters = self._wrap(potential.to(world.device))
+        self.module, parameters = self._wrap(potential.to(world.device), root or potential)
         first = world.rank - world.rank % shard_count
         counts = world.gather({name: local_part(parameters[name]).numel() for name in shapes})
         # bounds[name][k : k + 2] is the span held by the k-th rank of each copy.
@@ -39,15 +40,15 @@ class Strategy:
         ]
         self.trainable = [shard for shard in self.shards if shard.parameter.requires_grad]
         # A readout on the side must not change the others' steps by way of clipping.
-        self._measured = [shard for shard in self.trainable if not shard.name.startswith(aside)]
+        self._measured = [shard for shard in self.trainable if shard.name not in aside]
         self._kept: list[Tensor] = []
         self.copy_group = None
         if 1 < shard_count < world.size:
             self.copy_group = dist.new_subgroups(shard_count, timeout=world.timeout)[0]
 
-    def _wrap(self, potential: Potential) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+    def _wrap(self, potential: Potential, root: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
         """The module to call, and its parameters by the names that they had before."""
-        return potential, dict(potential.named_parameters())
+        return root, dict(potential.named_parameters())
 
     def span(self, name: str, rank: int) -> tuple[int, int]:
         """Start and stop of the elements of a parameter that `rank` holds."""
@@ -58,7 +59,7 @@ class Strategy:
         return self.module(batch)
 
     def accumulate(self, loss: Tensor) -> None:
-        """Add the gradient of `loss`, a term of the sum over all ranks' pieces. All ranks call it equally often."""
+        """Add the gradient of one micro-batch's `loss`. All ranks must call this equally often."""
         parameters = [shard.parameter for shard in self.trainable]
         if self._kept:  # in one kernel, where `backward` takes one for each parameter
             torch._foreach_add_(self._kept, [part.contiguous() for part in torch.autograd.grad(loss, parameters)])

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlip.core.outputs import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY
 from mlip.core.quantities import ENERGY, FORCES, LABELS, Quantity
 from mlip.graph.batch import Batch
 from mlip.models.potential import Prediction
-from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY
 
 # An extensive label has two: of the whole frame, and per atom.
 METRICS = list(dict.fromkeys(name for label in LABELS for name in (label.name, label.metric)))

@@ -7,13 +7,12 @@ import io
 import re
 from collections.abc import Sequence
 
-from mlip.core.quantities import LABELS, QUANTITIES
+from mlip.core.outputs import output_of
+from mlip.core.quantities import LABELS
 from mlip.core.text import printable
-from mlip.data.cache.frames import Frames
+from mlip.data.frames import Frames
 from mlip.graph.batch import Batch
-from mlip.inference.committee import by_frame
 from mlip.models.potential import Prediction
-from mlip.models.uncertainty import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY
 
 _PLAIN_KEY = re.compile(r"(?!MLIP_|(?i:lattice|properties|pbc)$)[\w.:/+-]+")
 
@@ -22,14 +21,14 @@ def as_xyz(name: str, frames: Frames, indices: Sequence[int], batch: Batch, pred
     from ase.io.extxyz import write_extxyz  # ase.io takes a while to import
 
     text = io.StringIO()
-    own = {key: values for key, values in prediction.items() if _quantity(key) in QUANTITIES}
-    predicted, references = by_frame(own, batch), batch.split(batch.values)
+    own = {key: values for key, values in prediction.items() if output_of(key).quantity}
+    predicted, references = batch.split(own), batch.split(batch.values)
     for place, index in enumerate(indices):
         atoms = frames.atoms(index)
         info = {key: value for key, value in atoms.info.items() if _PLAIN_KEY.fullmatch(key) and value != ""}
         info |= {"MLIP_set": name, "MLIP_origin": frames.origin(index)}
         for key, values in predicted[place].items():
-            (atoms.arrays if QUANTITIES[_quantity(key)].per_atom else info)[f"MLIP_{key}"] = values
+            (atoms.arrays if output_of(key).per_atom else info)[f"MLIP_{key}"] = values
         for label in LABELS:
             if label.name in batch.has and batch.has[label.name][place]:
                 (atoms.arrays if label.per_atom else info)[f"REF_{label.name}"] = references[place][label.name]
@@ -37,8 +36,3 @@ def as_xyz(name: str, frames: Frames, indices: Sequence[int], batch: Batch, pred
         atoms.info = {k: printable(v).replace("\\", "\\\\") if isinstance(v, str) else v for k, v in info.items()}
         write_extxyz(text, atoms)
     return text.getvalue()
-
-
-def _quantity(key: str) -> str:
-    """The name of the quantity that a result is of."""
-    return {FORCES_UNCERTAINTY: "forces", ENERGY_UNCERTAINTY: "energy"}.get(key, key.removesuffix("_std"))

@@ -1,4 +1,4 @@
-"""Stream sets of frames through a committee, keeping a few numbers for each frame and a sample for the plots."""
+"""Stream sets of frames through an engine, keeping a few numbers for each frame and a sample for the plots."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from ase.data import chemical_symbols
 
+from mlip.core.outputs import output_of
 from mlip.core.quantities import ENERGY, LABELS, Quantity
-from mlip.data.cache.frames import Frames
+from mlip.data.frame_source import FrameSource
+from mlip.data.frames import Frames
 from mlip.data.references import knot_weights
 from mlip.graph.batch import Batch
 from mlip.graph.microbatches import Cutter
-from mlip.inference.committee import SMALLER_MODEL, Committee
+from mlip.inference.engine import SMALLER_MODEL, Engine
+from mlip.inference.system import System
 from mlip.models.potential import Prediction
 from mlip.parallel.world import World
 from mlip.scoring.metrics import METRICS, error_sums, expected_errors, frame_sums, metrics_of, uncertainty_metrics
@@ -87,27 +90,37 @@ def by_head(scores: Sequence[Scores]) -> list[Scores]:
     return [part for one in scores for part in one.by_head()]
 
 
-def map_pieces(
-    work: Callable[[list[int], Batch], T], frames: Frames, world: World, max_atoms: int, extras: Sequence[str]
+def map_microbatches(
+    work: Callable[[list[int], Batch], T], frames: FrameSource, world: World, max_atoms: int, extras: Sequence[str]
 ) -> Iterator[T]:
-    """`work` on the indices and batch of each of this rank's pieces, which do not depend on the rank count."""
+    """Apply `work` to the indices and the batch, on the CPU, of each of this rank's micro-batches.
+
+    How the frames are cut does not depend on the number of ranks.
+    """
     fewer = f"lower data.max_atoms={max_atoms}"
     cutter = Cutter(frames.sizes, frames.most_neighbors, max_atoms, world.device.type)
     for indices in cutter.cut(range(len(frames)))[world.rank :: world.size]:
         with on_frames(indices, frames.sizes, frames.origin, fewer, SMALLER_MODEL), full_precision():
-            result = work(indices, frames.batch(indices, extras).to(world.device))
+            result = work(indices, frames.batch(indices, extras))
         yield result
 
 
-def score_sets(
-    committee: Committee, sets: Sets, world: World, max_atoms: int, write: Callable[[str], Any] | None = None
-) -> list[Scores]:
-    """`write` is handed the predictions as extended XYZ, in the order of the frames.
+def predict(engine: Engine, batch: Batch) -> Prediction:
+    """Return the labels that the engine predicts, and their uncertainty if it has one, in float64 on the CPU."""
+    outputs = {name for name in engine.capabilities.outputs if output_of(name).quantity}
+    results = engine.compute(System(batch, may_be_chunked=False), outputs)
+    return {name: torch.from_numpy(values).double() for name, values in results.items()}
 
-    Every rank adds up the same pieces in the same order, so no digit depends on the rank count.
+
+def score_sets(
+    engine: Engine, sets: Sets, world: World, max_atoms: int, write: Callable[[str], Any] | None = None
+) -> list[Scores]:
+    """Return the scores of each set. `write` is handed the predictions as extended XYZ, in the order of the frames.
+
+    Every rank adds up the same micro-batches in the same order, so no digit depends on the number of ranks.
     """
     for name, frames in sets.items():
-        committee.check_elements(frames.elements, f"the set {name}")
+        engine.capabilities.check_elements(frames.elements, f"the set {name}")
     results = []
     for name, frames in sets.items():
         count = len(frames)
@@ -115,36 +128,34 @@ def score_sets(
         sums, energy, spread, element_sums = map(np.zeros, shapes)
         samples: dict[str, list[np.ndarray]] = {}
         finite, expected = np.ones(count, bool), np.zeros((count, 2, 2))
-        assess = functools.partial(_assess, committee, name, frames, PLOTTED / len(sets), write is not None)
-        mine = map_pieces(assess, frames, world, max_atoms, committee.extras)
-        while pieces := [piece for piece in world.gather(next(mine, None)) if piece]:
-            for piece in pieces:
-                sums[piece.indices], energy[piece.indices] = piece.sums, piece.energy
-                spread[piece.indices], finite[piece.indices] = piece.spread, piece.finite
-                expected[piece.indices] = piece.expected
-                element_sums += piece.element_sums
-                for quantity, values in piece.samples.items():
+        assess = functools.partial(_assess, engine, name, frames, PLOTTED / len(sets), write is not None)
+        mine = map_microbatches(assess, frames, world, max_atoms, engine.capabilities.extras)
+        while parts := [part for part in world.gather(next(mine, None)) if part]:
+            for part in parts:
+                sums[part.indices], energy[part.indices] = part.sums, part.energy
+                spread[part.indices], finite[part.indices] = part.spread, part.finite
+                expected[part.indices] = part.expected
+                element_sums += part.element_sums
+                for quantity, values in part.samples.items():
                     samples.setdefault(quantity, []).append(values)
                 if write:
-                    write(piece.text)
-        joined = {quantity: np.concatenate(parts) for quantity, parts in samples.items()}
+                    write(part.text)
+        joined = {quantity: np.concatenate(points) for quantity, points in samples.items()}
         results.append(Scores(name, frames, sums, energy, finite, spread, element_sums, joined, expected))
     return results
 
 
 def _assess(
-    committee: Committee, name: str, frames: Frames, plotted: float, with_text: bool, indices: list[int], batch: Batch
+    engine: Engine, name: str, frames: Frames, plotted: float, with_text: bool, indices: list[int], batch: Batch
 ) -> _Assessed:
-    prediction = {key: values.cpu().double() for key, values in committee(batch).items()}
-    batch = batch.to("cpu")
-    spreads = np.zeros((len(indices), 2))
+    prediction, spreads = predict(engine, batch), np.zeros((len(indices), 2))
     if "forces_std" in prediction:
         spreads[:, 0] = prediction["energy_std"].numpy()
         by_frame = prediction["forces_std"].norm(dim=1).split(batch.sizes.tolist())
         spreads[:, 1] = [of_atoms.max().item() for of_atoms in by_frame]
 
     element_sums = torch.zeros(len(chemical_symbols), len(METRICS), 3, dtype=torch.float64)
-    offsets = torch.from_numpy(reference_energy(committee, frames.select(indices)))
+    offsets = torch.from_numpy(reference_energy(engine, frames.select(indices)))
     heads = torch.from_numpy(frames.select(indices).column("head").astype(float))
     random, samples = np.random.default_rng(indices[0]), {}
     for label in (label for label in LABELS if label.name in prediction):
@@ -176,12 +187,11 @@ def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:
     return (faults == 0).numpy()
 
 
-def reference_energy(committee: Committee, frames: Frames) -> np.ndarray:
-    """[frames], eV: the part of the first model's energy that depends on composition, head and state alone."""
-    model, heads = committee.members[0], np.array(committee.own_heads(0))[frames.column("head")]
-    conditions, counts = model.spec.conditions, frames.composition()[:, list(model.spec.elements)]
-    offsets = (model.reference_energies + model.binding_energies).view(conditions.head_count, -1).cpu().numpy()
-    by_head = counts @ offsets.T
-    if len(conditions.states) > 1:
-        by_head += knot_weights(frames, conditions) @ model.state_energies.cpu().numpy().T
-    return by_head[np.arange(len(frames)), heads]
+def reference_energy(engine: Engine, frames: Frames) -> np.ndarray:
+    """Return the part of the engine's energy that depends on composition, head and state alone, [frames] in eV."""
+    if (offsets := engine.capabilities.offsets) is None:
+        return np.zeros(len(frames))
+    by_head = frames.composition()[:, list(offsets.elements)] @ offsets.of_elements.T
+    if offsets.of_knots is not None:
+        by_head += knot_weights(frames, offsets.conditions) @ offsets.of_knots.T
+    return by_head[np.arange(len(frames)), frames.column("head") if by_head.shape[1] > 1 else 0]

@@ -10,7 +10,7 @@ from mlip.graph.batch import Batch
 from mlip.models.compile.compiled import SIZES, CompiledPotential
 from mlip.models.compile.tracing import Compiled, Named, results_of, trace
 from mlip.models.potential import Prediction
-from mlip.training.loss import BatchLoss, PieceLoss
+from mlip.training.loss import BatchLoss, MicrobatchLoss
 
 
 class CompiledLoss:
@@ -31,7 +31,7 @@ class CompiledLoss:
             predicted = {name: tensors[f"predicted {name}"] for name in prediction}
             return {"losses": loss.by_frame(predicted, batch.with_tensors(tensors), tensors["loss weights"])}
 
-        def results(function: PieceLoss) -> list[Tensor]:
+        def results(function: MicrobatchLoss) -> list[Tensor]:
             losses = function(prediction, batch, weights)
             return [losses, *torch.autograd.grad(losses.sum(), list(prediction.values()), materialize_grads=True)]
 

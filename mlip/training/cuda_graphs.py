@@ -23,7 +23,7 @@ class _Recording:
     output: Tensor
 
 
-class Replays:
+class CudaGraphs:
     """A pass must never wait for the device, and whatever else it reads or writes must stay where it is."""
 
     def __init__(self) -> None:

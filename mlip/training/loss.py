@@ -9,11 +9,11 @@ from torch import Tensor
 from mlip.config.schema import LossConfig
 from mlip.core.quantities import LABELS, QUANTITIES
 from mlip.core.registry import LOSSES
-from mlip.data.cache.frames import Frames
+from mlip.data.frame_source import FrameSource
 from mlip.graph.batch import Batch
 from mlip.models.potential import Prediction
 
-PieceLoss = Callable[[Prediction, Batch, Tensor], Tensor]  # as `BatchLoss.by_frame`
+MicrobatchLoss = Callable[[Prediction, Batch, Tensor], Tensor]  # as `BatchLoss.by_frame`
 
 
 class Loss:
@@ -34,10 +34,10 @@ class Loss:
 
 
 class BatchLoss:
-    """The loss of a global batch of `frames`, which is the sum of `by_frame` over all pieces on all ranks."""
+    """The loss of a global batch of `frames`, which is the sum of `by_frame` over all micro-batches on all ranks."""
 
     def __init__(
-        self, config: LossConfig, frames: Frames, outputs: Collection[str] = (), without: Collection[str] = ()
+        self, config: LossConfig, frames: FrameSource, outputs: Collection[str] = (), without: Collection[str] = ()
     ) -> None:
         """`outputs` are the model's `spec.outputs`. The labels in `without` get no term."""
         self.config = config
@@ -46,7 +46,7 @@ class BatchLoss:
         always = {*outputs, *(label.name for label in LABELS if not (label.needs_volume or label.is_optional))}
         self.labels = [label for label in LABELS if label.name in always.union(frames.labels).difference(without)]
 
-    def weights(self, batch: Frames) -> Tensor:
+    def weights(self, batch: FrameSource) -> Tensor:
         """[labels]: the weight of one row in the loss of that global batch."""
         weights = [self.config.weight(q.name) / max(1, int(batch.labelled(q.name).sum())) for q in self.labels]
         return torch.tensor(weights, dtype=torch.float64)

@@ -1,7 +1,7 @@
-"""A few shapes that all pieces are padded to, so that a GPU can replay a recorded pass.
+"""A few shapes that all micro-batches are padded to, so that a GPU can replay a recorded pass.
 
-An atom takes as many rows of one length as its neighbours need. Frames of any density then share a piece, and a shape
-is one number, the rows, which is rounded up to the next rung of a ladder.
+An atom takes as many rows of one length as its neighbours need. Frames of any density then share a micro-batch,
+and a shape is one number, the rows, which is rounded up to the next rung of a ladder.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlip.data.cache.frames import Frames
+from mlip.data.frame_source import FrameSource
 from mlip.graph.batch import Batch
 from mlip.graph.microbatches import RowCutter
 from mlip.graph.padding import LEAST, Shape
@@ -25,7 +25,7 @@ class Shapes:
     usual: Shape  # the rung of a rank's mean share of a batch
 
     @classmethod
-    def of(cls, frames: Frames, batch_size: int, ranks: int) -> "Shapes":
+    def of(cls, frames: FrameSource, batch_size: int, ranks: int) -> "Shapes":
         sample = np.random.default_rng(0).permutation(len(frames))[:SAMPLED_FRAMES]
         sample = sample[: 1 + np.searchsorted(frames.sizes[sample].cumsum(), SAMPLED_ATOMS)]
         batch = frames.batch(sample)
@@ -37,7 +37,7 @@ class Shapes:
         rows = math.ceil(atoms * rows_needed(counts, slots).mean())
         return cls(Shape(batch_size + 1, atoms, max(rows, 1), slots))
 
-    def cutter(self, frames: Frames, max_atoms: int) -> RowCutter:
+    def cutter(self, frames: FrameSource, max_atoms: int) -> RowCutter:
         return RowCutter(frames.sizes, 2 * frames.pairs // frames.sizes + self.usual.slots // 2, max_atoms)
 
     def holding(self, batch: Batch) -> Shape:

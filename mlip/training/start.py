@@ -13,9 +13,9 @@ from mlip.core.quantities import CHARGES, DIPOLE, QUANTITIES
 from mlip.data.dataset import Dataset
 from mlip.data.references import fit_reference_energies
 from mlip.data.statistics import Statistics
-from mlip.models.backbone import ModelSpec
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
+from mlip.models.spec import ModelSpec
 from mlip.nn.layers import Role, parameter_roles
 from mlip.nn.lora import add_adapters
 from mlip.system.memory import capacity, explained
@@ -91,8 +91,7 @@ def fill_missing_offsets(potential: Potential, statistics: Statistics, elements:
 
 
 def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool = False) -> Potential:
-    potential = model.potential(config.precision)
-    potential.side_outputs = config.side_labels
+    potential = model.potential(config.precision, side_outputs=config.side_labels)
     if config.finetune == "full":
         return potential.requires_grad_(True)
     if config.finetune == "lora":
@@ -102,7 +101,7 @@ def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool
         potential.backbone.readout.requires_grad_(True)
     if not any(parameter.requires_grad for parameter in potential.parameters()):
         raise UserError(f"model={config.model.name} has nothing for finetune={config.finetune} to train; use full")
-    for part in filter(None, (potential.readouts, potential.conditioning, potential.conditioned_readout)):
+    for part in potential.modules_beside_backbone():
         part.requires_grad_(True)
     for name, role in parameter_roles(potential).items():
         if has_new_elements and role is Role.TABLE:

@@ -4,16 +4,15 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlip.config.schema import Config
 from mlip.core.errors import TrainingError
-from mlip.data.cache.frames import Frames
-from mlip.data.sampling.plan import BatchPlan
+from mlip.data.frame_source import FrameSource, Sampler
 from mlip.graph.batch import Batch, send
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
@@ -24,10 +23,13 @@ from mlip.parallel.shards import Slice
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
 from mlip.scoring.metrics import METRICS, frame_sums, metrics_of
-from mlip.scoring.scores import map_pieces, part_name
+from mlip.scoring.scores import map_microbatches, part_name
 from mlip.system.memory import explained
 from mlip.training.loss import BatchLoss
 from mlip.training.passes import Passes
+
+if TYPE_CHECKING:  # slow to import
+    from mlip.models.compile.compiled import CompiledPotential
 
 
 class NonFiniteLoss(TrainingError):
@@ -44,7 +46,15 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, config: Config, potential: Potential, frames: Frames, plan: BatchPlan, world: World) -> None:
+    def __init__(
+        self,
+        config: Config,
+        potential: Potential,
+        frames: FrameSource,
+        plan: Sampler,
+        world: World,
+        compiled: "CompiledPotential | None" = None,
+    ) -> None:
         self.config, self.potential, self.frames, self.plan, self.world = config, potential, frames, plan, world
         # What a model file holds beside the shards: persistent buffers, and the further names of tied weights.
         saved = potential.state_dict(keep_vars=True)
@@ -52,10 +62,10 @@ class Trainer:
         self._buffer_names = [name for name, tensor in saved.items() if tensor not in names]
         self._aliases = {alias: names[tensor] for alias, tensor in saved.items() if names.get(tensor, alias) != alias}
         with explained(self._state_too_large):
-            self.strategy = _make_strategy(config, potential.train(), world)
+            self.strategy = _make_strategy(config, potential.train(), world, compiled or potential)
             self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
             self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
-        self.passes = Passes(config, potential, self.strategy, frames, plan)
+        self.passes = Passes(config, potential.spec, self.strategy, frames, plan, compiled)
 
     def step(
         self, done: int, factor: float, status: Callable[[], tuple[float, bool]] = lambda: (0, False)
@@ -65,7 +75,7 @@ class Trainer:
         The host waits for its device once, as late as it can: just before the weights change.
         """
         self.strategy.zero_gradients()
-        indices, upcoming = self.plan.batch(done), self.passes.pieces(self.plan.batch(done + 1))
+        indices, upcoming = self.plan.batch(done), self.passes.microbatches(self.plan.batch(done + 1))
         self.passes.read_ahead(upcoming)
         mine, losses = self.passes.run(indices)
         seconds, stop = status()
@@ -118,7 +128,7 @@ class Trainer:
         return ModelFile(self.potential.spec, tensors | buffers, provenance)
 
     def validate(
-        self, model: ModelFile, frames: Frames, give_up: Callable[[], bool] = lambda: False
+        self, model: ModelFile, frames: FrameSource, give_up: Callable[[], bool] = lambda: False
     ) -> dict[str, float] | None:
         """The loss and the errors, those also for each of several heads. None if any rank gave up.
 
@@ -130,16 +140,18 @@ class Trainer:
         total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
         sums, gave_up = total.new_zeros(len(frames.heads), len(METRICS), 3), False
 
-        def of_piece(_: list[int], batch: Batch) -> tuple[Tensor, Tensor]:
-            prediction = replica(batch)
+        def of_microbatch(_: list[int], batch: Batch) -> tuple[Tensor, Tensor]:
+            prediction = replica(batch := batch.to(self.world.device))
             heads = torch.zeros_like(batch.sizes) if batch.head is None else batch.head
             by_head = torch.zeros_like(sums).index_add_(0, heads, frame_sums(prediction, batch))
             return loss.by_frame(prediction, batch, weights).sum(), by_head
 
-        pieces = map_pieces(of_piece, frames, self.world, self.config.data.max_atoms, model.spec.extras)
-        for piece_loss, piece_sums in pieces:
-            total += piece_loss
-            sums += piece_sums
+        microbatches = map_microbatches(
+            of_microbatch, frames, self.world, self.config.data.max_atoms, model.spec.extras
+        )
+        for losses, errors in microbatches:
+            total += losses
+            sums += errors
             if gave_up := give_up():
                 break
         if self.world.sum(torch.tensor([int(gave_up)])):
@@ -160,10 +172,11 @@ class Trainer:
         return {f"{part}/{name}": one for part, slices in parts.items() for name, one in slices.items()}
 
 
-def _make_strategy(config: Config, potential: Potential, world: World) -> Strategy:
+def _make_strategy(config: Config, potential: Potential, world: World, root: nn.Module) -> Strategy:
     if not config.parallel.is_fsdp:
-        return Strategy(potential, world)
+        return Strategy(potential, world, root=root)
     from mlip.parallel.fsdp import Fsdp1, Fsdp2  # slow to import
 
     gather_in_bf16 = config.precision == "bf16" and config.parallel.mixed_precision is not False
-    return (Fsdp1 if config.parallel.name == "fsdp1" else Fsdp2)(potential, world, config.parallel, gather_in_bf16)
+    kind = Fsdp1 if config.parallel.name == "fsdp1" else Fsdp2
+    return kind(potential, world, config.parallel, gather_in_bf16, root)

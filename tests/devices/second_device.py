@@ -114,7 +114,7 @@ def main():
         record["waits"] = waits(trainer_on(device, data), range(7, 10))
 
         replayed = trainer_on(device, data, *EXACT, graphs=True)
-        record["replayed"] = {"waits": waits(replayed, range(8)), "graphs": replayed.passes.replays.count}
+        record["replayed"] = {"waits": waits(replayed, range(8)), "graphs": replayed.passes.graphs.count}
         record["replayed"]["differs by"] = difference(tensors(replayed), expected)
 
         failing = trainer_on(device, data, *EXACT, graphs=True)

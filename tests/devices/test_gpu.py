@@ -65,7 +65,7 @@ def test_compiled_and_replayed_steps_equal_uncompiled_ones(small_data, caplog):
 
     trainer, found = trained(DEVICE, "trainer.compile=true")
     assert trainer.potential.compiled and "failed" not in caplog.text
-    assert DEVICE == "cpu" or 0 < trainer.passes.replays.count < 12
+    assert DEVICE == "cpu" or 0 < trainer.passes.graphs.count < 12
     assert difference(found, trained("cpu")[1]) < 1e-7
 
 

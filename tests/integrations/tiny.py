@@ -7,9 +7,9 @@ import torch
 from ase.build import bulk
 
 from mlip.core.registry import ARCHITECTURES
-from mlip.models.backbone import ModelSpec
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.models.potential import Potential
+from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty import Uncertainty
 
 

@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 from mlip.config.schema import build_section
 from mlip.core.registry import ARCHITECTURES
 from mlip.graph.batch import build_batch
-from mlip.models.backbone import ModelSpec
 from mlip.models.potential import Potential
+from mlip.models.spec import ModelSpec
 from mlip.nn.lora import add_adapters, merge_adapters
 
 CUTOFF = 4.0

@@ -13,11 +13,11 @@ from mlip.graph.batch import build_batch
 from mlip.graph.padding import padded
 from mlip.integrations.model import Model
 from mlip.models.architectures.schnet import SchNet
-from mlip.models.backbone import ModelSpec
 from mlip.models.compile.compiled import CompiledPotential
 from mlip.models.file.model_file import ModelFile
 from mlip.models.geometry import Geometry
 from mlip.models.potential import Potential
+from mlip.models.spec import ModelSpec
 from mlip.models.terms.charges import Electrostatics
 from tests.integrations.tiny import alloy
 

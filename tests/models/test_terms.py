@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from mlip.models.terms.basic import Term
 from safetensors.torch import load_file, save_file
 
 import mlip
 from mlip.graph.batch import build_batch
 from mlip.models.file.model_file import ModelFile
-from mlip.models.terms.basic import Term
 from tests.models.test_contract import CUTOFF, close, crystal, geometries, make
 from tests.models.test_file import FIXTURES, metadata
 

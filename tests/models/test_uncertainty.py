@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import mlip
 from mlip.core.registry import ARCHITECTURES
-from mlip.models.backbone import ModelSpec
 from mlip.models.file.model_file import read_model
+from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty_fit import Errors, fit_uncertainty
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
 from tests.models.test_damage import write

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+from mlip.preparation.prepare import load_dataset
 from safetensors.torch import save_file
 
 from mlip.config.schema import (
@@ -20,7 +21,6 @@ from mlip.config.schema import (
     TrainerConfig,
 )
 from mlip.core.registry import ARCHITECTURES
-from mlip.data.dataset import load_dataset
 from mlip.data.sampling.plan import BatchPlan
 from mlip.models.compile.compiled import CompiledPotential
 from mlip.parallel.fsdp import sharding_units

@@ -2,9 +2,9 @@ import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk
+from mlip.preparation.evaluation_sets import load_sets
 
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import load_sets
 from mlip.data.sampling.plan import BatchPlan
 from mlip.graph.padding import padded
 from mlip.training.shapes import Shapes
@@ -20,19 +20,19 @@ def frames(tmp_path_factory):
     return load_sets(DataConfig(str(folder)), 5.0)["all"]
 
 
-def test_batches_of_mixed_density_are_one_piece_each_of_a_few_tight_shapes(frames):
+def test_batches_of_mixed_density_are_one_microbatch_each_of_a_few_tight_shapes(frames):
     shapes, plan = Shapes.of(frames, 25, 1), BatchPlan(len(frames), 25, 0)
-    pieces = [piece for step in range(8) for piece in shapes.cutter(frames, 1000).cut(plan.batch(step))]
-    found = [shapes.holding(frames.batch(piece)) for piece in pieces]
-    assert len(pieces) == 8 and len(set(found)) <= 4
+    microbatches = [microbatch for step in range(8) for microbatch in shapes.cutter(frames, 1000).cut(plan.batch(step))]
+    found = [shapes.holding(frames.batch(microbatch)) for microbatch in microbatches]
+    assert len(microbatches) == 8 and len(set(found)) <= 4
     assert sum(shape.rows * shape.slots for shape in found) < 1.6 * 2 * frames.pairs.sum()
     assert frames.sizes.sum() * frames.most_neighbors.max() > 2.5 * 2 * frames.pairs.sum()  # with one row an atom
 
 
 def test_a_shape_fixes_every_tensor_and_no_pair_joins_two_frames(frames):
     shapes, seen = Shapes.of(frames, 4, 1), {}
-    for piece in [[], [6], *np.arange(200).reshape(-1, 4)]:
-        shape = shapes.holding(batch := frames.batch(piece))
+    for microbatch in [[], [6], *np.arange(200).reshape(-1, 4)]:
+        shape = shapes.holding(batch := frames.batch(microbatch))
         grown = padded(batch, 29, shape)
         sizes = {name: tensor.shape for name, tensor in grown.tensors().items()}
         assert seen.setdefault(shape, sizes) == sizes
@@ -40,7 +40,7 @@ def test_a_shape_fixes_every_tensor_and_no_pair_joins_two_frames(frames):
         assert grown.edge_index[:, ~grown.is_padding].equal(batch.edge_index)
 
 
-def test_pieces_in_rows_keep_to_the_limit_of_atoms(frames):
-    pieces = Shapes.of(frames, 200, 1).cutter(frames, 50).cut(range(200))
-    assert [frame for piece in pieces for frame in piece] == list(range(200))
-    assert max(frames.sizes[piece].sum() for piece in pieces) <= 50
+def test_microbatches_in_rows_keep_to_the_limit_of_atoms(frames):
+    microbatches = Shapes.of(frames, 200, 1).cutter(frames, 50).cut(range(200))
+    assert [frame for microbatch in microbatches for frame in microbatch] == list(range(200))
+    assert max(frames.sizes[microbatch].sum() for microbatch in microbatches) <= 50

@@ -10,7 +10,8 @@ from ase.data import covalent_radii
 
 from mlip.core.conditions import State
 from mlip.graph.batch import Batch, build_batch
-from mlip.inference.committee import Committee
+from mlip.inference.engine import Engine
+from mlip.inference.system import System
 
 Pair = tuple[int, int]  # atomic numbers
 
@@ -20,29 +21,28 @@ DIMERS_IN_BATCH = 500  # more are no faster on a CPU
 WALL = 100.0  # eV
 
 
-def scan(
-    committee: Committee, pairs: Sequence[Pair], stride: int = 1, head: int = 0
-) -> Iterator[dict[Pair, np.ndarray]]:
+def scan(engine: Engine, pairs: Sequence[Pair], stride: int = 1, head: int = 0) -> Iterator[dict[Pair, np.ndarray]]:
     """The curves of one batch of pairs after another: [POINTS, 2], Å and eV above the parted atoms.
 
     The model computes every `stride`-th point, and the others are interpolated. The state is the most nearly neutral
     one that it has seen, with the lowest spin.
     """
+    capabilities, cutoff = engine.capabilities, engine.capabilities.reach.cutoff
     computed, blank = np.arange(0, POINTS, stride), None
-    state = min(committee.conditions.states, key=lambda one: (abs(one.charge), one.spin), default=State())
+    state = min(capabilities.conditions.states, key=lambda one: (abs(one.charge), one.spin), default=State())
     pairs_in_batch = DIMERS_IN_BATCH // len(computed)
     for start in range(0, len(pairs), pairs_in_batch):
         some = pairs[start : start + pairs_in_batch]
         numbers = np.array(some, np.int64)
-        closest = np.minimum(0.2 * covalent_radii[numbers].sum(1), committee.cutoff / 2)
-        distances = np.geomspace(closest, committee.cutoff, POINTS, axis=1)
+        closest = np.minimum(0.2 * covalent_radii[numbers].sum(1), cutoff / 2)
+        distances = np.geomspace(closest, cutoff, POINTS, axis=1)
         # All dimers have the same neighbour list, and searching for it would take as long as the model does.
         if blank is None or len(some) < pairs_in_batch:
-            dimer = Atoms(some[0], [(0, 0, 0), (0, 0, committee.cutoff / 2)])
-            blank = build_batch([dimer] * (len(some) * len(computed)), committee.cutoff)
-            blank = committee.prepared(blank, head, [state] * len(blank.sizes))
+            dimer = Atoms(some[0], [(0, 0, 0), (0, 0, cutoff / 2)])
+            blank = build_batch([dimer] * (len(some) * len(computed)), cutoff)
+            blank = capabilities.conditioned(blank, head, [state] * len(blank.sizes))
         batch = _filled(blank, numbers, distances[:, computed])
-        energies = committee(batch.to(committee.device))["energy"].cpu().numpy().reshape(len(some), -1)
+        energies = engine.compute(System(batch), {"energy"})["energy"].reshape(len(some), -1)
         energies = energies - energies[:, -1:]
         if stride > 1:
             energies = _interpolated(computed, energies)

@@ -15,7 +15,7 @@ from mlip.evaluation.checks.dimer_scan import ROUGH_STRIDE, Pair, scan
 from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.samples import Value
 from mlip.evaluation.verdict import cut_short
-from mlip.inference.committee import Committee
+from mlip.inference.engine import Engine
 
 CORE = 0.6  # of the sum of two covalent radii: no bond is shorter, so there the atoms must repel
 WIGGLE = 0.1  # eV: a shallower dip is no trap
@@ -57,17 +57,17 @@ def find_hole(ratios: np.ndarray, energies: np.ndarray) -> int | None:
 
 
 def check_dimers(
-    committee: Committee, present: Collection[int], seconds: float, head: int = 0
+    engine: Engine, present: Collection[int], seconds: float, head: int = 0
 ) -> tuple[Finding, list[Chart]]:
     """Pairs of the elements `present` in the data go first, in case the time runs out."""
-    pairs = list(itertools.combinations_with_replacement(committee.elements, 2))
+    pairs = list(itertools.combinations_with_replacement(engine.capabilities.elements, 2))
     pairs.sort(key=lambda pair: sum(element not in present for element in pair))
     deadline, dimers = time.monotonic() + seconds, dict[Pair, Dimer]()
 
     def scan_in_time(wanted: Sequence[Pair], stride: int) -> int:
         """How many of them were left out."""
         left = len(wanted)
-        for curves in scan(committee, wanted, stride, head):
+        for curves in scan(engine, wanted, stride, head):
             dimers.update({pair: Dimer.judged(pair, curve) for pair, curve in curves.items()})
             left -= len(curves)
             if time.monotonic() > deadline:
@@ -80,8 +80,8 @@ def check_dimers(
         how_far = f"time ran out after {len(dimers):,} of {len(pairs):,} pairs"
     elif is_rough and scan_in_time(sorted(pairs, key=lambda pair: dimers[pair].rank())[:SCANNED_IN_FULL], 1):
         how_far = "time ran out in the closer scan of the worst pairs"
-    ranked = sorted(dimers.values(), key=Dimer.rank)
-    finding = _finding(ranked, has_lone_atoms=bool(committee.members[0].binding_energies.any()))
+    ranked, offsets = sorted(dimers.values(), key=Dimer.rank), engine.capabilities.offsets
+    finding = _finding(ranked, has_lone_atoms=bool(offsets and offsets.has_lone_atoms))
     return cut_short(finding, how_far) if how_far else finding, _charts(ranked)
 
 

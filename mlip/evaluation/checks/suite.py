@@ -13,11 +13,10 @@ from ase.calculators.calculator import BaseCalculator
 
 from mlip.core.conditions import State
 from mlip.core.findings import Finding, Level
-from mlip.data.cache.frames import Frames
-from mlip.evaluation.breakdown.elements import short_formula
+from mlip.data.frames import Frames
 from mlip.evaluation.checks.dimers import check_dimers
 from mlip.evaluation.checks.dynamics import check_conservation, check_heating
-from mlip.evaluation.checks.eos import check_state
+from mlip.evaluation.checks.eos import check_eos
 from mlip.evaluation.checks.property_checks import (
     MISHAPS,
     OF_A_CRYSTAL,
@@ -33,9 +32,10 @@ from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.crystal import idealized
 from mlip.evaluation.properties.probe import Probe
 from mlip.evaluation.properties.shapes import has_vacuum
-from mlip.inference.states import unlearned_frames
+from mlip.evaluation.tables import short_formula
 from mlip.integrations.calculator import MLIPCalculator
 from mlip.scoring.scores import Scores, reference_energy
+from mlip.scoring.states import unlearned_frames
 from mlip.system.memory import explained
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ SHARES = {
 NVE_STEPS, HEATED_STEPS = 2000, 4000
 FEWEST_ATOMS, MOST_ATOMS = 24, 250  # a smaller crystal is repeated; a larger frame is the last choice
 COMPOUND = 6  # elements: a frame with more is likely to be a random mixture
-_MEND = "use more memory, or leave out --checks"
+_HINT = "use more memory, or leave out --checks"
 
 Start = tuple[str, Atoms]  # a frame's origin and structure
 
@@ -64,7 +64,7 @@ class Checks:
     charts: list[Chart]
 
 
-class Schedule:
+class TimeBudget:
     def __init__(self, seconds: float) -> None:
         self.seconds, self.began = seconds, time.monotonic()
 
@@ -78,42 +78,42 @@ def run_checks(
     calculator: MLIPCalculator, scores: Sequence[Scores], related: Frames, seconds: float | None = None
 ) -> Checks:
     """Properties are compared with the `related` frames. `seconds` are for all checks together."""
-    schedule = Schedule(SECONDS if seconds is None else seconds)
-    log.info("Running the physical checks, for up to %.0f s", schedule.seconds)
+    budget = TimeBudget(SECONDS if seconds is None else seconds)
+    log.info("Running the physical checks, for up to %.0f s", budget.seconds)
     present = {element for one in scores for element in one.frames.elements}
-    with explained(lambda: f"in the check of dimer curves; {_MEND}"):
-        dimers = check_dimers(calculator.committee, present, schedule.allowed("dimers"), calculator.head_index)
+    with explained(lambda: f"in the check of dimer curves; {_HINT}"):
+        dimers = check_dimers(calculator.engine, present, budget.allowed("dimers"), calculator.head_index)
     results, starts = {"dimers": dimers}, list(starting_frames(calculator, scores))
     if solid := next((start for start in starts if not has_vacuum(start[1]).any()), None):
         with _starting_at(*solid):
-            state = check_state(_with(calculator, solid[1]), schedule.allowed("equation_of_state"))
+            state = check_eos(_with(calculator, solid[1]), budget.allowed("equation_of_state"))
         results["equation_of_state"] = state
     related = related.select(_is_usable(calculator, related))
-    results |= check_crystal(calculator, related, schedule) | check_molecule(calculator, related, schedule)
+    results |= check_crystal(calculator, related, budget) | check_molecule(calculator, related, budget)
     if starts:
         origin, atoms = starts[0][0], _large_enough(starts[0][1])
         with _starting_at(origin, atoms):
             for name, check, steps in ("nve", check_conservation, NVE_STEPS), ("heating", check_heating, HEATED_STEPS):
-                run = functools.partial(check, _with(calculator, atoms), steps, schedule.allowed(name))
+                run = functools.partial(check, _with(calculator, atoms), steps, budget.allowed(name))
                 results[name] = guarded("the dynamics", run)
-        remarks = [_where_they_began((origin, atoms), solid, len(calculator.committee.elements))]
+        remarks = [_where_they_began((origin, atoms), solid, len(calculator.engine.capabilities.elements))]
     else:
         remarks = [Finding(Level.CAUTION, "No frame has neighbouring atoms, so no dynamics was run.")]
     findings = {name: finding for name, (finding, _) in results.items()}
     if solid and "crystal" not in findings:
         remarks.append(Finding(Level.NOTE, "No crystal was found in the frames, so none had its properties checked."))
-    if len(heads := calculator.committee.conditions.heads) > 1:
+    if len(heads := calculator.engine.capabilities.conditions.heads) > 1:
         remarks.append(Finding(Level.NOTE, f"The checks are of the head {heads[calculator.head_index]} alone."))
     if any(finding.level == Level.INCOMPLETE for finding in findings.values()):
-        remarks.append(Finding(Level.NOTE, f"The checks had {schedule.seconds:g} s; --check-seconds gives them more."))
+        remarks.append(Finding(Level.NOTE, f"The checks had {budget.seconds:g} s; --check-seconds gives them more."))
     return Checks(findings, remarks, [chart for _, charts in results.values() for chart in charts])
 
 
-def check_crystal(calculator: BaseCalculator, frames: Frames, schedule: Schedule) -> dict[str, Result]:
+def check_crystal(calculator: BaseCalculator, frames: Frames, budget: TimeBudget) -> dict[str, Result]:
     def probe(check: str) -> Probe:
-        return Probe(calculator, schedule.allowed(check), {"charge": 0, "multiplicity": 1})
+        return Probe(calculator, budget.allowed(check), {"charge": 0, "multiplicity": 1})
 
-    with explained(lambda: f"in the checks of a crystal; {_MEND}"):
+    with explained(lambda: f"in the checks of a crystal; {_HINT}"):
         try:
             if not (found := _find_solid(frames, probe("crystal"))):
                 return {}
@@ -139,11 +139,11 @@ def _find_solid(frames: Frames, probe: Probe) -> tuple[Finding, Solid | None] | 
     return None
 
 
-def check_molecule(calculator: BaseCalculator, frames: Frames, schedule: Schedule) -> dict[str, Result]:
+def check_molecule(calculator: BaseCalculator, frames: Frames, budget: TimeBudget) -> dict[str, Result]:
     if (index := molecule_candidate(frames)) is None:
         return {}
     start = as_sample(frames, index)
-    probe = Probe(calculator, schedule.allowed("vibrations"), start.atoms.info)
+    probe = Probe(calculator, budget.allowed("vibrations"), start.atoms.info)
     with _starting_at(start.origin, start.atoms):
         check = functools.partial(check_vibrations, start, related_samples(frames, index), probe)
         return {"vibrations": guarded("the vibrations", check)}
@@ -162,7 +162,7 @@ def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Ite
     for number, one in enumerate(scores):
         frames = one.frames
         energy = np.where(frames.has("energy"), frames.column("energy"), np.nan_to_num(one.energy))
-        energy = (energy - reference_energy(calculator.committee, frames)) / frames.sizes
+        energy = (energy - reference_energy(calculator.engine, frames)) / frames.sizes
         size = np.maximum(frames.sizes, MOST_ATOMS)
         flaws = _flaws(frames)
         order = np.lexsort((energy, flaws, size))
@@ -177,7 +177,7 @@ def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Ite
 
 def _is_usable(calculator: MLIPCalculator, frames: Frames) -> np.ndarray:
     """Return which frames are of the calculator's head, and in a state that it does not refuse, [frames]."""
-    is_refused = np.any([unlearned_frames(file, frames) for file in calculator.committee.files], axis=0)
+    is_refused = np.any([unlearned_frames(file, frames) for file in calculator.engine.capabilities.files], axis=0)
     return (frames.column("head") == calculator.head_index) & ~is_refused
 
 
@@ -204,7 +204,7 @@ def _where_they_began(moved: Start, relaxed: Start | None, known_elements: int) 
 
 
 def _starting_at(origin: str, atoms: Atoms) -> AbstractContextManager[None]:
-    return explained(lambda: f"in the checks, on {origin} ({len(atoms):,} atoms); add a smaller frame, {_MEND}")
+    return explained(lambda: f"in the checks, on {origin} ({len(atoms):,} atoms); add a smaller frame, {_HINT}")
 
 
 def _with(calculator: MLIPCalculator, atoms: Atoms) -> Atoms:

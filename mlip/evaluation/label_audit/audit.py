@@ -16,13 +16,13 @@ from mlip.audit.plausibility.sample import group_means, spread_over, substances
 from mlip.core.findings import Finding, Level, accepting
 from mlip.core.quantities import DIPOLE, ENERGY, FORCES, STRESS, Quantity
 from mlip.core.text import first_few
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
+from mlip.data.frames import Frames
 from mlip.evaluation.label_audit.misreadings import MISREADINGS, Misreading, convention_for
 from mlip.graph.batch import Batch
-from mlip.inference.committee import Committee
+from mlip.inference.engine import Engine
 from mlip.parallel.world import World
-from mlip.scoring.scores import map_pieces
+from mlip.scoring.scores import map_microbatches, predict
 
 LEAST_FRAMES, MOST_FRAMES, MOST_ATOMS = 6, 24, 1_500  # of a group's sample
 FITS = 0.7  # a misfit below this is a fit; unrelated values have 1.4
@@ -85,11 +85,11 @@ class _Comparison:
 Faults = dict[tuple[Quantity, Misreading], list[_Comparison]]  # the groups that prove each
 
 
-def audit_by_model(committee: Committee, dataset: Dataset, world: World, max_atoms: int) -> list[Finding]:
+def audit_by_model(engine: Engine, dataset: Dataset, world: World, max_atoms: int) -> list[Finding]:
     """Return the findings. All ranks call this, and get the same whatever their number."""
     used = dataset.frames.select(np.sort(np.concatenate([part.rows for part in dataset.named().values()])))
     groups = groups_of(used.select(used.weights > 0), dataset.sources, dataset.config)
-    comparisons = list(_comparisons(committee, dataset.frames, groups, world, max_atoms))
+    comparisons = list(_comparisons(engine, dataset.frames, groups, world, max_atoms))
     large = [one for one in comparisons if one.can_prove]
     faults: Faults = defaultdict(list)
     for one in large:
@@ -116,14 +116,16 @@ def _sample_rows(group: Group) -> np.ndarray:
 
 
 def _comparisons(
-    committee: Committee, whole: Frames, groups: list[Group], world: World, max_atoms: int
+    engine: Engine, whole: Frames, groups: list[Group], world: World, max_atoms: int
 ) -> Iterator[_Comparison]:
     samples = list(map(_sample_rows, groups))
     sample = whole.select([row for rows in samples for row in rows])
-    mine = list(map_pieces(functools.partial(_predict, committee), sample, world, max_atoms, committee.extras))
-    pieces = [piece for of_rank in world.gather(mine) for piece in of_rank]
+    mine = list(
+        map_microbatches(functools.partial(_predict, engine), sample, world, max_atoms, engine.capabilities.extras)
+    )
+    microbatches = [one for of_rank in world.gather(mine) for one in of_rank]
     for label in MISREADINGS:
-        if not (parts := [piece[label.name] for piece in pieces if label.name in piece]):
+        if not (parts := [one[label.name] for one in microbatches if label.name in one]):
             continue
         indices, given, predicted = map(np.concatenate, zip(*parts, strict=True))
         in_order = np.argsort(indices, kind="stable")
@@ -133,10 +135,9 @@ def _comparisons(
                 yield _Comparison(label, group, sample.select(indices[own]), given[own], predicted[own])
 
 
-def _predict(committee: Committee, indices: list[int], batch: Batch) -> dict[str, tuple[np.ndarray, ...]]:
+def _predict(engine: Engine, indices: list[int], batch: Batch) -> dict[str, tuple[np.ndarray, ...]]:
     """By label, for the rows that have it: the frame's index, the label and the prediction."""
-    prediction = {name: values.cpu().double() for name, values in committee(batch).items()}
-    batch, compared = batch.to("cpu"), {}
+    prediction, compared = predict(engine, batch), {}
     for label in (label for label in MISREADINGS if label.name in prediction and label.name in batch.values):
         frame = np.repeat(indices, batch.sizes.numpy()) if label.per_atom else np.array(indices)
         rows = [batch.rows(label, values[label.name]).numpy() for values in (batch.values, prediction)]

@@ -1,1 +1,1 @@
-"""A Tesseral model of one layer, made fast for dynamics on a CPU. Start reading at tables.py."""
+"""Run a Tesseral model of one layer from tables, for fast dynamics on a CPU. Start reading at tabulated.py."""

@@ -9,9 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from mlip.config.schema import DataConfig
-from mlip.data.cache.identity import cache_root
 from mlip.system.atomic import write_atomically
+from mlip.system.cache_root import cache_root
 from mlip.system.locks import Busy, Lock
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ def built(source: Path, command: list[str], identity: object) -> ctypes.CDLL:
     """
     options = [word for word in command if word.startswith("-")]
     family = f"{source.stem}-{_digest(repr([options, identity]).encode() + source.read_bytes())}"
-    path = cache_root(DataConfig()) / ".built" / f"{family}-{_digest(repr(command).encode())}.so"
+    path = cache_root() / ".built" / f"{family}-{_digest(repr(command).encode())}.so"
     try:
         if not shutil.which(command[0]):  # as on many compute nodes, where any other compiler's build will do
             if not (intact := next(filter(_is_intact, sorted(path.parent.glob(f"{family}-*.so"))), None)):

@@ -3,9 +3,10 @@
 //
 // The compiler is given WIDTH (the channels, padded to a power of two), MAX_L, POINTS (of the grid) and INTERVALS.
 
+#include "kernel.h"
+
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
 #include <vector>
 
 constexpr int DEGREES = MAX_L + 1, COMPONENTS = DEGREES * DEGREES, INVARIANTS = MAX_L + 3;
@@ -55,7 +56,7 @@ static inline Channels combined(const float (&shares)[COMPONENTS], const Feature
 
 static constexpr int degree(int component) { return (component > 0) + (component > 3) + (component > 8); }
 
-// An atom's energy from the sums over its edges. `by_X` is the energy's derivative by X. `descriptors` may be null.
+// Returns an atom's energy from the sums over its edges. `by_X` is the energy's derivative by X. `descriptors` may be null.
 static float energy_of(const Weights &w, const Element &element, const Features &sums, const Further &further,
                        Features &by_sums, Further &by_further, Channels *descriptors)
 {
@@ -126,7 +127,7 @@ static float energy_of(const Weights &w, const Element &element, const Features 
   return bonded * unswitched;
 }
 
-// From its length and direction, and the table of its two elements.
+// Fills in an edge from its length and direction, and the table of its two elements.
 static inline void look_up(const Weights &w, const Cubic *table, Edge &edge)
 {
   const float per_length = INTERVALS / w.cutoff, place = edge.length * per_length;
@@ -143,13 +144,14 @@ static inline void look_up(const Weights &w, const Cubic *table, Edge &edge)
   edge.powers = edge.lower_powers * base;
 }
 
-// For the atoms from `first` to before `last`. The arrays are those of `Rows`, and `results` is [targets, columns].
-// `descriptors` is [atoms], or null.
-extern "C" void compute(const Weights &w, const Element *elements, const Cubic *tables, int64_t kinds_count,
-                        const double (*positions)[3], const int *kinds, const int *targets, int64_t all,
-                        const int *neighbors, int64_t slots, int64_t first, int64_t last, double *results,
-                        int64_t columns, double *total_virial, Channels *descriptors)
+void mlip_compute(const float *weights, const float *of_elements, const float *cubics, int64_t kinds_count,
+                  const double (*positions)[3], const int *kinds, const int *targets, int64_t all,
+                  const int *neighbors, int64_t slots, int64_t first, int64_t last, double *results,
+                  int64_t columns, double *total_virial, float *descriptors)
 {
+  const Weights &w = *(const Weights *) weights;
+  const Element *elements = (const Element *) of_elements;
+  const Cubic *tables = (const Cubic *) cubics;
   std::vector<Edge> edges(slots + 1);
   for (int64_t i = first; i < last; i++) {
     int count = 0;
@@ -177,7 +179,7 @@ extern "C" void compute(const Weights &w, const Element *elements, const Cubic *
       further += edges[e].further;
     }
     double *own = results + i * columns;
-    own[0] += energy_of(w, elements[kinds[i]], sums, further, by_sums, by_further, descriptors ? descriptors + i : nullptr) + repulsion;
+    own[0] += energy_of(w, elements[kinds[i]], sums, further, by_sums, by_further, descriptors ? (Channels *) descriptors + i : nullptr) + repulsion;
 
     Axes by_channel[WIDTH] = {};
     for (int a = 0; a < COMPONENTS; a++)

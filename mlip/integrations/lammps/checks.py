@@ -37,9 +37,9 @@ def check_masses(lammps: Any, choice: Choice) -> None:
 def check_heat_flux(choice: Choice, commands: Sequence[Sequence[str]]) -> None:
     """Refuse a heat flux that is not exact. Each of the `commands` has the words from a compute's or fix's ID on."""
     centroid_ids = {words[0] for words in commands if words[2] == "centroid/stress/atom"}
-    arguments = choice.file.spec.arguments
+    reach = choice.engine.capabilities.reach
     for name, group, *_, stress in (words for words in commands if words[2] == "heat/flux"):
-        if arguments.layers > 1 or arguments.electrostatics:
+        if reach.depth > 1 or reach.needs_whole_frames:
             raise UserError(
                 f"`compute {name} {group} heat/flux` would be wrong, since an atom's energy in this model depends on "
                 "more than its neighbours; use a model of one layer without electrostatics, as experiment=md trains"
@@ -61,16 +61,16 @@ def check_insertions(choice: Choice, words: Sequence[str]) -> None:
     if "mol" in rest:
         is_offset = "intra_energy" not in rest
         exponent = float(rest[0]) / thermal if is_gcmc else 0
-        mend = "add `intra_energy E`, with the model's energy of one lone molecule in eV"
+        hint = "add `intra_energy E`, with the model's energy of one lone molecule in eV"
     else:
         lone_energies = choice.lone_energies - choice.origins
         energy = lone_energies[int(kind)] if kind.isdigit() else max(lone_energies, key=abs)  # or else a type label
         is_offset = abs(energy) > 0.01 * thermal
         exponent = (float(rest[0]) if is_gcmc else energy) / thermal
-        mend = f"add `origin atoms` to `pair_style mlip`, which moves a lone atom from {energy:.6f} eV to zero"
+        hint = f"add `origin atoms` to `pair_style mlip`, which moves a lone atom from {energy:.6f} eV to zero"
     command = f"fix {' '.join(words[:3])}"
     if is_offset and "pressure" in rest:
-        raise UserError(f"`{command}` with `pressure` assumes that the gas has no energy of its own; {mend}")
+        raise UserError(f"`{command}` with `pressure` assumes that the gas has no energy of its own; {hint}")
     if is_offset and abs(exponent) > LARGEST_EXPONENT:
         cause = f"needs exp({exponent:.0f}), which is out of the range of LAMMPS's numbers"
-        raise UserError(f"`{command}` {cause}; {mend}, and count the chemical potential from there")
+        raise UserError(f"`{command}` {cause}; {hint}, and count the chemical potential from there")

@@ -1,24 +1,26 @@
-"""The energies, forces and virials of one rank's part of the box."""
+"""One rank's part of the box, as a system for an engine."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from mlip.core.conditions import State
-from mlip.core.errors import UserError
+from mlip.core.outputs import FORCES_UNCERTAINTY, Results
 from mlip.graph.batch import Batch
-from mlip.inference.committee import Committee
-from mlip.inference.native.kernel import Rows
-from mlip.integrations.lammps.ghosts import Halo, OnDomain
-from mlip.models.uncertainty import features_of
+from mlip.graph.ghosts import Ghosts
+from mlip.graph.rows import NeighborRows
+from mlip.inference.system import OwnedAtoms, Snapshot
+from mlip.integrations.lammps.choice import UNIT_VOLUME, Choice
+
+_FROM_VOIGT = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2])
 
 
 @dataclass(frozen=True)
-class Domain:
-    """The owned atoms come first, and then the ghosts: images of them, and of other ranks' atoms."""
+class LocalAtoms:
+    """Holds a rank's own atoms, and after them the ghosts: images of those, and of other ranks' atoms."""
 
     positions: np.ndarray  # [all, 3]
     numbers: np.ndarray  # [all]; zero for an atom that the model leaves alone, which has no neighbours
@@ -26,117 +28,92 @@ class Domain:
     cell: np.ndarray
     pbc: np.ndarray
     total: int  # atoms on all ranks, without those that the model leaves alone
-    exchange: Callable[[np.ndarray, bool], None]  # as in `Halo`
+    exchange: Callable[[np.ndarray, bool], None]  # as in `Ghosts`
+
+    @classmethod
+    def none(cls) -> "LocalAtoms":
+        no_atoms = np.zeros((0, 3)), np.zeros(0, int), np.zeros((0, 1), int)
+        return cls(*no_atoms, np.eye(3), np.ones(3, bool), 1, lambda *_: None)
 
 
-class DomainModel:
-    def __init__(self, committee: Committee, elements: tuple[int, ...], rank: int, ranks: int) -> None:
-        self.committee, self.elements, self.rank, self.ranks = committee, elements, rank, ranks
-        self._on_domain: OnDomain | None = None
-        self.is_watched = False
-        self._features = np.zeros((0, 0))  # [owned, features], of the last call that was watched
-        if ranks > 1:
-            if committee.files[0].spec.arguments.electrostatics:
-                raise UserError("a model with electrostatics runs on one rank only; start it without mpirun")
-            (potential,) = committee.members
-            potential.backbone = self._on_domain = OnDomain(potential.backbone)  # type: ignore[assignment]
-            # An architecture that cannot run so says it now, on all ranks, and not in the middle of an exchange.
-            nothing = Domain(
-                np.zeros((0, 3)),
-                np.zeros(0, int),
-                np.zeros((0, 1), int),
-                np.eye(3),
-                np.ones(3, bool),
-                1,
-                lambda *_: None,
-            )
-            self._by_batch(nothing, 0, State(), np.zeros((0, 4)))
+class Domain(Snapshot):
+    """Offers all local atoms as its `rows`. Its `batch` has only those that the model needs, and no images."""
 
-    def watch(self, is_watched: bool) -> None:
-        """Whether each call must keep what `uncertainties` needs."""
-        if is_watched:
-            self.committee.files[0].needed_uncertainty()
-        self.is_watched = self.committee.members[0].gives_descriptors = is_watched
+    def __init__(self, local: LocalAtoms, choice: Choice, rank: int, ranks: int) -> None:
+        super().__init__(choice.elements, local.total, *choice.head_and_state, UNIT_VOLUME)
+        self._local, self._capabilities, self._rank, self._ranks = local, choice.engine.capabilities, rank, ranks
 
-    def __call__(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
-        """Fills `results` [all, 4 or 13] with energy, force and perhaps virial. Returns the sum of the virials [9].
+    def rows(self) -> NeighborRows:
+        local, count = self._local, len(self._local.positions)
+        return NeighborRows(local.positions, local.numbers, np.arange(count, dtype=np.int32), local.neighbors, count)
 
-        The ghosts' rows are for their owners to add up.
+    def owned_atoms(self, forces: np.ndarray) -> OwnedAtoms:
+        """Gather the parts of the forces that lie on ghosts, too. All ranks must call this."""
+        local, (atoms, owned) = self._local, self._places(len(forces))
+        whole = np.zeros((len(local.positions), 3))
+        whole[atoms] = forces
+        local.exchange(whole, False)
+        numbers = local.numbers[owned]
+        return OwnedAtoms(numbers, whole[owned], np.zeros(len(numbers), int), np.array([self.head]))
+
+    def hand_over(self, results: Results, table: np.ndarray, uncertainties: np.ndarray | None) -> np.ndarray:
+        """Fill LAMMPS's `table` [all, 4 or 13] with energy, force and perhaps virial, and return the whole virial [9].
+
+        The ghosts' rows are for their owners to add up. `uncertainties` [owned] is filled if it is given.
         """
-        if tabulated := self.committee.tabulated(self.elements, domain.total, head, state):
-            kinds = np.searchsorted(tabulated.elements, domain.numbers).astype(np.int32)
-            rows = Rows(domain.positions, kinds, np.arange(len(kinds), dtype=np.int32), domain.neighbors)
-            descriptors = tabulated.empty_descriptors(len(domain.neighbors)) if self.is_watched else None
-            virial = tabulated(rows, domain.total, results, descriptors)
-            if descriptors is not None:
-                self._features = features_of(descriptors)
-        else:
-            virial = self._by_batch(domain, head, state, results)
-        results[domain.numbers == 0, 0] = 0
-        return virial
+        numbers, (atoms, owned) = self._local.numbers, self._places(len(results["forces"]))
+        table[owned, 0] = np.where(numbers[owned], results["energies"][: len(numbers[owned])], 0)
+        table[atoms, 1:4] = results["forces"]
+        if table.shape[1] > 4:
+            table[atoms, 4:] = results["virials"].reshape(-1, 9)
+        if uncertainties is not None:
+            uncertainties[owned] = np.where(numbers[owned], results[FORCES_UNCERTAINTY], 0)
+        return results["stress"][0].take(_FROM_VOIGT)
 
-    def uncertainties(self, domain: Domain, head: int, results: np.ndarray) -> np.ndarray:
-        """[owned], eV/Å, after the call that filled `results`. All ranks take part."""
-        owned, forces = len(domain.neighbors), results[:, 1:4].copy()
-        domain.exchange(forces, False)  # a part of an atom's force lies on its ghosts
-        found = self.committee.forces_uncertainty(self._features, forces[:owned], domain.numbers[:owned], head)
-        return np.where(domain.numbers[:owned], found, 0)
+    def _places(self, rows: int) -> tuple[np.ndarray | slice, np.ndarray | slice]:
+        """Return the LAMMPS indices of the atoms in results of so many rows, and of the owned ones among them."""
+        owned = len(self._local.neighbors)
+        if rows == len(self._local.positions):
+            return slice(None), slice(owned)
+        return self._batch_atoms, self._batch_atoms[: self._batch_atoms.searchsorted(owned)]
 
-    def _by_batch(self, domain: Domain, head: int, state: State, results: np.ndarray) -> np.ndarray:
-        batch, atoms = self._batch(domain)
-        batch = self.committee.prepared(batch, head, [state])
-        owned, ghosts = np.split(atoms, [atoms.searchsorted(len(domain.neighbors))])
-        if self._on_domain:
-            self._on_domain.halo = Halo(owned, ghosts, len(domain.positions), domain.exchange)
-            # MPI is called from the backward pass too, and only this thread may do that.
-            with torch.autograd.set_multithreading_enabled(False):
-                found = self.committee(batch.to(self.committee.device))
-        else:
-            found = self.committee.predicted(batch, by_atom=results.shape[1] > 4)
-        if self.is_watched:
-            features = features_of(found["descriptors"][: len(owned)]).cpu().numpy()
-            self._features = np.zeros((len(domain.neighbors), features.shape[1]), features.dtype)
-            self._features[owned] = features
-        parts = found["energies"][:, None], found["forces"], found["virials"].flatten(1)
-        table = torch.cat([part[: len(atoms)].double() for part in parts], 1).cpu().numpy()
-        results[atoms] = table[:, : results.shape[1]]
-        return table[:, 4:].sum(0)
-
-    def _batch(self, domain: Domain) -> tuple[Batch, np.ndarray]:
-        """Return the batch, and the index in the domain of each of its atoms.
-
-        An image of an owned atom becomes that atom and a shift. An atom that the model leaves alone is not in it.
-        """
-        owned, count = len(domain.neighbors), len(domain.positions)
-        origins = np.stack([np.full(count, self.rank), np.arange(count)], 1).astype(float)
-        domain.exchange(origins, True)
-        is_foreign = origins[:, 0] != self.rank
+    @functools.cached_property
+    def batch(self) -> Batch:  # type: ignore[override]
+        """Return the batch, in which an image of an owned atom is that atom and a shift. All ranks must ask for it."""
+        local = self._local
+        owned, count = len(local.neighbors), len(local.positions)
+        origins = np.stack([np.full(count, self._rank), np.arange(count)], 1).astype(float)
+        local.exchange(origins, True)
+        is_foreign = origins[:, 0] != self._rank
         owners = np.where(is_foreign, np.arange(count), origins[:, 1].astype(np.int64))
-        shifts, cell = _shifts_and_cell(domain.positions - domain.positions[owners], domain.cell)
+        shifts, cell = _shifts_and_cell(local.positions - local.positions[owners], local.cell)
 
         # Each pair of owned atoms is listed from both ends. Of an atom and its own image, the shift's sign decides.
         signs = np.sign(np.sign(shifts) @ [4, 2, 1])
         ranks = np.append(2 * owners + signs, -2)
-        first, slot = np.nonzero(ranks[domain.neighbors] > 2 * np.arange(owned)[:, None])
-        images = domain.neighbors[first, slot]
-        is_needed = (np.arange(count) < owned) & (domain.numbers != 0)
+        first, slot = np.nonzero(ranks[local.neighbors] > 2 * np.arange(owned)[:, None])
+        images = local.neighbors[first, slot]
+        is_needed = (np.arange(count) < owned) & (local.numbers != 0)
         is_needed[owners[images]] = True
         (atoms,), places = is_needed.nonzero(), is_needed.cumsum() - 1
         batch = Batch.from_arrays(
-            numbers=domain.numbers[atoms].astype(np.int64),
-            positions=domain.positions[atoms],
+            numbers=local.numbers[atoms].astype(np.int64),
+            positions=local.positions[atoms],
             sizes=np.array([len(atoms)]),
             cell=cell[None],
-            pbc=domain.pbc[None],
-            volume=np.zeros(1),
+            pbc=local.pbc[None],
+            volume=np.array([self.volume]),
             weight=np.ones(1),
             edge_index=np.stack([places[first], places[owners[images]]]),
             shifts=shifts[images],
             values={},
             has={},
-            owned=atoms < owned if self._on_domain else None,
+            owned=atoms < owned if self._ranks > 1 else None,
         )
-        return dataclasses.replace(batch, sizes=torch.tensor([domain.total])), atoms
+        self._batch_atoms = atoms
+        ghosts = Ghosts(atoms[atoms < owned], atoms[atoms >= owned], count, local.exchange) if self._ranks > 1 else None
+        batch = dataclasses.replace(batch, sizes=torch.tensor([local.total]), ghosts=ghosts)
+        return self._capabilities.conditioned(batch, self.head, [self.state])
 
 
 def _shifts_and_cell(offsets: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

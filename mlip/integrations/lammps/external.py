@@ -3,6 +3,7 @@
 LAMMPS itself reads all that stands before and after the `pair_coeff` line, so variables, loops and includes work there.
 """
 
+import functools
 import re
 import shlex
 from pathlib import Path
@@ -12,11 +13,14 @@ import numpy as np
 from ase import Atoms
 
 from mlip.core.errors import TrainingError, UserError
-from mlip.inference.finite import NotFinite
-from mlip.integrations.calculator import MLIPCalculator
+from mlip.core.outputs import Results
+from mlip.core.quantities import in_voigt_order
+from mlip.inference.engine import SMALLER_MODEL
 from mlip.integrations.lammps.checks import check_insertions, check_masses
-from mlip.integrations.lammps.choice import UNUSED, Style, read_coefficients
+from mlip.integrations.lammps.choice import UNIT_VOLUME, UNUSED, Opener, Style, read_coefficients
 from mlip.integrations.lammps.commands import execute_text, with_includes
+from mlip.integrations.structure import NeighborLists, Structure
+from mlip.system.memory import explained
 
 COSTS = (
     "using `fix external` in place of a real pair style. That means one rank, no `hybrid`, and the two pair_ lines "
@@ -47,18 +51,20 @@ _BLIND_COMMANDS = {
 # It has no forces, and gives commands such as `compute rdf` the neighbour lists that they expect. As a hybrid it is
 # not stored in restart and data files, so LAMMPS refuses to run on from them with no potential.
 _STAND_IN = "hybrid/scaled"
+_LAMMPS_ORDER = [0, 1, 2, 5, 4, 3]  # xx yy zz xy xz yz, from Voigt's
 
 
-def run_script(lammps: Any, script: Path, text: str, **calculator_options: Any) -> None:
+def run_script(lammps: Any, script: Path, text: str, open_engine: Opener, compile: bool) -> None:
     before, style, coefficients, after = _split(script, text)
     execute_text(lammps, before, script)
-    coupling = _Coupling(lammps, style, coefficients, script, calculator_options)
+    coupling = _Coupling(lammps, style, coefficients, script, functools.partial(open_engine, compile=compile))
     everything = _CONTINUATION.sub(" ", _COMMENT.sub("", with_includes(text, coupling.expanded)))
-    for pattern, mend in _BLIND_COMMANDS.items():
+    for pattern, hint in _BLIND_COMMANDS.items():
         # A command may also stand in quotes, after `if` or `run every`.
         if found := re.search(rf"""(?:^|^[ \t]*(?:if|run)\s.*["'])[ \t]*({pattern})""", everything, re.MULTILINE):
-            raise UserError(f"{script}: `{found[1]}` would not see the model; {mend}")
-    coupling.properties = ["stresses"] if "stress/atom" in everything else []
+            raise UserError(f"{script}: `{found[1]}` would not see the model; {hint}")
+    if "stress/atom" in everything or not compile:  # a compiled graph cannot give them
+        coupling.outputs.add("virials")
     coupling.insertions = _INSERTIONS.findall(everything)
     try:
         execute_text(lammps, after, script)
@@ -82,21 +88,18 @@ def _split(script: Path, text: str) -> tuple[str, str, str, str]:
 class _Coupling:
     """Stands for the `pair_coeff` line: adds the fix, and answers its calls."""
 
-    def __init__(self, lammps: Any, style: str, coefficients: str, script: Path, options: dict[str, Any]) -> None:
+    def __init__(self, lammps: Any, style: str, coefficients: str, script: Path, open_engine: Opener) -> None:
         self.lammps, self.script = lammps, script
         self.failure: Exception | None = None
-        self.properties: list[str] = []  # that the calculator must be asked for
+        self.outputs = {"energies", "forces", "stress"}  # that the engine is asked for
         self.insertions: list[str] = []  # the lines of `fix gcmc` and `fix widom` that are not checked yet
         chosen = Style.of(self._words("pair_style mlip", style))
-        self.choice = read_coefficients(lammps, chosen, self._words("pair_coeff", coefficients))
-        model, self.number_of_type = self.choice.file, self.choice.number_of_type
-        if not self.number_of_type[1:].all():
+        self.choice = read_coefficients(lammps, chosen, self._words("pair_coeff", coefficients), open_engine)
+        if not self.choice.number_of_type[1:].all():
             raise UserError(f"{script}: pair_coeff needs a chemical symbol in place of {UNUSED}")
-        chosen.head_index(model.spec.conditions)  # the calculator would name its own argument in a refusal
-        self.info, self.calculator = chosen.info, MLIPCalculator(model, head=chosen.head, **options)
-        chosen.conditions(self.calculator.committee)
-        self.calculator.committee.check_elements(self.number_of_type[1:].tolist(), f"pair_coeff in {script}")
-        lammps.commands_list([f"pair_style {_STAND_IN} 1 zero {model.spec.cutoff}", "pair_coeff * * zero"])
+        capabilities = self.choice.engine.capabilities
+        self._lists = NeighborLists(capabilities)
+        lammps.commands_list([f"pair_style {_STAND_IN} 1 zero {capabilities.reach.cutoff}", "pair_coeff * * zero"])
         lammps.commands_list([f"fix {FIX} all external pf/callback 1 1", f"fix_modify {FIX} energy yes virial yes"])
         lammps.set_fix_external_callback(FIX, self._answer)
 
@@ -137,7 +140,7 @@ class _Coupling:
                 check_insertions(self.choice, known.split())
 
     def _supply(self, step: int, count: int, positions: np.ndarray, forces: np.ndarray) -> None:
-        energies, virials = np.zeros(count), np.zeros((count, 6))
+        energies, virials, virial = np.zeros(count), np.zeros((count, 6)), np.zeros(6)
         if count:
             forces[:] = 0
             # To try a deletion, `fix gcmc` takes the atoms out of the group `all`, whose bit is the first.
@@ -146,19 +149,23 @@ class _Coupling:
                 types = self.lammps.numpy.extract_atom("type")[present]
                 results = self._results(step, types, positions[present])
                 energies[present] = results["energies"] - self.choice.origins[types]
-                forces[present] = results["forces"]
-                virials[present] = -self.calculator.virials[:, [0, 1, 2, 5, 4, 3]]  # xx yy zz xy xz yz
+                forces[present], virial = results["forces"], -results["stress"][0, _LAMMPS_ORDER]
+                if "virials" in self.outputs:
+                    virials[present] = -in_voigt_order(results["virials"].reshape(-1, 9).astype(float))[
+                        :, _LAMMPS_ORDER
+                    ]
             self.lammps.fix_external_set_energy_peratom(FIX, energies.tolist())
             self.lammps.fix_external_set_virial_peratom(FIX, virials.tolist())
         self.lammps.fix_external_set_energy_global(FIX, energies.sum())
-        self.lammps.fix_external_set_virial_global(FIX, virials.sum(0))
+        self.lammps.fix_external_set_virial_global(FIX, virial)
 
-    def _results(self, step: int, types: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
+    def _results(self, step: int, types: np.ndarray, positions: np.ndarray) -> Results:
         low, high, xy, yz, xz, periodic, _ = self.lammps.extract_box()
         cell = np.diag(np.subtract(high, low)) + np.array([[0, 0, 0], [xy, 0, 0], [xz, yz, 0]])
-        atoms = Atoms(self.number_of_type[types], positions, cell=cell, pbc=periodic, info=self.info)
-        try:
-            self.calculator.calculate(atoms, self.properties)
-        except NotFinite as error:  # its message has indices that are not LAMMPS's IDs
-            raise TrainingError(f"the forces at step {step} are not finite; look for atoms that overlap") from error
-        return self.calculator.results
+        atoms = Atoms(self.choice.number_of_type[types], positions, cell=cell, pbc=periodic)
+        structure = Structure(atoms, self._lists, *self.choice.head_and_state, UNIT_VOLUME)
+        with explained(lambda: f"on a structure of {len(atoms):,} atoms; use a smaller one, {SMALLER_MODEL}"):
+            results = self.choice.engine.compute(structure, self.outputs)
+        if not all(np.isfinite(values).all() for values in results.values()):
+            raise TrainingError(f"the forces at step {step} are not finite; look for atoms that overlap")
+        return results

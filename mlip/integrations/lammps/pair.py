@@ -5,7 +5,6 @@ import enum
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +13,16 @@ from typing import Any, NoReturn
 import numpy as np
 from ase import Atoms
 
-from mlip.core.conditions import State
 from mlip.core.errors import TrainingError, UserError, exit_status, is_explained
-from mlip.inference.committee import SMALLER_MODEL, Committee
+from mlip.core.outputs import FORCES_UNCERTAINTY
+from mlip.inference.engine import SMALLER_MODEL
 from mlip.integrations.lammps.checks import check_heat_flux, check_insertions, check_masses
-from mlip.integrations.lammps.choice import Choice, Style, read_coefficients
-from mlip.integrations.lammps.domain import Domain, DomainModel
+from mlip.integrations.lammps.choice import Choice, Opener, Style, read_coefficients
+from mlip.integrations.lammps.domain import Domain, LocalAtoms
 from mlip.integrations.watch import append, conditions_info, unlabelled_xyz
-from mlip.models.file.model_file import ModelFile
 from mlip.system.memory import explained
+
+_OUTPUTS = frozenset({"energies", "forces", "stress"})  # that every step needs
 
 
 class _Event(enum.IntEnum):
@@ -49,19 +49,15 @@ class _Instance:
     """Of the C++ class. `pair_style hybrid` may have several."""
 
     style: Style
-    model: DomainModel | None = None
     choice: Choice | None = None
-    conditions: tuple[int, State] = (0, State())
-    is_prepared: bool = False  # for the outputs that are now asked of it
+    is_prepared: bool = False  # its engine has been compiled, if that is wanted
 
 
 class PairStyle:
     """Adds the style and `fix mlip/watch` to `lammps`, and answers their calls for as long as it is kept."""
 
-    def __init__(
-        self, lammps: Any, library: ctypes.CDLL, open_model: Callable[[ModelFile], Committee], compile: bool
-    ) -> None:
-        self.lammps, self._library, self._open_model, self._compiles = lammps, library, open_model, compile
+    def __init__(self, lammps: Any, library: ctypes.CDLL, open_engine: Opener, compile: bool) -> None:
+        self.lammps, self._library, self._open_engine, self._compiles = lammps, library, open_engine, compile
         self.rank, self.ranks = lammps.extract_setting("world_rank"), lammps.extract_setting("world_size")
         self._instances: dict[int, _Instance] = {}
         self._answer = ctypes.create_string_buffer(0)
@@ -112,29 +108,30 @@ class PairStyle:
             self._compute(self._instances[pair], pair, call)
 
     def _load(self, instance: _Instance, words: list[str]) -> float:
-        instance.choice = choice = read_coefficients(self.lammps, instance.style, words)
-        committee, elements = self._open_model(choice.file), tuple(sorted(set(choice.number_of_type.tolist()) - {0}))
-        committee.check_elements(elements, "pair_coeff")
-        instance.conditions = instance.style.conditions(committee)
-        instance.model = DomainModel(committee, elements, self.rank, self.ranks)
-        instance.is_prepared = False
-        return committee.cutoff
+        instance.choice = choice = read_coefficients(self.lammps, instance.style, words, self._open_engine)
+        instance.is_prepared, reach = False, choice.engine.capabilities.reach
+        if self.ranks > 1:
+            if reach.needs_whole_frames:
+                raise UserError("a model with electrostatics runs on one rank only; start it without mpirun")
+            # An architecture that cannot run so says it now, on all ranks, and not in the middle of an exchange.
+            choice.engine.compute(Domain(LocalAtoms.none(), choice, self.rank, self.ranks), _OUTPUTS)
+        return reach.cutoff
 
     def _initialise(self, instance: _Instance, call: Any, commands: list[list[str]]) -> None:
-        if instance.model is None or instance.choice is None:
+        if (choice := instance.choice) is None:
             raise UserError("`pair_style mlip` needs a line `pair_coeff * * MODEL ELEMENT ...`")
-        committee = instance.model.committee
-        instance.conditions = instance.style.conditions(committee)
-        if instance.choice.style != instance.style:  # `pair_style` was repeated with other words
-            instance.choice = replace(instance.choice, style=instance.style)
-        self._check(instance.choice, call, commands)
+        if choice.style != instance.style:  # `pair_style` was repeated with other words
+            choice = replace(choice, style=instance.style)
+        _ = choice.head_and_state
+        self._check(choice, call, commands)
         # Only now is it known whether a fix watches, and a compiled graph gives descriptors either always or never.
-        if not instance.is_prepared or (call.watches and not instance.model.is_watched):
-            instance.model.watch(bool(call.watches))
-            if self._compiles:
-                committee.members[0].compiled = None
-                committee.compile()
-            instance.is_prepared = True
+        capabilities, watches = choice.engine.capabilities, bool(call.watches)
+        if (self._compiles and not instance.is_prepared) or (
+            watches and FORCES_UNCERTAINTY not in capabilities.outputs
+        ):
+            engine = self._open_engine(capabilities.files or choice.engine, compile=self._compiles, uncertainty=watches)
+            choice = replace(choice, engine=engine)
+        instance.choice, instance.is_prepared = choice, True
 
     def _check(self, choice: Choice, call: Any, commands: list[list[str]]) -> None:
         check_masses(self.lammps, choice)
@@ -142,7 +139,7 @@ class PairStyle:
         for words in commands:
             if words[2] in ("gcmc", "widom"):
                 check_insertions(choice, words)
-        if call.exclusions and choice.file.spec.arguments.electrostatics:
+        if call.exclusions and choice.engine.capabilities.reach.needs_whole_frames:
             raise UserError(
                 "the model's electrostatics acts between all atoms, so `neigh_modify exclude` cannot leave out some "
                 "pairs; remove it, or leave out whole atoms with `neigh_modify exclude group GROUP all`"
@@ -153,25 +150,25 @@ class PairStyle:
             doubles = values.shape[1] * values.itemsize // 8
             self._library.mlip_exchange(pair, values.ctypes.data, doubles, is_forward, values.dtype == np.float32)
 
-        assert instance.model and instance.choice
-        types = _array(call.types, call.all)
-        domain = Domain(
+        choice, types = instance.choice, _array(call.types, call.all)
+        assert choice
+        local = LocalAtoms(
             positions=_array(call.positions, call.all, 3),
-            numbers=instance.choice.number_of_type[types],
+            numbers=choice.number_of_type.take(types),
             neighbors=_array(call.neighbors, call.owned, call.slots),
             cell=_cell(call),
             pbc=np.array(call.periodic[:3], bool),
             total=call.total,
             exchange=exchange,
         )
-        results = _array(call.results, call.all, call.columns)
+        domain, results = Domain(local, choice, self.rank, self.ranks), _array(call.results, call.all, call.columns)
+        outputs = _OUTPUTS | {"virials"} if call.columns > 4 else _OUTPUTS
         with explained(lambda: f"on a structure of {call.owned:,} atoms; use more ranks, {SMALLER_MODEL}"):
-            _array(call.virial, 9)[:] = instance.model(domain, *instance.conditions, results)
-            if call.watches:
-                found = instance.model.uncertainties(domain, instance.conditions[0], results)
-                _array(call.uncertainties, call.owned)[:] = found
+            found = choice.engine.compute(domain, outputs | {FORCES_UNCERTAINTY} if call.watches else outputs)
+        uncertainties = _array(call.uncertainties, call.owned) if call.watches else None
+        _array(call.virial, 9)[:] = domain.hand_over(found, results, uncertainties)
         if instance.style.counts_from_atoms:
-            results[: call.owned, 0] -= instance.choice.origins[types[: call.owned]]
+            results[: call.owned, 0] -= choice.origins[types[: call.owned]]
         if not np.isfinite(results.sum()):
             raise _NotFinite(f"the forces at step {call.step} are not finite; look for atoms that overlap")
 
@@ -179,11 +176,10 @@ class PairStyle:
         """From the rows that fix_watch.h has gathered. An atom that no model knows becomes the element X."""
         rows = _array(call.results, call.total, call.columns)
         rows = rows[rows[:, 0].argsort()]
-        instances = list(self._instances.values())
-        number_of_type = np.max([one.choice.number_of_type for one in instances if one.choice], axis=0)
+        choices = [one.choice for one in self._instances.values() if one.choice]
+        number_of_type = np.max([choice.number_of_type for choice in choices], axis=0)
         atoms = Atoms(number_of_type[rows[:, 1].astype(int)], rows[:, 2:5], cell=_cell(call), pbc=call.periodic[:3])
-        assert instances[0].model
-        conditions = conditions_info(instances[0].model.committee.conditions, *instances[0].conditions)
+        conditions = conditions_info(choices[0].engine.capabilities.conditions, *choices[0].head_and_state)
         return unlabelled_xyz(atoms, rows[:, 5], call.step, conditions)
 
 

@@ -8,6 +8,7 @@ The style is a real one (pair.py) if that can be built. Otherwise `fix external`
 
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import re
@@ -20,8 +21,8 @@ import numpy as np
 import torch
 
 from mlip.core.errors import TrainingError, UserError, exit_status
-from mlip.inference.committee import Committee
 from mlip.inference.native.compiler import CannotBuild
+from mlip.inference.select import select_engine
 from mlip.integrations.lammps import external
 from mlip.integrations.lammps.build import load_pair_style, mpich_files
 from mlip.integrations.lammps.commands import execute, execute_text, read_script, with_includes
@@ -56,22 +57,26 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
         everything = with_includes(text)
         _check_restart(script, everything)
         chosen = _device(device, launch)
+        open_engine = functools.partial(select_engine, device=chosen, dtype=dtype)
         try:
-            if _NAMES_THE_FIX.search(everything) and not _DEFINES_A_FIX.search(everything):
-                raise CannotBuild(f"{script} names the fix {external.FIX}; remove that")
             library = load_pair_style(lammps)
         except CannotBuild as reason:
             if ranks > 1:
                 raise UserError(f"several ranks need the real pair style, but {reason}") from None
             log.warning("%s The cause: %s", external.COSTS, reason)
-            external.run_script(lammps, script, text, device=str(chosen), dtype=dtype, compile=compile)
+            external.run_script(lammps, script, text, open_engine, compile)
         else:
+            if _NAMES_THE_FIX.search(everything) and not _DEFINES_A_FIX.search(everything):
+                raise UserError(
+                    f"{script} names the fix mlip, and `pair_style mlip` adds no fix; write `epair` in place of "
+                    "`f_mlip`, and remove any `fix_modify mlip` and `unfix mlip`"
+                )
             if compile and launch.size > 1:
                 log.warning("not compiling: on several ranks the model runs uncompiled")
             compile = compile and launch.size == 1
             if launch.size > 1:
                 _share_machine(library, launch, chosen)
-            style = PairStyle(lammps, library, lambda file: Committee(file, chosen, dtype), compile)
+            style = PairStyle(lammps, library, open_engine, compile)
             _run(style, script, text, ranks)
 
 

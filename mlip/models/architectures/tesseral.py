@@ -16,13 +16,16 @@ from torch.nn import functional as F
 
 from mlip.config.fields import number
 from mlip.config.schema import MAX_WIDTH, ModelConfig
-from mlip.models.backbone import Backbone, ModelSpec
+from mlip.models.backbone import Backbone
+from mlip.models.spec import ModelSpec
 from mlip.nn.conditioning import conditioned
 from mlip.nn.elements import ElementBasis, ElementEmbedding
 from mlip.nn.layers import Linear, Readout, Role, mlp
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import BesselBasis, ContactBasis, Envelope
 from mlip.nn.spherical import DegreeLinear, Sphere
+
+EXPORT_VERSION = 1  # of the arrays that `Tesseral.export` returns
 
 
 class ElementMessages(nn.Module):
@@ -200,10 +203,42 @@ class Tesseral(Backbone):
         """[atoms, 1]: the messages to a crowded atom are scaled down by a learned density, as in MACE-MP-0b2."""
         return (1 + self.spec.constants.density_scale * (density / max(self.spec.mean_neighbors, 1))).rsqrt()
 
-    def edge_functions(self, lengths: Tensor, scalars: Tensor, species: Tensor) -> Tensor:
-        """For tabulated.py: an edge's first message, density and pair energy, [lengths, width + 2].
+    def export(self, species: Tensor, conditions: Tensor | None, lengths: Tensor) -> dict[str, Tensor]:
+        """Return a model of one layer as named arrays, for these kinds of atom and edges of `lengths` [lengths, 1].
 
-        `lengths` is [lengths, 1]. `scalars` [2, width] and `species` [2] are those of the atom and of its neighbour.
+        Matrices are [..., outputs, inputs]. Raise `EXPORT_VERSION` when a name or its meaning changes.
+        """
+        spec, scalars, block = self.spec, conditioned(self.embedding(species), conditions), self.blocks[0]
+        assert isinstance(block, Block) and isinstance(block.update, nn.Sequential)
+        (hidden, _, update), invariants, neighbors = block.update, spec.arguments.max_l + 3, max(spec.mean_neighbors, 1)
+        numbers = [
+            spec.cutoff,
+            neighbors**-0.5,
+            spec.constants.density_scale / neighbors,
+            1 / (invariants * spec.width),
+        ]
+        pairs = torch.cartesian_prod(*[torch.arange(len(species))] * 2)
+        edges = torch.stack([self._edge_functions(lengths, scalars[pair], species[pair]) for pair in pairs])
+        return {
+            "version": torch.tensor(EXPORT_VERSION),
+            "block_constants": torch.tensor(numbers),
+            "scalars": scalars,  # [kinds, width]
+            "learned_offsets": self.pairs.offsets(species) + self.readout(update.bias),  # [kinds, 1]
+            "edge_functions": edges.unflatten(0, (len(species), -1)),  # [kinds, kinds, lengths, width + 2]
+            "to_grid": self.sphere.to_grid,
+            "from_grid": self.sphere.from_grid,
+            **{name: torch.stack([*block.get_submodule(name).parameters()]) for name in ("mix", "left", "right")},
+            "hidden": hidden.get_parameter("weight").unflatten(1, (invariants, -1)).transpose(0, 1),
+            "hidden_bias": hidden.get_parameter("bias"),
+            "update": update.get_parameter("weight"),
+            "update_bias": update.get_parameter("bias"),
+            "readout": self.readout(torch.eye(spec.width, dtype=lengths.dtype)),  # [width]
+        }
+
+    def _edge_functions(self, lengths: Tensor, scalars: Tensor, species: Tensor) -> Tensor:
+        """Return an edge's first message, density and pair energy, [lengths, width + 2].
+
+        `scalars` [2, width] and `species` [2] are those of the atom and of its neighbour.
         """
         constants, ratios = self.spec.constants, lengths / self.radii[species].sum()
         radial, messages = self._radial(lengths / self.spec.cutoff, ratios), self.get_submodule("blocks.0.messages")

@@ -1,20 +1,19 @@
 """A potential, from positions to forces and stress, as compiled graphs that hold for all sizes of a batch."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlip.core.outputs import USUAL
 from mlip.core.quantities import ALWAYS_BATCHED, QUANTITIES
 from mlip.graph.batch import Batch
 from mlip.graph.padding import Shape, padded
 from mlip.models.compile.stages import Stages
 from mlip.models.compile.tracing import Backend, Named, trace
 from mlip.models.potential import Potential, Prediction
-from mlip.nn.layers import Layer
-from mlip.nn.paired import PairedNeighborhood
 
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
 # Of the example. These numbers occur nowhere in a model, or tracing would confuse them.
@@ -23,47 +22,50 @@ IN_ROWS = Shape(FRAMES, ATOMS, 127, 22)
 SIZES = FRAMES, ATOMS, SLOTS, PAIRS, IN_ROWS.rows, IN_ROWS.slots, IN_ROWS.rows * IN_ROWS.slots // 2
 
 
-class CompiledPotential:
-    """Make it before the potential is wrapped. `units` and `in_rows` are as in `Potential.try_compiling`."""
+class CompiledPotential(nn.Module):
+    """Wraps a potential, shares its weights, and computes its `outputs` for padded batches.
+
+    `units` are the modules that FSDP is going to gather one by one, so make this before FSDP wraps them. Batches
+    `in_rows` are padded to a `Shape`. A filter is computed once a pair here, which spoils each atom's own virial.
+    """
 
     def __init__(
         self,
         potential: Potential,
+        outputs: Collection[str] = USUAL,
         units: Sequence[nn.Module] = (),
         in_rows: bool = False,
         backend: Backend = "inductor",
     ) -> None:
-        self.in_rows, self.backend, self.example = in_rows, backend, _example(potential, in_rows)
-        self._precision, batch = potential.precision, self.example
-        eager = copy.deepcopy(potential).train()
-        eager.reference_energies.zero_()  # they would hide a fault in the energies
-        prediction = eager(batch)
+        super().__init__()
+        self.potential, self.outputs, self.in_rows, self.backend = potential, frozenset(outputs), in_rows, backend
+        self.example = batch = _example(potential, in_rows)
+        twin = copy.deepcopy(potential).train()
+        twin.reference_energies.zero_()  # they would hide a fault in the energies
+        prediction = twin(batch, outputs)
         self.example_prediction = {name: values.detach() for name, values in prediction.items()}
-        expected = _results(prediction, eager)
-        eager.neighborhood_kind = PairedNeighborhood
-        for module in eager.modules():
-            if isinstance(module, Layer):
-                module.is_traced = True
-        own = dict(eager.named_parameters()) | dict(eager.named_buffers())
+        expected = _results(prediction, twin)
+        twin.prepare_for_tracing()
+        own = dict(twin.named_parameters()) | dict(twin.named_buffers())
 
         def predict(tensors: Named) -> Prediction:
             # By way of a flat view, so that the graph itself lays each gradient out as its parameter is.
             state = {name: tensors[name].flatten().view(tensor.shape) for name, tensor in own.items()}
-            return torch.func.functional_call(eager, state, batch.with_tensors(tensors))
+            return torch.func.functional_call(twin, state, (batch.with_tensors(tensors), outputs))
 
         self._stages = Stages(trace(predict, batch.tensors(), SIZES, own), potential, units, backend)
-        self._stages.install(eager)
-        self.check(_results(self(eager, batch), eager), expected)
+        self._stages.install(twin)
+        self.check(_results(self._stages(twin, batch.tensors()), twin), expected)
         self._stages.install(potential)
 
-    def __call__(self, potential: Potential, batch: Batch) -> Prediction:
-        return self._stages(potential, batch.tensors())
+    def forward(self, batch: Batch) -> Prediction:
+        return self._stages(self.potential, batch.tensors())
 
     def check(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
         """Inductor can get a graph wrong in silence: torch 2.13 has been seen to read a sum before adding to it."""
         floor = 0.01 * expected[0].norm()  # for a gradient that is all rounding
         tf32 = expected[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        tolerance = TOLERANCES["bf16" if tf32 else self._precision]
+        tolerance = TOLERANCES["bf16" if tf32 else self.potential.precision]
         for ours, theirs in zip(found, expected, strict=True):
             if not (ours - theirs).norm() <= tolerance * (theirs.norm() + floor):
                 raise RuntimeError("the compiled graph does not give the model's energies and gradients")
@@ -98,8 +100,6 @@ def _example(potential: Potential, in_rows: bool) -> Batch:
 
 def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:
     """The outputs, and the gradient of a loss on them all for each trainable parameter."""
-    if "virials" in prediction:  # a filter is computed once a pair here, so only their sum is the same
-        prediction = prediction | {"virials": prediction["virials"].sum(0)}
     loss = prediction["forces"].norm() + sum(values.mean() for values in prediction.values())
     trainable = [parameter for parameter in potential.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(loss, trainable) if trainable else ()

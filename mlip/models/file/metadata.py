@@ -1,11 +1,10 @@
-"""A `ModelSpec` as the JSON of a model file, in every format that was ever written. See docs/formats.md."""
+"""Write a `ModelSpec` as the JSON of a model file, and read it back. See docs/formats.md."""
 
 import contextlib
 import dataclasses
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from mlip.config.fields import REQUIRED, build, checked, field_names, number
@@ -15,10 +14,10 @@ from mlip.core.errors import UserError
 from mlip.core.periodic_table import LAST_ELEMENT
 from mlip.core.quantities import QUANTITIES
 from mlip.core.registry import ARCHITECTURES
-from mlip.models.backbone import TERMS, ModelSpec
-from mlip.models.terms.basic import Network
+from mlip.models.file.upgrades import FORMAT_VERSION, upgraded
+from mlip.models.spec import TERMS, ModelSpec, term_class
+from mlip.models.terms.network import Network
 
-FORMAT_VERSION = 4
 UNITS = {"energy": "eV", "length": "Angstrom"}
 MAX_KNOTS, MAX_LONE_ATOMS = 10_000, 100_000
 MAX_CHARACTERS, MAX_DEPTH = 10_000_000, 32  # of the JSON
@@ -98,8 +97,7 @@ def read_metadata(text: str) -> tuple[ModelSpec, dict[str, Any]]:
         raise UserError(
             f"it has format version {version}, and this mlip reads up to {FORMAT_VERSION}; install a newer mlip"
         )
-    for upgrade in (_from_format_1, _from_format_2)[version - 1 :]:  # format 4 only added tensors
-        metadata = upgrade(metadata)
+    metadata = upgraded(metadata, version)
     return _spec(metadata), _provenance(metadata["provenance"])
 
 
@@ -141,7 +139,8 @@ def _spec(metadata: dict[str, Any]) -> ModelSpec:
         raise ValueError("elements must hold at least one atomic number, and none twice")
     with _as_damage():
         arguments = metadata["arguments"] | {"name": header.architecture}
-        terms = [build(TERMS[n], values, f"{n}.", field_names(TERMS[n])) for n, values in metadata["terms"].items()]
+        kinds = [term_class(name) for name in metadata["terms"]]
+        terms = [build(kind, metadata["terms"][kind.name], f"{kind.name}.", field_names(kind)) for kind in kinds]
         spec = ModelSpec(
             arguments=build(architecture.Arguments, arguments, "arguments.", required=field_names(ModelConfig)),
             constants=build(architecture.Constants, metadata["constants"], "constants."),
@@ -153,11 +152,12 @@ def _spec(metadata: dict[str, Any]) -> ModelSpec:
             energy_scale=header.statistics.energy_scale,
             conditions=header.conditions.checked(header.elements),
         )
-    if misfits := [name for name, is_needed in spec.needed_terms().items() if is_needed != (name in metadata["terms"])]:
+    spec = spec.completed()  # which also puts the terms in order
+    if misfits := sorted({term.name for term in spec.terms} ^ metadata["terms"].keys()):
         raise ValueError(f"terms.{misfits[0]} does not go with the outputs, arguments and conditions")
     if spec.arguments.electrostatics and "charges" not in outputs:
         raise ValueError("electrostatics needs charges among the outputs")
-    return spec.completed()  # for the order of the terms
+    return spec
 
 
 def _provenance(provenance: Any) -> dict[str, Any]:
@@ -186,26 +186,3 @@ def _architecture(header: _Header) -> Any:
             f"install a newer {plugin or 'mlip'}"
         )
     return architecture
-
-
-def _from_format_1(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Those files left out the constants, which format_1.json keeps as they were."""
-    implied = json.loads(Path(__file__).with_name("format_1.json").read_text("utf-8"))
-    name, arguments = metadata["architecture"], dict(metadata["arguments"])
-    statistics = {key: arguments.pop(key) for key in ("mean_neighbors", "energy_scale")}
-    max_l = arguments.pop("max_l")
-    return metadata | {
-        "architecture_version": 1,
-        "plugin": None,
-        "arguments": arguments | {"max_l": 2 if max_l is None else max_l} if name == "tesseral" else arguments,
-        "constants": implied["constants"].get(name, {}),
-        "statistics": statistics,
-        "terms": implied["terms"],
-        "outputs": [],
-    }
-
-
-def _from_format_2(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Those models took no notice of heads, charge or spin."""
-    arguments = {"electrostatics": False} | metadata["arguments"]
-    return metadata | {"arguments": arguments, "conditions": dataclasses.asdict(Conditions())}

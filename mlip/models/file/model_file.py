@@ -3,19 +3,22 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
-from mlip.models.backbone import ModelSpec
+from mlip.graph.batch import Batch
 from mlip.models.file.metadata import read_metadata, write_spec
 from mlip.models.potential import Potential
+from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty import PREFIX, Uncertainty
 from mlip.system.atomic import write_atomically
 from mlip.system.memory import explained, is_out_of_memory
@@ -24,7 +27,31 @@ from mlip.system.torch_state import TooLarge
 MODEL_NAME = "model.safetensors"
 SPARE = 50_000_000  # elements that a model may allocate beyond what its file could hold
 _MISFIT = "its tensors do not fit the architecture that it names"
-_MEND = "copy the file again, or use the model in one of its run's checkpoints"
+_HINT = "copy the file again, or use the model in one of its run's checkpoints"
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Holds the part of a model's energy that depends on a frame's composition, head and state alone, in eV."""
+
+    elements: tuple[int, ...]
+    conditions: Conditions
+    of_elements: np.ndarray  # [heads, elements], for a bound atom
+    of_knots: np.ndarray | None  # [heads, knots], with several states
+    has_lone_atoms: bool  # whether the data gave the energy of any
+
+    def of_heads(self, heads: list[int]) -> "Offsets":
+        of_knots = None if self.of_knots is None else self.of_knots[heads]
+        return replace(self, of_elements=self.of_elements[heads], of_knots=of_knots)
+
+    def of_frames(self, batch: Batch) -> np.ndarray:
+        """Return the sum over each frame's atoms, for a batch on the CPU. It leaves out the energy of the state."""
+        frame_of_atom, species = (
+            batch.frame_of_atom.numpy(),
+            (batch.numbers.numpy()[:, None] == self.elements).argmax(1),
+        )
+        heads = 0 if batch.head is None else batch.head.numpy()[frame_of_atom]
+        return np.bincount(frame_of_atom, self.of_elements[heads, species], len(batch.sizes))
 
 
 @dataclass(frozen=True)
@@ -35,12 +62,20 @@ class ModelFile:
     path: Path | None = None  # from which it was read
     uncertainty: Uncertainty | None = None  # it is true of these very weights, and of no others
 
-    def potential(self, precision: str = "float32", device: torch.device | str = "cpu") -> Potential:
-        """Ready to predict: in evaluation mode, with frozen weights."""
+    def potential(self, precision: str = "float32", device: torch.device | str = "cpu", **options: Any) -> Potential:
+        """Return the model ready to predict: in evaluation mode, with frozen weights."""
         with explained(lambda: f"loading a model with {self.spec.size}; use a smaller one, or more memory"):
-            potential = Potential(self.spec, precision)
+            potential = Potential(self.spec, precision, **options)
             potential.load_state_dict(self.tensors)
             return potential.to(device).eval().requires_grad_(False)
+
+    def offsets(self) -> Offsets:
+        shape = self.spec.conditions.head_count, -1
+        references, binding = (self.tensors[f"{name}_energies"].cpu().view(shape) for name in ("reference", "binding"))
+        states = self.tensors["state_energies"].cpu().numpy() if "state_energies" in self.tensors else None
+        return Offsets(
+            self.spec.elements, self.spec.conditions, (references + binding).numpy(), states, bool(binding.any())
+        )
 
     def recorded(self, name: str) -> Mapping[str, Any]:
         """Return a table of the provenance, such as the run's `data` settings. It is empty if the file has none."""
@@ -64,12 +99,12 @@ class ModelFile:
 
 def find_model(path: str | os.PathLike[str]) -> Path:
     """The model file that a file, run folder or checkpoint folder stands for."""
-    mend = "give a model file, a run folder or a checkpoint folder"
+    hint = "give a model file, a run folder or a checkpoint folder"
     if not isinstance(path, str | os.PathLike):
-        raise UserError(f"an object of type {type(path).__name__} is not a model; {mend}")
+        raise UserError(f"an object of type {type(path).__name__} is not a model; {hint}")
     path = Path(path).expanduser()
     if not (file := path / MODEL_NAME if path.is_dir() else path).is_file():
-        raise UserError(f"{file} does not exist; {mend}")
+        raise UserError(f"{file} does not exist; {hint}")
     return file
 
 
@@ -81,21 +116,21 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
             spec, provenance = read_metadata(text)
             expected = Potential(spec, most=SPARE + path.stat().st_size).state_dict()
         except TooLarge:
-            raise UserError(f"{path} is damaged: {_MISFIT}; {_MEND}") from None
+            raise UserError(f"{path} is damaged: {_MISFIT}; {_HINT}") from None
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
             if is_out_of_memory(error):
                 raise
             cause = error if isinstance(error, ValueError) else repr(error)
-            raise UserError(f"{path}: the model's metadata is damaged ({cause}); {_MEND}") from error
+            raise UserError(f"{path}: the model's metadata is damaged ({cause}); {_HINT}") from error
         fitted = {name: tensors.pop(name) for name in list(tensors) if name.startswith(PREFIX)}
         if fault := _fault(tensors, expected):
-            raise UserError(f"{path} is damaged: {fault}; {_MEND}")
+            raise UserError(f"{path} is damaged: {fault}; {_HINT}")
         try:
             uncertainty = Uncertainty.read(fitted, spec) if fitted else None
         except ValueError as error:
-            raise UserError(f"{path} is damaged: {error}; {_MEND}") from None
+            raise UserError(f"{path} is damaged: {error}; {_HINT}") from None
     return ModelFile(spec, tensors, provenance, path.resolve(), uncertainty)
 
 

@@ -1,19 +1,14 @@
 """Atomic charges, and their Coulomb energy, as in PhysNet (Unke and Meuwly, arXiv:1902.08408)."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from ase import units
 
 from mlip.config.fields import number
-from mlip.models.geometry import Geometry
-from mlip.models.terms.basic import Outputs, Term
+from mlip.models.spec import ModelSpec, Parts, Reach, Tensors, Term, TermInputs
 from mlip.models.terms.ewald import smeared, smeared_energies
 from mlip.nn.radial import Envelope
-
-if TYPE_CHECKING:
-    from mlip.models.potential import Potential
 
 
 @dataclass(frozen=True)
@@ -22,8 +17,15 @@ class Charges(Term):
 
     name = "charges"
 
-    def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        batch, raw = geometry.batch, earlier["charges"].double()
+    @classmethod
+    def is_needed(cls, spec: ModelSpec) -> bool:
+        return "charges" in spec.outputs
+
+    def reach_in(self, spec: ModelSpec) -> Reach:
+        return Reach(can_be_chunked=False)
+
+    def __call__(self, given: TermInputs, own: Parts) -> Tensors:
+        batch, raw = given.geometry.batch, given.earlier["charges"].double()
         sums, counts = batch.sum_by_frame(raw), batch.sum_by_frame(torch.ones_like(raw))  # of padding too
         shifts = ((batch.values["charge"] - sums) / counts.clamp(min=1))[batch.frame_of_atom]
         return {"charges": shifts, "dipole": batch.sum_by_frame((raw + shifts)[:, None] * batch.positions)}
@@ -31,7 +33,7 @@ class Charges(Term):
 
 @dataclass(frozen=True)
 class Electrostatics(Term):
-    """Coulomb's law between all charges, damped where atoms are bonded.
+    """Adds the Coulomb energy of all charges, damped where atoms are bonded.
 
     It is summed in two parts: for Gaussian charges at any distance, and the rest over the neighbours.
     """
@@ -44,16 +46,22 @@ class Electrostatics(Term):
     mesh_spacing: float = number(0.085, least=0.05, most=1)  # likewise
     switch: Envelope = Envelope(power=32.0)  # it takes away the few millionths that are left at the cutoff
 
-    def __call__(self, model: "Potential", geometry: Geometry, earlier: Outputs) -> Outputs:
-        batch, neighborhood, cutoff = geometry.batch, geometry.neighborhood, model.spec.cutoff
-        if batch.owned is not None:
-            raise ValueError("electrostatics needs whole frames")
-        charges, width, spacing = earlier["charges"], self.width * cutoff, self.mesh_spacing * cutoff
+    @classmethod
+    def is_needed(cls, spec: ModelSpec) -> bool:
+        return spec.arguments.electrostatics
+
+    def reach_in(self, spec: ModelSpec) -> Reach:
+        return Reach(spec.cutoff, needs_whole_frames=True)
+
+    def __call__(self, given: TermInputs, own: Parts) -> Tensors:
+        geometry, cutoff = given.geometry, given.spec.cutoff
+        batch, neighborhood = geometry.batch, geometry.neighborhood
+        charges, width, spacing = given.earlier["charges"], self.width * cutoff, self.mesh_spacing * cutoff
         lengths = torch.linalg.vector_norm(neighborhood.edge_vectors, dim=-1)
         rest = (self._damped(lengths, cutoff) - smeared(lengths, width)) * self.switch((lengths / cutoff).square())
         of_neighbors = neighborhood.to_atoms((rest * neighborhood.of_neighbors(charges.to(rest.dtype))).sum(1))
         long_range = smeared_energies
-        if model.is_traced:
+        if geometry.is_traced:
             from mlip.models.terms.ewald_operator import opaque_energies  # it uses torch's private hooks
 
             long_range = opaque_energies  # type: ignore[assignment]

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from mlip.core.quantities import ENERGY, FORCES
 from mlip.core.text import counted
-from mlip.data.cache.frames import Frames
-from mlip.data.cache.mixture import Mixture
 from mlip.data.dataset import Dataset
+from mlip.data.frames import Frames
+from mlip.data.mixture import Mixture
 from mlip.data.sampling.subsets import subset
 from mlip.graph.batch import Batch
 from mlip.models.file.model_file import ModelFile
 from mlip.models.uncertainty import features_of
 from mlip.models.uncertainty_fit import Errors, fit_uncertainty
 from mlip.parallel.world import World
-from mlip.scoring.scores import map_pieces
+from mlip.scoring.scores import map_microbatches
 
 log = logging.getLogger(__name__)
 
@@ -88,16 +88,15 @@ def sample(frames: Frames, most_atoms: int) -> Frames:
 
 
 class _Runner:
-    """The ranks share the pieces, and put them back in order, so that no digit depends on the layout."""
+    """The ranks share the micro-batches, and put them back in order, so that no digit depends on the layout."""
 
     def __init__(self, model: ModelFile, world: World, precision: str, max_atoms: int) -> None:
         self.potential, self.world, self.max_atoms = model.potential(precision, world.device), world, max_atoms
-        self.potential.gives_descriptors = True
 
     def has_descriptors(self, frames: Frames) -> bool:
         """A plugin may leave them out."""
         batch = frames.batch([int(frames.sizes.argmin())], self.potential.spec.extras)
-        descriptors = self.potential(batch.to(self.world.device)).get("descriptors")
+        descriptors = self.potential(batch.to(self.world.device), {"descriptors"}).get("descriptors")
         return descriptors is not None and descriptors.ndim == 2 and descriptors.shape[1] > 0
 
     def features(self, frames: Frames) -> list[np.ndarray]:
@@ -105,24 +104,31 @@ class _Runner:
         potential = self.potential
         return self._joined(
             frames,
-            lambda batch: (features_of(potential.descriptors(batch)), potential.species_of_number[batch.numbers]),
+            lambda batch: (
+                features_of(potential(batch, {"descriptors"})["descriptors"]),
+                potential.species_of_number[batch.numbers],
+            ),
         )
 
     def errors(self, frames: Frames) -> Errors:
-        def of_piece(batch: Batch) -> Sequence[Tensor]:
-            found = self.potential(batch)
+        def of_microbatch(batch: Batch) -> Sequence[Tensor]:
+            found = self.potential(batch, {"energy", "forces", "descriptors"})
             force = (found["forces"] - batch.values["forces"]).norm(dim=1).where(batch.scored(FORCES), torch.nan)
             energy = (found["energy"] - batch.values["energy"]).abs().where(batch.scored(ENERGY), torch.nan)
             species = self.potential.species_of_number[batch.numbers]
             heads = torch.zeros_like(batch.sizes) if batch.head is None else batch.head
             return features_of(found["descriptors"]), found["forces"], species, force, energy, heads, batch.sizes
 
-        return Errors(*self._joined(frames, of_piece))
+        return Errors(*self._joined(frames, of_microbatch))
 
     def _joined(self, frames: Frames, work: Callable[[Batch], Sequence[Tensor]]) -> list[np.ndarray]:
-        def of_piece(indices: list[int], batch: Batch) -> tuple[int, list[np.ndarray]]:
-            return indices[0], [tensor.cpu().numpy().copy() for tensor in work(batch)]  # a view would keep its base
+        def of_microbatch(indices: list[int], batch: Batch) -> tuple[int, list[np.ndarray]]:
+            # A view would keep its base.
+            return indices[0], [tensor.cpu().numpy().copy() for tensor in work(batch.to(self.world.device))]
 
-        mine = list(map_pieces(of_piece, frames, self.world, self.max_atoms, self.potential.spec.extras))
-        pieces = dict(piece for of_rank in self.world.gather(mine) for piece in of_rank)
-        return [np.concatenate(parts) for parts in zip(*(pieces[first] for first in sorted(pieces)), strict=True)]
+        mine = list(map_microbatches(of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras))
+        microbatches = dict(microbatch for of_rank in self.world.gather(mine) for microbatch in of_rank)
+        return [
+            np.concatenate(parts)
+            for parts in zip(*(microbatches[first] for first in sorted(microbatches)), strict=True)
+        ]

@@ -12,17 +12,17 @@ from mlip.config.schema import Config
 from mlip.core.conditions import DEFAULT_HEAD, HEAD_AXIS, Conditions, Knot, with_lone_atoms
 from mlip.core.findings import Finding, Level, accepting, logged, refuse
 from mlip.core.quantities import FORCES
-from mlip.data.cache.frames import Frames
-from mlip.data.cache.mixture import Mixture
 from mlip.data.dataset import Dataset
+from mlip.data.frames import Frames
+from mlip.data.mixture import Mixture
 from mlip.data.references import LEAST_SHIFT, fit_reference_changes, fit_state_changes, knot_weights
 from mlip.data.statistics import References, forces_rms
 from mlip.graph.batch import Batch
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
-from mlip.nn.layers import Role, parameter_roles
+from mlip.models.transfer import copy_head, take_over
 from mlip.parallel.world import World
-from mlip.scoring.scores import map_pieces
+from mlip.scoring.scores import map_microbatches
 from mlip.training.start import built, fill_missing_offsets, outputs_for, shift_offsets
 from mlip.workflows.finetune.replay import REPLAY_ZERO
 
@@ -33,7 +33,6 @@ COMPARED_FRAMES = 100  # on which the old heads compete to be a new one's start
 MOST_BINDING = 12.0  # eV; no element's atoms are bound by more
 FOREIGN_GAP = 2.0  # eV/atom; a model is seldom off by more on a phase that it has never seen
 UNDERSTOOD = 0.2  # the mean force error, over the forces' RMS, of a model that knows the frames
-_BY_CONDITION = ("conditioning.table", "state_energies", "reference_energies", "binding_energies")
 
 
 def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: World) -> ModelFile:
@@ -46,8 +45,7 @@ def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: Wo
         conditions=with_lone_atoms(dataset.conditions, statistics.lone_atoms),
     ).completed()
     potential = built(spec, config, world.device).eval()
-    _take_over_network(potential, source)
-    _take_over_conditions(potential, source)
+    take_over(potential, source)
     run = _Runner(potential, config.data.max_atoms, world)
     for head in range(len(old.conditions.heads), len(spec.conditions.heads)) if old.conditions.heads else ():
         _start_head(run, head, dataset, old.conditions.head_count)
@@ -71,61 +69,34 @@ class _Runner:
     world: World
 
     def energy_errors(self, frames: Frames) -> np.ndarray:
-        def of_piece(indices: list[int], batch: Batch) -> tuple[list[int], Tensor]:
-            return indices, (batch.values["energy"] - self.potential(batch)["energy"]).cpu()
+        def of_microbatch(indices: list[int], batch: Batch) -> tuple[list[int], Tensor]:
+            predicted = self.potential(batch.to(self.world.device), {"energy"})["energy"]
+            return indices, batch.values["energy"] - predicted.cpu()
 
         errors = torch.zeros(len(frames), dtype=torch.float64)
-        for indices, found in map_pieces(of_piece, frames, self.world, self.max_atoms, self.potential.spec.extras):
+        for indices, found in map_microbatches(
+            of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras
+        ):
             errors[indices] = found
         return self.world.sum(errors).numpy()
 
     def force_error(self, frames: Frames, head: int) -> float:
         """The sum over all components, as if the frames were of this head."""
 
-        def of_piece(_: list[int], batch: Batch) -> float:
+        def of_microbatch(_: list[int], batch: Batch) -> float:
+            batch = batch.to(self.world.device)
             forces = self.potential(dataclasses.replace(batch, head=torch.full_like(batch.sizes, head)))["forces"]
             return float((forces - batch.values["forces"])[batch.scored(FORCES)].abs().sum())
 
-        mine = sum(map_pieces(of_piece, frames, self.world, self.max_atoms, self.potential.spec.extras))
+        mine = sum(map_microbatches(of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras))
         return float(self.world.sum(torch.tensor([mine], dtype=torch.float64)))
-
-
-def _take_over_network(potential: Potential, source: ModelFile) -> None:
-    roles, tensors = parameter_roles(potential), potential.state_dict()
-    if potential.conditioned_readout and not source.spec.conditions.knots:
-        potential.conditioned_readout.get_parameter("2.weight").data.zero_()
-    for name, old in source.tensors.items():
-        if name not in _BY_CONDITION:
-            if roles.get(name) is Role.TABLE:  # a new element starts near the average one
-                tensors[name].mul_(0.1).add_(old.mean(0).to(tensors[name].device))
-            tensors[name][tuple(map(slice, old.shape))] = old
-
-
-def _take_over_conditions(potential: Potential, source: ModelFile) -> None:
-    """The model computes what it did. A new charge or spin starts between the old ones, and a new head as the first."""
-    old, new, tensors = source.spec.conditions, potential.spec.conditions, potential.state_dict()
-    parents = [head if head < old.head_count else 0 for head in range(new.head_count)]
-    for name in ("reference_energies", "binding_energies"):
-        by_head = source.tensors[name].view(old.head_count, -1)
-        tensors[name].view(new.head_count, -1)[:, : by_head.shape[1]] = by_head[parents]
-    if not new.knots:
-        return
-    points = np.array([[parents[int(value)] if axis == HEAD_AXIS else value] * 3 for axis, value in new.knots], float)
-    is_same_axis = np.equal.outer([knot.axis for knot in new.knots], [knot.axis for knot in old.knots])
-    mixing = torch.from_numpy(old.weights(points) * is_same_axis)  # [new knots, old knots]
-    table = source.tensors.get("conditioning.table", torch.zeros(0, source.spec.width))
-    tensors["conditioning.table"].copy_(mixing @ table.double())
-    if "state_energies" in source.tensors:
-        tensors["state_energies"].copy_(source.tensors["state_energies"][parents] @ mixing.T)
 
 
 def _start_head(run: _Runner, head: int, dataset: Dataset, old_heads: int) -> None:
     """As a copy of the old head whose forces are nearest to its frames'."""
     frames, names = _sample(dataset.mixed.of_head(head), COMPARED_FRAMES), dataset.conditions.heads
     parent = int(np.argmin([run.force_error(frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
-    for name, tensor in run.potential.state_dict().items():
-        if name in _BY_CONDITION:  # the heads' knots come first
-            tensor[head] = tensor[parent]
+    copy_head(run.potential, parent, head)
     log.info("Adding the head %s, which starts as %s", names[head], names[parent])
 
 

@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from mlip.config.schema import Config
-from mlip.data.cache.frames import Frames
 from mlip.data.dataset import Dataset
+from mlip.data.frames import Frames
 from mlip.data.statistics import forces_rms
-from mlip.inference.committee import Committee
+from mlip.inference.engine import Engine
 from mlip.parallel.world import World
 from mlip.scoring.scores import score_sets
 
@@ -21,13 +21,14 @@ MOST_HALVINGS = 6
 BY_MODE = {"full": 1, "lora": 4, "readout": 16}  # fewer weights must each move further
 
 
-def finetuning_rate(start: Committee, config: Config, dataset: Dataset, world: World) -> float:
+def finetuning_rate(start: Engine, config: Config, dataset: Dataset, world: World) -> float:
     """It falls with the starting model's error, in halvings, so that rounding does not change it."""
     frames = dataset.frames.select(np.concatenate([dataset.train.rows, dataset.valid.rows]))
     frames = frames.select(frames.weights > 0)
     frames = frames.select(np.random.default_rng(0).permutation(len(frames))[:SAMPLED_FRAMES])
     metrics = score_sets(start, {"sample": frames}, world, config.data.max_atoms)[0].metrics()
-    error, finding = _relative_error(metrics, frames, dataset, learned_forces=start.files[0].spec.energy_scale)
+    (model,) = start.capabilities.files
+    error, finding = _relative_error(metrics, frames, dataset, learned_forces=model.spec.energy_scale)
     halvings = round(math.log2(FOREIGN / max(error, 1e-9))) if error < FOREIGN else 0
     rate = config.optimizer.lr * BY_MODE[config.finetune] / 2 ** min(halvings, MOST_HALVINGS)
     log.info("Chose optimizer.lr=%g for finetune=%s, since %s", rate, config.finetune, finding)

@@ -1,16 +1,26 @@
-"""A periodic structure as `Rows`: its atoms, and those of their images that are someone's neighbours."""
+"""A frame as a row of neighbours for each atom, in which images are atoms too. Native code reads this form."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
 
 from mlip.graph.slots import neighbor_counts, number_edges
-from mlip.inference.native.kernel import Rows
+
+
+@dataclass(frozen=True)
+class NeighborRows:
+    """Holds some atoms, and after them further atoms or images that are only their neighbours, in contiguous arrays."""
+
+    positions: np.ndarray  # [all, 3], float64
+    numbers: np.ndarray  # [all], atomic numbers
+    targets: np.ndarray  # [all], int32: the row of the results that takes its force. An atom's is its own
+    neighbors: np.ndarray  # [atoms, slots], int32; a row ends with `all`, where it is not full
+    result_rows: int  # how many the results have
 
 
 class Images:
-    """From a half neighbour list, for as long as that stands."""
+    """Finds the periodic images that a half neighbour list needs, and lays a structure out with them."""
 
     def __init__(self, atoms: int, edge_index: np.ndarray, shifts: np.ndarray) -> None:
         centers, others = edge_index.ravel(), edge_index[::-1].astype(np.int32).ravel()
@@ -28,8 +38,7 @@ class Images:
         self._neighbors = np.full((atoms, max(counts.max(), 1)), len(self._targets), np.int32)
         self._neighbors[centers, number_edges(centers, counts)] = others
 
-    def rows(self, atoms: Atoms, elements: Sequence[int]) -> Rows:
+    def rows(self, atoms: Atoms) -> NeighborRows:
         positions = atoms.positions.take(self._targets, 0)
         positions[len(atoms) :] += self._shifts @ atoms.cell.array
-        kinds = np.searchsorted(elements, atoms.numbers).astype(np.int32).take(self._targets)
-        return Rows(positions, kinds, self._targets, self._neighbors)
+        return NeighborRows(positions, atoms.numbers.take(self._targets), self._targets, self._neighbors, len(atoms))

@@ -1,0 +1,162 @@
+"""What a potential is made of: an architecture, and the terms whose sum is an atom's energy."""
+
+import functools
+import pkgutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from mlip.config.schema import ModelConfig
+from mlip.core.conditions import Conditions
+from mlip.core.registry import ARCHITECTURES
+from mlip.models.geometry import Geometry
+
+# The terms by their names in a model file, in the order of their sum.
+TERMS = {
+    "network": "mlip.models.terms.network:Network",
+    "references": "mlip.models.terms.references:ReferenceEnergies",
+    "repulsion": "mlip.models.terms.repulsion:Repulsion",
+    "state_energies": "mlip.models.terms.references:StateEnergies",
+    "charges": "mlip.models.terms.charges:Charges",
+    "electrostatics": "mlip.models.terms.charges:Electrostatics",
+    "lone_atoms": "mlip.models.terms.references:LoneAtoms",
+}
+
+Tensors = dict[str, Tensor]
+Parts = Mapping[str, Any]  # a term's own modules and tensors, by their names in a model file
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Says what an atom's energy depends on. The default is its own element alone."""
+
+    cutoff: float = 0.0  # Å, of the neighbour list
+    depth: int = 0  # how many steps from neighbour to neighbour
+    needs_whole_frames: bool = False  # the energy depends on atoms at any distance
+    can_be_chunked: bool = True  # every other output too is sure to depend on no atom beyond `depth`
+
+    def __or__(self, other: "Reach") -> "Reach":
+        whole, chunked = (
+            self.needs_whole_frames or other.needs_whole_frames,
+            self.can_be_chunked and other.can_be_chunked,
+        )
+        return Reach(max(self.cutoff, other.cutoff), max(self.depth, other.depth), whole, chunked and not whole)
+
+
+@dataclass(frozen=True)
+class TermInputs:
+    spec: "ModelSpec"
+    geometry: Geometry
+    earlier: Tensors  # the sum of the outputs of the terms so far
+    in_bf16: bool = False  # the network's products are rounded
+    side_outputs: Collection[str] = ()  # those of `spec.outputs` whose loss trains only their own readout
+
+
+@dataclass(frozen=True)
+class ExportInputs:
+    """Says for which elements, head and state a model is turned into arrays for native code."""
+
+    spec: "ModelSpec"
+    numbers: Tensor  # [kinds], atomic numbers
+    species: Tensor  # [kinds]
+    head: int
+    knot_weights: Tensor  # [1, knots], of the head and the state
+    lengths: Tensor  # [lengths, 1], Å: where the functions of an edge are sampled
+
+
+@dataclass(frozen=True)
+class Term:
+    """One part of the energy. A model file records its fields, so a default can change without changing a model."""
+
+    name: ClassVar[str]  # its key in `TERMS`
+
+    @classmethod
+    def is_needed(cls, spec: "ModelSpec") -> bool | None:
+        """Return whether a model must have this term, or None if all new models get it and stored ones may lack it."""
+        return None
+
+    def reach_in(self, spec: "ModelSpec") -> Reach:
+        return Reach()
+
+    def new_parts(self, spec: "ModelSpec") -> Mapping[str, nn.Module | Tensor]:
+        """Return the modules that this term trains and the float64 tensors that are fitted, by their stored names."""
+        return {}
+
+    def __call__(self, given: TermInputs, own: Parts) -> Tensors:
+        """Return what it adds to `energies`, [atoms] in eV, and to any other output."""
+        raise NotImplementedError
+
+    def can_export(self, spec: "ModelSpec") -> bool:
+        """Return whether `export` holds the whole of this term. If not, a model that has it runs in torch."""
+        return False
+
+    def export(self, given: ExportInputs, own: Parts) -> Tensors:
+        """Return what it adds to the named arrays for native code, which `Potential.export` lists."""
+        return {}
+
+
+def term_class(name: str) -> type[Term]:
+    return pkgutil.resolve_name(TERMS[name])
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Holds all that a potential's function depends on, apart from its tensors. A model file records all of it."""
+
+    arguments: Any  # the architecture's `Arguments`: the `model.*` keys
+    constants: Any  # the architecture's `Constants`
+    version: int  # of the architecture
+    elements: tuple[int, ...]  # atomic numbers; an element's position here is its species
+    terms: tuple[Term, ...]
+    outputs: tuple[str, ...] = ()  # the quantities that are read off the descriptors
+    mean_neighbors: float = 16.0
+    energy_scale: float = 1.0  # eV for a backbone output of 1
+    conditions: Conditions = field(default_factory=Conditions)
+
+    @classmethod
+    def new(cls, arguments: ModelConfig, elements: tuple[int, ...], **others: Any) -> "ModelSpec":
+        """Return a spec with today's version, constants and terms."""
+        architecture, terms = ARCHITECTURES[arguments.name], tuple(term_class(name)() for name in TERMS)
+        return cls(arguments, architecture.Constants(), architecture.version, elements, terms, **others).completed()
+
+    def completed(self) -> "ModelSpec":
+        """Return the spec with the terms that it needs, without those that it must not have, and all in order."""
+        has, needs = (
+            {term.name: term for term in self.terms},
+            {name: term_class(name).is_needed(self) for name in TERMS},
+        )
+        names = (name for name, is_needed in needs.items() if is_needed or (is_needed is None and name in has))
+        return replace(self, terms=tuple(has.get(name) or term_class(name)() for name in names))
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """Return the reach of all terms together. Neighbour lists must have its cutoff."""
+        return functools.reduce(Reach.__or__, (term.reach_in(self) for term in self.terms))
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """Return what its batches must hold beyond the usual; see `Frames.batch`."""
+        labels = ("dipole", "charges") if "charges" in self.outputs else ()
+        has_inputs = labels or self.conditions.knots or self.conditions.lone_atoms
+        return ("head", "charge", "spin", *labels) if has_inputs else ()
+
+    @property
+    def cutoff(self) -> float:
+        """Return the network's cutoff in Å. Another term may reach further."""
+        return self.arguments.cutoff
+
+    @property
+    def width(self) -> int:
+        return self.arguments.width
+
+    @property
+    def size(self) -> str:
+        """Return the settings that decide the memory of the weights, for a message."""
+        return f"model.width={self.width} and model.layers={self.arguments.layers}"
+
+    @property
+    def width_ratio(self) -> float:
+        """Return μP's multiplier. It lives here, not on the parameters, which FSDP replaces."""
+        return self.width / (self.arguments.base_width or self.width)

@@ -1,0 +1,57 @@
+"""Run a network on the atoms that one rank owns, and fetch the features of their neighbours from other ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mlip.core.errors import UserError
+from mlip.graph.ghosts import Ghosts
+from mlip.nn.neighborhood import Neighborhood
+
+
+@dataclass(frozen=True)
+class _OwnedRows(Neighborhood):
+    """Nothing here may depend on whether there are ghosts, since every rank must take part in each exchange."""
+
+    ghosts: Ghosts
+    whole: Neighborhood  # with the ghosts' rows
+
+    def of_neighbors(self, values: Tensor) -> Tensor:
+        return super().of_neighbors(torch.cat([values, self.ghosts.fetch(values)]))
+
+    def read_along(self, harmonics: Tensor, features: Tensor, of_directions: Callable[[Tensor], Tensor]) -> Tensor:
+        (outward,) = (self.neighbors >= self.atoms).nonzero(as_tuple=True)
+        theirs = self.ghosts.fetch(features).index_select(0, self.neighbors[outward] - self.atoms)
+        # The ghosts' own edges, and not these turned around, so that each atom's virial is the same on any ranks.
+        inward = self.whole.edge_vectors.flatten(0, 1).index_select(0, self.whole.reverse[outward])
+        from_ghosts = (of_directions(inward / inward.norm(dim=1, keepdim=True))[:, None] @ theirs)[:, 0]
+        inside = Neighborhood.flip(self, harmonics @ features)
+        return inside.flatten(0, 1).index_copy(0, outward, from_ghosts).view(inside.shape)
+
+    def flip(self, values: Tensor) -> Tensor:
+        raise UserError(_NEEDS_ONE_RANK)
+
+    def graph(self) -> Any:
+        raise UserError(_NEEDS_ONE_RANK)
+
+
+_NEEDS_ONE_RANK = "this architecture reads its neighbours other than by `of_neighbors`, so it runs on one rank only"
+
+
+def on_owned_atoms(
+    backbone: nn.Module, ghosts: Ghosts, species: Tensor, whole: Neighborhood, *conditions: Tensor
+) -> dict[str, Tensor]:
+    """Return the backbone's outputs, which are zero for the ghosts."""
+    owned = len(ghosts.owned)
+    places = torch.arange(owned * whole.edge_vectors.shape[1], device=species.device)
+    neighbors = whole.neighbors[: len(places)]
+    reverse = whole.reverse[: len(places)].where(neighbors < owned, places)  # a ghost has no row here
+    tables = whole.slots, whole.pairs, None, owned
+    rows = _OwnedRows(whole.edge_vectors[:owned], neighbors, reverse, *tables, ghosts, whole)
+    outputs = backbone(species[:owned], rows, *(one[:owned] for one in conditions))
+    missing = len(species) - owned
+    return {name: F.pad(values, (0, 0) * (values.ndim - 1) + (0, missing)) for name, values in outputs.items()}
