@@ -4,7 +4,7 @@
 
 A silicon model: the lattice constant and bulk modulus of the diamond structure, and the time and memory of ASE
 dynamics on 1,000 and 10,000 atoms. Any other model: 20 ps at 600 K and 5 ps of NVE dynamics from 300 K, both from
-the most stable of its own test frames. The figures are in docs/performance.md.
+the most stable of its own test frames.
 """
 
 import argparse

@@ -14,12 +14,12 @@ import numpy as np
 from ase import Atoms
 from ase.build import molecule
 from ase.calculators.emt import EMT
-from mlip.preparation.prepare import load_dataset
 
 from mlip.config.schema import DataConfig, ModelConfig
 from mlip.data.frames import Frames
 from mlip.data.sampling.plan import BatchPlan
 from mlip.graph.microbatches import Cutter
+from mlip.preparation.prepare import load_dataset
 
 
 def slots_per_edge(frames: Frames, batch_size: int) -> tuple[float, float]:

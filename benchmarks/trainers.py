@@ -3,13 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
-from mlip.preparation.prepare import load_dataset
-
 from mlip.cli.train import compose_jobs
 from mlip.config.schema import Config
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
+from mlip.preparation.prepare import load_dataset
 from mlip.system.allocator import keep_freed_memory, return_freed_memory
 from mlip.training.compiling import compile_if_wanted
 from mlip.training.start import new_model, trainable_potential

@@ -15,13 +15,13 @@ from typing import Any
 
 import ase.io
 from ase.calculators.singlepoint import SinglePointCalculator
-from mlip.preparation.prepare import load_dataset
 
 from benchmarks.peers.environments import DEFAULT_FOLDER, python_of, variables
 from benchmarks.peers.plot import Curves, compare, plot
 from benchmarks.peers.settings import CUTOFF, peer_settings
 from mlip.config.schema import DataConfig
 from mlip.data.sampling.plan import default_batch_size
+from mlip.preparation.prepare import load_dataset
 
 MLIP_BUDGETS = (1 / 90, 1 / 45, 1 / 22.5, 1 / 11.25)  # of the peers' time
 RECORDED = Path(__file__).with_name("recorded")

@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import torch
-from mlip.preparation.prepare import load_dataset
 from safetensors.torch import save_file
 
 from mlip.config.schema import (
@@ -26,6 +25,7 @@ from mlip.models.compile.compiled import CompiledPotential
 from mlip.parallel.fsdp import sharding_units
 from mlip.parallel.storage import load_slices, save_slices
 from mlip.parallel.world import join
+from mlip.preparation.prepare import load_dataset
 from mlip.system.launcher import detect_launch
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer

@@ -2,11 +2,11 @@ import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk
-from mlip.preparation.evaluation_sets import load_sets
 
 from mlip.config.schema import DataConfig
 from mlip.data.sampling.plan import BatchPlan
 from mlip.graph.padding import padded
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.training.shapes import Shapes
 from tests.samples import labelled, mixed_frames
 
@@ -17,7 +17,7 @@ def frames(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("densities"), np.random.default_rng(0)
     crystals = [bulk("Cu", a=rng.uniform(2.6, 5.0)).repeat((rng.integers(1, 5), 2, 2)) for _ in range(186)]
     ase.io.write(folder / "all.xyz", mixed_frames(14) + [labelled(atoms, "energy") for atoms in crystals])
-    return load_sets(DataConfig(str(folder)), 5.0)["all"]
+    return load_sets(DataConfig(str(folder)), 5.0).sets["all"]
 
 
 def test_batches_of_mixed_density_are_one_microbatch_each_of_a_few_tight_shapes(frames):

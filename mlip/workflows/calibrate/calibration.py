@@ -13,7 +13,7 @@ from mlip.core.quantities import ENERGY, FORCES
 from mlip.core.text import counted
 from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
-from mlip.data.mixture import Mixture
+from mlip.data.mixture import mixed
 from mlip.data.sampling.subsets import subset
 from mlip.graph.batch import Batch
 from mlip.models.file.model_file import ModelFile
@@ -29,15 +29,20 @@ CANDIDATES = 200_000  # frames, from which those are chosen
 FEW_FRAMES = 5  # fewer held-out frames than this may all be easy ones
 
 
-def calibrated(model: ModelFile, dataset: Dataset, world: World, precision: str) -> ModelFile:
-    """All ranks call this, and get the same. The test frames are not touched."""
+def calibrated(model: ModelFile, datasets: Sequence[Dataset], world: World, precision: str) -> ModelFile:
+    """Return the model with an uncertainty, the same on all ranks. The run's own dataset comes first.
+
+    The test frames are not touched.
+    """
+    datasets = [datasets, *filter(None, [datasets.replay])] if isinstance(datasets, Dataset) else datasets  # STOPGAP
+    dataset = datasets[0]
     runner = _Runner(model, world, precision, dataset.config.max_atoms)
-    training = sample(dataset.mixed, TRAINING_ATOMS)
+    training = sample(mixed([one.train for one in datasets]), TRAINING_ATOMS)
     if not runner.has_descriptors(training):
         log.warning("model=%s gives no descriptors, so the model gets no uncertainty", model.spec.arguments.name)
         return model
     features, species = runner.features(training)
-    valid = Mixture([dataset.valid, dataset.replay.valid]) if dataset.replay else dataset.valid
+    valid = mixed([one.valid for one in datasets])
     held_out = sample(valid, HELD_OUT_ATOMS) if _can_calibrate(valid, training) else None
     errors = runner.errors(held_out or sample(training, HELD_OUT_ATOMS))
     if len(held_out or ()) < FEW_FRAMES:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from mlip.core.findings import Finding, Level, accepting, logged, refuse
 from mlip.core.quantities import FORCES
 from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
-from mlip.data.mixture import Mixture
+from mlip.data.mixture import mixed
 from mlip.data.references import LEAST_SHIFT, fit_reference_changes, fit_state_changes, knot_weights
 from mlip.data.statistics import References, forces_rms
 from mlip.graph.batch import Batch
@@ -35,7 +36,15 @@ FOREIGN_GAP = 2.0  # eV/atom; a model is seldom off by more on a phase that it h
 UNDERSTOOD = 0.2  # the mean force error, over the forces' RMS, of a model that knows the frames
 
 
-def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: World) -> ModelFile:
+def adapted_model(
+    source: ModelFile, config: Config, datasets: Sequence[Dataset], world: World
+) -> tuple[ModelFile, list[Finding]]:
+    """Return the model to start from, and what was found on the way. The run's own dataset comes first."""
+    if isinstance(datasets, Dataset):  # STOPGAP
+        model, found = adapted_model(source, config, [datasets, *filter(None, [datasets.replay])], world)
+        datasets.findings.extend(found)
+        return model
+    dataset = datasets[0]
     statistics, old = dataset.statistics, source.spec
     added = [element for element in statistics.elements if element not in old.elements]
     spec = dataclasses.replace(
@@ -48,16 +57,16 @@ def adapted_model(source: ModelFile, config: Config, dataset: Dataset, world: Wo
     take_over(potential, source)
     run = _Runner(potential, config.data.max_atoms, world)
     for head in range(len(old.conditions.heads), len(spec.conditions.heads)) if old.conditions.heads else ():
-        _start_head(run, head, dataset, old.conditions.head_count)
+        _start_head(run, head, datasets, old.conditions.head_count)
 
     before = potential.reference_energies.clone()
     for head, references in statistics.references.items():
         _set_measured(potential, head, references, added)
-    for head in range(spec.conditions.head_count):
-        _refit(run, head, dataset, added, old.conditions)
+    heads = range(spec.conditions.head_count)
+    findings = [finding for head in heads for finding in _refit(run, head, datasets, added, old.conditions)]
     fill_missing_offsets(potential, statistics, added)
     spec = dataclasses.replace(spec, conditions=_with_moved_lone_atoms(potential, before, dataset))
-    return ModelFile(spec, potential.cpu().state_dict(), {})
+    return ModelFile(spec, potential.cpu().state_dict(), {}), findings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +101,10 @@ class _Runner:
         return float(self.world.sum(torch.tensor([mine], dtype=torch.float64)))
 
 
-def _start_head(run: _Runner, head: int, dataset: Dataset, old_heads: int) -> None:
+def _start_head(run: _Runner, head: int, datasets: Sequence[Dataset], old_heads: int) -> None:
     """As a copy of the old head whose forces are nearest to its frames'."""
-    frames, names = _sample(dataset.mixed.of_head(head), COMPARED_FRAMES), dataset.conditions.heads
+    frames = _sample(mixed([one.train for one in datasets]).of_head(head), COMPARED_FRAMES)
+    names = datasets[0].conditions.heads
     parent = int(np.argmin([run.force_error(frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
     copy_head(run.potential, parent, head)
     log.info("Adding the head %s, which starts as %s", names[head], names[parent])
@@ -113,14 +123,14 @@ def _set_measured(potential: Potential, head: int, references: References, added
             reference_energies[index] = energy
 
 
-def _refit(run: _Runner, head: int, dataset: Dataset, added: list[int], old: Conditions) -> None:
+def _refit(run: _Runner, head: int, datasets: Sequence[Dataset], added: list[int], old: Conditions) -> list[Finding]:
     """One head's offsets, to what the network leaves and not to the labels: it keeps its share of each energy."""
-    potential, datasets = run.potential, [one for one in (dataset, dataset.replay) if one]
+    potential, findings = run.potential, []
     of_head = [one.train.of_head(head) for one in datasets]
     samples = [_sample(frames.select(frames.has("energy")), REFIT_FRAMES) for frames in of_head]
     if not any(map(len, samples)):
-        return
-    frames = Mixture(samples) if dataset.replay else samples[0]
+        return []
+    frames = mixed(samples)
     errors, conditions = run.energy_errors(frames), potential.spec.conditions
     if len(conditions.states) > 1:
         was_seen = {Knot(axis, value) for state in old.states for axis, value in enumerate(state, HEAD_AXIS + 1)}
@@ -128,10 +138,11 @@ def _refit(run: _Runner, head: int, dataset: Dataset, added: list[int], old: Con
         of_states = fit_state_changes(frames, conditions, errors, is_old, added)
         potential.state_energies[head] += torch.from_numpy(of_states).to(potential.state_energies.device)
         errors = errors - knot_weights(frames, conditions) @ of_states
-    if dataset.replay and (gap := _compare_zeros(frames, errors, len(samples[0]), added)) > LEAST_SHIFT:
-        _report_two_zeros(run, head, dataset, samples[0], gap)
+    if datasets[1:] and (gap := _compare_zeros(frames, errors, len(samples[0]), added)) > LEAST_SHIFT:
+        findings = _judge_two_zeros(run, head, datasets[0], samples[0], gap)
     pinned = {element for one in datasets if (fit := one.statistics.references.get(head)) for element in fit.pinned}
     shift_offsets(potential, head, fit_reference_changes(frames, potential.spec.elements, errors, added), pinned)
+    return findings
 
 
 def _sample(frames: Frames, most: int) -> Frames:
@@ -146,7 +157,7 @@ def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: l
     return float(abs(np.median(new) - np.median(replayed))) if len(new) and len(replayed) else 0.0
 
 
-def _report_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, gap: float) -> None:
+def _judge_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, gap: float) -> list[Finding]:
     """Refuse a gap that the model's ignorance of the new frames cannot explain, since one head cannot fit two zeros."""
     new = _sample(new, COMPARED_FRAMES)
     typical_forces = 3 * new.labelled(FORCES.name).sum() * (forces_rms(new) or 0)
@@ -161,7 +172,7 @@ def _report_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, ga
     found = [Finding(Level.FAIL if is_proved else Level.CAUTION, text, name=REPLAY_ZERO, mend=mend)]
     refuse(found := accepting(found, dataset.config.accept), dataset.config.accept)
     logged(found)
-    dataset.findings.extend(found)
+    return found
 
 
 def _with_moved_lone_atoms(potential: Potential, before: Tensor, dataset: Dataset) -> Conditions:
