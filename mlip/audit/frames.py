@@ -1,4 +1,4 @@
-"""Findings about data that can be read but looks wrong. A failure stops a run before it trains."""
+"""Report data that can be read but looks wrong. A failure stops a run before it trains."""
 
 import re
 from collections import Counter, defaultdict
@@ -160,7 +160,7 @@ def audit_functionals(frames: Frames, sources: list[Source]) -> Iterator[Finding
 
 
 def audit_outliers(kept: Outliers, are_tests: bool) -> Iterator[Finding]:
-    """`are_tests` if none of those that were kept is trained or validated on."""
+    """Report the outliers that were `kept`. `are_tests` says that none of them is trained or validated on."""
     if count := len(kept.frames):
         shown = "; ".join(f"{origin}: {reason}" for origin, reason in kept.listed(3))
         place, value = ("test frames", "all") if are_tests else ("data", "true")
@@ -238,7 +238,7 @@ def audit_lone_atoms(splits: Splits) -> Iterator[Finding]:
 
 
 def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:
-    """The held-out frames that are also, with that head and state, in a set that shaped the model."""
+    """Return the held-out frames that are also, with that head and state, in a set that shaped the model."""
 
     def identities(frames: Frames) -> np.ndarray:
         return frames.column("geometry_hash") ^ kind_identities(frames, DIGITS)

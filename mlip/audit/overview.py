@@ -1,4 +1,4 @@
-"""The summary of a data set that a run logs, and that `mlip inspect` shows."""
+"""Summarise a dataset, for a run's log and for `mlip inspect`."""
 
 from mlip.audit.summary import (
     conventions_followed,
@@ -17,7 +17,7 @@ from mlip.data.dataset import Dataset
 
 
 def summary_lines(dataset: Dataset) -> list[str]:
-    """The short form of `mlip inspect`."""
+    """Return a few lines on the sets, labels, heads, states and reference energies, and on what is scarce."""
     train, statistics, keys = dataset.train, dataset.statistics, dataset.keys
     sets = ", ".join(f"{name} {len(frames):,}" for name, frames in dataset.named().items())
     labels = []

@@ -1,4 +1,4 @@
-"""Parts of the summary: what the training frames hardly teach, and what the validation frames do not measure."""
+"""Write the parts of a summary: what the training frames hardly teach, and what validation does not measure."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -49,7 +49,7 @@ def frames_by_state(frames: Frames) -> dict[State, int]:
 
 
 def states_in_brief(train: Frames, keys: Mapping[str, list[str]]) -> Iterator[str]:
-    """`keys` are those that each form was found under."""
+    """Yield lines on the frames' charges and spins. `keys` are those that each quantity was found under."""
     counts = frames_by_state(train)
     origins = [f"the total charge from {key}" for key in keys["charge"]]
     origins += [f"the multiplicity 2S+1 from {key}" for key in keys["spin"]]
@@ -88,7 +88,7 @@ def weightless_frames(sets: Iterable[Frames]) -> Iterator[str]:
 
 
 def frames_by_element(frames: Frames) -> dict[int, int]:
-    """How many frames of a weight above zero hold each element."""
+    """Return how many frames of a weight above zero hold each element."""
     counts = np.bincount(frames.select(frames.weights > 0).composition().indices, minlength=len(chemical_symbols))
     return {element: int(counts[element]) for element in frames.elements}
 
@@ -101,8 +101,8 @@ def scarce_elements(train: Frames) -> Iterator[str]:
         yield f"Too little training data for {counted(len(scarce), 'element')}, in under {FEW_FRAMES} frames: {named}"
 
 
-def shared_formulas(train: Frames, valid: Frames, mend: str) -> Iterator[str]:
-    """A model of one system is meant for the formulas that it saw. One of a mixed set is used on others too."""
+def shared_formulas(train: Frames, valid: Frames, hint: str) -> Iterator[str]:
+    """Yield a line if a mixed set validates on formulas that it trains on, since its model will meet others too."""
     train, valid = train.select(train.weights > 0), valid.select(valid.weights > 0)
     if not is_mixed(train):
         return
@@ -110,7 +110,7 @@ def shared_formulas(train: Frames, valid: Frames, mend: str) -> Iterator[str]:
     if (shared := int(np.isin(formula_identities(valid), known).sum())) > len(valid) / 10:
         yield (
             f"{shared:,} of the {len(valid):,} validation frames have one of the {len(known):,} formulas in training, "
-            f"so expect larger errors on new formulas; {mend}"
+            f"so expect larger errors on new formulas; {hint}"
         )
 
 

@@ -1,4 +1,4 @@
-"""`mlip cache`: list the data caches, or remove the stale ones."""
+"""`mlip cache` lists the data caches, or removes the stale ones."""
 
 import argparse
 import logging
@@ -10,7 +10,7 @@ from mlip.config.overrides import compose_data
 from mlip.config.schema import build_section
 from mlip.core.errors import UserError
 from mlip.core.text import Table, counted
-from mlip.data.cache.inventory import Entry, list_caches, remove, remove_notes
+from mlip.data.cache.inventory import CacheEntry, list_caches, remove, remove_notes
 from mlip.system.cache_root import cache_root
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
         _show(root, entries)
 
 
-def _show(root: Path, entries: list[Entry]) -> None:
+def _show(root: Path, entries: list[CacheEntry]) -> None:
     print(_table(f"Caches in {root}", entries) if entries else f"There are no caches in {root}")
     if stale := [entry for entry in entries if entry.state.is_stale]:
         print(f"{_size(entries)} in all; `mlip cache --prune` would free {_size(stale)}")
@@ -42,7 +42,7 @@ def _show(root: Path, entries: list[Entry]) -> None:
         print(f"{_size(entries)} in all; none is stale")
 
 
-def _prune(root: Path, entries: list[Entry]) -> None:
+def _prune(root: Path, entries: list[CacheEntry]) -> None:
     removed = [entry for entry in entries if entry.state.is_stale and _try_to_remove(entry)]
     kept, notes = [entry for entry in entries if entry not in removed], remove_notes(root)
     for title, group in ((f"Removed from {root}", removed), (f"Kept in {root}", kept)):
@@ -51,7 +51,7 @@ def _prune(root: Path, entries: list[Entry]) -> None:
     print(f"Freed {_size(removed)}: {counted(len(removed), 'cache')} and {counted(notes, 'left-over file')}")
 
 
-def _try_to_remove(entry: Entry) -> bool:
+def _try_to_remove(entry: CacheEntry) -> bool:
     try:
         return remove(entry)
     except OSError as error:
@@ -59,7 +59,7 @@ def _try_to_remove(entry: Entry) -> bool:
         return False
 
 
-def _table(title: str, entries: list[Entry]) -> Table:
+def _table(title: str, entries: list[CacheEntry]) -> Table:
     columns = [(name, "") for name in ("cache", "source", "last use", "state", "size")]
     rows = []
     for entry in entries:
@@ -69,7 +69,7 @@ def _table(title: str, entries: list[Entry]) -> Table:
     return Table(title, columns, rows, text_columns=4)
 
 
-def _size(entries: list[Entry]) -> str:
+def _size(entries: list[CacheEntry]) -> str:
     size = sum(entry.size for entry in entries)
     unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
     return f"{size / scale:,.1f} {unit}"

@@ -1,4 +1,4 @@
-"""`mlip inspect`: what training would read. It builds the cache on the way, so a job that follows starts at once."""
+"""`mlip inspect` shows what training would read. It prepares the data, so a job that follows starts at once."""
 
 import argparse
 import json

@@ -1,1 +1,1 @@
-"""Reading, auditing, splitting and caching frames."""
+"""Cache frames, split them into sets, and serve them in batches."""

@@ -1,4 +1,4 @@
-"""This is all that training knows of its data: sources of frames, and a sampler that orders them."""
+"""Declare all that training knows of its data: sources of frames, and a sampler that orders them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""An ordered selection of cached frames."""
+"""Select cached frames, and read them as batches, structures or columns."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ HEAD = "head"
 
 
 class Frames:
-    """A view that holds only row numbers: frames are read from the memory-mapped cache when asked for.
+    """This is an ordered selection of a cache's rows. A frame is read from the memory map only when it is asked for.
 
     `replaced` has columns, for all rows of the store, that stand in for the table's. With `masks_fixed`, the forces on
     fixed atoms are no labels where the column `fixed_atoms` counts any. `heads` are the names that the further column
@@ -46,7 +46,7 @@ class Frames:
         return len(self.rows)
 
     def batch(self, indices: Indices, extras: Sequence[str] = ()) -> "Batch":
-        """With no indices, a batch of no frames. `extras` are optional quantities, and `head`."""
+        """Read these frames, which may be none. `extras` names the optional quantities to add, and `head`."""
         from mlip.graph.batch import Batch  # torch takes seconds to import
 
         table, gather = self._table(indices), self.store.gather
@@ -76,28 +76,28 @@ class Frames:
                 self.store.read_ahead(name, table)
 
     def select(self, indices: Indices) -> "Frames":
-        """The frames at these indices, or under this boolean mask."""
+        """Return the frames at these indices, or under this boolean mask."""
         rows = self.rows[np.asarray(indices, None if len(indices) else np.int64)]
         return Frames(self.store, rows, self.replaced, self.masks_fixed, self.heads)
 
     def changed(self, columns: Mapping[str, np.ndarray], **others: Any) -> "Frames":
-        """With further `replaced` columns, and perhaps other `masks_fixed` or `heads`."""
+        """Return the same frames with further `replaced` columns, and perhaps with other `masks_fixed` or `heads`."""
         kept: dict[str, Any] = {"masks_fixed": self.masks_fixed, "heads": self.heads}
         return Frames(self.store, self.rows, {**self.replaced, **columns}, **kept | others)
 
     def head_names(self) -> list[str]:
-        """Of the heads that these frames have."""
+        """Return the names of the heads that these frames have."""
         return [self.heads[index] for index in np.flatnonzero(np.bincount(self.column(HEAD)))]
 
     def of_head(self, index: int) -> "Frames":
         return self.select(self.column(HEAD) == index)
 
     def conditions(self) -> np.ndarray:
-        """[frames, 3]: head, charge and spin."""
+        """Return each frame's head, charge and spin, `[frames, 3]`."""
         return np.stack([self.column(name) for name in (HEAD, "charge", "spin")], 1)
 
     def atoms(self, index: int) -> Atoms:
-        """The structure with its scalar info keys, and no labels."""
+        """Return one structure, with its scalar info keys and no labels."""
         table = self._table([index])
         numbers, positions = self.store.gather("numbers", table), self.store.gather("positions", table)
         return Atoms(numbers, positions, cell=table["cell"][0], pbc=table["pbc"][0], info=self.info(index))
@@ -110,17 +110,17 @@ class Frames:
         return None if value is None else str(value)
 
     def config_types(self) -> tuple[list[str | None], np.ndarray]:
-        """The distinct ones, and [frames]: each frame's place among them."""
+        """Return the distinct config_types, and each frame's index among them."""
         _, firsts, places = np.unique(self.column("type_hash"), return_index=True, return_inverse=True)
         return [self.config_type(index) for index in firsts], places
 
     def origin(self, index: int) -> str:
-        """Such as `train.xyz frame 17`, counting from 0 as ASE does."""
+        """Name a frame as in `train.xyz frame 17`, counting from 0 as ASE does."""
         row = self.store.table[self.rows[index]]
         return f"{self.store.names[row['source']]} frame {row['frame']}"
 
     def column(self, name: str) -> np.ndarray:
-        """One field of `store.ROW` for every frame."""
+        """Return one field of `store.ROW` for every frame."""
         return (self.replaced[name] if name in self.replaced else self.store.table[name])[self.rows]
 
     @cached_property
@@ -133,14 +133,14 @@ class Frames:
 
     @cached_property
     def most_neighbors(self) -> np.ndarray:
-        """[frames]: how many neighbours each frame's most crowded atom has; 0 for a frame with no pair."""
+        """Return how many neighbours each frame's most crowded atom has."""
         return self.column("most_neighbors")
 
     def has(self, quantity: str) -> np.ndarray:
         return self.column(f"has_{quantity}")
 
     def labelled(self, quantity: str) -> np.ndarray:
-        """[frames]: how many rows hold a value, as `Batch.labelled` marks them. A row is an atom, or the frame."""
+        """Return for each frame how many atoms hold a value of `quantity`, or 0 or 1 if it is not per atom."""
         rows = self.sizes if QUANTITIES[quantity].per_atom else 1
         if self.masks_fixed and quantity == FORCES.name:
             rows = rows - self.column("fixed_atoms")
@@ -148,7 +148,7 @@ class Frames:
 
     @cached_property
     def labels(self) -> list[str]:
-        """Those that any frame has."""
+        """Return the names of the labels that any frame has."""
         return [label.name for label in LABELS if self.has(label.name).any()]
 
     @cached_property
@@ -161,12 +161,12 @@ class Frames:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the frames' geometry, labels and order: not of their files, nor of the cutoff."""
+        """Return a digest of the frames' geometry, labels and order. Their files and the cutoff do not count."""
         return self.digest("content_hash")
 
     @cached_property
     def conditions_fingerprint(self) -> str:
-        """Of each frame's head, charge and spin."""
+        """Return a digest of each frame's head, charge and spin."""
         names = json.dumps(self.head_names()).encode()
         return hashlib.sha256(names + self.conditions().tobytes()).hexdigest()[:16]
 
@@ -174,7 +174,7 @@ class Frames:
         return hashlib.sha256(self.column(column).tobytes()).hexdigest()[:16]
 
     def composition(self) -> csr_array:
-        """[frames, 119]: how many atoms of each atomic number."""
+        """Return each frame's number of atoms of each atomic number, `[frames, 119]`."""
         counts = self.column("elements")
         ends = np.cumsum(counts)
         items = np.repeat(self.column("element_start") - (ends - counts), counts) + np.arange(counts.sum())

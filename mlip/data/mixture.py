@@ -1,4 +1,4 @@
-"""Frames of several caches as one selection, for a fine-tune that replays old frames beside its own."""
+"""Join the frames of several caches into one selection, as a fine-tune does with the frames that it replays."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def mixed(parts: Sequence[Frames]) -> Frames:
 
 
 class Mixture(Frames):
-    """`rows` count through the `parts`, one after another. All parts must number their heads alike."""
+    """A mixture's `rows` count through its `parts`, one after another. All parts must number their heads alike."""
 
     def __init__(self, parts: Sequence[Frames], rows: np.ndarray | None = None) -> None:
         self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)])
@@ -61,11 +61,11 @@ class Mixture(Frames):
         return [part.select(self.rows[owners == n] - self.starts[n]) for n, part in enumerate(self.parts)]
 
     def _in_order(self, by_part: Any) -> Any:
-        """From the order of `_by_part` to that of the rows."""
+        """Reorder values from the order of `_by_part` to that of the rows."""
         return by_part[np.argsort(np.argsort(self._owners(self.rows), kind="stable"))]
 
     def _runs(self, indices: Indices) -> Iterator[tuple[Frames, list[int]]]:
-        """Each stretch of frames that lie in one part, with their indices there."""
+        """Yield each stretch of frames that lie in one part, as that part and their indices in it."""
         rows = self.rows[np.asarray(indices, np.int64)]
         for owner, run in itertools.groupby(zip(self._owners(rows), rows, strict=True), key=lambda pair: pair[0]):
             yield self.parts[owner], [row - self.starts[owner] for _, row in run]

@@ -1,4 +1,4 @@
-"""One energy for each element, fitted to frames, so that the network has only the rest to learn."""
+"""Fit one energy for each element and each state, so that the network has only the rest to learn."""
 
 from collections.abc import Collection, Mapping
 
@@ -21,7 +21,7 @@ def fit_reference_energies(
     pinned: Mapping[int, float] | None = None,
     robust: bool = False,
 ) -> np.ndarray:
-    """Least squares on the energy per atom: float64 [elements], eV. Where the data leave a choice, the smallest values.
+    """Return the least-squares fit to the energy per atom, `[elements]` in eV; of equally good fits, the smallest.
 
     `energies` [frames] replaces the labels: the labels minus a model's predictions give the change to that model's
     reference energies. Frames with no energy label or no weight take no part. `pinned` fixes values by atomic number.
@@ -50,7 +50,7 @@ def fit_reference_energies(
 def fit_reference_changes(
     frames: Frames, elements: tuple[int, ...], errors: np.ndarray, added: Collection[int]
 ) -> np.ndarray:
-    """The change [elements] to a trained model's reference energies that fits away its `errors` [frames].
+    """Return the change to a model's reference energies, `[elements]`, that fits away its `errors` on the frames.
 
     Frames with an `added` element cannot tell its offset from its partners', or both from the network's ignorance.
     So they move the other elements only where that explains much more, as it does for data from another DFT code.
@@ -66,7 +66,7 @@ def fit_reference_changes(
 
 
 def knot_weights(frames: Frames, conditions: Conditions) -> sparse.csr_array:
-    """[frames, knots]: the weights of each frame's charge and spin. Those of the heads are left at zero."""
+    """Return the weights of each frame's charge and spin, `[frames, knots]`. Those of the heads are zero."""
     states, places = distinct_states(frames.column("charge"), frames.column("spin"))
     weights = conditions.weights(np.reshape([(0, *state) for state in states], (-1, 3)))
     return sparse.csr_array(weights * [knot.axis != HEAD_AXIS for knot in conditions.knots])[places]
@@ -75,7 +75,7 @@ def knot_weights(frames: Frames, conditions: Conditions) -> sparse.csr_array:
 def fit_state_energies(
     frames: Frames, conditions: Conditions, energies: np.ndarray, anchors: np.ndarray | None = None
 ) -> np.ndarray:
-    """[knots], eV: what a charge or a spin adds to the `energies` [frames], whatever the frame's size.
+    """Return what each charge and spin adds to the frames' `energies` whatever their size, `[knots]` in eV.
 
     It takes only what the elements cannot explain. On each axis it is zero at the commonest knot, and for preference
     at one of the `anchors` [knots].
@@ -104,7 +104,7 @@ def fit_state_energies(
 def fit_state_changes(
     frames: Frames, conditions: Conditions, errors: np.ndarray, is_old: np.ndarray, added: Collection[int]
 ) -> np.ndarray:
-    """The change [knots] to a trained model's state energies. `is_old` [knots] marks those that it has learned.
+    """Return the change to a model's state energies, `[knots]`. `is_old` marks the knots that it has learned.
 
     A new state is fitted first, so that its ionisation energy does not end up in the elements' reference energies.
     """
@@ -120,7 +120,7 @@ def fit_state_changes(
 
 
 def _strain(frames: Frames) -> np.ndarray:
-    """[frames, 2]: what raises a frame's energy whatever its elements. P·V an atom in eV, and the RMS force in eV/Å."""
+    """Return what raises an energy whatever the elements, `[frames, 2]`: P·V per atom in eV, and RMS force in eV/Å."""
     work = -frames.column("stress")[:, :3].mean(1) * frames.column("volume") / frames.sizes
     atoms = frames.labelled("forces")
     force = np.sqrt(frames.column("force_squares") / np.maximum(atoms, 1))
@@ -131,7 +131,7 @@ def _strain(frames: Frames) -> np.ndarray:
 def _correction(
     shares: sparse.csr_array, strain: np.ndarray, residuals: np.ndarray, plain: np.ndarray, doubt: np.ndarray
 ) -> np.ndarray:
-    """The change to the `plain` least-squares energies, which left `residuals` [frames] and are good to `doubt`.
+    """Return the change to the `plain` least-squares energies, which left `residuals` and are uncertain by `doubt`.
 
     Least squares books the compression of helium's frames to helium. Here the strain gets coefficients of its own,
     which are then dropped. Large residuals count by their size and not their square (Huber's loss). An element that

@@ -1,4 +1,4 @@
-"""Reference energies and scales of the training frames, from the cache's per-frame summaries."""
+"""Compute the reference energies and scales of the training frames, from the cache's summary of each."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from mlip.data.references import fit_reference_energies, fit_state_energies, kno
 
 @dataclass(frozen=True)
 class References:
-    """Of one head."""
+    """These are the energies of one head that depend on composition and state alone."""
 
     elements: tuple[int, ...]  # those in its frames
     energies: np.ndarray  # [elements], eV
@@ -19,7 +19,7 @@ class References:
     state_energies: np.ndarray  # [knots], eV
 
     def residuals(self, frames: Frames, conditions: Conditions) -> np.ndarray:
-        """[frames], eV; meaningless where `has_energy` is false."""
+        """Return each frame's energy less these references, in eV. It means nothing for a frame with no energy."""
         fitted = frames.composition()[:, list(self.elements)] @ self.energies
         return _less_states(frames, conditions, self.state_energies) - fitted
 
@@ -56,7 +56,7 @@ def compute_statistics(train: Frames, isolated: Frames, conditions: Conditions) 
 
 
 def _lone_atoms(isolated: Frames, conditions: Conditions) -> list[LoneAtom]:
-    """Of several of one head, element and state, the lowest is the ground state."""
+    """Return one lone atom for each head, element and state: the lowest, which is the ground state."""
     lone = isolated.select(isolated.has("energy") & (isolated.column("head") < conditions.head_count))
     columns = lone.column("head"), lone.composition().indices, *map(lone.column, ("charge", "spin", "energy"))
     atoms = sorted(map(LoneAtom._make, zip(*(column.tolist() for column in columns), strict=True)), reverse=True)

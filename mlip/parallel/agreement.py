@@ -1,4 +1,4 @@
-"""Ranks that differ in their data, settings or code would compute nonsense together, so they compare first."""
+"""Compare the ranks' data, settings and code, since ranks that differ would compute nonsense together."""
 
 import socket
 import zlib
@@ -20,7 +20,7 @@ from mlip.system.code_digest import CODE_DIGEST
 def check_agreement(
     world: World, settings: Mapping[str, Any], sets: Any = None, models: Sequence[ModelFile] = ()
 ) -> None:
-    """All ranks call this, and all raise if any differs from rank 0."""
+    """Raise on all ranks if any differs from rank 0. All ranks must call this."""
     if world.size == 1:
         return
     mine = {"mlip version": __version__, "mlip source checksum": CODE_DIGEST}
@@ -40,6 +40,5 @@ def check_agreement(
 
 
 def _model_checksum(model: ModelFile) -> int:
-    return zlib.crc32(
-        repr(model.spec).encode() + save({name: one.cpu().clone() for name, one in model.tensors.items()})
-    )
+    tensors = save({name: tensor.cpu().clone() for name, tensor in model.tensors.items()})
+    return zlib.crc32(repr(model.spec).encode() + tensors)

@@ -1,1 +1,1 @@
-"""Frames converted once into memory-mapped arrays, and views of them."""
+"""Convert frames once into memory-mapped arrays, and keep the folders that hold them."""

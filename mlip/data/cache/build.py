@@ -1,4 +1,4 @@
-"""Finding the cache of some data, or building it exactly once however many processes ask."""
+"""Find the cache of some data, or build it exactly once however many processes ask."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from mlip.readers.sources import Source
 from mlip.system.liveness import POLL_SECONDS, Pulse, Silence, process_in, read_note
 from mlip.system.owned_folder import OwnedFolder, OwnershipLost
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 STALL_TIMEOUT = 600.0  # seconds to wait for a build that makes no progress
 
@@ -31,7 +31,7 @@ _ELSEWHERE = "data.cache_dir or MLIP_CACHE_DIR"
 
 
 def open_cache(sources: list[Source], config: DataConfig, cutoff: float, stall_timeout: float = STALL_TIMEOUT) -> Store:
-    """Return the cache of these sources, and build it if need be. Give up on a build that stalls for that long."""
+    """Return the cache of these sources, built if need be. A build may make no progress for `stall_timeout` seconds."""
     if not sources[0].path:
         return _temporary_store(sources, Conversion(config, cutoff, stall_timeout))
     family = family_of(sources, config, cutoff)
@@ -46,7 +46,7 @@ def open_cache(sources: list[Source], config: DataConfig, cutoff: float, stall_t
 
 
 def _temporary_store(sources: list[Source], conversion: Conversion) -> Store:
-    """For frames in memory, which no later job could ask for. The mapped files outlive their names."""
+    """Return a store for frames in memory, which no later job could ask for. Its mapped files outlive their names."""
     with (
         _explained(Path(tempfile.gettempdir()), "TMPDIR"),
         tempfile.TemporaryDirectory(prefix="mlip-", ignore_cleanup_errors=True) as scratch,
@@ -57,7 +57,7 @@ def _temporary_store(sources: list[Source], conversion: Conversion) -> Store:
 
 
 def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -> Store:
-    """Until the cache is there or the family's lock is free, watch the process that holds the lock."""
+    """Wait until the cache is there or this process may build it, and meanwhile watch the process that is building."""
     with _reading_data():
         stamps = stamp(path for _, path in files_of(sources))
     owned, silence = OwnedFolder(family.parent, lock_name=f"{family.name}.lock"), Silence()
@@ -74,7 +74,7 @@ def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -
         if silence.observe(pulse) > conversion.stall_timeout:
             break
         if polls == round(5 / POLL_SECONDS):
-            logger.info("Waiting for %s to build the cache %s", process_in(pulse), family)
+            log.info("Waiting for %s to build the cache %s", process_in(pulse), family)
         time.sleep(POLL_SECONDS)
     raise TrainingError(
         f"{process_in(pulse)} is building the cache {family}, and has made no progress for "
@@ -116,7 +116,7 @@ def _open_or_build(sources: list[Source], conversion: Conversion, family: Path, 
         try:
             return Store(folder)
         except Damaged as damage:
-            logger.warning("The cache %s is damaged (%s), so it is built again", folder, damage)
+            log.warning("The cache %s is damaged (%s), so it is built again", folder, damage)
         owned.remove(folder)
     with new_draft(family, owned) as draft:
         manifest = write_frames(sources, conversion, draft)
@@ -151,16 +151,16 @@ def _reading_data() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _explained(root: Path, setting: str) -> Iterator[None]:
-    """What the machine can refuse, with its mend. `setting` is what moves `root`."""
+    """Turn a lack of room, memory or permission into an error with a hint. `setting` is what moves `root`."""
     try:
         yield
     except Damaged as damage:
         raise TrainingError(f"a new cache in {root} is damaged ({damage}); set {setting} to another disk") from damage
     except (MemoryError, OSError) as error:
         if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
-            mend = "give the job more memory, or lift its limit on address space (ulimit -v)"
-            raise TrainingError(f"memory ran out for the cache in {root}; {mend}") from error
+            hint = "give the job more memory, or lift its limit on address space (ulimit -v)"
+            raise TrainingError(f"memory ran out for the cache in {root}; {hint}") from error
         if error.errno in NO_ROOM:
             raise UserError(f"the cache cannot be written in {root}: {no_room(error, setting)}") from error
-        mend = f"set {setting} to a writable folder with room"
-        raise UserError(f"the cache cannot be written in {root} ({error}); {mend}") from error
+        hint = f"set {setting} to a writable folder with room"
+        raise UserError(f"the cache cannot be written in {root} ({error}); {hint}") from error

@@ -1,4 +1,4 @@
-"""One pass over one section of a source: read, label, check, find neighbours, summarise, write."""
+"""Convert one section of a source in one pass: read, label, check, find neighbours, summarise and write."""
 
 import dataclasses
 import errno
@@ -25,7 +25,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclass(frozen=True)
 class Conversion:
-    """What all sections of a build share."""
+    """A conversion holds the settings that all sections of a build share."""
 
     config: DataConfig
     cutoff: float
@@ -46,7 +46,7 @@ class FileSection:
 
 @dataclass
 class Tally:
-    """What a section, or a whole source, held. Frame numbers count from its start."""
+    """A tally counts what a section, or a whole source, held. Frame numbers count from its start."""
 
     read: int = 0
     skipped: int = 0
@@ -77,7 +77,7 @@ class Tally:
             self.error = str(error)
 
     def count(self, frame: RawFrame, labels: Labels, units: Units) -> None:
-        """A frame that was written."""
+        """Count a frame that was written."""
         for label, key in (*labels.keys, ("energy_unit", units.energy), ("length_unit", units.length)):
             self.used[f"{label}={key}"] += 1
         for counter, entries in (
@@ -112,7 +112,7 @@ class Tally:
 
 
 def no_room(error: OSError, setting: str) -> str:
-    """Cause and mend for an error in NO_ROOM. `setting` is what moves the folder."""
+    """Return the cause of an error in NO_ROOM, and a hint. `setting` is what moves the folder."""
     if error.errno == errno.EFBIG:
         return f"a file is beyond the file-size limit ({error.strerror}); raise `ulimit -f`, or move it with {setting}"
     return f"the disk is full ({error.strerror}); make room, or set {setting} to a folder with room"

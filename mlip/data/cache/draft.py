@@ -1,4 +1,4 @@
-"""Writing one cache from its sources."""
+"""Write one cache from its sources."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ SECTION_BYTES = 4 << 20  # a large file is shared among the workers in sections 
 
 @contextlib.contextmanager
 def new_draft(family: Path, owned: OwnedFolder) -> Iterator[Path]:
-    """A name to write under and to rename at the end, so that a folder with a cache's name is always whole."""
+    """Yield a name to build under and rename at the end, so that a cache is always whole. Remove other drafts first."""
     for leftover in list(family.parent.glob(f"{family.name}.building-*")):
         # Renamed first: its builder may only have been suspended, and must not finish what is half removed.
         with contextlib.suppress(OSError):
@@ -58,7 +58,7 @@ def write_frames(sources: list[Source], conversion: Conversion, draft: Path) -> 
 
 
 def _fill(writer: StoreWriter, sources: list[Source], conversion: Conversion, draft: Path) -> list[Tally]:
-    """Convert every section, and join them in order. Returns what each source held."""
+    """Convert every section, join them in order, and return what each source held."""
     totals = [Tally() for _ in sources]
     sections = []
     for index, source in enumerate(sources):

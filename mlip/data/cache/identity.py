@@ -1,6 +1,6 @@
-"""Which cache belongs to some data.
+"""Name the cache that belongs to some data.
 
-A cache is named `v7-FAMILY-CONTENT`. The family stands for the paths of the files and the settings, and CONTENT for
+A cache is named `vVERSION-FAMILY-CONTENT`. FAMILY stands for the paths of the files and the settings, and CONTENT for
 what the files hold. A family remembers each file's checksum with its size and times, so that a file is read again only
 when those differ.
 """
@@ -34,15 +34,15 @@ def cache_root(config: DataConfig) -> Path:
 
 
 def files_of(sources: list[Source]) -> list[tuple[str, str]]:
-    """The source's name and the real path of each file that is read."""
+    """Return the source's name and the real path of each file that is read."""
     return [(source.name, str(path.resolve())) for source in sources for path in source.members()]
 
 
 def family_of(sources: list[Source], config: DataConfig, cutoff: float) -> Path:
-    """The path that the family's caches, drafts and lock start with."""
+    """Return the path that the names of the family's caches, drafts and lock start with."""
     layout = [repr(QUANTITIES), ROW.names]
     key = [files_of(sources), float(cutoff), [getattr(config, name) for name in READING_KEYS], layout]
-    return cache_root(config) / f"v{VERSION}-{_digest(key)}"
+    return _cache_root(config.cache_dir) / f"v{VERSION}-{_digest(key)}"
 
 
 def folder_of(family: Path, checksums: dict[str, str]) -> Path:
@@ -55,7 +55,7 @@ def stamp(paths: Iterable[str]) -> Stamps:
 
 
 class Checksums:
-    """The SHA-256 of a family's data files."""
+    """This remembers the SHA-256 of each of a family's data files."""
 
     def __init__(self, family: Path) -> None:
         self.path = family.with_suffix(".checksums")
@@ -67,7 +67,7 @@ class Checksums:
         return not self._unknown(stamps)
 
     def of(self, stamps: Stamps, progress: Callable[[], None] = lambda: None) -> dict[str, str]:
-        """By path. Reads the files whose stamps are new."""
+        """Return the checksums by path. Only the files whose stamps are new are read."""
         for path in self._unknown(stamps):
             digest = hashlib.sha256()
             for chunk in chunks(Path(path)):

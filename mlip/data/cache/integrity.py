@@ -1,4 +1,4 @@
-"""Telling whether a cache's files still hold what was written."""
+"""Tell whether a cache's files still hold what was written."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ _ALWAYS_CHECKED = ("table.bin", "composition.bin")  # every start reads these wh
 
 
 class Damaged(Exception):
-    """Says which file of a cache is not as it was written."""
+    """A file of a cache is not as it was written. The message names it."""
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
@@ -35,7 +35,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def check_files(folder: Path, manifest: dict[str, Any]) -> None:
-    """The size of every file, and the content of as many as a start can afford."""
+    """Check the size of every file, and the content of as many as a start can afford. Raise `Damaged` if one differs."""
     with contextlib.suppress(FileNotFoundError):
         raise Damaged((folder / DAMAGE_MARK).read_text(errors="replace") or "found by an earlier job")
     is_small = sum(manifest["bytes"].values()) <= SMALL_BYTES
@@ -49,7 +49,7 @@ def check_files(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def mark_damaged(folder: Path, finding: str) -> bool:
-    """Have the next start rebuild the cache. False if the folder cannot be written."""
+    """Have the next start rebuild the cache. Return False if the folder cannot be written."""
     with contextlib.suppress(OSError):  # on a full disk the mark may stay empty, and still counts
         (folder / DAMAGE_MARK).write_text(finding)
     return (folder / DAMAGE_MARK).exists()

@@ -1,4 +1,4 @@
-"""What a cache folder holds, and which of it may go."""
+"""List the caches in a folder, and remove the stale ones."""
 
 import contextlib
 import json
@@ -25,8 +25,8 @@ _OTHER_CONTENT = re.compile(rf"{MANIFEST}|{USE_FILE}|{DAMAGE_MARK}|{PREPARED}|ru
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A cache or a draft."""
+class CacheEntry:
+    """An entry describes a cache, or the draft of one."""
 
     folder: Path
     size: int  # bytes
@@ -36,8 +36,8 @@ class Entry:
     runs: list[Path]  # the stopped runs that need it
 
 
-def list_caches(root: Path) -> list[Entry]:
-    """The most recently used first. Whatever does not bear a name that mlip gives is left out."""
+def list_caches(root: Path) -> list[CacheEntry]:
+    """Return the caches and drafts, the most recently used first. Names that mlip does not give are left out."""
     entries = []
     for folder in root.iterdir() if root.exists() else ():
         if (name := _FOLDER.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink():
@@ -46,7 +46,7 @@ def list_caches(root: Path) -> list[Entry]:
     return sorted(entries, key=lambda entry: -entry.last_use)
 
 
-def remove(entry: Entry) -> bool:
+def remove(entry: CacheEntry) -> bool:
     """Remove a stale entry, unless a process has come to need it since it was listed."""
     folder = entry.folder
     with contextlib.suppress(Busy, FileNotFoundError), _lock(folder), readers_excluded(folder) as is_free:
@@ -59,7 +59,7 @@ def remove(entry: Entry) -> bool:
 
 
 def remove_notes(root: Path) -> int:
-    """Remove the small files that builds leave beside the caches, where none is running. Returns how many."""
+    """Remove the small files that builds leave beside the caches, where none is running, and return their number."""
     names = os.listdir(root) if root.exists() else []
     notes = {name for name in names if _NOTE.fullmatch(name) and (root / name).is_file()}
     with_caches = {_family(root / name) for name in names if _FOLDER.fullmatch(name)}
@@ -77,16 +77,16 @@ def remove_notes(root: Path) -> int:
 
 
 def _family(path: Path) -> Path:
-    """Of a cache, a draft or a note."""
+    """Return the family of a cache, a draft or a note."""
     return path.with_name("-".join(path.stem.split("-")[:2]))
 
 
 def _lock(path: Path) -> Lock:
-    """The lock that a builder of this family holds, in every release. Raises Busy if one does."""
+    """Take the lock that a builder of this family holds. Raise `Busy` if one does."""
     return Lock(_family(path).with_suffix(".lock")).acquire(timeout=0)
 
 
-def _entry(folder: Path, name: re.Match[str]) -> Entry:
+def _entry(folder: Path, name: re.Match[str]) -> CacheEntry:
     size, source, runs = 0, "", []
     try:
         size, source, runs = _size(folder), _recorded(folder).get("path", ""), stopped_runs(folder)
@@ -95,7 +95,7 @@ def _entry(folder: Path, name: re.Match[str]) -> Entry:
             state = CacheState.FOREIGN
     except OSError:
         state = CacheState.UNKNOWN
-    return Entry(folder, size, str(source), _last_use(folder), state, runs)
+    return CacheEntry(folder, size, str(source), _last_use(folder), state, runs)
 
 
 def _size(folder: Path) -> int:
@@ -115,7 +115,7 @@ def _last_use(folder: Path) -> float:
 
 
 def _recorded(folder: Path) -> dict[str, Any]:
-    """The manifest of any version, unchecked; empty if there is none."""
+    """Return the manifest without checking it, or an empty one if it cannot be parsed."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, ValueError):

@@ -1,4 +1,4 @@
-"""Which runs need a cache in order to resume."""
+"""Record which runs need a cache in order to resume."""
 
 import contextlib
 import hashlib
@@ -9,7 +9,7 @@ from mlip.data.cache.store import Store
 
 
 def reserve(store: Store, run_folder: Path) -> None:
-    """Keep `mlip cache --prune` from this cache while the run is unfinished. Does nothing where it cannot write."""
+    """Keep `mlip cache --prune` from this cache while the run is unfinished, if the cache can be written."""
     with contextlib.suppress(OSError):
         path = os.fsencode(os.path.realpath(run_folder))
         note = store.folder / f"run-{hashlib.sha256(path).hexdigest()[:16]}"
@@ -18,7 +18,7 @@ def reserve(store: Store, run_folder: Path) -> None:
 
 
 def stopped_runs(folder: Path) -> list[Path]:
-    """The runs that reserved this cache and can resume."""
+    """Return the runs that reserved this cache and can resume."""
     paths = [os.fsdecode(note.read_bytes()) for note in sorted(folder.glob("run-" + "[0-9a-f]" * 16))]
     return [Path(path) for path in paths if os.path.isabs(path) and _can_resume(Path(path))]
 

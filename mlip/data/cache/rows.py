@@ -1,4 +1,4 @@
-"""A labelled frame as a row of the cache's table, and its items in the flat arrays."""
+"""Turn a labelled frame into a row of the cache's table, and into its items in the flat arrays."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ _UNWEIGHTED = {f"{label.name}_weight": 1.0 for label in LABELS}
 def tabulate(
     frame: RawFrame, labels: Labels, cutoff: float, head_by: str
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The frame's table row and flat arrays; a UserError if it cannot be trained on."""
+    """Return the frame's table row and flat arrays. Raise a UserError if it cannot be trained on."""
     numbers, positions = frame.numbers.astype(np.int64), frame.positions
     if len(numbers) == 0 or numbers.min() < 1 or numbers.max() >= len(chemical_symbols):
         raise UserError("the frame has no atoms, or one that is not a chemical element")
@@ -56,7 +56,7 @@ def tabulate(
     has = {name: name in labels.values for name in QUANTITIES}
     scalars = np.array([values["energy"], labels.weight, *(has[name] for name in IN_CONTENT_HASH), *frame.pbc])
     weights = {f"{name}_weight": weight for name, weight in labels.label_weights.items()}
-    if weights:  # only then, so that other frames keep the hash that stopped runs hold
+    if weights:  # only then: checkpoints hold the hashes of frames with no such weights
         scalars = np.append(scalars, list((_UNWEIGHTED | weights).values()))
     fixed = fixed_directions(frame) & has["forces"]
     if not forces.all() and not fixed.any() and np.abs(forces.sum(axis=0)).max() > UNBALANCED:
@@ -95,7 +95,7 @@ def tabulate(
 
 
 def _force_summary(forces: np.ndarray, fixed: np.ndarray) -> dict[str, Any]:
-    """From `forces` and the `fixed` directions, both [atoms, 3]."""
+    """Return the columns that summarise the `forces` and the `fixed` directions, which are both `[atoms, 3]`."""
     squares, largest = np.vdot(forces, forces), np.abs(forces).max()
     row = {"force_squares": squares, "force_max": largest, "free_force_squares": squares, "free_force_max": largest}
     if not fixed.any():
@@ -113,7 +113,7 @@ def _force_summary(forces: np.ndarray, fixed: np.ndarray) -> dict[str, Any]:
 
 
 def _all_values(labels: Labels, atoms: int) -> dict[str, Any]:
-    """Of every quantity, with the default for those that the frame lacks."""
+    """Return the value of every quantity, or its default if the frame lacks it. Refuse values that are not finite."""
     values = {}
     for name, quantity in QUANTITIES.items():
         if (value := labels.values.get(name)) is None:
@@ -139,7 +139,7 @@ def _scalar_info(frame: RawFrame, labels: Labels) -> dict[str, Any]:
 
 
 def work_between(before: tuple[RawFrame, Labels] | None, after: tuple[RawFrame, Labels]) -> float:
-    """The energy change by the trapezoid rule, where two frames are near enough for it to hold."""
+    """Return the energy change that the forces imply by the trapezoid rule, or NaN if the frames are too far apart."""
     if before is None:
         return np.nan
     (old, old_labels), (new, new_labels) = before, after

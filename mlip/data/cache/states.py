@@ -1,4 +1,4 @@
-"""The states of a cache, and those among them that follow from its data."""
+"""Name the states of a cache, and tell whether its data has changed."""
 
 import enum
 import os
@@ -30,7 +30,7 @@ class CacheState(enum.StrEnum):
 
 
 def source_state(manifest: dict[str, Any], checksums: Checksums) -> CacheState:
-    """Whether the data is still what the cache was built from. Raises an OSError where it may not be read."""
+    """Return whether the cache's data is current, changed or gone. Raise an OSError where it may not be read."""
     if _is_gone(manifest["path"]):
         return CacheState.GONE
     if any(map(_is_gone, manifest["checksums"])):
@@ -47,7 +47,7 @@ def source_state(manifest: dict[str, Any], checksums: Checksums) -> CacheState:
 
 
 def _is_gone(path: str | Path) -> bool:
-    """Raises for a path that may not be looked at, which is not the same as gone."""
+    """Return whether nothing is at `path`. Raise for a path that may not be looked at, which is not the same."""
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

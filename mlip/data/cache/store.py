@@ -1,4 +1,4 @@
-"""The cache's files: a table with a row per frame, and flat arrays that the rows point into."""
+"""Write and map a cache's files: a table with a row for each frame, and flat arrays that the rows point into."""
 
 import contextlib
 import mmap
@@ -80,7 +80,7 @@ _ROW_VALUES = operator.itemgetter(*ROW.names or ())
 
 
 class StoreWriter:
-    """Appends frames, or whole stores, to the files of a new store."""
+    """A writer appends frames, or whole stores, to the files of a new store."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
@@ -134,7 +134,7 @@ class StoreWriter:
 
 
 class Store:
-    """A finished store, mapped read-only, so that all processes on a machine share its pages.
+    """A store is a finished cache, mapped read-only so that all processes on a machine share its pages.
 
     Opening raises `Damaged` for what it finds. Every read of a frame is checked too, and raises a TrainingError.
     """
@@ -155,14 +155,14 @@ class Store:
         self._row_bytes = _without_crc(self.table)
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """A copy of these rows of the table."""
+        """Return a checked copy of these rows of the table."""
         rows = self.table[numbers]
         if [zlib.crc32(row.data) for row in self._row_bytes[numbers]] != rows["crc"].tolist():
             raise self._damage("table.bin has changed")
         return rows
 
     def gather(self, name: str, rows: np.ndarray, dtype: Any = None) -> np.ndarray:
-        """A fresh array with the items of `name` that belong to these table rows."""
+        """Return a checked copy of the items in the array `name` that belong to these table rows."""
         array = self.arrays[name]
         parts = [array[start : start + count] for start, count in _spans(name, rows)]
         if [zlib.crc32(part.data) for part in parts] != rows[f"{name}_crc"].tolist():
@@ -170,7 +170,7 @@ class Store:
         return np.concatenate([array[:0], *parts], dtype=dtype)
 
     def info(self, number: int) -> bytes:
-        """The JSON of one row. Grouping asks for that of every frame, for which `rows` and `gather` are too slow."""
+        """Return the JSON of one row. Grouping asks for that of every frame, for which `gather` is too slow."""
         row = self.table[number]
         start = row["letter_start"]
         content = self._maps["info"][start : start + row["letters"]]
@@ -194,22 +194,20 @@ class Store:
             is_replaced = True
         # Another job may have rebuilt the folder already, while this one still maps the old files.
         is_settled = is_replaced or mark_damaged(self.folder, finding)
-        mend = (
-            "Repeat the command" if is_settled else "Remove that folder or set data.cache_dir, and repeat the command"
-        )
+        hint = "Repeat" if is_settled else "Remove that folder or set data.cache_dir, and repeat"
         return TrainingError(
-            f"the cache {self.folder} is damaged ({finding} since it was built). {mend}: "
+            f"the cache {self.folder} is damaged ({finding} since it was built). {hint} the command: "
             "it rebuilds the cache, and a run resumes from its last checkpoint"
         )
 
 
 def _without_crc(rows: np.ndarray) -> np.ndarray:
-    """[rows, bytes]: what each row's `crc` covers."""
+    """Return the bytes that each row's `crc` covers, `[rows, bytes]`."""
     return rows.view(np.uint8).reshape(-1, ROW.itemsize)[:, ROW["crc"].itemsize :]
 
 
 def _spans(name: str, rows: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Each row's first item and number of items."""
+    """Return each row's first item in the array `name`, and its number of items."""
     span = ARRAYS[name][0]
     return zip(rows[f"{span}_start"].tolist(), rows[f"{span}s"].tolist(), strict=True)
 

@@ -1,6 +1,6 @@
-"""Who uses a cache: each reader holds a shared lock on one of its files, whose time is that of the last use.
+"""Tell who uses a cache: each reader holds a shared lock on one of its files, whose time is that of the last use.
 
-`mlip.system.locks` is no use here: its locks need a folder that they can write, and a cache may be read-only.
+A `Lock` is no use here: it needs a folder that it can write, and a cache may be read-only.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def hold(folder: Path, owner: object) -> None:
 
 @contextlib.contextmanager
 def readers_excluded(folder: Path) -> Iterator[bool]:
-    """Whether the cache is free of readers. If it is, new ones wait."""
+    """Yield whether the cache is free of readers. If it is, new ones wait until the block ends."""
     path = folder / USE_FILE
     if not path.exists():
         yield True

@@ -1,4 +1,4 @@
-"""Converting many sections, in parallel where that pays."""
+"""Convert many sections, in parallel where that pays."""
 
 import contextlib
 import logging
@@ -33,7 +33,7 @@ _beating = threading.Lock()  # or a late beat could write a finished section's p
 
 
 def convert_all(parts: Mapping[Path, FileSection], conversion: Conversion) -> Generator[Tally, None, None]:
-    """Convert each section into its folder. The tallies come in order."""
+    """Convert each section into its folder, and yield the tallies in order."""
     total = sum(section.size for section in parts.values())
     if total < PARALLEL_BYTES:
         yield from (convert(section, conversion, part) for part, section in parts.items())
@@ -79,7 +79,7 @@ def _submitted(parts: Mapping[Path, FileSection], conversion: Conversion) -> Ite
 
 @contextlib.contextmanager
 def _job_signals_blocked() -> Iterator[None]:
-    """A signal for the job is the builder's to handle. Processes started here never see one, even as they import."""
+    """Block the job's signals, which are the builder's to handle. Processes started here never see one."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
@@ -91,7 +91,7 @@ def _job_signals_blocked() -> Iterator[None]:
 def _watch(
     future: Future[Tally], part: Path, section: FileSection, conversion: Conversion, started_by: float
 ) -> Iterator[None]:
-    """Yields at every poll until the section is done, and passes its worker's progress on."""
+    """Yield at every poll until the section is done. Pass its worker's progress on, and raise if it stalls."""
     silence = Silence()
     while not wait([future], timeout=POLL_SECONDS).done:
         pulse = read_note(_pulse_of(part))

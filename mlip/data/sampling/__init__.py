@@ -1,1 +1,1 @@
-"""Which frames go into which set, step and rank."""
+"""Decide which frames go into which set, and into which step."""

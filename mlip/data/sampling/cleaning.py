@@ -1,4 +1,4 @@
-"""What mends dirty data with no change to its files, or to its cache: masks, weights and what is left out."""
+"""Mask, weigh and leave out dirty frames, with no change to their files or to their cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from mlip.data.sampling.outliers import Outliers, find_outliers
 class Cleaning:
     frames: Frames  # all that were read, with their masks and weights
     outliers: Outliers
-    # [frames]: which are left out if they fall in a training or validation set, and which if in a test set.
+    # These mark the frames that are left out if they fall in a training or validation set, and if in a test set.
     not_trained: np.ndarray
     not_tested: np.ndarray
     notes: list[str]  # what the masks and weights touched
@@ -36,12 +36,12 @@ class Cleaning:
 
 
 def clean(frames: Frames, config: DataConfig) -> Cleaning:
-    """`frames` is a whole cache."""
+    """Apply the masks and weights of `config` to a whole cache, and mark the frames that it leaves out."""
     notes, unwanted = [], np.zeros(len(frames), bool)
-    for mend in (_mask_fixed_atoms, _mask_zero_stress):
-        if mended := mend(frames, config):
-            frames = mended[0]
-            notes.append(mended[1])
+    for mask in (_mask_fixed_atoms, _mask_zero_stress):
+        if masked := mask(frames, config):
+            frames, note = masked
+            notes.append(note)
     if config.config_type_weights:
         factors, note = _type_factors(frames, config.config_type_weights)
         frames, unwanted = _with_weights(frames, factors), factors == 0
@@ -74,10 +74,8 @@ def _mask_fixed_atoms(frames: Frames, config: DataConfig) -> tuple[Frames, str] 
         "content_hash": _rehashed(frames, fixed > 0, frames.column("fixed_hash")),
     }
     atoms = f"{counted(int(fixed.sum()), 'fixed atom')} in {counted(int((fixed > 0).sum()), 'frame')}"
-    by_setting, by_default = "data.mask_fixed_atoms=true masks the forces", "Masked the zeros that stand for the forces"
-    return frames.changed(
-        columns, masks_fixed=True
-    ), f"{by_setting if config.mask_fixed_atoms else by_default} on {atoms}"
+    how = "data.mask_fixed_atoms=true masks" if config.mask_fixed_atoms else "Masked the zeros that stand for"
+    return frames.changed(columns, masks_fixed=True), f"{how} the forces on {atoms}"
 
 
 def _mask_zero_stress(frames: Frames, config: DataConfig) -> tuple[Frames, str] | None:
@@ -93,12 +91,12 @@ def _mask_zero_stress(frames: Frames, config: DataConfig) -> tuple[Frames, str] 
 
 
 def _type_factors(frames: Frames, weights: Mapping[str, float]) -> tuple[np.ndarray, str]:
-    """Each frame's factor, and a note of how many have which."""
+    """Return each frame's weight by its config_type, and a note of how many frames have which."""
     names, types = frames.config_types()
     if unknown := [name for name in weights if name not in names]:
         present = first_few(sorted(name for name in names if name is not None), 20)
-        mend = f"choose among {present}" if present else "no frame has that key, so leave the setting out"
-        raise UserError(f"data.config_type_weights: no frame has config_type={unknown[0]}; {mend}")
+        hint = f"choose among {present}" if present else "no frame has that key, so leave the setting out"
+        raise UserError(f"data.config_type_weights: no frame has config_type={unknown[0]}; {hint}")
     counts, entries = dict(zip(names, np.bincount(types).tolist(), strict=True)), []
     for name, weight in weights.items():
         touched = f"{counted(counts[name], 'frame')} of {name}"
@@ -116,6 +114,6 @@ def _with_weights(frames: Frames, factors: np.ndarray) -> Frames:
 
 
 def _rehashed(frames: Frames, touched: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """A frame with a mask or another weight is other data: to a resume, and to the other ranks."""
+    """Return content hashes that differ for the `touched` frames, so that a resume and other ranks notice a change."""
     hashes = frames.column("content_hash")
     return np.where(touched, scramble(hashes ^ scramble(change)), hashes)

@@ -1,4 +1,4 @@
-"""Drawing validation and test frames from a pool, so that they are no close relatives of the frames that stay."""
+"""Draw validation and test frames from a pool, so that they are no close relatives of the frames that stay."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ MANY_TYPES = 30  # so many config_types name runs or structures, and no longer k
 
 
 class Draw:
-    """Holds out whole groups by a hash of the seed and each group's identity, and keeps the rest of the pool."""
+    """A draw holds out whole groups, by a hash of the seed and each group's identity, and keeps the rest."""
 
     def __init__(self, pool: Frames, config: DataConfig, not_trained: np.ndarray) -> None:
         self.pool, self.config, self.is_trainable = pool, config, ~not_trained[pool.rows]

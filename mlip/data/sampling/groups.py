@@ -1,4 +1,4 @@
-"""Which frames belong together, so that a split keeps them on one side."""
+"""Tell which frames belong together, so that a split keeps them on one side."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ MIXED_FORMULAS, MIXED_SYSTEMS = 10, 4
 
 
 def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:
-    """[frames]: a number that the frames of one group share."""
+    """Return a number for each frame, which the frames of one group under `data.group_by` share."""
     if group_by in (None, "auto"):  # copies of one structure stay together
         return frames.column("geometry_hash")
     if group_by == "file":
@@ -35,7 +35,7 @@ def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:
 
 
 def kind_identities(frames: Frames, digits: int = 0) -> np.ndarray:
-    """[frames]: a number for each combination of head, charge and spin, with those rounded to `digits`."""
+    """Return a number for each frame's head, charge and spin together, with those rounded to `digits`."""
     identities = np.zeros(len(frames), np.uint64)
     for column in (frames.conditions().round(digits) + 0.0).T:
         identities = scramble(identities ^ np.ascontiguousarray(column).view(np.uint64))
@@ -43,7 +43,7 @@ def kind_identities(frames: Frames, digits: int = 0) -> np.ndarray:
 
 
 def formula_identities(frames: Frames) -> np.ndarray:
-    """[frames]: a number for each reduced formula, so that a cell and its supercells have the same."""
+    """Return a number for each frame's reduced formula, so that a cell and its supercells have the same."""
     composition = frames.composition()
     starts, counts = composition.indptr[:-1], composition.data.astype(np.uint64)
     reduced = counts // np.gcd.reduceat(counts, starts).repeat(np.diff(composition.indptr))
@@ -51,7 +51,7 @@ def formula_identities(frames: Frames) -> np.ndarray:
 
 
 def system_identities(frames: Frames) -> np.ndarray:
-    """[frames]: a number for each set of elements, such as Cu–Au."""
+    """Return a number for each frame's set of elements, such as Cu–Au."""
     composition = frames.composition()
     return np.add.reduceat(scramble(composition.indices.astype(np.uint64)), composition.indptr[:-1])
 

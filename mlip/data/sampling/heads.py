@@ -1,4 +1,4 @@
-"""Which head and state each frame has, and how they are numbered for a model."""
+"""Give each frame its head and its state, and number the heads as a model does."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ MOST_REPEATS = 4  # of a small head's frames in an epoch, unless the user says m
 
 
 def with_head_names(frames: Frames, sources: Sequence[Source], config: DataConfig) -> Frames:
-    """`frames` is a whole cache. Those that name no head are `UNNAMED`."""
+    """Return a whole cache with the heads that `data.head_by` gives. Frames that name none are `UNNAMED`."""
     if config.head_by == BY_FOLDER:
         names, places = [_folder_of(source) for source in sources], frames.column("source")
     else:
@@ -42,7 +42,7 @@ def with_unnamed_as(frames: Frames, head: str | None) -> Frames:
 
 
 def _renamed(frames: Frames, names: Sequence[str], places: np.ndarray, heads: Sequence[str]) -> Frames:
-    """Each frame of a whole cache has the name at its place, and is numbered as in `heads`."""
+    """Return a whole cache in which frame n has the head `names[places[n]]`, numbered as in `heads`."""
     return frames.changed({"head": np.array(list(map(heads.index, names)), np.int16)[places]}, heads=tuple(heads))
 
 
@@ -52,7 +52,7 @@ def _folder_of(source: Source) -> str:
 
 
 def head_of_unnamed(frames: Frames, sources: Sequence[Source], known: Conditions) -> str | None:
-    """Where the user gives no `data.head`. None if the files to train on name several, and leave no frame unnamed."""
+    """Return the default of `data.head`: None if the files to train on name several, and leave no frame unnamed."""
     is_trained = np.array([role in (None, "train") for role in roles_of(sources)])[frames.column("source")]
     names = frames.select(is_trained & ~frames.column("lone")).head_names()
     if UNNAMED not in names:
@@ -61,23 +61,22 @@ def head_of_unnamed(frames: Frames, sources: Sequence[Source], known: Conditions
 
 
 def with_zero_spins_as_singlets(frames: Frames, config: DataConfig, known: Conditions) -> tuple[Frames, list[str]]:
-    """Return a whole cache, and a note if it changed. A multiplicity is never 0, so that counts unpaired electrons.
+    """Return a whole cache with singlets if all its spins are 0, and a note if that changed it.
 
-    Beside other values it would change their meaning too, which the audit leaves to the user.
+    A multiplicity is never 0, so such a key counts unpaired electrons. If it has other values too, the audit says so.
     """
     has = frames.has("spin")
     is_kept = "zero_spin" in config.accept or any(state.spin == 0 for state in known.states)
     if is_kept or not has.any() or frames.column("spin")[has].any():
         return frames, []
-    return frames.changed({"spin": np.ones(len(frames))}), [
-        f"Read spin=0 as a singlet in {counted(has.sum(), 'frame')}"
-    ]
+    note = f"Read spin=0 as a singlet in {counted(has.sum(), 'frame')}"
+    return frames.changed({"spin": np.ones(len(frames))}), [note]
 
 
 def with_states(frames: Frames, known: Conditions, is_strict: bool = False) -> Frames:
-    """`frames` is a whole cache. If none of them gives a charge, or a spin, they get that of the `known` state.
+    """Return a whole cache in which a charge or a spin that no frame gives is that of the `known` state.
 
-    Where that is in doubt they stay neutral singlets, as any frame does that lacks what others give; or, if
+    Where that is in doubt the frames stay neutral singlets, as any frame does that lacks what others give; or, if
     `is_strict`, they are refused.
     """
     has_charge, has_spin = frames.has("charge").any(), frames.has("spin").any()
@@ -98,21 +97,21 @@ def with_states(frames: Frames, known: Conditions, is_strict: bool = False) -> F
 
 
 def conditions_of(train: Frames, known: Conditions) -> Conditions:
-    """The `known` ones, and those of the training frames."""
+    """Return the `known` heads and states, and after them those of the training frames."""
     taught = train.select(train.weights > 0)
     states, _ = distinct_states(on_grid(taught.column("charge")), on_grid(taught.column("spin")))
     return known.joined(train.head_names(), states)
 
 
 def numbered(frames: Frames, conditions: Conditions) -> Frames:
-    """A whole cache with the heads' indices of `conditions`. Others follow, unless a single one serves all."""
+    """Return a whole cache with its heads numbered as in `conditions`. Others follow, unless one head serves all."""
     if conditions.head_count == 1:
         return frames.changed({"head": np.zeros(len(frames), np.uint8)}, heads=conditions.heads or (DEFAULT_HEAD,))
     return _renamed(frames, frames.heads, frames.column("head"), conditions.joined(frames.heads).heads)
 
 
 def check_heads(frames: Frames, conditions: Conditions, setting: str) -> None:
-    """Of frames that are `numbered`. `setting` is how the user names the head of frames that name none."""
+    """Refuse `numbered` frames of a head that the model lacks. `setting` is how the user names a missing head."""
     is_unknown = frames.column("head") >= conditions.head_count
     if is_unknown.any():
         first, known = int(is_unknown.argmax()), first_few(conditions.heads, 20)
@@ -125,7 +124,7 @@ def check_heads(frames: Frames, conditions: Conditions, setting: str) -> None:
 
 
 def commonest_head(sets: Iterable[Frames]) -> str:
-    """Of frames that are `numbered`."""
+    """Return the head that most frames of these `numbered` sets have."""
     counts: Counter[str] = Counter()
     for frames in sets:
         counts.update(dict(zip(frames.heads, np.bincount(frames.column("head")).tolist(), strict=False)))
@@ -133,7 +132,7 @@ def commonest_head(sets: Iterable[Frames]) -> str:
 
 
 def default_head_weights(train: Frames) -> dict[str, float] | None:
-    """A small head that came once an epoch would be in few steps, and end worse than a model of its own."""
+    """Return weights that repeat small heads, which would be in few steps and end worse than a model of their own."""
     counts = dict(zip(train.heads, np.bincount(train.column("head")).tolist(), strict=False))
     weights = {name: min(math.isqrt(max(counts.values()) // n), MOST_REPEATS) for name, n in counts.items() if n}
     return {name: float(weight) for name, weight in weights.items() if weight > 1} or None
@@ -158,11 +157,7 @@ def foreign_lone_atoms(isolated: Frames, conditions: Conditions) -> Iterator[Fin
 def unseen(sets: Mapping[str, Frames], conditions: Conditions) -> Iterator[Finding]:
     """Name the frames, not yet `numbered`, that a model will be judged on and was not made for."""
     named = {name for frames in sets.values() for name in frames.head_names()}
-    others = named - {
-        UNNAMED,
-        DEFAULT_HEAD,
-        *conditions.heads,
-    }
+    others = named - {UNNAMED, DEFAULT_HEAD, *conditions.heads}
     # A head with no name of its own may well be the one that the frames name.
     if conditions.head_count == 1 and len(others) > (1 if set(conditions.heads) <= {DEFAULT_HEAD} else 0):
         text = f"The model has one head, which is also used for the frames of {first_few(sorted(others), 10)}"

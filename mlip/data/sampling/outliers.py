@@ -1,4 +1,4 @@
-"""Frames that lie far from the others.
+"""Find the frames that lie far from the others.
 
 With data.drop_outliers these rules decide what a run trains on, so a change of them keeps such a run from resuming.
 """
@@ -17,12 +17,12 @@ class Outliers:
     reasons: list[str]
 
     def without(self, rows: np.ndarray) -> "Outliers":
-        """Less those in these rows of the cache."""
+        """Return the outliers that are not in these rows of the cache."""
         kept = np.flatnonzero(~np.isin(self.frames.rows, rows))
         return Outliers(self.frames.select(kept), [self.reasons[index] for index in kept])
 
     def listed(self, limit: int | None = None) -> list[tuple[str, str]]:
-        """Each one's origin, and in what way it is far."""
+        """Return each outlier's origin, and in what way it is far."""
         return [(self.frames.origin(index), reason) for index, reason in enumerate(self.reasons[:limit])]
 
 
@@ -53,7 +53,7 @@ def find_outliers(frames: Frames) -> Outliers:
 
 
 def _energy_gaps(frames: Frames) -> tuple[np.ndarray, float]:
-    """How far each frame is from a fit of one energy an element, and how far is too far; in eV/atom.
+    """Return how far each frame is from a fit of one energy per element, and how far is too far, in eV/atom.
 
     The fit is not that of a model's reference energies, which is free to change between releases.
     """

@@ -1,4 +1,4 @@
-"""The batch plan: a pure function of seed, step and frame sizes.
+"""Choose each step's frames, as a pure function of the seed and the step.
 
 The global batch is formed first and dealt to ranks second, so the position in the data is one number, the
 step, and it means the same on any number of ranks.
@@ -15,12 +15,12 @@ Share = tuple[Indices, int]  # some frames, and the number of draws from them in
 
 
 def default_batch_size(sizes: Indices) -> int:
-    """About 64 atoms a step: on a CPU, many small steps learn fastest. It must not depend on the ranks."""
+    """Return a size of about 64 atoms, since on a CPU many small steps learn fastest. The ranks must not count."""
     return max(1, round(64 / float(sizes.mean())))
 
 
 class BatchPlan:
-    """An epoch has each frame once. With `shares`, it has so many draws from each group of frames, evenly spread."""
+    """A plan has each frame once in an epoch or, with `shares`, so many evenly spread draws from each group."""
 
     def __init__(self, frames: int, batch_size: int, seed: int, shares: Sequence[Share] = ()) -> None:
         self.frames, self.seed, self.shares = frames, seed, shares
@@ -29,7 +29,7 @@ class BatchPlan:
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def batch(self, step: int) -> Indices:
-        """The frames of step `step` (from 0), over all ranks."""
+        """Return the indices of the frames that all ranks share in step `step`, counted from 0."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._order = epoch, self._drawn(np.random.default_rng([self.seed, epoch]))
@@ -43,6 +43,6 @@ class BatchPlan:
 
 
 def head_shares(heads: Indices, weights: Sequence[float]) -> list[Share]:
-    """From each frame's head, and each head's weight: how often its frames come in an epoch."""
+    """Return a share for each head, given each frame's head and how often an epoch draws a frame of each."""
     groups = [np.flatnonzero(heads == index) for index in range(len(weights))]
     return [(group, max(1, round(w * len(group)))) for group, w in zip(groups, weights, strict=True) if len(group)]

@@ -1,4 +1,4 @@
-"""Dividing frames into training, validation and test sets."""
+"""Divide frames into training, validation and test sets."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -51,7 +51,7 @@ class _Sets(NamedTuple):
 
 
 def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) -> Splits:
-    """Frames are left out after the draw, so that runs with and without them are judged on the same frames."""
+    """Return the sets. Frames are left out after the draw, so that runs with and without them are judged alike."""
     frames, roles = cleaning.frames, roles_of(sources)
     origin = frames.column("source")
     role = np.array([{"valid": 1, "test": 2}.get(role or "", 0) for role in roles], np.int8)[origin]
@@ -105,7 +105,7 @@ def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) 
 
 
 def is_labelled(frames: Frames, config: DataConfig) -> np.ndarray:
-    """[frames]. An optional label that was merely found does not count, so it changes no split."""
+    """Return which frames have a label. An optional one that was merely found does not count, so it moves no frame."""
     return np.any([frames.has(one.name) for one in LABELS if not one.is_optional or config.key(one.name)], axis=0)
 
 
@@ -156,14 +156,14 @@ def _outliers_note(
 
 
 def by_source(frames: Frames, sources: list[int]) -> list[Frames]:
-    """The frames of each of these sources; `frames` is in the cache's order."""
+    """Return the frames of each of these sources. `frames` must be in the cache's order."""
     origin = frames.column("source")
     starts, stops = np.searchsorted(origin, sources), np.searchsorted(origin, sources, side="right")
     return [frames.select(np.arange(start, stop)) for start, stop in zip(starts, stops, strict=True)]
 
 
 def _ranges(frames: Frames) -> dict[str, str]:
-    """Each file's frames as ranges such as `0-16,18`, counted from 0 with both ends included."""
+    """Return each file's frames as ranges such as `0-16,18`, counted from 0 with both ends included."""
     record = {}
     sources = np.unique(frames.column("source")).tolist()
     for source, part in zip(sources, by_source(frames, sources), strict=True):

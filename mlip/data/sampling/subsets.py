@@ -1,4 +1,4 @@
-"""Nested subsets of the training frames, for learning curves."""
+"""Take nested subsets of frames, for learning curves and for samples."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from mlip.data.sampling.hashing import digest, scramble
 
 
 def subset(frames: Frames, size: int, seed: int) -> Frames:
-    """The first `size` of one seeded order, so that a larger subset holds every smaller one.
+    """Return the first `size` frames of one seeded order, so that a larger subset holds every smaller one.
 
     Frames of weight zero teach nothing, so they take no place in it.
     """

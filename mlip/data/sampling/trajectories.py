@@ -1,4 +1,4 @@
-"""Which frames follow each other in time, as told from their order and their positions.
+"""Tell from their order and their positions which frames follow each other in time.
 
 Runs find their split again only as long as the results of this file stay the same.
 """
@@ -30,7 +30,7 @@ CHUNK = 20_000  # frames whose positions are in memory at once
 
 @dataclass(frozen=True)
 class Trajectories:
-    """The distinct structures of some frames, in the order of time. A structure on its own has a length of 1."""
+    """This holds the distinct structures of some frames in the order of time. One on its own has a length of 1."""
 
     places: np.ndarray  # [frames]: where each frame's structure is in that order
     hashes: np.ndarray  # [structures]: the geometry's

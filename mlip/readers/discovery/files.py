@@ -1,4 +1,4 @@
-"""Which files under a path are data, and in which format."""
+"""Find which files under a path are data, and in which format."""
 
 import contextlib
 import itertools
@@ -82,7 +82,7 @@ def _is_predicted(source: Source) -> bool:
 
 
 def _entries(root: Path, only: Collection[str]) -> dict[str, Entry]:
-    """By name, as messages show it."""
+    """Return each path and what it is, by the name that messages show."""
     if not root.is_dir():
         return {root.name: (root, classify(root, alone=True))}
     walk = _Walk(root, only)
@@ -93,14 +93,14 @@ def _entries(root: Path, only: Collection[str]) -> dict[str, Entry]:
 
 
 def _companions(entries: Iterable[Entry]) -> dict[Path, tuple[Path, ...]]:
-    """Of each data file that has any."""
+    """Return the other files of the same run, for each data file that has any."""
     found = {path: known.companions(path) for path, known in entries if isinstance(known, Format)}
     return {path: tuple(sorted(set(others) - {path})) for path, others in found.items() if others}
 
 
 @dataclass(frozen=True)
 class _Walk:
-    """Through a folder in which a running job may be making and removing files."""
+    """A walk lists a folder and its subfolders, in which a running job may be making and removing files."""
 
     root: Path
     asked_for: Collection[str]  # the names of files to read even if they are predictions
@@ -118,7 +118,7 @@ class _Walk:
         return entries
 
     def arrays(self, folder: Path, known: Format) -> list[Entry]:
-        """A folder that is one source. Other data in it is often the same frames, so it is named but not read."""
+        """List a folder that is one source. Other data in it is often the same frames, so it is named but not read."""
         entries: list[Entry] = [(folder, known)]
         members = [pattern.partition("/")[0] for pattern in known.members]
         inside = PassedOver(f"in a folder that {known.marker} marks as one set; move it out to have it read", True)

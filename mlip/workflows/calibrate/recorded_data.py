@@ -1,4 +1,4 @@
-"""The frames that a model was trained and validated on, read again by what its file records."""
+"""Read the frames that a model was trained and validated on again, by what its file records."""
 
 import logging
 import os

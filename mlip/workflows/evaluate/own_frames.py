@@ -1,4 +1,4 @@
-"""The test frames of the run that made a model, read again from where the model says they were."""
+"""Read the test frames of the run that made a model again, from where the model says they were."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def recorded_settings(model: ModelFile) -> dict[str, Any]:
-    """The run's `data.*` keys."""
+    """Return the `data.*` settings of the model's run."""
     recorded = model.provenance.get("data")
     if not (isinstance(recorded, dict) and recorded.get("path") and "fingerprints" in model.provenance):
         raise UserError("the model does not record its data; give frames, which the command takes as --datadir")

@@ -1,4 +1,4 @@
-"""A model's predictions for a few frames tell in which of several units, signs or orders their labels are."""
+"""Tell from a model's predictions for a few frames in which of several units, signs or orders their labels are."""
 
 import contextlib
 import itertools
@@ -15,11 +15,11 @@ from mlip.core.errors import UserError
 from mlip.core.quantities import INPUTS, LABELS
 from mlip.graph.neighbors import periodic_volume
 from mlip.integrations.model import Model
-from mlip.readers.conventions import DEFAULTS, Convention, convention_of
+from mlip.readers.conventions import DEFAULTS, convention_of
 from mlip.readers.labels import head_name, read_labels
 from mlip.readers.raw import RawFrame
 from mlip.readers.sources import Source
-from mlip.readers.units import LENGTH_UNITS, units_of
+from mlip.readers.units import LENGTH_UNITS, Convention, units_of
 
 PREDICTED = 8  # frames of a sample
 CLEARLY_WORSE = 1.5  # a reading's misfit, over that of the best
@@ -29,7 +29,7 @@ Compared = dict[str, np.ndarray]  # each label as it is read and as it is predic
 
 
 @dataclass(frozen=True)
-class Sample:
+class FileSample:
     source: Source
     kind: str | None  # the config_type of all its frames, where that matters
     frames: Sequence[RawFrame]
@@ -41,7 +41,7 @@ class Judgement:
     doubtful: set[str] = field(default_factory=set)  # those that matter, and are not proven
 
 
-def judge_readings(model: Model, sample: Sample, config: DataConfig, settings: Mapping[str, Any]) -> Judgement:
+def judge_readings(model: Model, sample: FileSample, config: DataConfig, settings: Mapping[str, Any]) -> Judgement:
     """Try every mix of the defaults and the values in `settings`, which are fields of `Convention`."""
     choices = {key: _choices(key, setting) for key, setting in settings.items()}
     given, mixes = convention_of(config, sample.source, sample.kind), itertools.product(*choices.values())

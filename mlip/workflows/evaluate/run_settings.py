@@ -1,4 +1,4 @@
-"""Which of the keys, units, signs and orders of a model's run hold for other files.
+"""Decide which of the keys, units, signs and orders of a model's run hold for other files.
 
 Such a file may be written as the run's were, or be a clean one. A key holds if the file has it. The rest is left to
 the model's predictions.
@@ -30,7 +30,7 @@ from mlip.readers.keys import candidates
 from mlip.readers.labels import config_type_of, head_name
 from mlip.readers.raw import RawFrame
 from mlip.readers.sources import Source, Structures
-from mlip.workflows.evaluate.readings import Sample, judge_readings
+from mlip.workflows.evaluate.readings import FileSample, judge_readings
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def fitting_config(model: ModelFile, values: Mapping[str, Any], structures: Stru
     return config
 
 
-def _samples(sources: Sequence[Source], config: DataConfig, by_type: bool) -> list[Sample]:
+def _samples(sources: Sequence[Source], config: DataConfig, by_type: bool) -> list[FileSample]:
     samples = []
     for source in sources:
         found: dict[str | None, list[RawFrame]] = defaultdict(list)
@@ -64,12 +64,12 @@ def _samples(sources: Sequence[Source], config: DataConfig, by_type: bool) -> li
                 if isinstance(frame, RawFrame):
                     frames = found[config_type_of(frame.info) if by_type else None]
                     frames += [frame] if len(frames) < LOOKED_AT else []
-        samples += [Sample(source, kind, frames) for kind, frames in found.items()]
+        samples += [FileSample(source, kind, frames) for kind, frames in found.items()]
     return samples
 
 
 def _fitting_keys(
-    model: ModelFile, run: DataConfig, config: DataConfig, samples: Sequence[Sample]
+    model: ModelFile, run: DataConfig, config: DataConfig, samples: Sequence[FileSample]
 ) -> Iterator[tuple[str, Any]]:
     """Yield the keys that the run named and the files have, for the quantities of which the user names none."""
     frames = [(sample.source.name, frame) for sample in samples for frame in sample.frames]
@@ -98,7 +98,9 @@ def _is_multiplicity(model: ModelFile, frame: RawFrame) -> bool:
     return "spin" in frame.info and stated(model, Atoms(frame.numbers, info=frame.info))[1] == frame.info["spin"]
 
 
-def _with_conventions(file: ModelFile, run: DataConfig, config: DataConfig, samples: Sequence[Sample]) -> DataConfig:
+def _with_conventions(
+    file: ModelFile, run: DataConfig, config: DataConfig, samples: Sequence[FileSample]
+) -> DataConfig:
     """Return the config with the run's units, signs and order for those frames that need them."""
     if not (of_run := {key: setting for key in DEFAULTS if (setting := getattr(run, key)) is not None}):
         return config

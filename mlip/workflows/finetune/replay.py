@@ -1,4 +1,4 @@
-"""The old frames that a fine-tune mixes in, so that the model does not forget them."""
+"""Load the old frames that a fine-tune mixes in, so that the model does not forget them."""
 
 import dataclasses
 import logging
@@ -48,7 +48,7 @@ def load_replay(config: Config, source: ModelFile, is_resumed: bool, stall_timeo
 
 
 def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig:
-    """Frames that the model has seen are read and split as they were then, and others as the new ones are."""
+    """Return the settings that the frames had if the model has seen them, and else those of the new frames."""
     path = os.path.abspath(os.path.expanduser(str(config.replay)))
     values: dict[str, Any] = dataclasses.asdict(config.data) | dict.fromkeys(_OF_THE_NEW_FRAMES)
     values["group_by"] = DataConfig.group_by
@@ -63,7 +63,7 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
 
 
 def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
-    """The frames that a fine-tuned model replayed, if they are still there. `own` is the config of its other frames."""
+    """Return the frames that a fine-tuned model replayed, if they are still there. `own` is its other frames' config."""
     if not (recorded := model.provenance.get("replay")):
         return None
     values = upgraded_data_settings(recorded)

@@ -1,4 +1,4 @@
-"""The data of a training run."""
+"""Load and check the data of a training run, and give the workflow all that it needs of it."""
 
 import itertools
 import logging
