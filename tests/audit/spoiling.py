@@ -4,10 +4,16 @@ import dataclasses
 import shlex
 
 import numpy as np
+import pytest
 from ase import units
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlip.config.overrides import compose_data
+from tests.data.samples import labelled
+from tests.paths import ROOT
+
+PUBLIC = ROOT.parent / "shared/datasets"
+needs_public_sets = pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
 
 KCAL, KJ = units.kcal / units.mol, units.kJ / units.mol
 
@@ -66,6 +72,17 @@ MISTAKES = {
     "VASP's order, sign and unit": Mistake(stress=-units.GPa / 10, order=(0, 1, 2, 5, 3, 4)),
     "a triangle by rows": Mistake(order=(0, 5, 4, 1, 3, 2)),
 }
+
+
+def changed(frames, length=1.0, **factors):
+    """Return copies whose positions and labels are multiplied by these factors."""
+    copies = [atoms.copy() for atoms in frames]
+    for copy in copies:
+        copy.positions *= length
+    return [
+        labelled(copy, **{label: value * factors.get(label, 1) for label, value in atoms.calc.results.items()})
+        for atoms, copy in zip(frames, copies, strict=True)
+    ]
 
 
 def pasted(message):

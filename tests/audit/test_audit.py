@@ -12,20 +12,9 @@ from ase.calculators.morse import MorsePotential
 from mlip.config.schema import DataConfig
 from mlip.core.findings import Level
 from mlip.preparation.prepare import prepare
+from tests.audit.spoiling import PUBLIC, changed, needs_public_sets
 from tests.data.samples import CUTOFF, config, crystals, labelled, load, lone_atom, molecules, rekeyed, write
 from tests.paths import CASES, SHIPPED
-
-PUBLIC = Path(__file__).parents[3] / "shared" / "datasets"
-
-
-def changed(frames, length=1.0, **factors):
-    copies = [atoms.copy() for atoms in frames]
-    for copy in copies:
-        copy.positions *= length
-    return [
-        labelled(copy, **{label: value * factors.get(label, 1) for label, value in atoms.calc.results.items()})
-        for atoms, copy in zip(frames, copies, strict=True)
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +200,7 @@ def test_each_head_has_its_own_energy_zero(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
+@needs_public_sets
 def test_no_public_set_is_refused_or_doubted():
     for folder in filter(Path.is_dir, PUBLIC.iterdir()):
         findings = prepare(DataConfig(path=str(folder)), 5.0).findings

@@ -1,14 +1,12 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mlip.cli.inspect import run
 from mlip.config.schema import DataConfig
+from tests.audit.spoiling import PUBLIC, needs_public_sets
 from tests.data.samples import CUTOFF, crystals, load, molecules, write
-
-PUBLIC = Path(__file__).parents[3] / "shared" / "datasets"
 
 
 def test_the_json_totals_are_in_converted_units(tmp_path, capsys):
@@ -57,7 +55,8 @@ def test_a_folder_of_test_files_can_be_inspected(tmp_path, capsys):
     assert "nothing to train on" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.slow
+@needs_public_sets
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [

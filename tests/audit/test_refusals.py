@@ -8,8 +8,6 @@ import pytest
 from ase import units
 from ase.build import bulk
 from ase.constraints import FixAtoms
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import mlip
 from mlip.audit.overview import summary_lines
@@ -19,13 +17,16 @@ from mlip.config.overrides import compose
 from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
 from mlip.core.findings import Level
+from mlip.data.cache.build import open_cache
+from mlip.data.frames import Frames
 from mlip.preparation.prepare import load_dataset, prepare
-from tests.audit.spoiling import MISTAKES, as_settings, differences, pasted
-from tests.audit.test_audit import CASES, PUBLIC, SHIPPED, changed
-from tests.data.samples import config, crystals, labelled, load, molecules, read, refusal, write
+from mlip.readers.discovery.files import find_sources
+from mlip.readers.sources import sources_in_memory
+from tests.audit.spoiling import MISTAKES, PUBLIC, as_settings, changed, differences, needs_public_sets, pasted
+from tests.data.samples import CUTOFF, config, crystals, labelled, load, molecules, read, refusal, write
+from tests.paths import CASES, SHIPPED
 from tests.samples import TINY, train, weights
 
-needs_public_sets = pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data sets are not beside the checkout")
 SOUND = {name: ase.io.read(SHIPPED / name / "train.xyz", ":80") for name in ("copper_gold", "methanol")}
 
 
@@ -34,12 +35,25 @@ def mended(path, **settings):
     return load(path, **settings | as_settings(pasted(refusal(path, **settings))))
 
 
-@settings(max_examples=25, derandomize=True, database=None, deadline=None)
-@given(st.sampled_from(list(SOUND)), st.sampled_from(list(MISTAKES)), st.sampled_from(["all", "file", "config_type"]))
-def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, mistake, extent):
-    name = "copper_gold" if MISTAKES[mistake].needs_stress or extent == "config_type" else name
-    if mistake == "only the energy in Hartree" and extent != "all":  # an alloy's few like frames may not prove that
-        name, extent = "methanol", "file"
+# Each mistake once: in all frames, in one file or in one config_type. An alloy's few like frames do not prove them all.
+SPOILT = {
+    ("methanol", "all"): ["Hartree, with gradients per Bohr", "Bohr", "only the forces in Hartree/Bohr"],
+    ("methanol", "file"): ["kcal/mol", "only the energy in Hartree", "Hartree, with forces per Bohr"],
+    ("copper_gold", "all"): ["pressure in kbar", "atomic units", "Hartree/Bohr³", "a triangle by rows"],
+    ("copper_gold", "file"): ["gradients", "kJ/mol", "GPa", "virial", "LAMMPS's order"],
+    ("copper_gold", "config_type"): ["pressure", "Hartree and Å", "kbar", "yz and xz swapped"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "extent", "mistake"),
+    [
+        pytest.param(*where, mistake, marks=[pytest.mark.slow] if place else [])
+        for where, mistakes in SPOILT.items()
+        for place, mistake in enumerate(mistakes)
+    ],
+)
+def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, extent, mistake):
     clean = {"a": SOUND[name][:50], "b": SOUND[name][50:]}
 
     def saved(file, atoms):
@@ -50,10 +64,11 @@ def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, mist
     with pytest.raises(UserError) as caught:
         load_dataset(DataConfig(), 5.0, structures=spoilt)
     after = load_dataset(DataConfig(**as_settings(pasted(str(caught.value)))), 5.0, structures=spoilt)
-    assert differences(after.frames, prepare(DataConfig(), 5.0, clean).frames) == []
+    assert differences(after.frames, Frames(open_cache(sources_in_memory(clean), DataConfig(), 5.0))) == []
     assert after.warnings == []
 
 
+@pytest.mark.slow
 def test_the_command_exits_with_overrides_that_train_the_clean_datas_model(tmp_path, capsys):
     frames, mistake = SOUND["copper_gold"][:40], MISTAKES["VASP's order, sign and unit"]
     clean, spoilt = write(tmp_path / "a.xyz", frames), write(tmp_path / "b.xyz", list(map(mistake.made_in, frames)))
@@ -75,7 +90,8 @@ def test_swapped_stresses_in_some_kinds_of_a_real_crystal(tmp_path, name, kinds)
     for file in ("train.xyz", "test.xyz"):
         frames, swap = ase.io.read(PUBLIC / name / file, ":"), MISTAKES["yz and xz swapped"].made_in
         write(tmp_path / file, [swap(one) if one.info["config_type"] in kinds else one for one in frames])
-    assert differences(mended(tmp_path).frames, load(PUBLIC / name).frames) == []
+    clean = Frames(open_cache(find_sources(str(PUBLIC / name))[0], DataConfig(), CUTOFF))
+    assert differences(mended(tmp_path).frames, clean) == []
 
 
 def test_a_correction_to_another_method_can_be_accepted_and_stays_on_record(tmp_path):

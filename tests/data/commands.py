@@ -1,9 +1,15 @@
-"""Many `mlip` commands in one real process, under a cap on its memory and on the time of each."""
+"""Run commands in real processes: many under a cap on memory and time, or one as a job that a test can signal."""
 
+import contextlib
 import json
+import os
+import signal
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+from tests.paths import ROOT
 from tests.ranks import run
 
 _DRIVER = """
@@ -23,3 +29,31 @@ def run_commands(commands):
     done = run([sys.executable, "-c", _DRIVER, json.dumps(commands, default=str)])
     print(done.stderr)
     return {name: SimpleNamespace(**result) for name, result in map(json.loads, done.stdout.splitlines())}
+
+
+@contextlib.contextmanager
+def job(*command):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            for pid in children(process):
+                os.kill(pid, signal.SIGKILL)
+            process.kill()
+
+
+def finished(process, timeout=30):
+    """Returns only when every process that shares its output has ended."""
+    output = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+
+def children(process):
+    return [int(pid) for path in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in text_of(path).split()]
+
+
+def text_of(path):
+    with contextlib.suppress(OSError):
+        return Path(path).read_text()
+    return ""

@@ -101,6 +101,7 @@ run(DataConfig(path=sys.argv[1]), {CUTOFF}, True)
     assert not list(cache.glob("*.building-*"))
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_killed_builder(tmp_path):
     write(tmp_path / "a.xyz", FRAMES)
     script = f"""
@@ -171,7 +172,7 @@ def test_a_large_cache_is_not_read_whole_at_the_start(tmp_path, monkeypatch, bui
         assert len(builds) == expected
 
 
-def test_a_slow_build_is_waited_for_beyond_the_patience(tmp_path, monkeypatch):
+def test_a_slow_build_is_waited_for_beyond_the_stall_timeout(tmp_path, monkeypatch):
     path = write(tmp_path / "a.xyz", FRAMES)
     add, calls = draft.StoreWriter.add, []
     monkeypatch.setattr(draft.StoreWriter, "add", lambda *row: (time.sleep(0.12), calls.append(add(*row))))

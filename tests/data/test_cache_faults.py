@@ -1,19 +1,19 @@
 """The cache under damage, stalls, kills and limits, in real processes."""
 
-import contextlib
 import gzip
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from ase.build import bulk
 
-from tests import ranks
-from tests.data.samples import crystals, write
+from mlip.cli.main import main
+from tests.data.commands import children, finished, job, text_of
+from tests.data.samples import crystals, read, write
 from tests.ranks import run, wait_for
+from tests.samples import train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
 
@@ -49,37 +49,9 @@ def endless(tmp_path_factory):
     return folder / "a.xyz.gz"
 
 
-@contextlib.contextmanager
-def job(*command):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), cwd=ranks.ROOT, start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            for pid in children(process):
-                os.kill(pid, signal.SIGKILL)
-            process.kill()
-
-
-def finished(process, timeout=30):
-    """Returns only when every process that shares its output has ended."""
-    output = process.communicate(timeout=timeout)
-    return subprocess.CompletedProcess(process.args, process.returncode, *output)
-
-
-def children(process):
-    return [int(pid) for path in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in read(path).split()]
-
-
-def read(path):
-    with contextlib.suppress(OSError):
-        return Path(path).read_text()
-    return ""
-
-
 def workers(builder):
-    commands = {pid: read(f"/proc/{pid}/cmdline") for pid in children(builder)}
-    own = read(f"/proc/{builder.pid}/cmdline")  # a child has it between fork and exec
+    commands = {pid: text_of(f"/proc/{pid}/cmdline") for pid in children(builder)}
+    own = text_of(f"/proc/{builder.pid}/cmdline")  # a child has it between fork and exec
     return [pid for pid, command in commands.items() if command not in ("", own) and "tracker" not in command]
 
 
@@ -88,35 +60,25 @@ def busy_worker(builder, cache):
     return workers(builder)[0]
 
 
-def test_zeroed_forces_are_rebuilt(data, cache):
-    inspect(data)
-    (forces,) = cache.glob("*/forces.bin")
+def test_training_stops_at_damage_in_a_large_cache_and_the_same_command_mends_it(data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("mlip.data.cache.integrity.SMALL_BYTES", 0)
+    assert main(["inspect", "--datadir", str(data), "--cutoff", "4"]) == 0
+    forces = read(data).store.folder / "forces.bin"
     content = forces.read_bytes()
     forces.write_bytes(bytes(len(content)))
-    assert_explained(inspect(data), 0, "is damaged (forces.bin has changed)")
-    assert forces.read_bytes() == content
+    assert train(data, tmp_path / "run", "trainer.max_steps=1") == 1
+    message = capsys.readouterr().err
+    assert str(forces.parent) in message and "Repeat the command" in message
+    assert train(data, tmp_path / "run", "trainer.max_steps=1") == 0
+    assert "built again" in capsys.readouterr().err and forces.read_bytes() == content
 
 
-@pytest.mark.slow
-def test_training_stops_at_damage_in_a_large_cache_and_the_same_command_mends_it(data, cache, tmp_path_factory):
-    inspect(data)
-    (forces,) = cache.glob("*/forces.bin")
-    content = forces.read_bytes()
-    forces.write_bytes(bytes(len(content)))
-    large = after("from mlip.data.cache import integrity; integrity.SMALL_BYTES = 0")
-    train = [*large, "train", "--datadir", data, f"run_dir={tmp_path_factory.mktemp('run')}", "trainer.max_steps=1"]
-    assert_explained(run(train, timeout=120), 1, forces.parent, "Repeat the command")
-    assert_explained(inspect(data, large), 0, "built again")
-    assert forces.read_bytes() == content
-
-
-def test_chmod_and_touch_build_nothing(data, cache):
-    inspect(data)
-    before = {path: path.stat().st_mtime_ns for path in cache.glob("*/table.bin")}
+def test_chmod_and_touch_build_nothing(data):
+    table = read(data).store.folder / "table.bin"
+    built = table.stat().st_mtime_ns
     data.chmod(0o600)
     os.utime(data, (1, 1))
-    assert inspect(data).returncode == 0
-    assert {path: path.stat().st_mtime_ns for path in cache.glob("*/table.bin")} == before
+    assert read(data).store.folder == table.parent and table.stat().st_mtime_ns == built
 
 
 @pytest.mark.slow
@@ -166,18 +128,21 @@ def test_a_worker_on_a_compressed_file_ends_with_its_killed_builder(endless, cac
 
 
 @pytest.mark.slow
-def test_a_rank_gives_up_on_a_frozen_builder(endless, cache, tmp_path):
+def test_a_rank_gives_up_on_a_frozen_builder(endless, cache, tmp_path, capsys):
     with job(*MLIP, "inspect", "--datadir", endless) as builder:
         os.kill(busy_worker(builder, cache), signal.SIGSTOP)
         builder.send_signal(signal.SIGSTOP)
-        with job(*MLIP, "train", "--datadir", endless, f"run_dir={tmp_path}", "parallel.timeout=1") as rank:
-            named = f"process {builder.pid} on {os.uname().nodename}"
-            assert_explained(finished(rank, 40), 1, named, cache, "no progress for 1 s")
+        assert main(["train", "--datadir", str(endless), f"run_dir={tmp_path}", "parallel.timeout=1"]) == 1
+        message, named = capsys.readouterr().err, f"process {builder.pid} on {os.uname().nodename}"
+        assert all(words in message for words in (named, str(cache), "no progress for 1 s"))
 
 
 @pytest.mark.slow
-def test_a_builder_gives_up_on_a_frozen_worker_but_not_on_a_busy_one(endless, cache, tmp_path):
-    with job(*MLIP, "train", "--datadir", endless, f"run_dir={tmp_path}", "parallel.timeout=2") as builder:
+def test_a_builder_gives_up_on_a_frozen_worker_but_not_on_a_busy_one(endless, cache):
+    impatient = after("""
+import functools, mlip.cli.inspect as command
+command.prepare = functools.partial(command.prepare, stall_timeout=2)""")
+    with job(*impatient, "inspect", "--datadir", endless) as builder:
         worker = busy_worker(builder, cache)
         with pytest.raises(subprocess.TimeoutExpired):
             builder.wait(3)
@@ -190,7 +155,7 @@ def test_a_builder_gives_up_on_a_frozen_worker_but_not_on_a_busy_one(endless, ca
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_job_as_workers_start_is_quiet_and_leaves_no_draft(endless, cache, number):
     with job(*MLIP, "inspect", "--datadir", endless) as builder:
-        wait_for(lambda: any("numpy" in read(f"/proc/{pid}/maps") for pid in workers(builder)), 60)
+        wait_for(lambda: any("numpy" in text_of(f"/proc/{pid}/maps") for pid in workers(builder)), 60)
         os.killpg(builder.pid, number)
         result = finished(builder)
     assert (result.returncode, result.stderr) == (75, "stopped by a signal; the same command carries on\n")

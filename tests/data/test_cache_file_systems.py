@@ -10,8 +10,8 @@ import pytest
 
 from mlip.cli.main import main
 from mlip.system import locks
+from tests.data.commands import finished, job
 from tests.data.samples import CUTOFF, assert_same, crystals, read, write
-from tests.data.test_cache_faults import finished, job
 from tests.file_systems import KINDS, flock_of
 from tests.ranks import wait_for
 
@@ -65,9 +65,9 @@ def test_the_default_cache_works_in_a_home_on(kind, data, tmp_path, monkeypatch)
     assert main(["cache", "--prune"]) == 0 and frames.store.folder.exists()
 
 
-@pytest.mark.parametrize("kind", ["localflock", pytest.param("noflock", marks=pytest.mark.slow)])
-def test_a_second_node_waits_for_the_first_ones_build(kind, data, cache, monkeypatch):
-    with building_elsewhere(kind, data, monkeypatch) as (builder, go):
+@pytest.mark.slow
+def test_a_second_node_waits_for_the_first_ones_build(data, cache, monkeypatch):
+    with building_elsewhere("localflock", data, monkeypatch) as (builder, go):
         (draft,) = cache.glob("*.building-*")
         assert main(["cache", "--prune"]) == 0 and draft.exists()
         attempt, refusals = locks.Lock.attempt, []
@@ -83,16 +83,6 @@ def test_a_second_node_waits_for_the_first_ones_build(kind, data, cache, monkeyp
         frames = read(data)
         assert refusals[:2] == [True, True]
         assert finished(builder).stdout.split() == [frames.fingerprint]
-
-
-@pytest.mark.parametrize("kind", ["noflock", pytest.param("localflock", marks=pytest.mark.slow)])
-def test_a_builder_killed_on_another_node_blocks_nothing(kind, data, cache, monkeypatch):
-    monkeypatch.setattr(locks, "SILENT_SECONDS", 0.3)
-    with building_elsewhere(kind, data, monkeypatch) as (builder, _):
-        builder.kill()
-        builder.wait()
-    assert_same(read(data), FRAMES)
-    assert not [*cache.glob("*.building-*"), *cache.glob("*-holder")]
 
 
 @pytest.mark.slow

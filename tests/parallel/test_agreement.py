@@ -4,6 +4,7 @@ import ase.io
 import pytest
 
 import mlip
+from mlip.parallel import agreement
 from tests.faults import finished
 from tests.samples import arguments, mixed_frames, train
 
@@ -27,6 +28,7 @@ def stale(small_data, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_stale_copy_of_the_data_is_refused_before_anything_is_written(small_data, stale, tmp_path):
     commands = [["train", *arguments(data, tmp_path / "run", *SETTINGS)] for data in (small_data, stale)]
     message = refusal(*commands, logs=tmp_path)
@@ -34,19 +36,22 @@ def test_a_stale_copy_of_the_data_is_refused_before_anything_is_written(small_da
     assert not (tmp_path / "run").exists()
 
 
-def older_on_rank_1(rank):
+def other_code_on_rank_1(rank):
     if rank == 1:
-        mlip.__version__ = "0.1.9"
+        agreement.__version__, agreement.CODE_DIGEST = "0.1.9", "another"
 
 
-def test_other_settings_and_another_version_are_refused(small_data, tmp_path):
+@pytest.mark.slow
+def test_other_settings_selections_and_code_are_refused(small_data, tmp_path):
     words = ["train", *arguments(small_data, tmp_path / "run", *SETTINGS)]
-    message = refusal(words, [*words, "parallel=fsdp2", "optimizer.lr=0.1"], logs=tmp_path, prepare=older_on_rank_1)
+    other = [*words, "parallel=fsdp2", "optimizer.lr=0.1", "data.train_size=9"]
+    message = refusal(words, other, logs=tmp_path, prepare=other_code_on_rank_1)
     assert "optimizer.lr: rank 0 has 0.008, rank 1 has 0.1" in message
-    assert "parallel.name: rank 0 has auto, rank 1 has fsdp2" in message
-    assert f"mlip version: rank 0 has {mlip.__version__}, rank 1 has 0.1.9" in message
+    assert "parallel.name: rank 0 has auto, rank 1 has fsdp2" in message and "rank 1 has 9 frames" in message
+    assert f"mlip version: rank 0 has {mlip.__version__}, rank 1 has 0.1.9" in message and "source checksum" in message
 
 
+@pytest.mark.slow
 def test_data_that_one_rank_lacks_ends_all(small_data, tmp_path):
     commands = [["train", *arguments(data, tmp_path / "run", *SETTINGS)] for data in (small_data, tmp_path / "nowhere")]
     assert "first cause: rank 1: " in refusal(*commands, logs=tmp_path)

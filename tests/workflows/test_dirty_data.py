@@ -8,8 +8,7 @@ import pytest
 from ase.constraints import FixAtoms
 
 import mlip
-from tests.faults import finished
-from tests.samples import arguments, difference, mixed_frames, train, weights
+from tests.samples import difference, mixed_frames, train, weights
 
 KEYS = ["data.mask_fixed_atoms=true", "data.config_type_weights={odd:3,even:1}", "data.drop_outliers=true"]
 SETTINGS = [*KEYS, "data.train_size=10", "trainer.max_steps=2", "trainer.precision=float64", "optimizer=adamw"]
@@ -72,14 +71,3 @@ def test_a_resume_with_another_selection_is_refused(run, word, capsys):
 def test_a_resume_keeps_the_selection_of_its_record(run, capsys):
     assert train(run.parent / "data", run) == 0
     assert "is finished" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_two_ranks_give_the_model_of_one_and_compare_their_selections(run, tmp_path):
-    words = ["train", *arguments(run.parent / "data", tmp_path / "run", *SETTINGS, "trainer.device=cpu")]
-    job = finished(words, [*words, "data.mask_fixed_atoms=false", "data.accept=[fixed_zeros]"], logs=tmp_path)
-    assert job.statuses() == [2, 2]
-    assert "data.mask_fixed_atoms: rank 0 has True" in job.log(0) and "data (test): rank 0" in job.log(0)
-    assert finished(words, words, logs=tmp_path).statuses() == [0, 0]
-    assert difference(weights(run), weights(tmp_path / "run")) < 1e-10
-    np.testing.assert_allclose(validation(tmp_path / "run"), validation(run), rtol=1e-8)

@@ -9,8 +9,7 @@ import pytest
 import mlip
 from mlip.cli.main import main
 from tests.data.samples import rekeyed
-from tests.ranks import run_ranks
-from tests.samples import arguments, difference, train, weights
+from tests.samples import difference, train, weights
 from tests.workflows.alloys import alloys
 from tests.workflows.runs import signal_at
 from tests.workflows.waters import waters
@@ -85,7 +84,7 @@ def test_a_gap_on_frames_that_the_model_does_not_know_stays_with_it_as_a_caution
 
 
 @pytest.mark.slow
-def test_it_resumes_exactly_and_two_ranks_equal_one(folder, tmp_path, monkeypatch, capsys):
+def test_it_resumes_exactly_and_not_without_replay(folder, tmp_path, monkeypatch, capsys):
     data = folder / "train.xyz"
     settings = tuning(folder, "data.head=new", "trainer.max_steps=5", "trainer.precision=float64", "optimizer=adamw")
     settings.append("trainer.device=cpu")
@@ -96,9 +95,8 @@ def test_it_resumes_exactly_and_two_ranks_equal_one(folder, tmp_path, monkeypatc
     assert train(data, tmp_path / "run", *settings, "replay=null") == 2
     assert "replay fingerprint" in capsys.readouterr().err
     assert main(["train", f"run_dir={tmp_path / 'run'}", "trainer.device=cpu"]) == 0
-    run_ranks(2, "train.py", *arguments(data, tmp_path / "two", *settings, "parallel=fsdp2"), logs=tmp_path / "logs")
-    whole, resumed, sharded = (weights(tmp_path / name / "checkpoints/step-5") for name in ("whole", "run", "two"))
-    assert difference(resumed, whole) == 0 and difference(sharded, whole) < 1e-10
+    whole, resumed = (weights(tmp_path / name / "checkpoints/step-5") for name in ("whole", "run"))
+    assert difference(resumed, whole) == 0
 
 
 def test_mistakes_are_named(folder, tmp_path, capsys):

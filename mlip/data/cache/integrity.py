@@ -35,7 +35,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def check_files(folder: Path, manifest: dict[str, Any]) -> None:
-    """Check the size of every file, and the content of as many as a start can afford. Raise `Damaged` if one differs."""
+    """Raise `Damaged` if any file has another size, or, in as many as a start can afford to read, other content."""
     with contextlib.suppress(FileNotFoundError):
         raise Damaged((folder / DAMAGE_MARK).read_text(errors="replace") or "found by an earlier job")
     is_small = sum(manifest["bytes"].values()) <= SMALL_BYTES

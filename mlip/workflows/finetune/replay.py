@@ -63,7 +63,7 @@ def _settings(config: Config, source: ModelFile, is_resumed: bool) -> DataConfig
 
 
 def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
-    """Return the frames that a fine-tuned model replayed, if they are still there. `own` is its other frames' config."""
+    """Return the frames that a fine-tuned model replayed, if they are still there. `own` gives the cache's folder."""
     if not (recorded := model.provenance.get("replay")):
         return None
     values = upgraded_data_settings(recorded)
