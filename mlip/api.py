@@ -1,4 +1,4 @@
-"""The functions of the Python API. docs/api.md describes them."""
+"""These are the functions of the Python API. docs/api.md describes them."""
 
 import itertools
 import logging
@@ -41,7 +41,7 @@ Frames = Location | Structures
 
 @ordinary_torch()
 def load(path: Location, device: str = "auto", dtype: str = "float32") -> Model:
-    """The model in a model file, a run folder or a checkpoint folder."""
+    """Return the model in a model file, a run folder or a checkpoint folder."""
     return Model(read_model(path), device, dtype)
 
 
@@ -79,7 +79,7 @@ def evaluate(
     check_seconds: float | None = None,
     head: str | None = None,
 ) -> evaluation.Evaluation:
-    """The errors by set and the verdict, as `mlip evaluate` finds them. Files are written only to an `output` folder.
+    """Return the errors by set and the verdict, as `mlip evaluate` finds them. Write files only into `output`.
 
     model: a `Model` or a path; several are a committee. frames: as for `train`, with any names; by default the test
     frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.

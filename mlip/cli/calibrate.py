@@ -1,4 +1,4 @@
-"""`mlip calibrate`: write a model again, with an uncertainty."""
+"""`mlip calibrate` writes a model again, with an uncertainty."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""`mlip doctor`: under the job's own launcher and overrides, is this machine fit to train?"""
+"""`mlip doctor` checks that a machine is fit to train, under the job's own launcher and overrides."""
 
 import argparse
 import contextlib
@@ -17,7 +17,7 @@ from mlip.core.errors import TrainingError, UserError, is_explained
 from mlip.core.version import __version__
 from mlip.system.launcher import detect_launch
 from mlip.system.log import show_messages
-from mlip.workflows.doctor.report import Finding, Report
+from mlip.workflows.doctor.report import CheckResult, Report
 
 # A record is meant to be posted, so it holds only variables that bear on devices and networks, and no others.
 _VARIABLES = r"(NCCL|TORCH_NCCL|GLOO|FI_CXI)_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|OMP_NUM_THREADS|MASTER_(ADDR|PORT)"
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
             raise TrainingError(failure.message) from error
         report.finish()
     if report.failed:
-        raise TrainingError("; ".join(f"{check}: {report.findings[check].message}" for check in report.failed))
+        raise TrainingError("; ".join(f"{check}: {report.results[check].message}" for check in report.failed))
 
 
 def _examine(words: Sequence[str], datadir: str | None, report: Report) -> None:
@@ -57,21 +57,19 @@ def _examine(words: Sequence[str], datadir: str | None, report: Report) -> None:
     report.check = "settings"
     if len(jobs := compose_jobs(words, datadir)) != 1:
         raise UserError("the doctor checks one job; give it overrides only, with one value for each key")
-    from mlip.workflows.doctor.examination import (
-        examine,  # torch takes seconds to import, so only once the values are good
-    )
+    from mlip.workflows.doctor.examination import examine  # torch takes seconds to import
 
     examine(jobs[0], launch, report)
 
 
-def _failure(error: Exception) -> Finding:
+def _failure(error: Exception) -> CheckResult:
     if is_explained(error):
-        return Finding("failed", str(error))
+        return CheckResult("failed", str(error))
     trace = "".join(traceback.format_exception(error))
     print(trace, file=sys.stderr)
     first_line = str(error).strip().partition("\n")[0]
     message = f"{type(error).__name__}: {first_line}; report this with the output of --json"
-    return Finding("failed", message, {"traceback": trace})
+    return CheckResult("failed", message, {"traceback": trace})
 
 
 def _is_first_rank() -> bool:
@@ -94,7 +92,7 @@ def _about(arguments: Sequence[str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _own_stdout() -> Iterator[TextIO]:
-    """For the report alone. Whatever else is printed, also by NCCL's own code, goes to stderr."""
+    """Yield stdout for the report alone. Whatever else is printed, also by NCCL's own code, goes to stderr."""
     sys.stdout.flush()
     with open(os.dup(1), "w", errors="backslashreplace") as stream:
         os.dup2(2, 1)
@@ -109,11 +107,11 @@ def _own_stdout() -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def _reporting_a_hang(report: Report) -> Iterator[None]:
-    """While the main thread waits in a collective, the heartbeat's thread logs why the job ends, and ends it."""
+    """Finish the report if the heartbeat's thread ends the job, as it does while this one hangs in a collective."""
 
     class LastWords(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            report.add(Finding("failed", record.getMessage()))
+            report.add(CheckResult("failed", record.getMessage()))
             report.finish()
 
     heartbeat, handler = logging.getLogger("mlip.parallel.heartbeat"), LastWords(logging.ERROR)

@@ -1,4 +1,4 @@
-"""`mlip evaluate`: errors, predictions and a report, for a model or a committee."""
+"""`mlip evaluate` writes errors, predictions and a report, for a model or a committee."""
 
 import argparse
 import os

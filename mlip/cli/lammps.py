@@ -1,4 +1,4 @@
-"""`mlip lammps`: run a LAMMPS input script whose pair style is a model."""
+"""`mlip lammps` runs a LAMMPS input script whose pair style is a model."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from mlip.core.errors import UserError
 from mlip.system.allocator import keep_freed_memory
 from mlip.system.launcher import detect_launch
 
-PATIENCE = 10  # seconds
+WAIT_FOR_RANK_0 = 10  # seconds
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
         run_script(options.script, switches, launch, options.device, options.dtype, options.compile)
     except UserError:
         if launch.rank:  # if rank 0 has the same error, it says it for all, and the launcher ends the others
-            time.sleep(PATIENCE)
+            time.sleep(WAIT_FOR_RANK_0)
         raise
     finally:
         signal.signal(signal.SIGINT, previous)

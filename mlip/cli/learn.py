@@ -1,4 +1,4 @@
-"""`mlip learn`: rounds of training, exploring, selecting and labelling."""
+"""`mlip learn` trains, explores, selects and labels, in rounds."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The `mlip` command: picks a subcommand, and turns errors into an exit status."""
+"""The `mlip` command picks a subcommand, and turns errors into an exit status."""
 
 import argparse
 import contextlib
@@ -78,7 +78,7 @@ def _explanation(error: BaseException) -> str | None:
 
 
 def _flush_output() -> None:
-    """Where nobody reads any more, Python's own last flush would fail, and change the exit status."""
+    """Flush now: where nobody reads any more, Python's own last flush would fail and change the exit status."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

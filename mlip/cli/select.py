@@ -1,4 +1,4 @@
-"""`mlip select`: the frames of a pool that are most worth labelling."""
+"""`mlip select` picks the frames of a pool that are most worth labelling."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`mlip train`: Hydra composes one config or a sweep of them, all are checked, and then each is run."""
+"""`mlip train` has Hydra compose one config or a sweep of them, checks them all, and then runs each."""
 
 import argparse
 import contextlib
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Request]:
-    """One job, or those of a sweep. None where Hydra only prints, as for --help."""
+    """Return one job, or those of a sweep, or none where Hydra only prints, as for --help."""
     jobs, mistakes = [], []
 
     @hydra.main(config_path=str(shipped("conf")), config_name="config", version_base="1.3")
@@ -81,7 +81,7 @@ def compose_jobs(words: Sequence[str], datadir: str | None = None) -> list[Reque
 
 @contextlib.contextmanager
 def _help_as_text() -> Iterator[None]:
-    """Hydra 1.3 gives one flag an object as its help. From Python 3.14, argparse refuses any help that is not text.
+    """Turn each flag's help into text. Hydra 1.3 gives one an object, which argparse refuses from Python 3.14.
 
     Hydra builds its parser inside `hydra.main`, so the class is the only place to step in.
     """

@@ -1,1 +1,1 @@
-"""Every setting with its default, and the grammar of overrides."""
+"""This package has every setting with its default, and the grammar of overrides."""

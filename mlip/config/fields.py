@@ -1,4 +1,4 @@
-"""Dataclass fields that carry their allowed values, and how such a dataclass is made from untyped ones."""
+"""Declare dataclass fields that carry their allowed values, and build such a dataclass from untyped values."""
 
 import dataclasses
 import difflib
@@ -24,12 +24,12 @@ REQUIRED: Any = dataclasses.MISSING  # as the default of a `number` that has non
 
 
 def one_of(default: Any, *choices: str | int) -> Any:
-    """A field that takes one of `choices`, in any letter case."""
+    """Return a field that takes one of `choices`, in any letter case."""
     return dataclasses.field(default=default, metadata={"choices": choices})
 
 
 def order_of(default: Any, *items: str) -> Any:
-    """A field that takes a list of all `items`, in any order."""
+    """Return a field that takes a list of all `items`, in any order."""
     return dataclasses.field(default=default, metadata={"items": items})
 
 
@@ -41,7 +41,7 @@ def number(
     below: float = math.inf,
     most: float | None = None,
 ) -> Any:
-    """A finite number with `least <= value <= most` and `above < value < below`, as far as those are given.
+    """Return a field for a finite number with `least <= value <= most` and `above < value < below`, where given.
 
     In a field that is a tuple or a dict, that holds for each item.
     """
@@ -55,14 +55,14 @@ def field_names(schema: Any) -> list[str]:
 
 
 def build(schema: type[T], values: Mapping[str, Any], prefix: str = "", required: Collection[str] = ()) -> T:
-    """`schema` with these values, converted and checked. `prefix` goes before a key in a message."""
+    """Return a `schema` with these values, converted and checked. `prefix` goes before a key in a message."""
     if missing := [name for name in required if name not in values]:
         raise UserError(f"{prefix}{missing[0]} is missing")
     return schema(**{name: checked(schema, name, value, prefix) for name, value in values.items()})
 
 
 def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
-    """The value in the type of its field and, for a choice, in its standard spelling."""
+    """Return the value in the type of its field, and a choice in its standard spelling. Refuse what is not allowed."""
     if name not in (names := field_names(schema)):
         guess = "".join(f" (did you mean {prefix}{close}?)" for close in difflib.get_close_matches(name, names, 1))
         raise UserError(f"unknown key {prefix}{name}{guess}; allowed: {', '.join(prefix + key for key in names)}")

@@ -1,4 +1,4 @@
-"""The keys `learn.*`, which only `mlip learn` takes. docs/learning.md explains them."""
+"""Declare and parse the keys `learn.*`, which only `mlip learn` takes. docs/learning.md explains them."""
 
 import dataclasses
 import re
@@ -27,7 +27,7 @@ class LearnConfig:
 
 
 def split_learn_words(words: Sequence[str]) -> tuple[LearnConfig, list[str]]:
-    """The config that the words `learn.*` give, and the other words."""
+    """Return the config that the words `learn.*` give, and the other words."""
     own = [word for word in words if re.match(r"\+*learn[.=]", word)]
     values: dict[str, Any] = {}
     for word in own:
@@ -45,7 +45,7 @@ def split_learn_words(words: Sequence[str]) -> tuple[LearnConfig, list[str]]:
 
 
 def _parsed(word: str) -> tuple[list[str], Any]:
-    """The parts of its key, and its value."""
+    """Return the parts of an override's key, and its value."""
     # Hydra's grammar cannot hold every path unquoted. But a dict that it cannot read is a mistake, and not text.
     is_dict = word.partition("=")[2].startswith("{")
     with explained_errors():

@@ -1,4 +1,4 @@
-"""The one grammar of overrides, which is Hydra's: from a command's words to the values that they give.
+"""Turn a command's words into the values that they give, by Hydra's grammar of overrides.
 
 Hydra composes no defaults here. Every key starts as UNSAID, so that what a command leaves unsaid can still come from
 a stopped run's record, or from the model that it starts from, before it comes from the schema.
@@ -39,7 +39,7 @@ ConfigStore.instance().store("mlip_keys", _KEYS)
 
 @dataclass(frozen=True)
 class Request:
-    """What one command says."""
+    """A request holds what one command says, without any default."""
 
     values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key
     typed: frozenset[str] = frozenset()  # the keys that its words set; the others come from a preset
@@ -50,7 +50,7 @@ class Request:
         return dataclasses.replace(self, values={**self.values, **values})
 
     def with_path(self, path: str | None) -> "Request":
-        """With the data at `path`, as --datadir gives it; else at `data.path`, if that is said."""
+        """Return the request with an absolute `data.path`, from `path` as --datadir gives it or else from that key."""
         if path == "":
             raise UserError("the path of the data (--datadir) is empty; give a folder or a file")
         path = path or self.values.get("data.path")
@@ -58,19 +58,19 @@ class Request:
 
     @property
     def preset_keys(self) -> set[str]:
-        """The keys whose values come from the shipped preset."""
+        """Return the keys whose values come from the shipped preset."""
         preset = yaml.safe_load(shipped(f"conf/experiment/{self.preset}.yaml").read_bytes()) if self.preset else {}
         return dotted(preset).keys() - self.typed
 
 
 def shipped(name: str) -> Path:
-    """A path under conf/ or data/: inside an installed package, or beside it in a checkout."""
+    """Return a path under conf/ or data/, which are inside an installed package and beside it in a checkout."""
     installed = PACKAGE_FOLDER / "_shipped"
     return (installed if installed.is_dir() else PACKAGE_FOLDER.parent) / name
 
 
 def compose(words: Sequence[str]) -> Request:
-    """Hydra's public `compose` needs its global instance, which the caller may be using. Its loader does not."""
+    """Return what these overrides say. Hydra's public `compose` needs its global instance, which the caller may use."""
     for word in words:
         if not isinstance(word, str) or word.startswith("-"):
             raise UserError(f"cannot use {word!r} here; an override is text of the form KEY=VALUE")
@@ -82,7 +82,7 @@ def compose(words: Sequence[str]) -> Request:
 
 
 def compose_data(words: Sequence[str]) -> Request:
-    """For commands that take only `data.KEY=VALUE`."""
+    """Return what these overrides say, refusing any that is not `data.KEY=VALUE`."""
     for word in words:
         if not re.match(r"\+*data[.=]", str(word)):
             raise UserError(f"cannot use {word!r} here; this command takes data.KEY=VALUE")
@@ -90,7 +90,7 @@ def compose_data(words: Sequence[str]) -> Request:
 
 
 def for_hydra(word: str) -> str:
-    """An override as Hydra needs it, which knows nothing of plugins, and whose bare values cannot hold every path."""
+    """Rewrite an override for Hydra, which knows nothing of plugins, and whose bare values cannot hold every path."""
     key, _, value = word.partition("=")
     if key in PLUGGABLE and not value.startswith("{"):
         names = set(value.split(",")) - set(PLUGGABLE[key].built_in)
@@ -106,7 +106,7 @@ def for_hydra(word: str) -> str:
 
 
 def read_request(composed: DictConfig, hydra: Any, datadir: str | None = None) -> Request:
-    """From what Hydra composed, and its own record of how. Each value is checked as far as that needs no torch."""
+    """Return the request that Hydra composed, with each value checked as far as that needs no torch."""
     said = {key: value for key, value in _values(composed, resolve=False).items() if value != UNSAID}
     if any("${" in str(value) for value in said.values()):  # as in run_dir=runs/${model.width}
         names = {key: OmegaConf.select(composed, key) for key in said if key.endswith(".name")}

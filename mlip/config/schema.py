@@ -1,4 +1,4 @@
-"""Every key of a training run, with its type, default and allowed values. docs/configuration.md explains them.
+"""Declare every key of a run, with its type, default and allowed values. docs/configuration.md explains them.
 
 These are the only defaults. An architecture or a loss adds keys, and changes defaults, in a subclass of its section.
 """
@@ -63,7 +63,7 @@ class DataConfig(_Keys):
     path: str = ""  # set by --datadir; empty for frames that are given in memory
     batch_size: int | None = number(None, least=1, most=ENDLESS)
     max_atoms: int = number(1000, least=1, below=2**63)
-    # Each of these takes one value or {SCOPE:VALUE,...}, as data/readers/conventions.py explains.
+    # Each of these takes one value or {SCOPE:VALUE,...}, as readers/conventions.py explains.
     energy_unit: str | dict[str, str] | None = one_of(None, *ENERGIES)
     length_unit: str | dict[str, str] | None = one_of(None, *LENGTHS)
     forces_unit: str | dict[str, str] | None = one_of(None, *FORCE_UNITS)
@@ -91,7 +91,7 @@ class DataConfig(_Keys):
     cache_dir: str | None = None
 
     def key(self, form: str) -> str | None:
-        """The key that the user named for a form of a quantity."""
+        """Return the key that the user named for a form of a quantity."""
         return getattr(self, f"{form}_key")
 
 
@@ -121,7 +121,7 @@ class ParallelConfig:
         return self.name in ("fsdp1", "fsdp2")
 
     def shard_count(self, ranks: int, ranks_on_node: int) -> int:
-        """The number of ranks that hold one copy of the model between them."""
+        """Return the number of ranks that hold one copy of the model between them."""
         if not self.is_fsdp or self.sharding == "none":
             return 1
         if self.sharding != "hybrid":
@@ -195,12 +195,12 @@ class Config:
 
     @property
     def inference_precision(self) -> str:
-        """Errors are measured as the model will be used, which is never in bf16."""
+        """Return the precision in which errors are measured: that in which the model is used, so never bf16."""
         return "float64" if self.precision == "float64" else "float32"
 
     @property
     def side_labels(self) -> list[str]:
-        """Those that are read off the network's features, and do not shape them or choose the best model."""
+        """Return the labels that are read off the network's features, and neither shape them nor choose the model."""
         optional = [label.name for label in LABELS if label.is_optional]
         return [] if self.model.electrostatics or any(getattr(self.loss, name) for name in optional) else optional
 
@@ -229,7 +229,7 @@ PLUGGABLE = {"model": ARCHITECTURES, "loss": LOSSES}  # sections whose `name` de
 
 
 def build_config(values: Mapping[str, Any]) -> Config:
-    """The checked config with these values, by dotted key, and the defaults for all others."""
+    """Return the checked config with these values, by dotted key, and the defaults for all others."""
     values = dict(values)
     values.setdefault("optimizer.lr", RATES[values.get("optimizer.name", OptimizerConfig.name)])
     if all(values.get(key) is None for key in BUDGET):
@@ -253,7 +253,7 @@ def build_section(section: str, values: Mapping[str, Any]) -> Any:
 
 
 def foreign_keys(architecture: str, values: Mapping[str, Any]) -> dict[str, str]:
-    """The keys that `architecture` lacks and a built-in one has, each with the name of that one."""
+    """Return the keys in `values` that `architecture` lacks and a built-in one has, each with the name of that one."""
     own = field_names(ARCHITECTURES[architecture].Arguments)
     return {
         f"model.{name}": other
@@ -264,7 +264,7 @@ def foreign_keys(architecture: str, values: Mapping[str, Any]) -> dict[str, str]
 
 
 def dotted(settings: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """Values by keys such as `model.width`."""
+    """Flatten settings into values under keys such as `model.width`."""
     values: dict[str, Any] = {}
     for name, value in (dataclasses.asdict(settings) if isinstance(settings, Config) else settings).items():
         if name in SECTIONS and isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""The files of an evaluation: they replace only an earlier evaluation's, and all together."""
+"""Write the files of an evaluation, which replace only an earlier evaluation's, and do so all together."""
 
 import contextlib
 import re
@@ -25,7 +25,7 @@ _DRAFTS = ".evaluation-"
 
 
 def foreign_files(folder: Path, beginnings: Mapping[str, bytes]) -> list[str]:
-    """The names under which the folder holds something that does not begin as this package's file does."""
+    """Return the names under which the folder holds something that does not begin as this package's file does."""
     foreign = []
     for name, beginning in beginnings.items():
         try:
@@ -66,13 +66,13 @@ def prepare_output(output: Path, data: str) -> None:
 
 @contextlib.contextmanager
 def draft_in(output: Path) -> Iterator[Path]:
-    """A hidden folder that is this evaluation's alone."""
+    """Yield a hidden folder that is this evaluation's alone."""
     with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=output, ignore_cleanup_errors=True) as draft:
         yield Path(draft)
 
 
 def remove_drafts(output: Path, older_than: float) -> None:
-    """Those of killed evaluations, known by the seconds since they were last written to."""
+    """Remove the drafts of killed evaluations: those that have not been written to for `older_than` seconds."""
     for draft in output.glob(f"{_DRAFTS}*"):
         with contextlib.suppress(OSError):
             if all(abs(time.time() - path.stat().st_mtime) >= older_than for path in (draft, *draft.iterdir())):

@@ -1,1 +1,1 @@
-"""The machine and the process: files, locks, signals, memory, devices and launchers."""
+"""This package deals with the machine and the process: files, locks, signals, memory, devices and launchers."""

@@ -1,4 +1,4 @@
-"""glibc's allocator, from which a CPU step's tensors come.
+"""Tune glibc's allocator, from which a CPU step's tensors come.
 
 Its settings hold for the whole process and cannot be read back, so only the commands change them unasked.
 """
@@ -13,7 +13,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # as in malloc.h
 
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
-    """None with another C library, or where the user has tuned the allocator."""
+    """Return the C library, or None if it is not glibc or the user has tuned its allocator."""
     tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM", "GLIBC_TUNABLES")) for name in os.environ)
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not tuned else None
 
@@ -24,14 +24,14 @@ def tune_allocator(is_sharded: bool) -> None:
 
 
 def keep_freed_memory() -> None:
-    """For speed: faulting in blocks that were handed back to the kernel takes up to half of a step."""
+    """Keep freed memory in the process: faulting it in again from the kernel takes up to half of a step."""
     if glibc := _glibc():
         glibc.mallopt(_TRIM_THRESHOLD, -1)
         glibc.mallopt(_MMAP_MAX, 0)
 
 
 def return_freed_memory() -> None:
-    """For sharding: the weights that FSDP frees would otherwise stay in the process, as holes in the heap."""
+    """Give freed memory back, or the weights that FSDP frees would stay in the process as holes in the heap."""
     if glibc := _glibc():
         glibc.mallopt(_MMAP_THRESHOLD, 1 << 20)
         glibc.malloc_trim(0)

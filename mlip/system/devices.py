@@ -1,4 +1,4 @@
-"""Which device a process computes on, and why it cannot use the GPU that torch counts."""
+"""Choose the device that a process computes on, and explain why a GPU that torch counts cannot be used."""
 
 import functools
 import logging
@@ -43,13 +43,13 @@ def too_many_ranks(ranks: int, gpus: int, setting: str = "trainer.device=") -> U
 
 
 def other_accelerator() -> str | None:
-    """Such as `mps` or `xpu`, if torch could use one here."""
+    """Return the kind of an accelerator other than CUDA that torch could use here, such as `mps` or `xpu`."""
     found = torch.accelerator.current_accelerator()
     return found.type if found and found.type != "cuda" and torch.accelerator.is_available() else None
 
 
 def driver_version() -> str | None:
-    """NVIDIA's, such as `580.65.06`. It is read from the kernel, since CUDA does not start on one that is too old."""
+    """Return NVIDIA's driver version, such as `580.65.06`, from the kernel: CUDA does not start on too old a one."""
     try:
         found = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", DRIVER_FILE.read_text())
     except OSError:
@@ -79,7 +79,7 @@ def _warn_once(kind: str, setting: str) -> None:
 
 
 def _check_usable(device: torch.device, setting: str) -> None:
-    """torch counts GPUs without starting CUDA. Only running a kernel settles it, so no table can refuse a good GPU."""
+    """Refuse a GPU that cannot run a kernel. torch counts GPUs without starting CUDA, so only a trial can tell."""
     try:
         torch.ones(1, device=device).add(1).item()
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:

@@ -53,7 +53,7 @@ def detect_launch(env: Mapping[str, str]) -> Launch:
 
 
 def _innermost(env: Mapping[str, str]) -> Launch:
-    """The ranks, by the launcher that started this very process. The host stays loopback unless that names one.
+    """Return the ranks as given by the launcher that started this very process, with any host that it names.
 
     A process inherits the variables of all launchers above it: torchrun may run under mpirun, and either under srun.
     """
@@ -102,7 +102,10 @@ def _srun(env: Mapping[str, str]) -> Launch:
 
 
 def _pals(env: Mapping[str, str]) -> Launch:
-    """No variable of PALS names a host, and under PMIx none gives the size. PBS's list has all nodes of the job."""
+    """Return the place under PALS, from its file if possible: no variable names a host, or under PMIx the size.
+
+    PBS's list of nodes is no substitute, since it has all nodes of the job.
+    """
     rank = _number(env, "PALS_RANKID")
     if hosts := _pals_hosts(env):
         host = hosts[rank]
@@ -114,7 +117,7 @@ def _pals(env: Mapping[str, str]) -> Launch:
 
 
 def _pals_hosts(env: Mapping[str, str]) -> list[str]:
-    """The host of each rank. Empty where the file is out of sight, as in a container, or of another version."""
+    """Return each rank's host, or none if the file is of another version or out of sight, as in a container."""
     path = Path(env.get("PALS_APINFO", ""))
     if not path.is_file():
         return []
@@ -155,7 +158,7 @@ def _scheduler_hosts(env: Mapping[str, str], launch: Launch) -> list[str]:
 
 
 def slurm_hosts(node_list: str) -> list[str]:
-    """The names in a compressed Slurm list: `n[08-09,12],gpu2` gives n08, n09, n12 and gpu2."""
+    """Expand a compressed Slurm list: `n[08-09,12],gpu2` gives n08, n09, n12 and gpu2."""
     hosts = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
         if not (parts := re.fullmatch(r"(.*?)\[(.*?)\](.*)", pattern)):
@@ -170,6 +173,6 @@ def slurm_hosts(node_list: str) -> list[str]:
 
 
 def _job_port(env: Mapping[str, str], launch: Launch) -> int:
-    """The same on all ranks of a job, unlikely to be another job's, and below the kernel's ephemeral ports."""
+    """Return a port that all ranks of a job agree on, unlikely to be another job's and below the ephemeral ones."""
     names = (*_JOB_IDS, _STEP_IDS.get(launch.launcher, ""))
     return 15000 + zlib.crc32("/".join(env.get(name, "") for name in names).encode()) % 15000

@@ -1,4 +1,4 @@
-"""Telling a slow process from a stalled one, through a file. Each side reads only its own clock."""
+"""Tell a slow process from a stalled one, through a file. Each side reads only its own clock."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ def this_process() -> str:
 
 
 class Pulse:
-    """A file that names this process, and changes for as long as `beat` is called."""
+    """A pulse is a file that names this process, and changes for as long as `beat` is called."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.last_beat = path, -math.inf
@@ -29,7 +29,7 @@ class Pulse:
 
 
 def read_note(path: Path) -> str:
-    """The text of a small file that another process may be writing or removing."""
+    """Return the text of a small file that another process may be writing or removing, or "" if it is unreadable."""
     try:
         return path.read_text(errors="replace")
     except OSError:
@@ -41,7 +41,7 @@ def process_in(pulse: str) -> str:
 
 
 class Silence:
-    """For how long a sign of progress, looked at every POLL_SECONDS, has stayed the same."""
+    """This measures how long a sign of progress, which is looked at every POLL_SECONDS, has stayed the same."""
 
     def __init__(self) -> None:
         self.sign: object = None

@@ -1,4 +1,4 @@
-"""Where messages go: the terminal or job log, and train.log once there is a run folder."""
+"""Send messages to the terminal or the job log, and to train.log once there is a run folder."""
 
 import contextlib
 import logging
@@ -35,7 +35,7 @@ class _Console(logging.Handler):
 
 
 class _LogFile(logging.FileHandler):
-    """A full disk is for the writes that matter to report."""
+    """This handler ignores a full disk, and leaves it to the writes that matter to report one."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -50,7 +50,7 @@ _console = _Console()
 
 
 def show_messages(always: bool = False) -> None:
-    """Print them from now on. Unless `always`, a program that has set up logging gets them through its handlers."""
+    """Print mlip's messages from now on. Unless `always`, a program that has set up logging uses its own handlers."""
     _console.is_main, _console.always = detect_launch(os.environ).rank == 0, always or _console.always
     _package.addHandler(_console)
     _package.setLevel(_package.level or logging.INFO)
@@ -58,7 +58,7 @@ def show_messages(always: bool = False) -> None:
 
 @contextlib.contextmanager
 def log_file() -> Iterator[StartLog]:
-    """Holds messages until the function that it yields is given a file to append them, and all later ones, to."""
+    """Hold messages back, and yield a function that starts appending them, and all later ones, to a file."""
     held, thread, files = logging.handlers.MemoryHandler(capacity=1), threading.get_ident(), contextlib.ExitStack()
     # Another thread may have a run of its own. The heartbeat's thread speaks for this one.
     held.addFilter(lambda record: record.thread == thread or record.name == "mlip.parallel.heartbeat")

@@ -1,4 +1,4 @@
-"""Running out of memory, said in the user's terms. Nothing here imports torch."""
+"""Explain running out of memory in the user's terms. Nothing here imports torch."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ _WORDS = re.compile(
 
 
 class OutOfMemory(TrainingError, MemoryError):
-    """In place of a `torch.OutOfMemoryError` it is one of those too, so that a host program's handler still works."""
+    """Memory ran out. On a GPU this is also a `torch.OutOfMemoryError`, so that a host program's handler works."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OutOfMemory, self.args  # for another process: the subclass for a GPU has no name to be found by
@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def explained(describe: Callable[[], str], is_fallback: bool = False) -> Iterator[None]:
-    """Raise `OutOfMemory` for a failed allocation. `describe` goes on from "ran out of memory" with place and mend.
+    """Raise `OutOfMemory` for a failed allocation. `describe` goes on from "ran out of memory" with place and hint.
 
     Of several that are nested, the outermost speaks, since it knows best what the user asked for, unless it
     `is_fallback`.
@@ -57,7 +57,7 @@ def explained(describe: Callable[[], str], is_fallback: bool = False) -> Iterato
 def on_frames(
     indices: Sequence[int], sizes: Any, origin: Callable[[int], str], fewer: str, smaller: str
 ) -> contextlib.AbstractContextManager[None]:
-    """For work on the frames at `indices`. `fewer` is the first mend if they are several, and `smaller` the others."""
+    """Explain running out of memory on these frames, with the hint `smaller`, after `fewer` if they are several."""
 
     def describe() -> str:
         atoms = sum(int(sizes[index]) for index in indices)
@@ -69,7 +69,7 @@ def on_frames(
 
 
 def capacity() -> float:
-    """The most bytes that this process could hold: the machine's memory, or less under `ulimit -v`."""
+    """Return the most bytes that this process could hold: the machine's memory, or less under `ulimit -v`."""
     if sys.platform != "linux":
         return math.inf
     import resource

@@ -1,4 +1,4 @@
-"""Requests to stop: SIGTERM, SIGUSR1, Ctrl-C and a closed terminal."""
+"""Turn SIGTERM, SIGUSR1, Ctrl-C and a closed terminal into a request to stop."""
 
 import atexit
 import contextlib
@@ -26,7 +26,10 @@ class StopRequest:
         self._wakeup: int | None = None
 
     def is_set(self) -> bool:
-        """From any thread. Python runs no handler while the main thread waits in a collective, but fills the pipe."""
+        """Return whether a stop was requested. Any thread may ask.
+
+        Python runs no handler while the main thread waits in a collective, but it does write the signal to a pipe.
+        """
         if self._wakeup is not None:
             with contextlib.suppress(BlockingIOError):
                 if set(os.read(self._wakeup, 256)) & set(self.numbers):
@@ -34,7 +37,7 @@ class StopRequest:
         return self._is_set
 
     def set(self) -> None:
-        """From any thread, as if this process had got a signal."""
+        """Request a stop, from any thread, as if this process had got a signal."""
         was_set, self._is_set = self._is_set, True
         if not was_set and signal.SIGTERM in self.numbers:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -44,11 +47,11 @@ class StopRequest:
             raise Stopped("stopped by a signal; the same command carries on")
 
     def at_once(self) -> contextlib.AbstractContextManager[None]:
-        """For work that has nothing to save."""
+        """Let a signal raise `Stopped` anywhere in the block, which suits work that has nothing to save."""
         return self._mode(at_once=True)
 
     def postponed(self) -> contextlib.AbstractContextManager[None]:
-        """Inside `at_once`, for work that must not be cut short, or that looks at the flag itself."""
+        """Undo `at_once` for a block that must not be cut short, or that looks at the flag itself."""
         return self._mode(at_once=False)
 
     @contextlib.contextmanager
@@ -81,7 +84,7 @@ _current = contextvars.ContextVar[StopRequest]("stop_request")
 
 
 def stop_request() -> StopRequest:
-    """The one that `handled` made in this thread, or else one that no signal sets."""
+    """Return the request that `handled` made in this thread, or else one that no signal sets."""
     return _current.get(None) or StopRequest()
 
 
@@ -113,6 +116,6 @@ def handled(is_command: bool) -> Iterator[StopRequest]:
 
 
 def _ignore_all() -> None:
-    """Python takes a second to shut down, in which a repeated signal would replace the command's exit status."""
+    """Ignore the signals while Python shuts down, or a repeated one would replace the command's exit status."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Running inside someone else's program: neither depend on its torch settings, nor change them."""
+"""Run inside someone else's program, without depending on its torch settings or changing them."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _RANDOM |= {"normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
 
 @contextlib.contextmanager
 def ordinary_torch() -> Iterator[None]:
-    """Undo the caller's `no_grad`, `inference_mode`, autocast, TF32 and default device. Also a decorator."""
+    """Undo the caller's `no_grad`, `inference_mode`, autocast, TF32 and default device, in a block or a function."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(full_precision())
         stack.enter_context(torch.inference_mode(False))
@@ -30,7 +30,7 @@ def ordinary_torch() -> Iterator[None]:
 
 
 def full_precision() -> contextlib._GeneratorContextManager[None]:
-    """Keep float32 matrix products from being rounded to TF32 or bf16, whatever the host has set. Also a decorator."""
+    """Keep float32 matrix products from being rounded to TF32 or bf16, in a block or a function."""
     return _PRECISION.borrowed(wants_tf32=False)
 
 
@@ -40,7 +40,7 @@ def tf32(wanted: bool, device: torch.device) -> contextlib.AbstractContextManage
 
 
 class _Precision:
-    """Lends out torch's settings, which all threads share: the first to come saves them, and the last restores them."""
+    """This lends out torch's settings, which all threads share. The first user saves them, and the last restores."""
 
     def __init__(self) -> None:
         self._backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""The jobs behind the commands, each put together from the packages below."""
+"""A workflow is the job behind a command, put together from the packages below it."""

@@ -17,8 +17,7 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 import mlip
-from mlip.system import allocator
-from mlip.system import torch_state as guest
+from mlip.system import allocator, torch_state
 from tests.integrations.tiny import alloy
 from tests.ranks import ROOT, run
 from tests.samples import TINY, mixed_frames
@@ -97,7 +96,7 @@ def test_the_host_is_left_as_it_was(tmp_path, monkeypatch):
 def test_the_tf32_setting_of_a_run_on_a_gpu_ends_with_it(wanted):
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
-    with contextlib.suppress(ZeroDivisionError), guest.tf32(wanted, torch.device("cuda")):
+    with contextlib.suppress(ZeroDivisionError), torch_state.tf32(wanted, torch.device("cuda")):
         inside = matmul.fp32_precision
         raise ZeroDivisionError
     assert (inside, matmul.fp32_precision) == ("tf32" if wanted else "ieee", before)

@@ -198,38 +198,38 @@ def test_only_the_start_of_large_data_is_read_in_its_own_units(tmp_path, cache, 
     ase.io.write(path := tmp_path / "a.xyz", frames := mixed_frames(6))
     path.write_text(path.read_text() + "what follows would be refused\n")
     monkeypatch.setattr(sample, "MOST_ATOMS", len(frames[0]) + 1)
-    finding, taken = sample.take_sample(DataConfig(path=str(path), energy_unit="Hartree"), 4.0)
-    assert finding.status == "ok" and len(taken.structures) == 2 and not taken.is_whole and not cache.exists()
+    result, taken = sample.take_sample(DataConfig(path=str(path), energy_unit="Hartree"), 4.0)
+    assert result.status == "ok" and len(taken.structures) == 2 and not taken.is_whole and not cache.exists()
     assert taken.structures[0].info["energy"] == pytest.approx(frames[0].get_potential_energy() * ase.units.Hartree)
 
 
 def test_data_that_is_missing_or_slow_gives_way_to_the_shipped_frames(tmp_path, monkeypatch):
-    finding, taken = sample.take_sample(DataConfig(path=str(tmp_path / "none")), 4.0)
-    assert finding.status == "failed" and "does not exist" in finding.message and taken.is_shipped
+    result, taken = sample.take_sample(DataConfig(path=str(tmp_path / "none")), 4.0)
+    assert result.status == "failed" and "does not exist" in result.message and taken.is_shipped
     find = sample.find_sources
     monkeypatch.setattr(sample, "find_sources", lambda path: time.sleep(60) if path == "slow" else find(path))
     monkeypatch.setattr(sample, "SECONDS", 0.05)
-    finding, taken = sample.take_sample(DataConfig(path="slow"), 4.0)
-    assert finding.status == "warning" and taken.is_shipped
+    result, taken = sample.take_sample(DataConfig(path="slow"), 4.0)
+    assert result.status == "warning" and taken.is_shipped
 
 
 @pytest.mark.parametrize(("name", "expected"), [("no-such-compiler", "cannot be run"), ("false", "failed on a small")])
 def test_a_compiler_that_does_not_work_is_a_warning(name, expected, monkeypatch):
     monkeypatch.setenv("CXX", name)
-    finding = compiler.check_compiler(torch.device("cpu"), "auto")
-    assert finding.status == "warning" and expected in finding.message and "CXX" in finding.message
+    result = compiler.check_compiler(torch.device("cpu"), "auto")
+    assert result.status == "warning" and expected in result.message and "CXX" in result.message
 
 
 def test_little_room_is_a_warning(tmp_path):
-    finding = check_folder(Folder(tmp_path, "run_dir", is_shared=True, needs=1e20), World(), ["node"])
-    assert finding.status == "warning" and "make room" in finding.message
+    result = check_folder(Folder(tmp_path, "run_dir", is_shared=True, needs=1e20), World(), ["node"])
+    assert result.status == "warning" and "make room" in result.message
 
 
 def test_a_driver_whose_gpu_torch_does_not_see_is_a_warning(monkeypatch):
     monkeypatch.setattr(machine, "driver_version", lambda: "580.65.06")
     monkeypatch.setattr(torch.version, "cuda", None)
-    finding = machine.check_driver(torch.device("cpu"), "auto")
-    assert finding.status == "warning" and "install a CUDA build" in finding.message
+    result = machine.check_driver(torch.device("cpu"), "auto")
+    assert result.status == "warning" and "install a CUDA build" in result.message
 
 
 def test_the_advice_is_the_smallest_batch_that_is_nearly_the_fastest(monkeypatch):

@@ -1,1 +1,1 @@
-"""Choosing frames to label, and the loop of training, exploring, selecting and labelling."""
+"""Choose frames to label, in a pool or in a loop of training, exploring, selecting and labelling."""

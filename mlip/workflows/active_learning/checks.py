@@ -1,4 +1,4 @@
-"""Whether new labels have the units, signs and energy zero of the user's frames.
+"""Judge whether new labels have the units, signs and energy zero of the user's frames.
 
 The last model is a witness that costs nothing. But a young model leads its own dynamics astray, and can then be wrong
 by a sign, a factor of ten or an eV for each atom. So it convicts only on frames that it understands, and a calculator's
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from mlip.audit.plausibility.sample import shear
 from mlip.core.findings import Finding, Level
 from mlip.core.quantities import ENERGY, FORCES, STRESS, Quantity
 
@@ -29,7 +30,7 @@ Judged = dict[Quantity, Finding]  # INCOMPLETE where the witness cannot tell
 
 @dataclass(frozen=True)
 class Comparison:
-    """Labels beside what a witness says of the same frames. Each array has a value for each frame, or NaN."""
+    """A comparison sets labels beside what a witness says of them. Each array has a value for each frame, or NaN."""
 
     frames: Sequence[Atoms]
     witness: Sequence[Mapping[str, Any]]
@@ -41,8 +42,8 @@ class Comparison:
 
     @cached_property
     def shear(self) -> np.ndarray:
-        """Return the same for the stress without its pressure, on which sound methods and models disagree."""
-        return self._measured(STRESS, lambda stress: [stress - np.repeat([np.mean(stress[:3]), 0], 3)])
+        """Return the measures of `forces` for the stress without its pressure, on which sound methods disagree."""
+        return self._measured(STRESS, lambda stress: shear(stress[None]))
 
     @cached_property
     def energy_gaps(self) -> np.ndarray:

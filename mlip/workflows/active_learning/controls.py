@@ -1,4 +1,4 @@
-"""Some of the user's own frames, labelled again by the calculator. They show its units, signs and energy zero."""
+"""Have the calculator label some of the user's own frames again, which shows its units, signs and energy zero."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Langevin dynamics with a model that may be poor. A walker that goes wrong starts again from another frame."""
+"""Run Langevin dynamics with a model that may be poor. A walker that goes wrong starts again from another frame."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _INHERITED = ("head", "charge", "spin", "config_type")
 
 
 class Walker:
-    """One trajectory, by the BAOAB splitting of Leimkuhler and Matthews."""
+    """A walker follows one trajectory, by the BAOAB splitting of Leimkuhler and Matthews."""
 
     def __init__(self, start: Atoms, kelvin: float, random: np.random.Generator) -> None:
         self.atoms, self.kelvin, self.random, self.steps = start.copy(), kelvin, random, 0
@@ -42,7 +42,7 @@ class Walker:
         self.velocities = self._thermal_velocities()
 
     def step(self, forces: np.ndarray) -> bool:
-        """False if it has gone wrong."""
+        """Take a step under these forces. Return False if the trajectory has gone wrong."""
         # The half kick that ends one step and the one that begins the next are taken together.
         self.velocities += (self.timestep if self.steps else self.timestep / 2) * self.is_free * forces / self.masses
         hottest = (self.masses * np.square(self.velocities)).sum(axis=1).max() / 2
@@ -65,7 +65,7 @@ class Walker:
         return sample
 
     def _disturb(self) -> None:
-        """Dynamics keeps the cell, so only this lets a crystal visit other volumes and shapes."""
+        """Strain and rattle the start. Dynamics keeps the cell, so only this lets a crystal visit other shapes."""
         atoms, is_solid = self.atoms, ~has_vacuum(self.atoms)
         if is_solid.any():
             shear = self.random.uniform(-STRAIN / 2, STRAIN / 2, (3, 3))
@@ -81,7 +81,7 @@ class Walker:
         return widths * self.random.standard_normal((len(self.atoms), 3))
 
     def _is_sound(self) -> bool:
-        """Neither collapsed atoms nor one that has flown off are worth a DFT calculation."""
+        """Return whether no atoms have collapsed or flown off, which would not be worth a DFT calculation."""
         contacts = _nearest_contacts(self.atoms)
         return bool(contacts.min() > self.closest and contacts[self.is_bonded].max(initial=0) < LOOSE)
 
@@ -96,7 +96,7 @@ class Exploration:
     restarts: int = 0  # so far
 
     def samples(self, walkers: int, steps: int) -> Iterator[Atoms]:
-        """Each walker's first frame is one, so even a model that fails at once gives as many as there are walkers."""
+        """Yield frames of the walkers. Each one's start counts, so even a model that fails at once gives some."""
         walkers = max(walkers, LEAST_WALKERS)
         for first in range(0, walkers, WALKERS_AT_ONCE):
             group = [self._new_walker() for _ in range(min(WALKERS_AT_ONCE, walkers - first))]
@@ -116,7 +116,7 @@ class Exploration:
         return Walker(self.next_start(), self.kelvin, self.random)
 
     def _forces(self, structures: list[Atoms]) -> list[np.ndarray]:
-        """NaN for a structure that is refused, as one is whose atoms have come to coincide."""
+        """Return each structure's forces, which are NaN if it is refused, as when its atoms have come to coincide."""
         try:
             return [results["forces"] for results in self.model.predict(structures, head=self.head)]
         except UserError:
@@ -126,7 +126,7 @@ class Exploration:
 
 
 def _nearest_contacts(atoms: Atoms) -> np.ndarray:
-    """[atoms]: the distance to each one's nearest neighbour over the sum of their covalent radii, up to LOOSE."""
+    """Return each atom's distance to its nearest neighbour over the sum of their covalent radii, up to LOOSE."""
     radii = covalent_radii[atoms.numbers]
     pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 2 * LOOSE * radii.max())
     contacts = np.full(len(atoms), LOOSE)

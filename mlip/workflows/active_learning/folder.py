@@ -1,4 +1,4 @@
-"""The folder of a loop. Each stage ends by putting one file in place, so the files alone say where to carry on."""
+"""A loop keeps its state in a folder. Each stage ends by placing one file, so the files say where to carry on."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ _OWN_NAMES = (MODEL_NAME, "checkpoints", "data", "alignment", "replaced", "round
 
 @dataclass(frozen=True)
 class Round:
-    """Round 0 only trains. In each later one, these appear in the order in which they are listed."""
+    """A round names its files, in the order in which they appear. Round 0 only trains."""
 
     number: int
     path: Path
@@ -116,14 +116,14 @@ class LoopFolder(OwnedFolder):
         self.remove(current.new_frames)
 
     def set_aside(self, path: Path) -> None:
-        """Move it to where the loop does not look. Labels are dear, so none is ever deleted."""
+        """Move a file or folder to where the loop does not look. Labels are dear, so none is ever deleted."""
         name = "-".join(path.relative_to(self.path).parts)
         self.make_folder(self.path / "replaced")
         self.publish(path, place := _first_free(self.path / "replaced", lambda attempt: f"{attempt}-{name}"))
         log.info("%s is out of date, and is moved to %s", path, place)
 
     def read_record(self) -> dict[str, Any] | None:
-        """None for a new loop. Refuses a folder in which a loop would destroy something."""
+        """Return the loop's record, or None if it is new. Refuse a folder in which a loop would destroy something."""
         if not self.record.exists():
             if taken := [path.name for pattern in _OWN_NAMES for path in self.path.glob(pattern)]:
                 raise UserError(f"{self.path} holds {taken[0]}, and is not a loop of mlip learn; choose a new run_dir")
@@ -141,7 +141,7 @@ class LoopFolder(OwnedFolder):
         self.write(self.record, json.dumps(record, indent=1) + "\n")
 
     def copy_data(self, dataset: Dataset) -> None:
-        """Each set becomes a file of its own, so that no later draw can move a test frame into training."""
+        """Copy each set into a file of its own, so that no later draw can move a test frame into training."""
         sets = {"train": [dataset.train, dataset.isolated], "valid": [dataset.valid]}
         for number, (name, frames) in enumerate(dataset.tests.items()):
             name = (name if name.startswith("test") else f"test-{name}").replace("/", "-")
@@ -161,7 +161,7 @@ class LoopFolder(OwnedFolder):
         self.write(current.findings, json.dumps({"findings": [one.to_json() for one in findings]}))
 
     def abandoned(self, current: Round) -> list[Path]:
-        """Earlier attempts at this round, in which every label failed."""
+        """Return the earlier attempts at this round, in which every label failed."""
         return list(self.path.glob(f"{current.path.name}-failed-*"))
 
     def abandon(self, current: Round) -> Path:

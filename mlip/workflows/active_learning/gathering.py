@@ -1,9 +1,9 @@
-"""A round's labels: returned or computed, judged before anything is trained on them, and replaced when corrected."""
+"""Gather a round's returned or computed labels, judge them before training, and replace those that are corrected."""
 
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning import checks, controls
 from mlip.workflows.active_learning.folder import LoopFolder, Round
-from mlip.workflows.active_learning.history import Yield
+from mlip.workflows.active_learning.history import RoundSummary
 from mlip.workflows.active_learning.labelling import Labeller
 from mlip.workflows.active_learning.returned import Labels, Returned, find_returned, with_scopes
 from mlip.workflows.active_learning.structures import (
@@ -48,10 +48,11 @@ class Gathering:
     labeller: Labeller | None
     device: str
     scoped: Mapping[str, Any]  # the units and signs that the user has set for the results of some rounds
+    _model_by_round: dict[int, Model] = field(default_factory=dict, init=False)
 
     @cached_property
     def own(self) -> Frames:
-        """The user's training frames of the head that is labelled."""
+        """Return the user's training frames of the head that is labelled."""
         frames = self.first.train.of_head(self.first.train.heads.index(self.head))
         if not (frames.weights > 0).any():
             raise UserError(f"every training frame of the head {self.head} has the weight 0; choose another data.head")
@@ -63,7 +64,7 @@ class Gathering:
 
     @cached_property
     def returned(self) -> Returned:
-        """The results in the folders of all rounds. Each may answer a frame of any round."""
+        """Return the results in the folders of all rounds. Each may answer a frame of any round."""
         rounds = self.folder.begun_rounds()
         if not (folders := [one.path for one in rounds if one.has_results()]):
             return Returned()
@@ -79,7 +80,12 @@ class Gathering:
             yield Finding(Level.NOTE, text, name="unmatched_results")
 
     def model_before(self, current: Round) -> Model:
-        return Model(read_model(self.folder.round(current.number - 1).run.model), self.device)
+        """Return the model that selects the round's frames. It is loaded once for all that the round asks of it."""
+        if current.number not in self._model_by_round:
+            self._model_by_round.clear()
+            path = self.folder.round(current.number - 1).run.model
+            self._model_by_round[current.number] = Model(read_model(path), self.device)
+        return self._model_by_round[current.number]
 
     def head_for(self, model: Model) -> str | None:
         return self.head if len(model.heads) > 1 else None
@@ -95,7 +101,7 @@ class Gathering:
                 changed = self._refused([Finding(Level.FAIL, text, name="other_calculator")])
                 self.folder.write_findings(one, [*one.read_findings(), *changed])
                 self.labeller.sign(one.computed)
-            held = dict(zip(Yield.of(one).keys, read_trajectory(one.new_frames), strict=True))
+            held = dict(zip(RoundSummary.of(one).keys, read_trajectory(one.new_frames), strict=True))
             results = {key: atoms for key, atoms in self.returned.labels.items() if key in held}
             if corrected := sum(not agree(results[key], held[key]) for key in results):
                 log.info("Taking %s of round %d", counted(corrected, "corrected label"), one.number)
@@ -104,7 +110,7 @@ class Gathering:
 
     def gather(self, current: Round) -> bool:
         """Add the round's labels to the loop's data. Return False if they must come from the user, and none has."""
-        taken = {key for one in self.folder.filled_rounds() for key in Yield.of(one).keys}
+        taken = {key for one in self.folder.filled_rounds() for key in RoundSummary.of(one).keys}
         results = {key: atoms for key, atoms in self.returned.labels.items() if key not in taken}
         due = {index: atoms for index, atoms in current.structures().items() if (current.number, index) not in results}
         computed = self._computed(current, due)
@@ -161,7 +167,7 @@ class Gathering:
         self.folder.discard_last_training(current)
         self.folder.write_findings(current, findings)
         taken = [list(key) for key in labels]
-        summary = Yield(selected, selected - answered, taken, float(expected), float(errors.mean()))
+        summary = RoundSummary(selected, selected - answered, taken, float(expected), float(errors.mean()))
         self.folder.write(current.summary, json.dumps(asdict(summary)))
         self.folder.write_trajectory(current.new_frames, frames)
 
@@ -175,11 +181,11 @@ class Gathering:
             doubts = [one for one in self._heeded(judged) if one.level >= Level.CAUTION]
             found += [replace(one, mend=self._mend(one, current, labels, labels is computed)) for one in doubts]
         if computed and self.labeller:
-            advice = "Correct the calculator and repeat the command, and the new labels count"
+            hint = "Correct the calculator and repeat the command, and the new labels count"
         else:
             example = f"'data.energy_unit={{{current.path.name}:Hartree}}'"
-            advice = f"Correct the results, or say how they are written, as in {example}, and repeat the command"
-        texts = (f"In round {current.number}, {one.text}. {advice}. {current.how_to_redo}" for one in found)
+            hint = f"Correct the results, or say how they are written, as in {example}, and repeat the command"
+        texts = (f"In round {current.number}, {one.text}. {hint}. {current.how_to_redo}" for one in found)
         return self._refused([replace(one, text=text) for one, text in zip(found, texts, strict=True)])
 
     def _mend(self, finding: Finding, current: Round, labels: Labels, are_computed: bool) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Each round's errors and yield: as a table, as rounds.csv and as rounds.png."""
+"""Show each round's errors and new labels, as a table, as rounds.csv and as rounds.png."""
 
 import csv
 import io
@@ -16,8 +16,8 @@ _ERRORS = {"forces_rmse": ("force RMSE", "meV/Å"), "energy_per_atom_rmse": ("en
 
 
 @dataclass(frozen=True)
-class Yield:
-    """What a round added to the data."""
+class RoundSummary:
+    """This says what a round added to the data."""
 
     selected: int = 0
     missing: int = 0  # of those: failed, or not back in time
@@ -27,7 +27,7 @@ class Yield:
     true_force_error: float | None = None
 
     @classmethod
-    def of(cls, finished: Round) -> "Yield":
+    def of(cls, finished: Round) -> "RoundSummary":
         return cls(**read_json(finished.summary)) if finished.number else cls()
 
     @property
@@ -37,7 +37,7 @@ class Yield:
 
 class History:
     def __init__(self, rounds: Sequence[Round]) -> None:
-        self.yields = [Yield.of(one) for one in rounds]
+        self.summaries = [RoundSummary.of(one) for one in rounds]
         self.metrics = [read_json(one.run.results) for one in rounds]
         self.sets = list(self.metrics[0])
 
@@ -45,9 +45,9 @@ class History:
         return [of_round.get(name, {}).get(metric) for of_round in self.metrics]
 
     def table(self) -> Table:
-        columns = {("round", ""): [str(number) for number in range(len(self.yields))]}
-        columns["new labels", ""] = [str(len(one.taken)) for one in self.yields]
-        columns["missing", ""] = [str(one.missing) for one in self.yields]
+        columns = {("round", ""): [str(number) for number in range(len(self.summaries))]}
+        columns["new labels", ""] = [str(len(one.taken)) for one in self.summaries]
+        columns["missing", ""] = [str(one.missing) for one in self.summaries]
         for name in self.sets[:2]:  # a terminal has room for no more
             for metric, (title, unit) in _ERRORS.items():
                 values = _milli(self.errors(name, metric))
@@ -59,10 +59,10 @@ class History:
         folder.write(folder.path / "rounds.png", self._png())
 
     def _csv(self) -> str:
-        columns: dict[str, Sequence[Any]] = {"round": range(len(self.yields))}
-        columns["new_labels"] = [len(one.taken) for one in self.yields]
+        columns: dict[str, Sequence[Any]] = {"round": range(len(self.summaries))}
+        columns["new_labels"] = [len(one.taken) for one in self.summaries]
         for name in ("selected", "missing", "expected_force_error", "true_force_error"):
-            columns[name] = [getattr(one, name) for one in self.yields]
+            columns[name] = [getattr(one, name) for one in self.summaries]
         # The set's name comes last, so that no spreadsheet takes a user's text for a formula.
         columns |= {f"{key}_{printable(name)}": self.errors(name, key) for name in self.sets for key in _ERRORS}
         text = io.StringIO()
@@ -80,13 +80,13 @@ class History:
                 series = {printable(name): self.errors(name, metric) for name in self.sets}
                 _draw_lines(axes, f"The model's {title}", unit, series)
             new = {
-                "true": [one.true_force_error for one in self.yields],
-                "expected": [one.expected_force_error for one in self.yields],
+                "true": [one.true_force_error for one in self.summaries],
+                "expected": [one.expected_force_error for one in self.summaries],
             }
             _draw_lines(panels[2], "Force error on the new frames, before training", "meV/Å", new)
             self._draw_yield(panels[3])
             for axes in panels:
-                axes.set(xlabel="round", xlim=(-0.5, max(len(self.yields), 2) - 0.5))
+                axes.set(xlabel="round", xlim=(-0.5, max(len(self.summaries), 2) - 0.5))
                 axes.locator_params("x", integer=True)
                 axes.spines[["top", "right"]].set_visible(False)
                 axes.legend(frameon=False, ncols=2, loc="upper right")
@@ -95,7 +95,7 @@ class History:
         return png.getvalue()
 
     def _draw_yield(self, axes: Any) -> None:
-        labels, missing = [len(one.taken) for one in self.yields], [one.missing for one in self.yields]
+        labels, missing = [len(one.taken) for one in self.summaries], [one.missing for one in self.summaries]
         axes.bar(range(len(labels)), labels, 0.6, color=COLORS[0], label="labelled")
         axes.bar(range(len(labels)), missing, 0.6, bottom=labels, color=COLORS[1], label="failed or missing")
         highest = max(1, *map(sum, zip(labels, missing, strict=True)))

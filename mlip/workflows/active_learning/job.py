@@ -1,4 +1,4 @@
-"""From a command to a loop: refuse what can be refused, claim the folder, and copy the user's frames into it."""
+"""Start a loop: refuse what can be refused, claim the folder, and copy the user's frames into it."""
 
 import dataclasses
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any
 
 from mlip.config.learning import LearnConfig
 from mlip.config.overrides import Request
-from mlip.config.schema import DataConfig, build_section
+from mlip.config.schema import DataConfig, build_section, dotted
 from mlip.core.conditions import DEFAULT_HEAD
 from mlip.core.errors import Stopped, UserError
 from mlip.core.text import first_few
@@ -34,7 +34,7 @@ _OF_THE_JOB = ("run_dir", "data.path", "data.cache_dir", "trainer.device", "para
 
 
 def run_learning(request: Request, learn: LearnConfig, selector: Selector = select) -> None:
-    """`request` has a `run_dir` and a `data.path`."""
+    """Begin or resume the loop of a request, which must have a `run_dir` and a `data.path`."""
     folder = LoopFolder(Path(request.values["run_dir"]).expanduser())
     if folder.path.resolve().is_relative_to(Path(request.values["data.path"]).resolve()):
         raise UserError(f"run_dir={folder.path} is inside --datadir, where its frames would be read as yours; move it")
@@ -44,9 +44,7 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
     try:
         with log_file() as start_log:
             settings = checked_settings(as_begun.with_values({"run_dir": None}), detect_launch(os.environ))
-            build_section(
-                "data", {f"data.{key}": scopes for key, scopes in of_results.items()}
-            )  # refuses a wrong value
+            build_section("data", dotted({"data": of_results}))  # refuses a wrong value
             calculator = make_calculator(learn) if learn.calculator else None
             dataset = load_training_data(settings, None).dataset
             head = _labelled_head(dataset)
@@ -89,7 +87,7 @@ def _calculator_identity(learn: LearnConfig) -> str:
 
 
 def _labelled_head(dataset: Dataset) -> str:
-    """New labels name no head, so they get that of all such frames."""
+    """Return the head of the new labels. They name none, so they get that of all such frames."""
     heads = dataset.train.head_names()
     if len(heads) > 1 and dataset.config.head not in heads:
         raise UserError(
@@ -123,7 +121,7 @@ def _fingerprint(dataset: Dataset) -> str:
 
 
 def _recorded_settings(request: Request, learn: LearnConfig) -> dict[str, Any]:
-    """Only so that a change can be pointed out. A calculator's options may hold a password, and are left out."""
+    """Return the settings whose changes are pointed out, without a calculator's options, which may hold a password."""
     own = {f"learn.{name}": value for name, value in dataclasses.asdict(learn).items() if value is not None}
     del own["learn.rounds"], own["learn.calculator_options"]
     said = {key: value for key, value in request.values.items() if not key.startswith(_OF_THE_JOB)}

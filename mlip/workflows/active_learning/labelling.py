@@ -1,4 +1,4 @@
-"""Labels from an ASE calculator. Each is on disk the moment that it exists, and a stop costs none."""
+"""Label frames with an ASE calculator. Each label is on disk the moment that it exists, so a stop costs none."""
 
 import contextlib
 import logging
@@ -48,7 +48,7 @@ def make_calculator(config: LearnConfig) -> Any:
 
 @dataclass(frozen=True)
 class LabelFolder:
-    """For frame 7 it holds `frame-0007.xyz` with the labels, or `frame-0007.failed` with the reason."""
+    """Each frame has a file here: `frame-0007.xyz` with its labels, or `frame-0007.failed` with the reason."""
 
     path: Path
 
@@ -70,7 +70,7 @@ class LabelFolder:
             owner.write(self.signature, "refused")
 
     def failure(self, index: int) -> str:
-        """Empty if it has not failed."""
+        """Return why the frame failed, or "" if it has not."""
         return read_note(self.file(index, ".failed")).partition("\n")[0]
 
 
@@ -106,7 +106,7 @@ class Labeller:
         return True
 
     def label_all(self, structures: Mapping[int, Atoms], folder: LabelFolder) -> None:
-        """Those, by their index, that have neither a label nor a failure in `folder`."""
+        """Label those of the structures, given by their index, that have neither a label nor a failure in `folder`."""
         self.owner.make_folder(folder.path)
         self.sign(folder)
         due = [index for index in structures if not (folder.file(index).exists() or folder.failure(index))]
@@ -119,7 +119,7 @@ class Labeller:
                 log.info("Labelled frame %d (%d of %d)", index, number, len(due))
 
     def _label(self, atoms: Atoms, index: int, folder: LabelFolder) -> str:
-        """Returns why it failed, if it did."""
+        """Label one frame, and return why that failed, or "" if it did not."""
         # A line for each start, which only the death of the process leaves behind.
         begun, failure = folder.path / f".begun-{index}", ""
         earlier = read_note(begun)

@@ -1,4 +1,4 @@
-"""Rounds of exploring, selecting, labelling and training."""
+"""The loop explores, selects, labels and trains, round after round."""
 
 import itertools
 import logging
@@ -19,7 +19,7 @@ from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning.exploration import Exploration
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
-from mlip.workflows.active_learning.history import History, Yield
+from mlip.workflows.active_learning.history import History, RoundSummary
 from mlip.workflows.active_learning.round_settings import round_request
 from mlip.workflows.active_learning.structures import (
     ORIGIN,
@@ -36,7 +36,7 @@ Selector = Callable[[Model, Iterable[Atoms], int], list[Atoms]]
 
 @dataclass(frozen=True)
 class LearningLoop:
-    folder: LoopFolder  # locked, and with its data
+    folder: LoopFolder  # owned, and with its data
     request: Request
     learn: LearnConfig
     gathering: Gathering
@@ -58,7 +58,7 @@ class LearningLoop:
         log.info("Plot: %s\nModel: %s", self.folder.path / "rounds.png", self.folder.model)
 
     def _add_frames(self, current: Round, earlier: Sequence[Round]) -> bool:
-        """False if the labels must come from the user, and none has."""
+        """Select frames and add their labels. Return False if those must come from the user, and none has."""
         if not current.selected.exists():
             self._select(current, earlier)
         if not current.to_label.exists():
@@ -84,7 +84,7 @@ class LearningLoop:
         log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
 
     def _starts(self, earlier: Sequence[Round], random: np.random.Generator) -> Callable[[], Atoms]:
-        """It gives the training frames in a random order, again and again. No test frame is ever a start."""
+        """Return a function that gives the training frames in a random order, again and again, and no test frame."""
         own, learned = self.gathering.own, list[Atoms]()
         for one in earlier[1:]:
             for index, atoms in enumerate(read_trajectory(one.new_frames)):
@@ -95,7 +95,7 @@ class LearningLoop:
         return lambda: bare_structure(own, n, needs_state) if (n := next(order)) < len(own) else learned[n - len(own)]
 
     def _train(self, current: Round, earlier: Sequence[Round]) -> None:
-        new_frames = sum(len(Yield.of(one).taken) for one in (*earlier, current))
+        new_frames = sum(len(RoundSummary.of(one).taken) for one in (*earlier, current))
         log.info(
             "Round %d of %d: training, with %s", current.number, self.learn.rounds, counted(new_frames, "new label")
         )
@@ -111,8 +111,8 @@ class LearningLoop:
                     self.folder.reopen(current)
                     current.computed.mark_refused(self.folder)
                     reason = str(error).partition("To mend it, add:")[0].strip()  # it names the loop's own files
-                    advice = "Correct the labels and repeat the command, and the new ones count"
-                    raise UserError(f"{reason}\n{advice}. {current.how_to_redo}") from error
+                    hint = "Correct the labels and repeat the command, and the new ones count"
+                    raise UserError(f"{reason}\n{hint}. {current.how_to_redo}") from error
                 raise
             raise UserError(f"{error}\nOr remove {current.run.path}, and the loop trains this round anew") from error
 
@@ -127,9 +127,9 @@ class LearningLoop:
         """Stop before more labels are paid for, if the model has proved that those which it was given are wrong."""
         accepted = self.gathering.first.config.accept
         findings = accepting(stored(read_model(last.run.model).provenance), accepted)
-        advice = f"Correct those labels. {last.how_to_redo}" if last.number else "Mend it, in a new run_dir"
+        hint = f"Correct those labels. {last.how_to_redo}" if last.number else "Mend it, in a new run_dir"
         # Overrides would name the files of the loop's copy of the data, which no command of the loop reads by them.
-        refuse([replace(one, text=f"{one.text.removesuffix('.')}. {advice}", mend=()) for one in findings], accepted)
+        refuse([replace(one, text=f"{one.text.removesuffix('.')}. {hint}", mend=()) for one in findings], accepted)
 
     def _ask_for_labels(self, current: Round) -> None:
         if current.has_results() and current.path not in self.gathering.returned.answering:

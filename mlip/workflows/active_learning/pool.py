@@ -1,4 +1,4 @@
-"""The job of `mlip select`: from a pool of frames on disk to a file of those that are worth labelling."""
+"""`mlip select` takes a pool of frames on disk, and writes a file of those that are worth labelling."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Finding the selected frames among results that were computed elsewhere.
+"""Find the selected frames among results that were computed elsewhere.
 
 A DFT code drops `info`, and may sort, wrap, shift or turn the atoms, or put a molecule in a box. So frames are known
 by their atoms' surroundings, and each result is trained on with the geometry that it came with.
@@ -138,12 +138,12 @@ def _adopted(result: _Result, selected: Atoms) -> Atoms:
 
 
 def _ranked(atoms: Atoms) -> np.ndarray:
-    """The same in any order of the atoms."""
+    """Return the atoms' surroundings sorted, so that they are the same in any order of the atoms."""
     return np.sort(_surroundings(atoms), axis=0)
 
 
 def _surroundings(atoms: Atoms) -> np.ndarray:
-    """[atoms, 3]: the element, and two smooth counts of the neighbours, of which one tells their elements apart."""
+    """Return `[atoms, 3]`: the element, and two smooth counts of the neighbours, one of them weighted by element."""
     pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, REACH)
     centers, neighbors = np.concatenate([pairs, pairs[:, ::-1]]).T
     nearness = np.tile(1 - distances / REACH, 2)

@@ -1,4 +1,4 @@
-"""The settings with which a round trains: the user's, on the loop's copy of the data."""
+"""Give each round its settings for training: the user's, on the loop's copy of the data."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ _STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head_weights", "mask_fi
 
 
 def round_request(request: Request, first: Dataset, new_frames: int, folder: LoopFolder, current: Round) -> Request:
-    """`first` is the user's data, to which the loop has added `new_frames`."""
+    """Return what the round trains with. `first` is the user's data, to which the loop has added `new_frames`."""
     values: dict[str, Any] = {
         key: value
         for key, value in request.values.items()

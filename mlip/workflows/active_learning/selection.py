@@ -1,4 +1,4 @@
-"""Choosing structures that are uncertain and unlike each other, from a stream of any length.
+"""Choose structures that are uncertain and unlike each other, from a stream of any length.
 
 The choice is greedy, as in farthest-point sampling. A structure is worth the uncertainty of its most uncertain atoms,
 and an atom counts for less the closer its descriptor is to that of an atom which has been chosen already.
@@ -30,7 +30,7 @@ NEAR_COPY, COPY_SHARE = 0.15, 1e-3  # Å
 
 @dataclass(frozen=True)
 class Candidate:
-    """A structure, and its most uncertain atoms."""
+    """A candidate is a structure, with its most uncertain atoms."""
 
     atoms: Atoms
     elements: np.ndarray  # [judged]
@@ -39,7 +39,7 @@ class Candidate:
 
 
 def select(model: Model, structures: Iterable[Atoms], count: int) -> list[Atoms]:
-    """The `count` that are most worth labelling, the best first. Each gets its uncertainty in `info`."""
+    """Return the `count` structures most worth labelling, the best first. Each gets its uncertainty in `info`."""
     kept, shortlist = max(count, SHORTLIST), list[Candidate]()
     for candidate in _candidates(model, iter(structures)):
         shortlist.append(candidate)
@@ -85,7 +85,7 @@ def is_near_copy(one: Atoms, other: Atoms) -> bool:
 
 
 def _standardized(features: np.ndarray, elements: np.ndarray) -> np.ndarray:
-    """By each element's median and its median deviation, which a cluster of outliers does not move."""
+    """Centre and scale the features by each element's median and median deviation, which outliers do not move."""
     standardized = np.empty(features.shape)
     for element in np.unique(elements):
         offsets = features[elements == element] - np.median(features[elements == element], axis=0)
@@ -96,7 +96,7 @@ def _standardized(features: np.ndarray, elements: np.ndarray) -> np.ndarray:
 
 
 def _by_head(structures: Iterable[Atoms], model: Model) -> Iterator[tuple[str | None, list[Atoms]]]:
-    """Runs of structures that one call of the model can take."""
+    """Yield runs of structures of one head, which one call of the model can take."""
     has_heads = len(model.heads) > 1
     for head, run in itertools.groupby(structures, lambda atoms: atoms.info["head"] if has_heads else None):
         yield head, list(run)

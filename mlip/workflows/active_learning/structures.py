@@ -1,4 +1,4 @@
-"""Cached frames as `Atoms`, with or without their labels, and `Atoms` as files."""
+"""Turn cached frames into `Atoms`, with or without their labels, and `Atoms` into files."""
 
 import io
 import os
@@ -39,7 +39,7 @@ _NOT_COPIED = re.compile(
 
 
 def bare_structure(frames: Frames, index: int, needs_state: bool = False) -> Atoms:
-    """With its head, charge, spin, fixed atoms and origin, and with no label.
+    """Return a frame with its head, charge, spin, fixed atoms and origin, and with no label.
 
     `needs_state`: a model of several states must be told of a neutral singlet too, which a file may leave unsaid.
     """
@@ -60,7 +60,7 @@ def bare_structure(frames: Frames, index: int, needs_state: bool = False) -> Ato
 
 
 def labelled_structure(frames: Frames, index: int, needs_state: bool = False) -> Atoms:
-    """In eV and Å and under ASE's keys, whatever its file had."""
+    """Return a frame with its labels, in eV and Å and under ASE's keys, whatever its file had."""
     atoms = bare_structure(frames, index, needs_state)
     batch = frames.batch([index], [one.name for one in LABELS if one.is_optional])
     if (weight := float(batch.weight[0])) != 1:

@@ -1,1 +1,1 @@
-"""`mlip doctor`: whether a real job would work on this machine. Start reading at examination.py."""
+"""Check whether a real job would work on this machine. Start reading at examination.py."""

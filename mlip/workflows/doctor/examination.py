@@ -1,4 +1,4 @@
-"""The checks in their order. All ranks take part in each, and come to the same findings."""
+"""Run the checks in their order. All ranks take part in each, and come to the same result."""
 
 import contextlib
 import os
@@ -20,8 +20,8 @@ from mlip.system.signals import stop_request
 from mlip.workflows.doctor.compiler import check_compiler
 from mlip.workflows.doctor.folders import LEAST_ROOM, Folder, check_folder
 from mlip.workflows.doctor.machine import check_collective, check_driver, list_devices
-from mlip.workflows.doctor.report import Finding, Report, gravest
-from mlip.workflows.doctor.sample import Sample, take_sample
+from mlip.workflows.doctor.report import CheckResult, Report, gravest
+from mlip.workflows.doctor.sample import TrialFrames, take_sample
 from mlip.workflows.doctor.speed import check_speed
 from mlip.workflows.doctor.steps import Trial, check_steps, layout
 from mlip.workflows.train.settings import Settings, checked_settings, shared_by_ranks
@@ -31,7 +31,7 @@ CACHE_OVER_DATA = 3  # a cache's size over that of its files. It is 2.3 for the 
 
 
 def examine(request: Request, launch: Launch, report: Report) -> None:
-    """A fault that leaves nothing more to check is raised, on all ranks. `report.check` then says where it was."""
+    """Fill in the report. A fault that leaves nothing more to check is raised on all ranks, under `report.check`."""
     timeout = request.values.get("parallel.timeout", TIMEOUT)
     wanted = request.values.get("trainer.device", TrainerConfig.device)
     with watched(launch, timeout) as watchdog, stop_request().at_once(), _with_status_1():
@@ -51,19 +51,19 @@ def examine(request: Request, launch: Launch, report: Report) -> None:
 
 @contextlib.contextmanager
 def _with_status_1() -> Iterator[None]:
-    """The watchdog gives all ranks the exit status of the first error, and the doctor's is never 2."""
+    """Turn exit status 2 into the doctor's 1 early, since the watchdog gives all ranks that of the first error."""
     try:
         yield
     except UserError as error:
         raise TrainingError(str(error)) from error
 
 
-def _describe(settings: Settings, launch: Launch) -> Finding:
+def _describe(settings: Settings, launch: Launch) -> CheckResult:
     config = settings.config
     model = f"{config.model.name} of width {config.model.width}"
     resumes = f"; resumes {config.run_dir}" if settings.record else ""
     message = f"{model}, {config.optimizer.name}, {config.precision}, {layout(config, launch.size)}{resumes}"
-    return Finding("ok", message, dotted(config))
+    return CheckResult("ok", message, dotted(config))
 
 
 def _examine_machine(config: Config, launch: Launch, world: World, hosts: list[str], report: Report) -> None:
@@ -75,17 +75,17 @@ def _examine_machine(config: Config, launch: Launch, world: World, hosts: list[s
     if world.size > 1:
         report.check = "agreement"
         check_agreement(world, shared_by_ranks(config))
-        report.add(Finding("ok", "all ranks have the same mlip, torch and settings"))
+        report.add(CheckResult("ok", "all ranks have the same mlip, torch and settings"))
     report.check = "compiler"
     report.add(gravest(world.gather(check_compiler(world.device, config.trainer.compile)), hosts))
 
 
-def _examine_files(config: Config, world: World, hosts: list[str], report: Report) -> Sample:
+def _examine_files(config: Config, world: World, hosts: list[str], report: Report) -> TrialFrames:
     report.check = "data"
-    finding, sample = world.on_main(lambda: take_sample(config.data, config.model.cutoff))
-    if finding.status != "failed" and not os.path.exists(config.data.path):
-        finding = Finding("failed", f"{config.data.path} does not exist; put the data where all nodes see it")
-    report.add(gravest(world.gather(finding), hosts))
+    result, sample = world.on_main(lambda: take_sample(config.data, config.model.cutoff))
+    if result.status != "failed" and not os.path.exists(config.data.path):
+        result = CheckResult("failed", f"{config.data.path} does not exist; put the data where all nodes see it")
+    report.add(gravest(world.gather(result), hosts))
     report.check = "cache"
     needs = max(LEAST_ROOM, CACHE_OVER_DATA * sample.data_bytes)
     cache = Folder(cache_root(config.data.cache_dir), "data.cache_dir or MLIP_CACHE_DIR", is_shared=False, needs=needs)
@@ -96,12 +96,12 @@ def _examine_files(config: Config, world: World, hosts: list[str], report: Repor
     return sample
 
 
-def _examine_training(settings: Settings, sample: Sample, world: World, hosts: list[str], report: Report) -> None:
+def _examine_training(settings: Settings, sample: TrialFrames, world: World, hosts: list[str], report: Report) -> None:
     report.check = "steps"
     if world.device.type == "cpu":  # as `mlip train` does
         tune_allocator(is_sharded=settings.config.parallel.is_fsdp)
     trial = Trial(settings, sample, world)
     report.add(gravest(world.gather(check_steps(trial)), hosts))
     report.check = "speed"
-    finding, report.advice = check_speed(trial, sample)
-    report.add(finding)
+    result, report.advice = check_speed(trial, sample)
+    report.add(result)

@@ -1,4 +1,4 @@
-"""What the doctor finds, as text for a person or as a record for a bug report."""
+"""Show what the doctor finds, as text for a person or as a record for a bug report."""
 
 import dataclasses
 import json
@@ -16,16 +16,16 @@ _WIDTH = 120
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     status: Status
-    message: str  # of a warning or a failure: the cause and the mend
+    message: str  # of a warning or a failure: the cause and the hint
     facts: dict[str, Any] = field(default_factory=dict)  # for the JSON record
 
 
-def gravest(of_ranks: Sequence[Finding], hosts: Sequence[str]) -> Finding:
-    """Of one finding for each rank. It says whose it is, unless all fared alike."""
-    status = max((finding.status for finding in of_ranks), key=_BY_GRAVITY.index)
-    ranks = [rank for rank, finding in enumerate(of_ranks) if finding.status == status]
+def gravest(of_ranks: Sequence[CheckResult], hosts: Sequence[str]) -> CheckResult:
+    """Return the worst of the ranks' results. It names its rank, unless all fared alike."""
+    status = max((result.status for result in of_ranks), key=_BY_GRAVITY.index)
+    ranks = [rank for rank, result in enumerate(of_ranks) if result.status == status]
     first = of_ranks[ranks[0]]
     if len(ranks) == len(of_ranks):
         return first
@@ -34,12 +34,12 @@ def gravest(of_ranks: Sequence[Finding], hosts: Sequence[str]) -> Finding:
 
 
 class Report:
-    """Text comes check by check, so that a hang shows where it is. JSON comes whole, at the end."""
+    """A report prints text check by check, so that a hang shows where it is, or else JSON at the end."""
 
     def __init__(self, stream: TextIO | None, as_json: bool, about: dict[str, Any]) -> None:
-        """`stream` is None on all ranks but the first."""
+        """Begin the report. `stream` is None on all ranks but the first."""
         self.stream, self.as_json, self.about = stream, as_json, about
-        self.findings: dict[str, Finding] = {}
+        self.results: dict[str, CheckResult] = {}
         self.check = "settings"  # the one under way, which an error is put down to
         self.advice = ""
         self._start, self._is_finished = time.monotonic(), False
@@ -47,28 +47,28 @@ class Report:
 
     @property
     def failed(self) -> list[str]:
-        return [check for check, finding in self.findings.items() if finding.status == "failed"]
+        return [check for check, result in self.results.items() if result.status == "failed"]
 
-    def add(self, finding: Finding) -> None:
-        """The result of the check under way."""
+    def add(self, result: CheckResult) -> None:
+        """Record the result of the check under way."""
         if self._is_finished:
             return
-        self.findings[self.check] = finding
-        head = f"{'FAILED' if finding.status == 'failed' else finding.status:9}{self.check:12}"
-        lines = [part for line in finding.message.splitlines() for part in _wrapped(line, _WIDTH - len(head))]
+        self.results[self.check] = result
+        head = f"{'FAILED' if result.status == 'failed' else result.status:9}{self.check:12}"
+        lines = [part for line in result.message.splitlines() for part in _wrapped(line, _WIDTH - len(head))]
         self._say(head + f"\n{' ' * len(head)}".join(lines))
 
     def finish(self) -> None:
-        """Only the first call counts."""
+        """Print the verdict or the JSON record. Only the first call does anything."""
         if self._is_finished:
             return
         self._is_finished, seconds = True, round(time.monotonic() - self._start, 1)
         if self.as_json:
-            checks = {check: dataclasses.asdict(finding) for check, finding in self.findings.items()}
+            checks = {check: dataclasses.asdict(result) for check, result in self.results.items()}
             record = {"ok": not self.failed, "seconds": seconds, **self.about, "checks": checks, "advice": self.advice}
             self._write(json.dumps(record, indent=1))
             return
-        warnings = sum(finding.status == "warning" for finding in self.findings.values())
+        warnings = sum(result.status == "warning" for result in self.results.values())
         verdict = "Fit to train" + (f", with {counted(warnings, 'warning')}" if warnings else "")
         if self.failed:
             verdict = f"Not fit to train: see {', '.join(self.failed)}"
@@ -84,5 +84,5 @@ class Report:
 
 
 def _wrapped(line: str, width: int) -> list[str]:
-    """Paths and settings stay whole, so that they can be copied."""
+    """Wrap a line, and leave paths and settings whole so that they can be copied."""
     return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)

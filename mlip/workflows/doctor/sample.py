@@ -1,4 +1,4 @@
-"""A few of the job's frames, read without building its cache, which may take hours."""
+"""Read a few of the job's frames without building its cache, which may take hours."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from mlip.readers.discovery.files import find_sources
 from mlip.readers.labels import head_name
 from mlip.readers.raw import NoFrame, RawFrame
 from mlip.readers.sources import Source
-from mlip.workflows.doctor.report import Finding
+from mlip.workflows.doctor.report import CheckResult
 from mlip.workflows.doctor.time_limit import OutOfTime, time_limit
 
 MOST_FILES, MOST_ATOMS, SECONDS = 8, 8000, 10
@@ -27,38 +27,40 @@ _SHIPPED = str(shipped("data/methanol"))
 
 
 @dataclass(frozen=True)
-class Sample:
+class TrialFrames:
     structures: list[Atoms]  # with their labels under the standard keys, in eV and Å
     is_shipped: bool
     is_whole: bool  # the job has no more training frames than these
     data_bytes: int  # of all the job's files
 
 
-def take_sample(config: DataConfig, cutoff: float) -> tuple[Finding, Sample]:
-    """Where the job's frames cannot be had, the shipped ones stand in, so that the other checks still run."""
+def take_sample(config: DataConfig, cutoff: float) -> tuple[CheckResult, TrialFrames]:
+    """Return the job's first frames. Where they cannot be had, the shipped ones stand in for the other checks."""
     try:
         with time_limit(SECONDS):
             sample = _read(config, cutoff)
     except UserError as error:
-        finding = Finding("failed", str(error))
+        result = CheckResult("failed", str(error))
     except OutOfTime:
         cause = f"the first frames of {config.path} took more than {SECONDS} s to find and read"
-        finding = Finding("warning", f"{cause}, so the shipped ones stand in; give --datadir one small file of yours")
+        result = CheckResult(
+            "warning", f"{cause}, so the shipped ones stand in; give --datadir one small file of yours"
+        )
     else:
         return _describe(sample, config.path), sample
-    return finding, _read(DataConfig(path=_SHIPPED), cutoff)
+    return result, _read(DataConfig(path=_SHIPPED), cutoff)
 
 
-def _describe(sample: Sample, path: str) -> Finding:
+def _describe(sample: TrialFrames, path: str) -> CheckResult:
     count, atoms = len(sample.structures), float(np.mean([len(one) for one in sample.structures]))
     frames = f"{counted(count, 'frame')} of {atoms:.0f} atoms on average"
     facts = {"path": path, "frames": count, "mean_atoms": atoms, "bytes": sample.data_bytes}
     if sample.is_shipped:
-        return Finding("ok", f"the shipped methanol, {frames}; --datadir tries yours", facts)
-    return Finding("ok", f"{frames}, from {'' if sample.is_whole else 'the start of '}{path}", facts)
+        return CheckResult("ok", f"the shipped methanol, {frames}; --datadir tries yours", facts)
+    return CheckResult("ok", f"{frames}, from {'' if sample.is_whole else 'the start of '}{path}", facts)
 
 
-def _read(config: DataConfig, cutoff: float) -> Sample:
+def _read(config: DataConfig, cutoff: float) -> TrialFrames:
     sources = find_sources(config.path)[0]
     training = [source for source in sources if source.role in (None, "train")] or sources
     chosen = [training[index] for index in np.unique(np.linspace(0, len(training) - 1, MOST_FILES).astype(int))]
@@ -72,11 +74,11 @@ def _read(config: DataConfig, cutoff: float) -> Sample:
         )
     size = sum(file.stat().st_size for source in sources for file in source.members())
     structures = [_with_labels(usable, index, config.head_by) for index in range(len(usable))]
-    return Sample(structures, config.path == _SHIPPED, len(chosen) == len(training) and not cut_short, size)
+    return TrialFrames(structures, config.path == _SHIPPED, len(chosen) == len(training) and not cut_short, size)
 
 
 def _start(source: Source, config: DataConfig, atoms: int, cut_short: list[Source]) -> Source:
-    """Its first frames, up to so many atoms. It has no path, as frames in memory, whose cache is a temporary one."""
+    """Return a source of the first frames, up to so many atoms. It has no path, so its cache is temporary."""
 
     def read(_: object) -> Iterator[RawFrame | NoFrame]:
         room = atoms

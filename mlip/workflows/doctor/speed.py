@@ -1,4 +1,4 @@
-"""Atoms a second at several batch sizes, and the one to start from."""
+"""Measure the atoms trained on in a second at several batch sizes, and advise one to start from."""
 
 import dataclasses
 import time
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from mlip.core.text import Table
-from mlip.workflows.doctor.report import Finding
-from mlip.workflows.doctor.sample import Sample
+from mlip.workflows.doctor.report import CheckResult
+from mlip.workflows.doctor.sample import TrialFrames
 from mlip.workflows.doctor.steps import FACTOR, Trial
 
 SECONDS = 12  # no batch size is begun that is expected to end later
@@ -23,8 +23,8 @@ class Rate:
     atoms_per_second: float
 
 
-def check_speed(trial: Trial, sample: Sample) -> tuple[Finding, str]:
-    """With the advice that the report ends on."""
+def check_speed(trial: Trial, sample: TrialFrames) -> tuple[CheckResult, str]:
+    """Return the table of rates, and the advice that the report ends on."""
     sizes, rates, start = _batch_sizes(trial, sample), list[Rate](), time.monotonic()
     for size, following in zip(sizes, [*sizes[1:], 0], strict=True):
         begun = time.monotonic()
@@ -39,13 +39,13 @@ def check_speed(trial: Trial, sample: Sample) -> tuple[Finding, str]:
     table = Table(title, [("data.batch_size", ""), ("atoms a step", ""), ("atoms a second", "")], rows, text_columns=0)
     facts = dataclasses.asdict(chosen) | {"compiled": False, "rates": [dataclasses.asdict(rate) for rate in rates]}
     is_open = chosen is rates[-1] and len(rates) < len(sizes)
-    return Finding("ok", str(table), facts), _advice(chosen, sample) + (
+    return CheckResult("ok", str(table), facts), _advice(chosen, sample) + (
         " A larger batch may be faster." if is_open else ""
     )
 
 
-def _batch_sizes(trial: Trial, sample: Sample) -> list[int]:
-    """Doubled until each rank has data.max_atoms. A larger batch goes through in pieces, and so is hardly faster."""
+def _batch_sizes(trial: Trial, sample: TrialFrames) -> list[int]:
+    """Return sizes that double until each rank has data.max_atoms, beyond which microbatches gain little speed."""
     data, least = trial.config.data, trial.least_batch
     most = trial.world.size * int(data.max_atoms / trial.frames.sizes.mean())
     if sample.is_whole and not sample.is_shipped:
@@ -70,7 +70,7 @@ def _rate(trial: Trial, batch_size: int) -> Rate:
     return Rate(batch_size, atoms, atoms * TIMED_STEPS / seconds)
 
 
-def _advice(rate: Rate, sample: Sample) -> str:
+def _advice(rate: Rate, sample: TrialFrames) -> str:
     speed = f"{float(f'{rate.atoms_per_second:.2g}'):,.0f} atoms a second, uncompiled"
     if sample.is_shipped:
         size = f"about {rate.atoms_per_step:,.0f} atoms a step, which is data.batch_size={rate.batch_size}"

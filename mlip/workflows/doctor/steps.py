@@ -1,4 +1,4 @@
-"""A few real training steps: in the job's layout against one process, and then for speed."""
+"""Take a few real training steps in the job's layout, and compare them with those of one process."""
 
 import dataclasses
 import gc
@@ -17,8 +17,8 @@ from mlip.preparation.prepare import prepare
 from mlip.system.memory import OutOfMemory
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
-from mlip.workflows.doctor.report import Finding
-from mlip.workflows.doctor.sample import Sample
+from mlip.workflows.doctor.report import CheckResult
+from mlip.workflows.doctor.sample import TrialFrames
 from mlip.workflows.finetune.adaptation import adapted_model
 from mlip.workflows.train.settings import Settings
 
@@ -36,9 +36,9 @@ class _Outcome:
 
 
 class Trial:
-    """Makes trainers that all start from the same model, with no run folder. All ranks must do the same with it."""
+    """A trial makes trainers that all start from the same model. All ranks must do the same with it."""
 
-    def __init__(self, settings: Settings, sample: Sample, world: World) -> None:
+    def __init__(self, settings: Settings, sample: TrialFrames, world: World) -> None:
         config, source = settings.config, settings.source
         self.config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, compile="false"))
         self.world = world
@@ -51,7 +51,7 @@ class Trial:
         self.least_batch = max(default_batch_size(self.frames.sizes), world.size)  # leaves no rank idle
 
     def trainer(self, batch_size: int, steps: int, is_alone: bool = False) -> Trainer:
-        """The sample is repeated, so that each of the `steps` has a full batch."""
+        """Return a new trainer on the sample, which is repeated so that each of the `steps` has a full batch."""
         gc.collect()  # the last trainer, whose cycles hold its device's memory
         config, world = self.config, self.world
         if is_alone:
@@ -63,17 +63,17 @@ class Trial:
         return Trainer(config, potential, frames, BatchPlan(len(frames), batch_size, config.seed), world)
 
 
-def check_steps(trial: Trial) -> Finding:
-    """For this rank. Each rank takes the steps of one process too, so that none waits and each device is tried."""
+def check_steps(trial: Trial) -> CheckResult:
+    """Return this rank's result. Each takes the steps of one process too, so none waits and each device is tried."""
     config, ranks = trial.config, trial.world.size
     ours = _outcome(trial, is_alone=False)
     steps = f"{COMPARED_STEPS} uncompiled steps of {layout(config, ranks)}"
     if ranks == 1 and not config.parallel.is_fsdp:
-        return Finding("ok", f"{steps} gave finite losses and weights", {"losses": ours.losses})
+        return CheckResult("ok", f"{steps} gave finite losses and weights", {"losses": ours.losses})
     try:
         alone = _outcome(trial, is_alone=True)
     except OutOfMemory:
-        return Finding(
+        return CheckResult(
             "ok", f"{steps} ran; the model is too large to compare with one process", {"losses": ours.losses}
         )
     of_losses = float(np.max(np.abs(np.subtract(ours.losses, alone.losses))) / (max(alone.losses) or 1))
@@ -82,9 +82,9 @@ def check_steps(trial: Trial) -> Finding:
     errors = f"the losses by {of_losses:.0e} and in the updates by {of_weights:.0e}"
     for_losses, for_weights = TOLERANCES["bf16" if config.trainer.tf32 else config.precision]
     if of_losses <= for_losses and of_weights <= for_weights:
-        return Finding("ok", f"{steps} match one process\nthey differ in {errors}", facts)
-    mend = "try another layout (parallel=ddp, fsdp1 or fsdp2), and report this with the output of --json"
-    return Finding("failed", f"{steps} differ from one process, in {errors}; {mend}", facts)
+        return CheckResult("ok", f"{steps} match one process\nthey differ in {errors}", facts)
+    hint = "try another layout (parallel=ddp, fsdp1 or fsdp2), and report this with the output of --json"
+    return CheckResult("failed", f"{steps} differ from one process, in {errors}; {hint}", facts)
 
 
 def layout(config: Config, ranks: int) -> str:

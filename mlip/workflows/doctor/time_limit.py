@@ -1,4 +1,4 @@
-"""A limit on work that has no place at which to look at a clock."""
+"""Limit the time of work that has no place at which to look at a clock."""
 
 import contextlib
 import signal
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 
 class OutOfTime(BaseException):
-    """No Exception, which a reader or a compiler would report as a fault of its own."""
+    """The time is up. This is no Exception, which a reader or a compiler would report as a fault of its own."""
 
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """For the main thread."""
+    """Raise OutOfTime in the block after so many seconds. It works in the main thread only."""
 
     def interrupt(*_: object) -> None:
         raise OutOfTime

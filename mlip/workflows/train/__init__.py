@@ -1,1 +1,1 @@
-"""Carry a training run from its settings to its report."""
+"""Carry a training run from its settings to its report. Start reading at run.py."""
