@@ -15,8 +15,8 @@ from mlip.data.digests import set_digests
 from mlip.data.sampling.heads import commonest_head
 from mlip.evaluation import evaluate as evaluation
 from mlip.evaluation.output import prepare_output
-from mlip.inference.committee import model_files, shared_conditions
-from mlip.inference.states import check_states
+from mlip.inference.committee import shared_conditions
+from mlip.inference.select import model_files
 from mlip.integrations.calculator import MLIPCalculator
 from mlip.integrations.model import Model
 from mlip.integrations.watch import Watch as Watch  # a public name
@@ -26,6 +26,7 @@ from mlip.parallel.watchdog import watched
 from mlip.parallel.world import join
 from mlip.preparation.evaluation_sets import EvaluationSets, load_sets
 from mlip.readers.sources import Structures, sources_in_memory
+from mlip.scoring.states import check_states
 from mlip.system.launcher import detect_launch
 from mlip.system.log import show_messages
 from mlip.system.signals import handled, stop_request
@@ -112,7 +113,8 @@ def evaluate(
 def _sets(
     models: Sequence[ModelFile], request: Request, structures: Structures | None, head: str | None
 ) -> tuple[DataConfig, EvaluationSets]:
-    cutoff, known = max(one.spec.cutoff for one in models), shared_conditions(models)
+    cutoff = max(one.spec.reach.cutoff for one in models)
+    known = shared_conditions([one.spec.conditions for one in models])
     if head is not None:
         known.head_index(head)  # refuses one that the model lacks
     if "data.path" in request.values:

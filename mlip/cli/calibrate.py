@@ -32,13 +32,13 @@ def main(arguments: Sequence[str]) -> None:
     from mlip.parallel.world import World
     from mlip.system.devices import choose_device
     from mlip.workflows.calibrate.calibration import calibrated
-    from mlip.workflows.calibrate.recorded_data import recorded_dataset
+    from mlip.workflows.calibrate.recorded_data import recorded_datasets
 
     model, output = read_model(options.model), options.output.expanduser()
     _check_output(output, model.path)
-    dataset = recorded_dataset(model, request.values)
+    datasets = recorded_datasets(model, request.values)
     precision = "float64" if model.provenance.get("precision") == "float64" else "float32"
-    model = calibrated(model, dataset, World(device=choose_device(options.device)), precision)
+    model = calibrated(model, datasets, World(device=choose_device(options.device)), precision)
     if model.uncertainty is None:
         raise UserError(f"{model.path} cannot be given an uncertainty, for the cause above")
     try:

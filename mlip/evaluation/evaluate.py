@@ -74,10 +74,10 @@ def evaluate(
 
     @functools.cache
     def related() -> Frames:
-        return read_together(list(sets.values()), calculator.committee.elements)
+        return read_together(list(sets.values()), calculator.engine.capabilities.elements)
 
     def predict(frames: Frames) -> np.ndarray:
-        return score_sets(calculator.committee, {"slabs": frames}, world, max_atoms)[0].energy
+        return score_sets(calculator.engine, {"slabs": frames}, world, max_atoms)[0].energy
 
     def check() -> Checks:
         return run_checks(calculator, scores, related(), check_seconds) if checks else _UNCHECKED
@@ -89,7 +89,7 @@ def evaluate(
             stack.enter_context(naming(folder / "predictions.xyz"))
             file = stack.enter_context((draft / "predictions.xyz").open("w", encoding="utf-8"))
         write = file.write if file else (lambda text: None) if output else None  # every rank formats its own frames
-        scores = score_sets(calculator.committee, sets, world, max_atoms, write)
+        scores = score_sets(calculator.engine, sets, world, max_atoms, write)
         if file:
             file.flush()
             os.fsync(file.fileno())
@@ -107,8 +107,9 @@ def _conclude(
     owner: OwnedFolder | None,
     of_frames: Sequence[Finding],
 ) -> Evaluation:
-    models, tables, files = calculator.committee.files, error_tables(scores), dict[str, str | bytes]()
-    coverage = Coverage.of(calculator.committee.elements, models, scores)
+    known = calculator.engine.capabilities
+    models, tables, files = known.files, error_tables(scores), dict[str, str | bytes]()
+    coverage = Coverage.of(known.elements, models, scores)
     if len(models) > 1:
         table, files["ranking.csv"] = disagreement(scores)
         tables.insert(1, table)

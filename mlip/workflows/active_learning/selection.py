@@ -13,9 +13,10 @@ import numpy as np
 from ase import Atoms
 from scipy.spatial.distance import cdist
 
+from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.inference.finite import NotFinite
 from mlip.integrations.model import Model
-from mlip.models.uncertainty import FORCES_UNCERTAINTY, features_of
+from mlip.models.uncertainty import features_of
 from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY
 
 log = logging.getLogger(__name__)

@@ -46,7 +46,7 @@ class Trial:
         known = source.spec.conditions if source else NOTHING_KNOWN
         dataset = prepare(whole, config.model.cutoff, {"train": sample.structures}, known=known)
         self.frames = dataset.train
-        self.model = adapted_model(source, config, dataset, world) if source else new_model(config, dataset)
+        self.model = adapted_model(source, config, [dataset], world)[0] if source else new_model(config, dataset)
         self.has_new_elements = source is not None and source.spec.elements != self.model.spec.elements
         self.least_batch = max(default_batch_size(self.frames.sizes), world.size)  # leaves no rank idle
 

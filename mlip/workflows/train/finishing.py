@@ -24,12 +24,12 @@ _NO_PROGRESS = (
 
 def calibrate(model: ModelFile, data: TrainingData, world: World) -> ModelFile:
     """Return the model with an uncertainty."""
-    return calibrated(model, data.dataset, world, data.config.inference_precision)
+    return calibrated(model, data.datasets, world, data.config.inference_precision)
 
 
 def audit(model: ModelFile, data: TrainingData, world: World) -> ModelFile:
     """Return the model with all that is known of its labels and its training in its provenance."""
-    engine = calculator_for(model, data, world).committee
+    engine = calculator_for(model, data, world).engine
     # The model may date from before a resume, and so from a release that found less in the data.
     findings = [*stored(model.provenance), *data.findings]
     findings += audit_by_model(engine, data.dataset, world, data.config.data.max_atoms)

@@ -35,8 +35,8 @@ def fit_in_folder(
     config, potential = start.config, start.potential.to(world.device)
     world.on_main(lambda: folder.write_config(config))  # again, since a fine-tune may have chosen its rate
     schedule = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch)
-    compile_if_wanted(potential, config, schedule, world)
-    trainer = Trainer(config, potential, data.frames, data.sampler, world)
+    compiled = compile_if_wanted(potential, config, schedule, world)
+    trainer = Trainer(config, potential, data.frames, data.sampler, world, compiled)
     if is_command and world.device.type == "cpu":
         tune_allocator(is_sharded=config.parallel.is_fsdp)
     if start.checkpoint:

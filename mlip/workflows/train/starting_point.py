@@ -51,10 +51,8 @@ def _resumed(checkpoint: Checkpoint, config: Config) -> StartingPoint:
 
 
 def _adapted(source: ModelFile, chooses_rate: bool, config: Config, data: TrainingData, world: World) -> StartingPoint:
-    known = len(data.dataset.findings)
-    model = adapted_model(source, config, data.dataset, world)
-    findings = data.dataset.findings[known:]
-    engine = calculator_for(model, data, world).committee
+    model, findings = adapted_model(source, config, data.datasets, world)
+    engine = calculator_for(model, data, world).engine
     before = score_sets(engine, data.tests, world, config.data.max_atoms)
     log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
     if chooses_rate:  # it goes into the record, so a resume has it as if the user had given it
