@@ -1,19 +1,9 @@
-"""Tell which of a file's keys stand for which quantity."""
+"""Tell a file's label keys, and the spellings of its weights, from its other keys."""
 
 import functools
-import re
 
-from mlip.core.quantities import FORMS, QUANTITIES
-
-# These words mark a key as a reference label. A model's name (MACE_energy) or a part (kinetic_energy) does not.
-_MARK = "ref|reference|dft|qm|true|target|total|tot|potential|pbe|pbe0|pbesol|lda|scan|r2scan|hse|b3lyp|ccsd|ccsdt|mp2"
-_MARK += "|vasp|castep|aims|cp2k|qe|orca|gpaw|xtb|info"
-_KEYS = {form.name: form.keys for quantity in QUANTITIES.values() for form in quantity.forms}
-_CANDIDATE = {form: re.compile(rf"(?:(?:{_MARK})[_-]?)?(?:{keys})(?:[_-](?:{_MARK}))?") for form, keys in _KEYS.items()}
-
-
-def forms_of_key(key: str) -> list[str]:
-    return [form for form, pattern in _CANDIDATE.items() if pattern.fullmatch(key.lower())]
+from mlip.core.keys import candidates, forms_of_key  # noqa: F401
+from mlip.core.quantities import FORMS
 
 
 @functools.lru_cache(maxsize=1024)
@@ -22,12 +12,6 @@ def is_label_key(key: str) -> bool:
     return any(
         one.is_label and not (one.is_optional and one.per_atom) for one in map(FORMS.__getitem__, forms_of_key(key))
     )
-
-
-@functools.lru_cache(maxsize=256)
-def candidates(form: str, named: str | None, keys: tuple[str, ...]) -> list[str]:
-    """Return the keys that may hold a form of a quantity. If one is `named`, no other does."""
-    return [key for key in keys if (key == named if named else _CANDIDATE[form].fullmatch(key.lower()))]
 
 
 @functools.lru_cache(maxsize=256)

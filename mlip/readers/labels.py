@@ -11,9 +11,10 @@ import numpy as np
 from mlip.config.schema import OFF, DataConfig
 from mlip.core.conditions import DIGITS
 from mlip.core.errors import UserError
+from mlip.core.keys import as_numbers, as_scalar, candidates, is_blank
 from mlip.core.quantities import CHARGE, DIPOLE, ENERGY, FORMS, QUANTITIES, SPIN, Quantity, in_voigt_order
 from mlip.core.text import printable
-from mlip.readers.keys import candidates, spelling_of
+from mlip.readers.keys import spelling_of
 from mlip.readers.raw import RawFrame
 from mlip.readers.units import Units
 
@@ -81,19 +82,6 @@ def _possible(named: tuple[str | None, ...], info: tuple[str, ...], arrays: tupl
     ]
 
 
-def read_state(info: Mapping[str, Any]) -> tuple[float | None, float | None]:
-    """Return the total charge and the multiplicity in the `info` of an `Atoms`, under any key that a file may use."""
-    keys, state = tuple(key for key in info if isinstance(key, str)), []
-    for quantity in (CHARGE, SPIN):
-        given = [(form, key) for form in quantity.forms for key in candidates(form.name, None, keys)]
-        found = {(f.name, key): _scalar(key, info[key]) + f.offset for f, key in given if not _is_blank(info[key])}
-        if not np.isfinite(values := list(found.values())).all() or (found and np.ptp(values) > quantity.agreement[0]):
-            stated = ", ".join(f"{key}={info[key]}" for _, key in found)
-            raise UserError(f"the {quantity.noun} must be one finite number, but info has {stated}")
-        state.append(round(values[0], DIGITS) + 0.0 if found else None)
-    return state[0], state[1]
-
-
 def config_type_of(info: Mapping[str, Any]) -> str | None:
     key = spelling_of("config_type", tuple(info))
     return str(info[key]) if key else None
@@ -102,7 +90,7 @@ def config_type_of(info: Mapping[str, Any]) -> str | None:
 def head_name(info: Mapping[str, Any], head_by: str) -> str:
     """Return the name of the frame's head, or an empty string if it names none."""
     value = info.get(head_by) if head_by in info else next((info[k] for k in info if k.lower() == head_by), None)
-    return "" if head_by == OFF or _is_blank(value) else printable(str(value).strip())
+    return "" if head_by == OFF or is_blank(value) else printable(str(value).strip())
 
 
 def _find(
@@ -112,12 +100,12 @@ def _find(
     store, forms = frame.arrays if quantity.per_atom else frame.info, quantity.forms
     found = {}
     if quantity is ENERGY and (named := config.key(ENERGY.name)) in frame.arrays and named not in store:
-        store = {named: _numbers(named, frame.arrays[named], (len(frame.numbers),), "one number an atom").sum()}
+        store = {named: as_numbers(named, frame.arrays[named], (len(frame.numbers),), "one number an atom").sum()}
     for form in [form for form in forms if config.key(form.name)] or forms:
         if weights.get(form.weight_key) == 0:
             continue
         for key in candidates(form.name, config.key(form.name) or frame.label_keys.get(form.name), tuple(store)):
-            if not _is_blank(store[key]):
+            if not is_blank(store[key]):
                 found[form.name, key] = units.converted(form, _shaped(quantity, key, store[key]), volume)
                 if form.offset:
                     found[form.name, key] += form.offset
@@ -128,7 +116,7 @@ def _weights(info: Mapping[str, Any], keys: Mapping[str, str]) -> Weights:
     weights = {}
     for name, key in keys.items():
         if key == name or not isinstance(info[key], str):  # a bare `weight` may be a word of the user's own
-            weights[name] = _scalar(key, info[key])
+            weights[name] = as_scalar(key, info[key])
             if not 0 <= weights[name] < np.inf:
                 raise UserError(f"{key}={weights[name]} must be a finite number of at least 0")
     return weights
@@ -165,29 +153,14 @@ def _agreed(found: dict[Key, Any], quantity: Quantity) -> tuple[Any, Key]:
     return value, first
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
-
-
-def _numbers(key: str, value: Any, sizes: tuple[int, ...], wanted: str) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind not in "iuf" or array.size not in sizes:
-        raise UserError(f"{key} must be {wanted}, but it is {str(value)[:60]!r}")
-    return array.astype(float).ravel()
-
-
-def _scalar(key: str, value: Any) -> float:
-    return value if type(value) is float else float(_numbers(key, value, (1,), "one number")[0])
-
-
 def _shaped(quantity: Quantity, key: str, value: Any) -> Any:
     if quantity.per_atom:
         if value.dtype.kind not in "iuf" or value.size != len(value) * quantity.size:
             raise UserError(f"{key} must be {quantity.size} number(s) for each atom, but its shape is {value.shape}")
         return value.astype(float, copy=False).reshape(len(value), *quantity.shape)
     if quantity.shape == (6,):
-        flat = _numbers(key, value, (6, 9), "six or nine numbers")
+        flat = as_numbers(key, value, (6, 9), "six or nine numbers")
         return flat if len(flat) == 6 else in_voigt_order(flat)
     if quantity.shape:
-        return _numbers(key, value, (quantity.size,), f"{quantity.size} numbers").reshape(quantity.shape)
-    return _scalar(key, value)
+        return as_numbers(key, value, (quantity.size,), f"{quantity.size} numbers").reshape(quantity.shape)
+    return as_scalar(key, value)

@@ -10,8 +10,8 @@ from ase import units
 
 from mlip.config.schema import VOIGT_NAMES, DataConfig
 from mlip.core.errors import UserError
+from mlip.core.keys import forms_of_key
 from mlip.core.quantities import DIPOLE, FORCES, FORMS, STRESS, Form
-from mlip.readers.keys import forms_of_key
 from mlip.readers.raw import RawFrame
 
 ENERGY_UNITS = {

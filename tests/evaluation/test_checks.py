@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from ase import Atoms, units
 from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
@@ -20,8 +19,10 @@ from mlip.evaluation.checks.dimers import check_dimers, find_hole
 from mlip.evaluation.checks.dynamics import StructureMonitor, check_conservation, check_heating
 from mlip.evaluation.checks.eos import check_eos, fit_eos, volume_curve
 from mlip.evaluation.properties.shapes import has_vacuum
+from mlip.models.file.model_file import read_model
 from tests.integrations.tiny import tiny_model
 
+EIGHT = (1, 6, 8, 13, 14, 26, 29, 79)
 RATIOS = np.geomspace(0.2, 3, 120)
 SOUND = 3 * (np.exp(-6 * (RATIOS - 1)) - 2 * np.exp(-3 * (RATIOS - 1)))
 
@@ -43,12 +44,19 @@ def test_holes():
     assert find_hole(RATIOS, SOUND * np.nan) is not None
 
 
+def calculator_with(path, elements, binding_energies):
+    """`binding_energies` are by an element's index. One far below zero makes a hole in that element's dimers."""
+    file = read_model(tiny_model(path / "model.safetensors", elements=elements))
+    for index, energy in binding_energies.items():
+        file.tensors["binding_energies"][..., index] = energy
+    return MLIPCalculator(file)
+
+
 def test_a_model_with_a_hole_is_flagged_by_its_pair(tmp_path):
-    committee = MLIPCalculator(tiny_model(tmp_path / "model.safetensors", elements=(1, 8))).committee
-    finding, _ = check_dimers(committee, {1, 8}, 10)
+    finding, _ = check_dimers(calculator_with(tmp_path, (1, 8), {}).engine, {1, 8}, 10)
     assert (finding.level, "3 element pair" in finding.text) == (Level.PASS, True)
-    committee.members[0].binding_energies[1] = -9.0  # two oxygen atoms fall by 18 eV, one by 9
-    finding, (chart,) = check_dimers(committee, {1, 8}, 10)
+    # Two oxygen atoms fall by 18 eV, and one by 9.
+    finding, (chart,) = check_dimers(calculator_with(tmp_path, (1, 8), {1: -9.0}).engine, {1, 8}, 10)
     assert finding.level == Level.FAIL
     assert list(chart.series) == ["O–O (hole)", "H–O", "H–H"]
 
@@ -57,15 +65,13 @@ def test_a_model_with_a_hole_is_flagged_by_its_pair(tmp_path):
 def eight_elements(tmp_path, monkeypatch):
     """With 36 pairs, which count as many, and holes in the 15 that have Al or Cu."""
     monkeypatch.setattr(dimers, "SCANNED_IN_FULL", 4)
-    calculator = MLIPCalculator(tiny_model(tmp_path / "model.safetensors", elements=(1, 6, 8, 13, 14, 26, 29, 79)))
-    calculator.committee.members[0].binding_energies[[3, 6]] = torch.tensor([-17.0, -25.0]).double()
-    return calculator
+    return calculator_with(tmp_path, EIGHT, {3: -17.0, 6: -25.0})
 
 
 def test_batched_and_rough_scans_agree_with_single_dimers(eight_elements):
     pairs = [(1, 1), (1, 79), (6, 8), (8, 26), (14, 29), (26, 79)]  # a whole batch and a part of one
     full, rough = (
-        {pair: curve for batch in scan(eight_elements.committee, pairs, stride) for pair, curve in batch.items()}
+        {pair: curve for batch in scan(eight_elements.engine, pairs, stride) for pair, curve in batch.items()}
         for stride in (1, ROUGH_STRIDE)
     )
     for pair in pairs:
@@ -76,7 +82,7 @@ def test_batched_and_rough_scans_agree_with_single_dimers(eight_elements):
 
 
 def test_of_many_holes_the_worst_are_named_and_the_rest_counted(eight_elements):
-    finding, charts = check_dimers(eight_elements.committee, {1}, 60)
+    finding, charts = check_dimers(eight_elements.engine, {1}, 60)
     assert finding.level == Level.FAIL
     assert "in 15 of 36 element pairs: Cu–Cu at" in finding.text
     assert "and 10 more. The elements with the most are Cu (8), Al (8)" in finding.text
@@ -85,11 +91,10 @@ def test_of_many_holes_the_worst_are_named_and_the_rest_counted(eight_elements):
     assert charts[-1].title == "Dimer curves 13–18 of 36, worst first"
 
 
-def test_dimers_that_run_out_of_time_do_not_pass_and_keep_their_holes(eight_elements):
-    finding, _ = check_dimers(eight_elements.committee, {29}, 0)
+def test_dimers_that_run_out_of_time_do_not_pass_and_keep_their_holes(eight_elements, tmp_path):
+    finding, _ = check_dimers(eight_elements.engine, {29}, 0)
     assert (finding.level, "incomplete: time ran out after 27 of 36" in finding.text) == (Level.FAIL, True)
-    eight_elements.committee.members[0].binding_energies[:] = 0
-    assert check_dimers(eight_elements.committee, {29}, 0)[0].level == Level.INCOMPLETE
+    assert check_dimers(calculator_with(tmp_path, EIGHT, {}).engine, {29}, 0)[0].level == Level.INCOMPLETE
 
 
 @pytest.mark.parametrize("check", [check_conservation, check_heating])

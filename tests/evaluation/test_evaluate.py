@@ -2,7 +2,6 @@ import csv
 import json
 import re
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +14,14 @@ import mlip
 from mlip import MLIPCalculator
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import load_sets
 from mlip.evaluation.checks import suite as checks
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.scoring import scores
+from tests.evaluation.pages import HOSTILE, Page
 from tests.integrations.tiny import alloy, tiny_model
-from tests.ranks import torchrun
-
-HOSTILE = r"<script>alert(1)</script> $\frac{$ {{7*7}}"
+from tests.ranks import run_ranks
 
 
 def labelled(atoms, labels=("energy", "forces", "stress"), **info):
@@ -68,20 +66,6 @@ def metrics(folder="evaluation"):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-class Page(HTMLParser):
-    def __init__(self, path="evaluation/report.html"):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(Path(path).read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for key, value in attributes if key in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_metrics_and_predictions_agree_with_the_calculator_frame_by_frame(here, capsys):
     assert main(["evaluate", "a.safetensors", "data.max_atoms=20", "--datadir", "data", "--dtype", "float64"]) == 0
     calculator, written = MLIPCalculator("a.safetensors", dtype="float64"), read("evaluation/predictions.xyz", ":")
@@ -117,9 +101,9 @@ def test_three_ranks_write_the_same_files_as_one(here):
     models = [str(tiny_model(Path(f"{seed}.safetensors").resolve(), seed)) for seed in range(2)]
     words = ["evaluate", *models, "--datadir", str(Path("data").resolve()), "data.max_atoms=24", "--output"]
     assert main([*words, "one"]) == 0
-    result = torchrun(3, "-m", "mlip", *words, str(Path("three").resolve()), timeout=240)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Errors by set") == 1
+    logs = Path("logs").resolve()
+    run_ranks(3, "-m", "mlip", *words, Path("three").resolve(), logs=logs)
+    assert sum(log.read_text().count("Errors by set") for log in logs.iterdir()) == 1
     for name in ("metrics.json", "verdict.json", "predictions.xyz", "ranking.csv", "report.html"):
         assert Path("three", name).read_bytes() == Path("one", name).read_bytes(), name
 
@@ -285,6 +269,6 @@ def test_the_checks_start_from_a_frame_that_could_be_stable(here):
     frames[1].info["config_weight"] = 0.0
     write("starts.xyz", frames)
     calculator = MLIPCalculator("a.safetensors")
-    sets = load_sets(DataConfig("starts.xyz"), calculator.committee.cutoff)
-    starts = checks.starting_frames(calculator, scores.score_sets(calculator.committee, sets, World(), 1000))
+    sets = load_sets(DataConfig("starts.xyz"), calculator.engine.capabilities.reach.cutoff).sets
+    starts = checks.starting_frames(calculator, scores.score_sets(calculator.engine, sets, World(), 1000))
     assert [origin[-1] for origin, _ in starts] == ["2", "3", "0", "1"]

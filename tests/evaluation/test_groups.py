@@ -12,16 +12,17 @@ from ase.io import write
 import mlip
 from mlip.config.schema import DataConfig
 from mlip.core.findings import Level
-from mlip.data.dataset import load_dataset, load_sets
 from mlip.evaluation.breakdown.config_types import errors_by_type, judge_types
 from mlip.evaluation.breakdown.differences import energy_differences, judge_differences
 from mlip.evaluation.breakdown.slabs import judge_slabs, surface_energies
 from mlip.evaluation.grouping import read_together
 from mlip.evaluation.verdict import judge_errors
 from mlip.parallel.world import World
+from mlip.preparation.evaluation_sets import load_sets
+from mlip.preparation.prepare import load_dataset
 from mlip.scoring.metrics import METRICS
 from mlip.scoring.scores import Scores, score_sets
-from tests.evaluation.test_evaluate import HOSTILE, Page
+from tests.evaluation.pages import HOSTILE, Page
 from tests.integrations.tiny import alloy, tiny_model
 
 
@@ -43,8 +44,8 @@ def scored(model, reference, predicted, structures=None, force=None, **info):
         if force is not None:
             atoms.arrays["REF_forces"] = np.full((len(atoms), 3), force)
     write("test.xyz", structures)
-    committee = model.calculator().committee
-    (scores,) = score_sets(committee, load_sets(DataConfig("test.xyz"), model.cutoff), World(), 1000)
+    engine = model.calculator().engine
+    (scores,) = score_sets(engine, load_sets(DataConfig("test.xyz"), model.cutoff).sets, World(), 1000)
     errors, sums = (np.array(predicted) - reference) / 1000, np.zeros_like(scores.sums)
     sums[:, METRICS.index("energy_per_atom")] = np.column_stack([np.ones(len(errors)), abs(errors), errors**2])
     return Scores(**vars(scores) | {"sums": sums, "energy": scores.frames.sizes * np.array(predicted) / 1000})

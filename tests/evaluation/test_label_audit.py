@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -15,17 +14,19 @@ from mlip.audit.plausibility.groups import GROUPINGS
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from mlip.core.quantities import QUANTITIES
-from mlip.data.dataset import survey_dataset
 from mlip.evaluation.label_audit.audit import MOST_FRAMES, audit_by_model
-from mlip.inference.committee import Committee
+from mlip.inference.engine import Capabilities
+from mlip.inference.select import select_engine
+from mlip.models.spec import Reach
 from mlip.parallel.world import World
+from mlip.preparation.prepare import prepare
 from tests.audit.spoiling import as_settings, differences
 from tests.data.samples import labelled, molecules, write
+from tests.paths import CASES, ROOT
 from tests.samples import train
 
-ROOT = Path(__file__).parents[2]
 COPPER_GOLD = ROOT / "data/copper_gold"
-NO_STRESS = ROOT / "tests/cases/stress_weight_no_labels.xyz"
+NO_STRESS = CASES / "stress_weight_no_labels.xyz"
 SWAPPED = [0, 1, 2, 4, 3, 5]
 BUDGET = ["trainer.max_epochs=2", "model.width=16"]
 
@@ -38,8 +39,8 @@ def spoiled(path, label, change, is_spoiled=lambda kind: kind == "pure"):
     return frames
 
 
-def audited(committee, structures):
-    return list(map(str, audit_by_model(committee, survey_dataset(DataConfig(), 4.0, structures), World(), 1000)))
+def audited(engine, structures):
+    return list(map(str, audit_by_model(engine, prepare(DataConfig(), 4.0, structures), World(), 1000)))
 
 
 def doubts(folder):
@@ -52,19 +53,19 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("swapped")
     write(folder / "train.xyz", spoiled(COPPER_GOLD / "train.xyz", "stress", lambda stress, _: stress[SWAPPED]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mlip.data.dataset.audit_labels", lambda *_: [])
+        patch.setattr("mlip.preparation.survey.audit_labels", lambda *_: [])
         assert train(folder / "train.xyz", folder / "run", *BUDGET) == 0
     return folder / "run"
 
 
 @pytest.fixture(scope="module")
-def committee(run):
-    return Committee(run, "cpu", "float32")
+def engine(run):
+    return select_engine(run, "cpu", "float32")
 
 
 @pytest.fixture(scope="module")
 def clean():
-    return survey_dataset(DataConfig(path=str(COPPER_GOLD / "train.xyz")), 4.0).frames
+    return prepare(DataConfig(path=str(COPPER_GOLD / "train.xyz")), 4.0).frames
 
 
 def test_a_proven_misreading_fails_the_verdict_of_the_run_and_of_later_evaluations(run, tmp_path):
@@ -85,8 +86,8 @@ def test_a_fine_tune_of_such_a_model_is_cautioned(run, tmp_path):
     assert (doubt["name"], doubt["level"]) == ("starting_model", "caution")
 
 
-def test_sound_labels_give_no_warning(committee):
-    assert audited(committee, {name: ase.io.read(COPPER_GOLD / f"{name}.xyz", ":") for name in ("train", "test")}) == []
+def test_sound_labels_give_no_warning(engine):
+    assert audited(engine, {name: ase.io.read(COPPER_GOLD / f"{name}.xyz", ":") for name in ("train", "test")}) == []
 
 
 @pytest.mark.parametrize(
@@ -104,36 +105,36 @@ def test_sound_labels_give_no_warning(committee):
         ("energy", lambda energy, _: energy * 96.49, "as kJ/mol"),
     ],
 )
-def test_each_mistake_is_named_with_its_mend(committee, clean, label, change, words):
+def test_each_mistake_is_named_with_its_mend(engine, clean, label, change, words):
     structures = {"train": spoiled(COPPER_GOLD / "train.xyz", label, change)}
-    (doubt,) = audited(committee, structures)
+    (doubt,) = audited(engine, structures)
     if "x and y" in words:
         assert "Mend them in the file" in doubt
     else:
         settings = as_settings(shlex.split(doubt.partition("To mend it, add:")[2]))
-        assert differences(survey_dataset(DataConfig(**settings), 4.0, structures).frames, clean) == []
+        assert differences(prepare(DataConfig(**settings), 4.0, structures).frames, clean) == []
     assert doubt.startswith(f"The {QUANTITIES[label].noun} labels of train (config_type=pure)")
     assert f"far better {words}" in doubt
 
 
-def test_small_files_are_judged_together(committee):
+def test_small_files_are_judged_together(engine):
     frames = spoiled(COPPER_GOLD / "train.xyz", "stress", lambda stress, _: -stress)
-    (doubt,) = audited(committee, {f"run{n:03}": frames[n : n + 2] for n in range(0, len(frames), 2)})
+    (doubt,) = audited(engine, {f"run{n:03}": frames[n : n + 2] for n in range(0, len(frames), 2)})
     assert " more (config_type=pure) fit the model far better with the other sign" in doubt
 
 
-def test_the_number_of_ranks_changes_nothing(committee):
+def test_the_number_of_ranks_changes_nothing(engine):
     frames = spoiled(COPPER_GOLD / "train.xyz", "stress", lambda stress, _: stress[SWAPPED])
-    dataset, sent = survey_dataset(DataConfig(), 4.0, {"train": frames}), {}
+    dataset, sent = prepare(DataConfig(), 4.0, {"train": frames}), {}
 
     class OneAfterAnother(World):
         def gather(self, value):
             sent[self.rank] = value
             return [sent[rank] for rank in sorted(sent)]
 
-    *_, of_last_rank = [audit_by_model(committee, dataset, OneAfterAnother(rank, 3), 50) for rank in range(3)]
+    *_, of_last_rank = [audit_by_model(engine, dataset, OneAfterAnother(rank, 3), 50) for rank in range(3)]
     assert all(sent.values()) and len(of_last_rank) == 1
-    assert of_last_rank == audit_by_model(committee, dataset, World(), 50)
+    assert of_last_rank == audit_by_model(engine, dataset, World(), 50)
 
 
 def test_a_barely_trained_model_gives_no_warning(tmp_path):
@@ -144,11 +145,13 @@ def test_a_barely_trained_model_gives_no_warning(tmp_path):
 class PointCharges:
     """Predicts the dipoles of `polar`, and counts the frames that it is asked for."""
 
-    extras, frames = ("dipole",), 0
+    capabilities, frames = Capabilities((1, 8), Reach(4.0, 1), frozenset({"dipole"}), extras=("dipole",)), 0
 
-    def __call__(self, batch):
+    def compute(self, system, outputs):
+        batch = system.batch
         self.frames += len(batch.sizes)
-        return {"dipole": batch.sum_by_frame(torch.where(batch.numbers == 8, -0.8, 0.4)[:, None] * batch.positions)}
+        charges = torch.where(batch.numbers == 8, -0.8, 0.4)
+        return {"dipole": batch.sum_by_frame(charges[:, None] * batch.positions).numpy()}
 
 
 def polar(count, seed, factor=1.0):

@@ -15,7 +15,7 @@ from mlip.core.text import symbols
 from mlip.evaluation.breakdown.periodic import Cell, place
 from mlip.evaluation.plots import ColorScale
 from mlip.models.file.model_file import ModelFile, read_model
-from tests.evaluation.test_evaluate import HOSTILE, Page
+from tests.evaluation.pages import HOSTILE, Page
 from tests.integrations.tiny import tiny_model
 
 ELEMENTS = (*range(1, 84), *range(89, 95))

@@ -9,10 +9,10 @@ from scipy.stats import spearmanr
 
 import mlip
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import load_sets
 from mlip.evaluation.uncertainty import uncertainty_charts, uncertainty_findings
-from mlip.inference.committee import Committee
+from mlip.inference.select import select_engine
 from mlip.parallel.world import World
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.scoring.scores import score_sets
 from tests.integrations.tiny import tiny_model, with_uncertainty
 from tests.samples import mixed_frames
@@ -44,9 +44,9 @@ def test_the_files_hold_what_predict_gives_and_how_well_it_matches(model, tmp_pa
 
 
 def judged(path, uncertainty):
-    committee = Committee(path, "cpu", "float32", uncertainty)
-    scores = score_sets(committee, load_sets(DataConfig(path=""), 4.0, {"a": mixed_frames(12)}), World(), 1000)
-    return scores[0].metrics(), uncertainty_charts(scores), uncertainty_findings(committee.files, scores)
+    engine = select_engine(path, "cpu", "float32", uncertainty=uncertainty)
+    scores = score_sets(engine, load_sets(DataConfig(path=""), 4.0, {"a": mixed_frames(12)}).sets, World(), 1000)
+    return scores[0].metrics(), uncertainty_charts(scores), uncertainty_findings(engine.capabilities.files, scores)
 
 
 def test_the_report_gets_a_point_for_each_labelled_frame_and_a_note(model):

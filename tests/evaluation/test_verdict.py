@@ -5,9 +5,9 @@ from ase.io import write
 from mlip import MLIPCalculator
 from mlip.config.schema import DataConfig
 from mlip.core.findings import Level
-from mlip.data.dataset import load_sets
 from mlip.evaluation.verdict import headline, judge_errors
 from mlip.parallel.world import World
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.scoring.scores import score_sets
 from tests.integrations.tiny import alloy, tiny_model
 
@@ -29,7 +29,7 @@ def test_known_errors_get_their_verdict(tmp_path, name, force_error, energy_erro
         atoms.info["REF_energy"] = calculator.get_potential_energy(atoms) - energy_error * len(atoms)
         atoms.arrays["REF_forces"] = calculator.get_forces(atoms) + force_error * np.resize([1, -1], (8, 1))
     write(tmp_path / f"{name}.xyz", frames)
-    sets = load_sets(DataConfig(str(tmp_path / f"{name}.xyz")), calculator.committee.cutoff)
-    findings = judge_errors([], score_sets(calculator.committee, sets, World(), 1000))
+    sets = load_sets(DataConfig(str(tmp_path / f"{name}.xyz")), calculator.engine.capabilities.reach.cutoff).sets
+    findings = judge_errors([], score_sets(calculator.engine, sets, World(), 1000))
     assert headline(findings, checked=False).level == level
     assert words in " ".join(finding.text for finding in findings)

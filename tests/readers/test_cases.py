@@ -7,7 +7,7 @@ import pytest
 
 from mlip.cli.inspect import build_report
 from mlip.cli.main import main
-from mlip.data.dataset import survey_dataset
+from mlip.preparation.prepare import prepare
 from tests.data.samples import config
 from tests.paths import CASES
 
@@ -16,7 +16,7 @@ RYDBERG, BOHR = 13.605692, 0.5291772
 
 
 def surveyed(name, **settings):
-    return survey_dataset(config(CASES / name, settings), 5.0)
+    return prepare(config(CASES / name, settings), 5.0)
 
 
 def energies(dataset):
@@ -71,7 +71,7 @@ WHY = {
     "nep_weight.xyz": lambda d: (
         d.frames.weights.tolist() == [1, 0.01] and [d.frames.config_type(n) for n in (0, 1)] == ["bulk", "hot"]
     ),
-    "stress_weight_no_labels.xyz": lambda d: "stress" not in d.frames.labels,  # and see the test of its training
+    "stress_weight_no_labels.xyz": lambda d: "stress" not in d.frames.labels,  # test_label_audit.py trains on it
     "mixed_charge.xyz": lambda d: len(d.conditions.states) == 2 and says(d, "Charge and spin are inputs"),
     "castep_langevin": lambda d: d.frames.labels == ["energy"] and warns(d, "Langevin", ".castep file"),
     "castep_langevin_last": lambda d: d.frames.batch([1]).values["forces"].tolist() == [[1, 0, 0], [-1, 0, 0]],
@@ -99,13 +99,7 @@ def test_a_case_with_no_frame_is_refused_with_its_cause(name, capsys):
     assert EXPECTED[name]["refused"] in capsys.readouterr().err
 
 
-def test_training_warns_of_a_weight_on_a_label_that_no_frame_has(tmp_path, capsys):
-    words = ["train", "--datadir", str(CASES / "stress_weight_no_labels.xyz"), "trainer.max_steps=1", "model.width=4"]
-    assert main([*words, "loss.stress=10", f"run_dir={tmp_path}"]) == 0
-    assert "loss.stress" in capsys.readouterr().err
-
-
 def test_a_side_file_of_a_run_that_is_read_is_no_loss(tmp_path):
     run = shutil.copytree(CASES / "vasp_old_order", tmp_path / "run")
     (run / "XDATCAR").write_text("Si\n1\n5 0 0\n0 5 0\n0 0 5\nSi\n1\nDirect configuration= 1\n0 0 0\n")
-    assert survey_dataset(config(run, {}), 5.0).warnings == []
+    assert prepare(config(run, {}), 5.0).warnings == []

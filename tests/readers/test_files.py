@@ -6,18 +6,18 @@ import json
 import lzma
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from mlip.data.dataset import found_sources, load_sets
+from mlip.data.reading import found_sources
+from mlip.preparation.evaluation_sets import load_sets
 from mlip.readers.discovery import copies
 from tests.data.commands import run_commands
 from tests.data.samples import CUTOFF, config, crystals, load, lone_atom, molecules, refusal, write
-from tests.ranks import run
-from tests.readers.test_formats import write_deepmd
+from tests.ranks import python
+from tests.readers.writers.deepmd import write_deepmd
 
 OF_A_RUN = ["config.yaml", "train.log", "metrics.json", "metrics.csv", "report.html", "checkpoints/step-1/state.json"]
 
@@ -124,10 +124,10 @@ def test_a_cutoff_that_leaves_most_atoms_alone_is_named(reports):
 def test_training_and_evaluation_warn_and_leave_their_own_output_alone(tmp_path):
     with_doubts(tmp_path)
     write(tmp_path / "a.xyz", molecules(10))
-    train = [sys.executable, "train.py", "--datadir", tmp_path, f"run_dir={tmp_path}", "trainer.max_steps=1"]
-    evaluate = [sys.executable, "-m", "mlip", "evaluate", tmp_path / "model.safetensors", "--datadir", tmp_path]
+    train = ["train.py", "--datadir", tmp_path, f"run_dir={tmp_path}", "trainer.max_steps=1"]
+    evaluate = ["-m", "mlip", "evaluate", tmp_path / "model.safetensors", "--datadir", tmp_path]
     for command in ([*train, "model.width=8"], [*evaluate, "--output", tmp_path / "evaluation"]):
-        done = run(command)
+        done = python(*command)
         assert done.returncode == 0, done.stderr
         assert "Passed over 13 paths" in done.stdout + done.stderr
     assert (tmp_path / "predictions.xyz").exists()
@@ -174,11 +174,11 @@ def test_folders_of_arrays_count_once_and_other_data_in_them_is_named(tmp_path):
     assert "a/extra.xyz: in a folder that type.raw marks" in dataset.warnings[0]
 
 
-def test_the_earlier_scan_reads_copies_and_skips_marked_folders(tmp_path):
+def test_files_that_are_asked_for_are_read_even_if_they_are_copies_or_predictions(tmp_path):
     with_outputs(tmp_path)
     shutil.copy(tmp_path / "a.xyz", tmp_path / "b.xyz")
-    sources = found_sources(config(tmp_path, {}), None, earlier_scan=True)[0]
-    assert [source.name for source in sources] == ["a.xyz", "b.xyz", "mine/predictions.xyz", "predictions.xyz"]
+    names = ["a.xyz", "b.xyz", "predictions.xyz"]
+    assert [source.name for source in found_sources(config(tmp_path, {}), None, only=names)[0]] == names
 
 
 def test_files_may_vanish_and_folders_be_closed_during_a_scan(tmp_path, monkeypatch, caplog):
@@ -194,7 +194,7 @@ def test_files_may_vanish_and_folders_be_closed_during_a_scan(tmp_path, monkeypa
         return [*listing(folder), *([folder / "predictions.xyz"] if folder == tmp_path else [])]
 
     monkeypatch.setattr(Path, "iterdir", iterdir)
-    assert list(load_sets(config(tmp_path, {}), CUTOFF)) == ["a"]
+    assert list(load_sets(config(tmp_path, {}), CUTOFF).sets) == ["a"]
     assert "1 path that may hold frames. private: not readable (Permission denied)" in caplog.text
 
 

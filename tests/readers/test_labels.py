@@ -5,8 +5,8 @@ from ase.build import bulk
 
 from mlip.audit.overview import summary_lines
 from mlip.config.schema import DataConfig
-from mlip.data.dataset import load_dataset
 from mlip.data.references import fit_reference_energies
+from mlip.preparation.prepare import load_dataset
 from tests.data.samples import (
     CUTOFF,
     assert_same,

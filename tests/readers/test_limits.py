@@ -14,8 +14,8 @@ import pytest
 from tests.data.commands import run_commands
 from tests.data.samples import assert_same, crystals, molecules, read, refusal, write
 from tests.ranks import run
-from tests.readers.codes.test_espresso import espresso
-from tests.readers.codes.test_vasp import outcar
+from tests.readers.writers.espresso import espresso
+from tests.readers.writers.vasp import outcar
 
 ATOM = b"H 0 0 0"
 

@@ -59,7 +59,7 @@ class Group:
         return self.members.store.manifest["sources"][self.members.column("source")[0]]
 
     def units(self, convention: Convention) -> Units:
-        return units_from(tuple(self._record.get("usual_units", ("eV", "Angstrom"))), convention)
+        return units_from(tuple(self._record["usual_units"]), convention)
 
     def stretch(self, other: Convention) -> float:
         """Return the factor by which lengths grow if they are read under the `other` convention."""

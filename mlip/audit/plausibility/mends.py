@@ -29,6 +29,11 @@ def mended(
     for group, values in needs:
         for key, value in values.items():
             wanted[key] += [(sources[index], kind, value) for index, kind in group.parts]
+    return with_wanted(config, wanted)
+
+
+def with_wanted(config: DataConfig, wanted: Mapping[str, Wanted]) -> DataConfig:
+    """Return the config with the shortest change of each key that gives what is `wanted` of it."""
     return dataclasses.replace(config, **{key: setting_for(key, getattr(config, key), wanted[key]) for key in wanted})
 
 

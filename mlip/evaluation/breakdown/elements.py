@@ -9,7 +9,6 @@ from ase.data import chemical_symbols
 from mlip.audit.summary import FEW_FRAMES
 from mlip.core.quantities import FORCES
 from mlip.core.text import FEW_ELEMENTS, symbols
-from mlip.evaluation.tables import short_formula  # noqa: F401
 from mlip.models.file.model_file import ModelFile
 from mlip.scoring.metrics import METRICS
 from mlip.scoring.scores import Scores

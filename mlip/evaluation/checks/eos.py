@@ -77,6 +77,3 @@ def check_eos(atoms: Atoms, seconds: float) -> tuple[Finding, list[Chart]]:
         text = f"Equation of state: {volume}, bulk modulus {fit.bulk_modulus:.0f} GPa."
         finding = Finding(Level.PASS, text, values)
     return finding if relaxed else cut_short(finding, "the relaxation ran out of time or of steps"), charts
-
-
-check_state, fit_state = check_eos, fit_eos

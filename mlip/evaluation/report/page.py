@@ -126,6 +126,3 @@ def _describe(model: ModelFile) -> dict[str, Any]:
     about |= {"heads": ", ".join(conditions.heads)} if len(conditions.heads) > 1 else {}
     about |= {"states": conditions.listed_states} if set(conditions.states) - {State()} else {}
     return about | dict(model.provenance) | about  # `about` comes first, and provenance cannot replace it
-
-
-Section = Topic

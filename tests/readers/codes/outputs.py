@@ -4,11 +4,16 @@ Their timings, references, paths and host names were taken out.
 """
 
 import gzip
+import json
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress as full
+
+from tests.paths import CASES
+
+EXPECTED = json.loads((CASES / "expected.json").read_text())
 
 
 def files_of(run):

@@ -3,15 +3,11 @@
 import pytest
 
 from tests.data.samples import read
-from tests.readers.codes import test_aims as aims
-from tests.readers.codes import test_castep as castep
-from tests.readers.codes import test_gaussian as gaussian
-from tests.readers.codes import test_orca as orca
-from tests.readers.codes.test_abacus import SCF
-from tests.readers.codes.test_cp2k import POINT
-from tests.readers.codes.test_espresso import espresso
-from tests.readers.codes.test_vasp import FRAMES, OUTPUTS
+from tests.readers.codes.outputs import files_of
 from tests.readers.mishaps import raw_frames, write_files
+from tests.readers.writers import aims, castep, gaussian, orca
+from tests.readers.writers.espresso import espresso
+from tests.readers.writers.vasp import FRAMES, OUTPUTS
 
 
 def functional(folder, files):
@@ -76,7 +72,7 @@ def test_espresso(tmp_path, words, name):
     ],
 )
 def test_cp2k(tmp_path, words, name):
-    assert functional(tmp_path, {"sp.out": POINT.replace("PADE:", words)}) == name
+    assert functional(tmp_path, {"sp.out": files_of("cp2k/point")["sp.out"].replace("PADE:", words)}) == name
 
 
 @pytest.mark.parametrize(
@@ -84,7 +80,8 @@ def test_cp2k(tmp_path, words, name):
     [("", None), ("dft_functional default\n", "LDA"), ("dft_functional pbesol\nvdw_method d3_bj\n", "PBEsol-D3BJ")],
 )
 def test_abacus(tmp_path, settings, name):
-    assert functional(tmp_path, {"running_scf.log": SCF, "INPUT": settings}) == name
+    log = files_of("abacus/scf")["running_scf.log"]
+    assert functional(tmp_path, {"running_scf.log": log, "INPUT": settings}) == name
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 from mlip.core.errors import UserError
 from mlip.readers.raw import UnfinishedStep
 from tests.data.samples import assert_same, read, refusal
-from tests.readers.codes.test_vasp import FRAMES, KBAR, rows
 from tests.readers.mishaps import check_damage, check_ways_of_saving, steps, write_files
+from tests.readers.writers.vasp import FRAMES, KBAR, rows
 
 STARS, BAR, RULE = (50 * character + "\n" for character in "*=-")
 ROW = 3 * "  %.12E"

@@ -1,1 +1,0 @@
-from mlip.evaluation.grouping import read_together  # noqa: F401
