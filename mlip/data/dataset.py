@@ -1,14 +1,11 @@
 """A dataset is the frames of one cache, split into sets, with their statistics and the findings about them."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 from mlip.config.schema import DataConfig
 from mlip.core.conditions import Conditions
 from mlip.core.findings import Finding
 from mlip.data.frames import Frames
-from mlip.data.mixture import Mixture
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits
 from mlip.data.statistics import Statistics
@@ -27,11 +24,6 @@ class Dataset(Splits):
     outliers: Outliers  # whether they were left out or not
     config: DataConfig  # with `head` and `head_weights` filled in
     conditions: Conditions  # those known beforehand and those of the training frames, by which all heads are numbered
-    replay: "Dataset | None" = None
-
-    @cached_property
-    def mixed(self) -> Frames:
-        return Mixture([self.train, self.replay.train]) if self.replay else self.train
 
     @property
     def warnings(self) -> list[str]:
@@ -54,20 +46,3 @@ class Dataset(Splits):
     def head_weights(self) -> list[float]:
         """Return how often an epoch draws a frame of each head."""
         return [(self.config.head_weights or {}).get(name, 1.0) for name in self.train.heads]
-
-
-def __getattr__(name: str) -> Any:
-    from importlib import import_module
-
-    if name == "load_sets":
-
-        def load_sets(*arguments: Any, found: Any = None, **keywords: Any) -> Any:
-            loaded = import_module("mlip.preparation.evaluation_sets").load_sets(*arguments, **keywords)
-            if found is not None:
-                found += loaded.findings
-            return loaded.sets
-
-        return load_sets
-    if name in ("survey_dataset", "load_dataset", "found_sources", "keys_used"):
-        return getattr(import_module("mlip.preparation.prepare"), name.replace("survey_dataset", "prepare"))
-    raise AttributeError(name)

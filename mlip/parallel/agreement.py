@@ -11,21 +11,17 @@ from safetensors.torch import save
 from mlip.core.errors import UserError
 from mlip.core.text import counted
 from mlip.core.version import __version__
-from mlip.data.digests import set_digests
 from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
 from mlip.system.code_digest import CODE_DIGEST
 
 
-def check_agreement(
-    world: World, settings: Mapping[str, Any], sets: Any = None, models: Sequence[ModelFile] = ()
-) -> None:
-    """Raise on all ranks if any differs from rank 0. All ranks must call this."""
+def check_agreement(world: World, values: Mapping[str, Any], models: Sequence[ModelFile] = ()) -> None:
+    """Raise on all ranks if any differs from rank 0. All must call this. `values` are settings and digests of data."""
     if world.size == 1:
         return
     mine = {"mlip version": __version__, "mlip source checksum": CODE_DIGEST}
-    mine |= {"torch version": torch.__version__.partition("+")[0], **settings}
-    mine |= set_digests(sets or {})
+    mine |= {"torch version": torch.__version__.partition("+")[0], **values}
     mine |= {f"model {number} (checksum)": _model_checksum(model) for number, model in enumerate(models, 1)}
     first = world.on_main(lambda: mine)
     differences = [

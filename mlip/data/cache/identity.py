@@ -18,7 +18,7 @@ from mlip.data.cache.integrity import chunks
 from mlip.data.cache.store import ROW, VERSION
 from mlip.readers.conventions import DEFAULTS
 from mlip.readers.sources import Source
-from mlip.system.cache_root import cache_root as _cache_root
+from mlip.system.cache_root import cache_root
 
 READING_KEYS = (
     *(f"{form}_key" for form in FORMS),
@@ -27,10 +27,6 @@ READING_KEYS = (
 )
 
 Stamps = dict[str, str]  # by a file's real path: its size and times
-
-
-def cache_root(config: DataConfig) -> Path:
-    return _cache_root(config.cache_dir)
 
 
 def files_of(sources: list[Source]) -> list[tuple[str, str]]:
@@ -42,7 +38,7 @@ def family_of(sources: list[Source], config: DataConfig, cutoff: float) -> Path:
     """Return the path that the names of the family's caches, drafts and lock start with."""
     layout = [repr(QUANTITIES), ROW.names]
     key = [files_of(sources), float(cutoff), [getattr(config, name) for name in READING_KEYS], layout]
-    return _cache_root(config.cache_dir) / f"v{VERSION}-{_digest(key)}"
+    return cache_root(config.cache_dir) / f"v{VERSION}-{_digest(key)}"
 
 
 def folder_of(family: Path, checksums: dict[str, str]) -> Path:

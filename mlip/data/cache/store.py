@@ -139,8 +139,6 @@ class Store:
     Opening raises `Damaged` for what it finds. Every read of a frame is checked too, and raises a TrainingError.
     """
 
-    version = VERSION
-
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         hold(folder, self)

@@ -15,19 +15,24 @@ from mlip.data.sampling.heads import check_heads
 from mlip.models.file.model_file import ModelFile
 from mlip.preparation.prepare import prepare
 from mlip.workflows.evaluate.run_settings import READING, fitting_config
-from mlip.workflows.finetune.replay import recorded_replay, with_replay
+from mlip.workflows.finetune.replay import recorded_replay
 from mlip.workflows.upgrades import upgraded_data_settings
 
 log = logging.getLogger(__name__)
 
 
 def recorded_datasets(model: ModelFile, overrides: Mapping[str, Any]) -> list[Dataset]:
-    dataset = recorded_dataset(model, overrides)
-    return [dataset, *filter(None, [dataset.replay])]
+    """Return the model's own dataset, and after it any that its run replayed.
+
+    `overrides` are `data.*` keys. With `data.path` among them, the frames may be others than the run's.
+    """
+    dataset = _own_dataset(model, overrides)
+    _check(dataset, model)
+    replay = recorded_replay(model, dataset.config)
+    return [dataset, replay.numbered(dataset.conditions)] if replay else [dataset]
 
 
-def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
-    """`overrides` are `data.*` keys. With `data.path` among them, the frames may be others than the run's."""
+def _own_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
     recorded, fingerprints = model.provenance.get("data", {}), model.provenance.get("fingerprints", {})
     settings = dotted({"data": upgraded_data_settings(recorded)}) if recorded else {}
     if "data.path" not in overrides and not os.path.exists(path := str(recorded.get("path") or "")):
@@ -39,7 +44,7 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
 
     config = build_section("data", settings | dict(overrides))
     try:
-        dataset = prepare(config, model.spec.cutoff, known=model.spec.conditions)
+        dataset = prepare(config, model.spec.reach.cutoff, known=model.spec.conditions)
     except UserError:
         if "data.path" not in overrides:
             raise
@@ -50,12 +55,10 @@ def recorded_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
             raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
         fitting = fitting_config(model, overrides)
         config = replace(config, **{name: getattr(fitting, name) for name in READING})
-        dataset = prepare(config, model.spec.cutoff, known=model.spec.conditions)
+        dataset = prepare(config, model.spec.reach.cutoff, known=model.spec.conditions)
         refuse(dataset.findings, config.accept)
         log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
-    _check(dataset, model)
-    replay = recorded_replay(model, config)
-    return with_replay(dataset, replay) if replay else dataset
+    return dataset
 
 
 def _check(dataset: Dataset, model: ModelFile) -> None:

@@ -9,7 +9,6 @@ from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
 from mlip.core.findings import Level
 from mlip.data.dataset import Dataset
-from mlip.data.frames import Frames
 from mlip.data.sampling.heads import check_heads
 from mlip.models.file.model_file import ModelFile
 from mlip.preparation.evaluation_sets import EvaluationSets
@@ -25,12 +24,6 @@ def recorded_settings(model: ModelFile) -> dict[str, Any]:
     if not (isinstance(recorded, dict) and recorded.get("path") and "fingerprints" in model.provenance):
         raise UserError("the model does not record its data; give frames, which the command takes as --datadir")
     return dotted({"data": upgraded_data_settings(recorded)})
-
-
-def own_frames(model: ModelFile, config: DataConfig, cutoff: float, known: Conditions, found: Any) -> dict[str, Frames]:
-    loaded = own_sets(model, config, cutoff, known)
-    found += loaded.findings
-    return loaded.sets
 
 
 def own_sets(model: ModelFile, config: DataConfig, cutoff: float, known: Conditions) -> EvaluationSets:

@@ -12,8 +12,6 @@ from mlip.core.conditions import DEFAULT_HEAD
 from mlip.core.errors import UserError
 from mlip.core.text import first_few, symbols
 from mlip.data.dataset import Dataset
-from mlip.data.frames import Frames
-from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
 from mlip.preparation.prepare import load_dataset, prepare, ready_to_train
 from mlip.workflows.upgrades import upgraded_data_settings
@@ -23,7 +21,6 @@ log = logging.getLogger(__name__)
 REPLAY = "replay"  # names the replayed frames in metrics, in test sets and in a model's provenance
 REPLAYED = "replay fingerprint"  # a key of `Record.inputs`
 REPLAY_ZERO = "replay_zero"  # the finding that new and replayed frames count energies from different zeros
-VALIDATED = 200  # of them at most, since an epoch of new frames is often short
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size")
 
 
@@ -34,9 +31,9 @@ class _ReplayConfig(DataConfig):
 
 def load_replay(config: Config, source: ModelFile, is_resumed: bool, stall_timeout: float) -> Dataset:
     """Return the frames to replay. `source` is the model to start from or, on a resume, the checkpoint's."""
-    known, elements = source.spec.conditions, source.spec.elements
+    known, elements, cutoff = source.spec.conditions, source.spec.elements, source.spec.reach.cutoff
     try:
-        replay = prepare(_settings(config, source, is_resumed), config.model.cutoff, None, stall_timeout, known)
+        replay = prepare(_settings(config, source, is_resumed), cutoff, None, stall_timeout, known)
         ready_to_train(replay, elements, is_resumed)
         if unknown := sorted(set(replay.train.elements) - set(elements)):
             raise UserError(f"the starting model does not know {symbols(unknown)}; put such frames with the new ones")
@@ -69,25 +66,7 @@ def recorded_replay(model: ModelFile, own: DataConfig) -> Dataset | None:
     values = upgraded_data_settings(recorded)
     try:
         settings = build(_ReplayConfig, values | {"cache_dir": own.cache_dir}, "data.")
-        return load_dataset(settings, model.spec.cutoff, model.spec.elements, known=model.spec.conditions)
+        return load_dataset(settings, model.spec.reach.cutoff, model.spec.elements, known=model.spec.conditions)
     except UserError as error:
         log.warning("going on without the frames that the model replayed: %s", error)
         return None
-
-
-def with_replay(dataset: Dataset, replay: Dataset) -> Dataset:
-    """`dataset` was loaded with the conditions of `replay` as the known ones."""
-    of_replay = [dataclasses.replace(one, text=f"In the replayed frames: {one.text}") for one in replay.findings]
-    replay = replay.numbered(dataset.conditions)
-    return dataclasses.replace(dataset, replay=replay, findings=[*dataset.findings, *of_replay])
-
-
-def replay_validation(replay: Dataset) -> Frames:
-    return subset(replay.valid if len(replay.valid) else replay.train, VALIDATED, 0)
-
-
-def replay_tests(replay: Dataset) -> dict[str, Frames]:
-    """The sets on which forgetting is reported."""
-    if len(replay.tests) > 1:
-        return {f"replay {name}": frames for name, frames in replay.tests.items()}
-    return {"replay": next(iter(replay.tests.values()), None) or replay_validation(replay)}

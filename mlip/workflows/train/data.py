@@ -18,7 +18,7 @@ from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.quantities import CHARGES, DIPOLE
 from mlip.data.cache.reservations import reserve
-from mlip.data.dataset import NOTHING_KNOWN, Dataset
+from mlip.data.dataset import Dataset
 from mlip.data.digests import set_digests
 from mlip.data.frame_source import WeightedSource
 from mlip.data.frames import Frames
@@ -27,12 +27,13 @@ from mlip.data.reading import keys_present
 from mlip.data.sampling.plan import BatchPlan, default_batch_size, head_shares
 from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
+from mlip.models.spec import ModelSpec
 from mlip.models.terms.ewald import NO_WIRES
 from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.preparation.prepare import prepare, ready_to_train
 from mlip.readers.formats import READER_VERSION
 from mlip.readers.sources import Structures
-from mlip.workflows.finetune.replay import REPLAY, REPLAY_ZERO, REPLAYED, load_replay, with_replay
+from mlip.workflows.finetune.replay import REPLAY, REPLAY_ZERO, REPLAYED, load_replay
 from mlip.workflows.train.resumed_data import data_inputs, resumed_data
 from mlip.workflows.train.settings import Settings
 
@@ -66,6 +67,7 @@ class TrainingData:
 
     @cached_property
     def sampler(self) -> BatchPlan:
+        """Return a plan whose epochs have the run's own by head weight, and as many of each other dataset."""
         train, weights = self.dataset.train, self.dataset.head_weights
         shares = head_shares(train.column("head"), weights) if self.mixed_in or set(weights) != {1} else []
         own_draws = sum(draws for _, draws in shares)
@@ -100,6 +102,7 @@ class TrainingData:
 
     @property
     def reader_version(self) -> int:
+        """Return what a checkpoint records to tell later whether the files are still parsed as they are now."""
         return READER_VERSION
 
     def digests(self) -> dict[str, str]:
@@ -157,29 +160,29 @@ def _validation_sample(dataset: Dataset) -> Frames:
 
 
 def load_training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> TrainingData:
-    dataset = training_data(settings, structures, has_peers)
-    batch_size = dataset.config.batch_size or default_batch_size(dataset.train.sizes)
-    config = replace(settings.config, data=replace(dataset.config, batch_size=batch_size))
-    return TrainingData(config, dataset, {REPLAY: dataset.replay} if dataset.replay else {}, tuple(dataset.findings))
-
-
-def training_data(settings: Settings, structures: Structures | None, has_peers: bool = False) -> Dataset:
-    config, source = settings.config, settings.source
-    elements, known = (source.spec.elements, source.spec.conditions) if source else ((), NOTHING_KNOWN)
+    """Prepare the run's own frames and those that it replays, log the findings, and refuse what cannot be trained."""
+    config, source, record = settings.config, settings.source, settings.record
+    spec = source.spec if source else ModelSpec.new(config.model, elements=())
     # The cache's builder may be a rank that has fallen silent, which the watchdog can name.
     stall_timeout = config.parallel.timeout + (2 * LEAST_SILENCE if has_peers else 0)
-    replay = load_replay(config, source, bool(settings.record), stall_timeout) if source and config.replay else None
-    known = replay.conditions if replay else known
-    prepared = partial(prepare, config.data, config.model.cutoff, structures, stall_timeout, known)
-    dataset = resumed_data(settings.record, config, prepared) if settings.record and structures is None else prepared()
-    dataset = ready_to_train(dataset, elements, is_resumed=bool(settings.record))
-    dataset = with_replay(dataset, replay) if replay else dataset
-    if source:
-        dataset = replace(dataset, findings=[*dataset.findings, *_inherited(source, bool(settings.record))])
+    replay = load_replay(config, source, bool(record), stall_timeout) if source and config.replay else None
+    known = replay.conditions if replay else spec.conditions
+    prepared = partial(prepare, config.data, spec.reach.cutoff, structures, stall_timeout, known)
+    dataset = resumed_data(record, config, prepared) if record and structures is None else prepared()
+    ready_to_train(dataset, spec.elements, is_resumed=bool(record))
+
+    batch_size = dataset.config.batch_size or default_batch_size(dataset.train.sizes)
+    config = replace(config, data=replace(dataset.config, batch_size=batch_size))
+    findings = (
+        *dataset.findings,
+        *(replace(one, text=f"In the replayed frames: {one.text}") for one in (replay.findings if replay else ())),
+        *(_inherited(source, bool(record)) if source else ()),
+    )
+    data = TrainingData(config, dataset, {REPLAY: replay.numbered(dataset.conditions)} if replay else {}, findings)
     _check_labels(config, dataset)
     if config.model.electrostatics:
-        _check_electrostatics(config, dataset)
-    return dataset
+        _check_electrostatics(data)
+    return data
 
 
 def _inherited(source: ModelFile, is_resumed: bool) -> list[Finding]:
@@ -194,6 +197,7 @@ def _inherited(source: ModelFile, is_resumed: bool) -> list[Finding]:
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:
+    """Refuse training frames whose labels all have no weight in the loss."""
     labels = dataset.train.labels
     if any(config.loss.weight(name) for name in labels if name not in config.side_labels):
         return
@@ -203,13 +207,14 @@ def _check_labels(config: Config, dataset: Dataset) -> None:
     raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
 
 
-def _check_electrostatics(config: Config, dataset: Dataset) -> None:
-    if not any(config.loss.weight(label.name) and label.name in dataset.mixed.labels for label in (DIPOLE, CHARGES)):
+def _check_electrostatics(data: TrainingData) -> None:
+    config, dataset = data.config, data.dataset
+    if not any(config.loss.weight(label.name) and label.name in data.frames.labels for label in (DIPOLE, CHARGES)):
         raise UserError(
             "model.electrostatics=true needs labels to fit its charges to, with a loss weight above 0: atomic charges, "
             "or the dipoles of neutral molecules. Energies alone do not determine charges. Name the labels with "
             f"data.charges_key or data.dipole_key. {keys_present(dataset.frames)}"
         )
-    for frames in (dataset.mixed, dataset.valid, *dataset.tests.values()):
+    for frames in (data.frames, dataset.valid, *dataset.tests.values()):
         if (is_wire := frames.column("pbc").sum(axis=1) == 1).any():
             raise UserError(f"{frames.origin(int(is_wire.argmax()))}: {NO_WIRES}")

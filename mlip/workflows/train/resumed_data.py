@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,31 +39,35 @@ def data_inputs(config: Config, dataset: Dataset) -> dict[str, Any]:
     return inputs
 
 
-def resumed_data(record: Record, config: Config, prepared: Callable[[list[str]], Dataset]) -> Dataset:
+def resumed_data(record: Record, config: Config, prepared: Callable[[Collection[str]], Dataset]) -> Dataset:
     """Return the run's dataset. `prepared` gives the dataset of the files that it is handed, or of all for none.
 
     If all files do not give the run's frames, those that its split.json lists are tried. Frames that differ by the
     user's doing are returned all the same, since `check_resume` names that change.
     """
-    folder = RunFolder(Path(str(config.run_dir)).expanduser())
+    folder = RunFolder(str(config.run_dir))
     split = _recorded_split(folder.path)
-    listed = sorted({file for _, file in split})
+    may_parse_differently = record.cache_version != READER_VERSION and _keeps_settings(record, config)
+
+    def of_listed_files() -> Dataset | None:
+        with contextlib.suppress(UserError):
+            if split and not _changed_inputs(record, config, own := prepared({file for _, file in split})):
+                return replace(own, findings=[Finding(Level.NOTE, _OWN_FILES, name="old_files"), *own.findings])
+        return None
+
     try:
-        dataset = prepared([])
-        if not (changes := _changed_inputs(record, config, dataset)):
-            return dataset
-        changes += _causes(split, dataset)
-        failure = None
+        dataset = prepared(())
     except UserError as error:
-        failure, changes = error, [f"reading stops at {error}"]
-    with contextlib.suppress(UserError):
-        has_other_files = failure or dataset.frames.store.names != listed
-        if listed and has_other_files and not _changed_inputs(record, config, own := prepared(listed)):
-            return replace(own, findings=[Finding(Level.NOTE, _OWN_FILES, name="old_files"), *own.findings])
-    if record.cache_version != READER_VERSION and _keeps_settings(record, config) and Path(config.data.path).exists():
-        raise _refusal(folder, changes) from failure
-    if failure:
-        raise failure
+        if own := of_listed_files():
+            return own
+        if may_parse_differently and Path(config.data.path).exists():
+            raise _refusal(folder, [f"reading stops at {error}"]) from error
+        raise
+    if changes := _changed_inputs(record, config, dataset):
+        if own := of_listed_files():
+            return own
+        if may_parse_differently:
+            raise _refusal(folder, [*changes, *_causes(split, dataset)])
     return dataset
 
 

@@ -1,1 +1,0 @@
-from mlip.data.frames import HEAD, UNNAMED, Frames, Indices  # noqa: F401

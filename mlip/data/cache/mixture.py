@@ -1,1 +1,0 @@
-from mlip.data.mixture import Mixture  # noqa: F401
