@@ -28,6 +28,9 @@ from mlip.readers.sources import Source
 
 SHOWN = 5  # files that a finding names
 FELT_FORCE = 0.02  # eV/Å: an atom with less may be as good as alone
+# These failures concern labels alone, so they do not matter where only the structures are used.
+OF_LABELS = ["energy_unit", "energy_sign", "forces_unit", "forces_sign", "force_work", "functionals"]
+OF_LABELS += ["stress_unit", "stress_sign", "stress_order"]
 _LOOKS_LIKE = {"energy": "energ|^e$|^e_?(tot|pot|dft)", "forces": "forc|grad|^f$|frc", "stress": "stress|viri"}
 
 

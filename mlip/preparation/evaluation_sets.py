@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlip.audit.frames import audit_files, audit_outliers
+from mlip.audit.frames import OF_LABELS, audit_files, audit_outliers
 from mlip.audit.summary import conventions_followed, left_out_dipoles, weightless_frames
 from mlip.config.schema import DataConfig
 from mlip.core.conditions import Conditions
@@ -32,12 +32,18 @@ class EvaluationSets:
 
 
 def load_sets(
-    config: DataConfig, cutoff: float, structures: Structures | None = None, known: Conditions = NOTHING_KNOWN
+    config: DataConfig,
+    cutoff: float,
+    structures: Structures | None = None,
+    known: Conditions = NOTHING_KNOWN,
+    needs_labels: bool = True,
 ) -> EvaluationSets:
     """Return each data file, or list of structures, as a test set for a model with the `known` conditions.
 
-    The frames need no labels. The findings are logged, and a failure among them is refused.
+    Frames with no label are kept. The findings are logged, and a failure is refused, unless it concerns labels alone
+    and the caller does not use those.
     """
+    config = config if needs_labels else replace(config, accept=[*config.accept, *OF_LABELS])
     sources, passed_over = found_sources(config, structures)
     store = open_cache(sources, config, cutoff)
     frames, notes = heads.with_zero_spins_as_singlets(usable_frames(store, sources, config), config, known)

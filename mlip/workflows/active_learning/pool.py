@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,6 @@ from mlip.workflows.evaluate.run_settings import fitting_config
 log = logging.getLogger(__name__)
 
 SHOWN = 20  # frames in the table
-# The findings that do not matter in a pool, whose labels are never used.
-OF_LABELS = ["energy_unit", "energy_sign", "forces_unit", "forces_sign", "force_work", "functionals"]
-OF_LABELS += ["stress_unit", "stress_sign", "stress_order"]
 
 
 def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, output: Path) -> None:
@@ -37,8 +33,7 @@ def select_from_pool(model_path: str, values: Mapping[str, Any], count: int, out
     config = fitting_config(file, values)
     if config.head is not None:
         file.spec.conditions.head_index(config.head)  # refuses one that the model lacks
-    config = replace(config, accept=[*config.accept, *OF_LABELS])
-    pool = list(load_sets(config, model.cutoff, known=file.spec.conditions).sets.values())
+    pool = list(load_sets(config, model.cutoff, known=file.spec.conditions, needs_labels=False).sets.values())
     size = sum(map(len, pool))
     if count > size:
         raise UserError(f"--count {count} is more than the {counted(size, 'frame')} in {config.path}; lower it")
