@@ -3,14 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from ase.data import chemical_symbols
 
 from mlip.audit.plausibility.lone_atoms import check_energy_zero
-from mlip.audit.plausibility.mends import overrides_between, setting_for
+from mlip.audit.plausibility.mends import overrides_between, with_wanted
 from mlip.audit.plausibility.sample import gathered, pair_vectors, spread_over
 from mlip.config.schema import MAX_CUTOFF, OFF, DataConfig
 from mlip.core.conditions import DIGITS
@@ -132,20 +131,20 @@ def audit_headers(frames: Frames, sources: list[Source], config: DataConfig) -> 
     """Refuse a unit setting that contradicts a header. The mend takes the setting away from those files."""
     if not (files := _files_by_entry(frames, "contradictions")):
         return
-    kinds, mended = frames.config_types()[0], config
+    kinds, wanted = frames.config_types()[0], {}
     for key in DEFAULTS:
         named = {name for entry, names in files.items() if entry.startswith(f"{key} ") for name in names}
         setting = getattr(config, key)
-        wanted = [
+        wanted[key] = [
             (source, kind, None if source.name in named else value_for(key, setting, source, kind))
             for source in (sources if named else ())
             for kind in (kinds if isinstance(setting, dict) else [None])
         ]
-        mended = replace(mended, **{key: setting_for(key, setting, wanted)})
+    mend = overrides_between(config, with_wanted(config, wanted))
     for entry, names in list(files.items())[:SHOWN]:
         key, header = entry.split(" ", 1)
         text = f"{first_few(names, SHOWN)}: the header says {printable(header)}, which data.{key} contradicts"
-        yield Finding(Level.FAIL, text, name="header_units", mend=overrides_between(config, mended))
+        yield Finding(Level.FAIL, text, name="header_units", mend=mend)
 
 
 def audit_functionals(frames: Frames, sources: list[Source]) -> Iterator[Finding]:

@@ -20,13 +20,13 @@ from mlip.audit.plausibility.mends import overrides_between, setting_for
 from mlip.config.schema import OFF, DataConfig, build_section
 from mlip.core.errors import UserError
 from mlip.core.findings import stored
+from mlip.core.keys import candidates
 from mlip.core.quantities import FORMS
 from mlip.data.reading import found_sources
 from mlip.inference.states import stated
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import ModelFile
 from mlip.readers.conventions import DEFAULTS, value_for
-from mlip.readers.keys import candidates
 from mlip.readers.labels import config_type_of, head_name
 from mlip.readers.raw import RawFrame
 from mlip.readers.sources import Source, Structures
