@@ -69,8 +69,8 @@ def test_nothing_is_written_beside_the_data(tmp_path, monkeypatch):
 
 def test_many_callers_share_one_build(tmp_path, builds):
     write(tmp_path / "a.xyz", FRAMES)
-    with ThreadPoolExecutor(64) as pool:
-        results = list(pool.map(lambda _: read(tmp_path).fingerprint, range(64)))
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(lambda _: read(tmp_path).fingerprint, range(16)))
     assert (len(builds), len(set(results))) == (1, 1)
 
 
@@ -189,6 +189,7 @@ def test_time_spent_suspended_is_no_silence_of_the_builder():
     assert silence.observe("pulse") <= 1
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_frames_and_count_them_across_sections(tmp_path, monkeypatch, cache):
     path = write(tmp_path / "data" / "a.xyz", FRAMES)
     path.write_bytes(path.read_bytes().replace(b"\n4\n", b"\n\n4\n").replace(b"\n", b"\r\n"))

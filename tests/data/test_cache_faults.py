@@ -60,6 +60,7 @@ def busy_worker(builder, cache):
     return workers(builder)[0]
 
 
+@pytest.mark.slow
 def test_training_stops_at_damage_in_a_large_cache_and_the_same_command_mends_it(data, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("mlip.data.cache.integrity.SMALL_BYTES", 0)
     assert main(["inspect", "--datadir", str(data), "--cutoff", "4"]) == 0

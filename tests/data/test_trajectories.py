@@ -66,6 +66,7 @@ def test_the_blocks_are_the_same_with_one_frame_a_file_and_with_copies(tmp_path)
     assert least_gap(load(write(tmp_path / "twice.xyz", frames + frames[::3]))) > 1
 
 
+@pytest.mark.slow
 def test_every_run_and_config_type_stays_in_training_whatever_the_order_of_the_files(tmp_path):
     runs = [dynamics(40, seed) for seed in range(4)] + [dynamics(10, 4, config_type="rare")]
     for index, frames in enumerate(runs):

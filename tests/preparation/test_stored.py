@@ -155,7 +155,7 @@ def test_old_results_make_way_and_all_go_with_their_cache(tmp_path, cache, monke
     assert main(["cache", "--prune"]) == 0 and not list(cache.glob("v*"))
 
 
-@pytest.mark.parametrize("kind", ["plain", "conditioned"])
+@pytest.mark.parametrize("kind", ["plain", pytest.param("conditioned", marks=pytest.mark.slow)])
 def test_inspecting_a_start_a_resume_and_an_evaluation_audit_once(kind, small_data, tmp_path, steps):
     data = shutil.copytree(small_data.with_name(kind), tmp_path / "data")
     assert main(["inspect", "--datadir", str(data), "--cutoff", "4"]) == 0
@@ -165,6 +165,7 @@ def test_inspecting_a_start_a_resume_and_an_evaluation_audit_once(kind, small_da
     assert steps == ["audit", "fit"]
 
 
+@pytest.mark.slow
 def test_a_resumed_fine_tune_audits_neither_its_own_frames_nor_the_replayed(small_data, data, tmp_path, steps):
     assert train(small_data, tmp_path / "start", "trainer.max_steps=1") == 0
     words = f"init_from={tmp_path / 'start'}", f"replay={small_data}"

@@ -126,6 +126,7 @@ def test_data_of_one_state_and_head_gives_the_plain_model_which_refuses_another(
         model.predict(waters(1, 0, charge=0))
 
 
+@pytest.mark.slow
 def test_a_dipole_is_learned_and_leaves_the_fit_as_it_is_unless_it_gets_a_weight(tmp_path):
     def trained(name, *overrides):
         frames = waters(24, 0)
@@ -183,7 +184,7 @@ def test_a_fine_tune_adds_a_head_that_starts_as_the_nearest_and_moves_no_other(r
             np.testing.assert_allclose(after["forces"], before["forces"], atol=1e-8)
 
 
-@pytest.mark.parametrize("finetune", ["full", "lora"])
+@pytest.mark.parametrize("finetune", ["full", pytest.param("lora", marks=pytest.mark.slow)])
 def test_a_new_charge_leaves_the_neutral_energies_in_place(finetune, tmp_path):
     source = mlip.train(waters(12, 0), f"run_dir={tmp_path / 'a'}", "model.width=8", *SMALL, "trainer.max_steps=20")
     ions = waters(8, 1, shift=12.0, charge=1, spin=2)

@@ -40,6 +40,7 @@ def tuning(folder, *overrides):
     return [f"init_from={folder / 'source'}", f"replay={folder / 'old'}", *overrides]
 
 
+@pytest.mark.slow
 def test_replay_keeps_what_a_fine_tune_forgets_and_reports_it(folder, tmp_path):
     def old_error(model):
         return mlip.evaluate(model, folder / "old/test.xyz", "data.energy_key=U", "data.forces_key=G").errors["test"]
