@@ -1,63 +1,39 @@
-"""TF32 is emulated on the CPU: while torch's setting is on, float32 matrix products round their factors."""
+"""A host program's setting of TF32 changes no result."""
 
 import threading
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import mlip
 from mlip.graph.batch import build_batch
-from mlip.inference.committee import Committee
+from mlip.inference.select import select_engine
+from mlip.inference.system import System
+from mlip.models.file.model_file import read_model
 from mlip.nn.spherical import Sphere
 from mlip.system.torch_state import full_precision, tf32
+from tests.devices.rounding import Emulation, defaults_restored, settings
 from tests.integrations.tiny import alloy, tiny_model
 
-BACKENDS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
 GPU = torch.device("cuda")
 
 
-def settings():
-    return [backend.fp32_precision for backend in BACKENDS]
-
-
-class Emulation(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket.__name__ in ("mm", "bmm", "addmm", "matmul", "linear") and settings()[0] == "tf32":
-            args = [*args[:-2], *map(self.rounded, args[-2:])]
-        return function(*args, **(kwargs or {}))
-
-    @staticmethod
-    def rounded(factor):
-        """Return it with the 10 bits of TF32's mantissa."""
-        is_float32 = getattr(factor, "dtype", None) == torch.float32
-        return ((factor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) if is_float32 else factor
-
-
-@pytest.fixture
-def host():
-    """Put torch's defaults back after a test that plays the host."""
-    yield
-    torch.set_float32_matmul_precision("highest")
-    for backend in (torch.backends, *BACKENDS):
-        backend.fp32_precision = "none"
-
-
 @pytest.mark.parametrize("level", ["high", "medium"])
-def test_a_host_that_rounds_changes_no_result_and_keeps_its_setting(level, host, tmp_path):
+@defaults_restored()
+def test_a_host_that_rounds_changes_no_result_and_keeps_its_setting(level, tmp_path):
     path, atoms = tiny_model(tmp_path / "model.safetensors", name="tesseral"), alloy()
     model, batch = mlip.load(path), build_batch([atoms], 4.0)
 
     def results():
-        as_in_lammps = Committee(path, "cpu", "float32")(batch)["forces"].numpy()
+        as_in_lammps = select_engine(path, "cpu", "float32").compute(System(batch), {"forces"})["forces"]
         of_calculator = model.calculator().get_forces(atoms)
         return as_in_lammps, of_calculator, model.predict(atoms)["forces"], model.hessian(atoms[:2])
 
     with Emulation():
         expected = results()
         torch.set_float32_matmul_precision(level)
-        before, found, unguarded = settings(), results(), model._potential(batch)["forces"].numpy()
+        before, found, unguarded = settings(), results(), read_model(path).potential()(batch)["forces"].numpy()
     assert (settings(), torch.get_float32_matmul_precision()) == (before, level)
     assert np.abs(unguarded - expected[0]).max() > 1e-5  # the emulation does bite
     for ours, theirs in zip(found, expected, strict=True):
@@ -78,7 +54,8 @@ def test_training_with_tf32_rounds_neither_the_harmonics_nor_their_gradient(max_
     np.testing.assert_allclose(found, harmonics(torch.float64), atol=1e-5)
 
 
-def test_threads_that_overlap_get_full_precision_and_leave_the_hosts_setting(host):
+@defaults_restored()
+def test_threads_that_overlap_get_full_precision_and_leave_the_hosts_setting():
     torch.backends.fp32_precision = "tf32"
     entered, may_leave, seen = threading.Event(), threading.Event(), []
 

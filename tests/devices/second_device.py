@@ -78,9 +78,9 @@ def precisions(run_dir):
     """Of a GPU's matrix products, in the passes of training and in all others."""
     seen, forward = set(), Potential.forward
 
-    def noted(potential, batch):
+    def noted(potential, *arguments):
         seen.add((potential.training, torch.backends.cuda.matmul.fp32_precision))
-        return forward(potential, batch)
+        return forward(potential, *arguments)
 
     with mock.patch.object(Potential, "forward", noted):
         mlip.train(data, *TINY, f"run_dir={run_dir}", "trainer.max_steps=1", "trainer.tf32=true")

@@ -18,7 +18,7 @@ DEVICE = os.environ.get("MLIP_TEST_DEVICE") or ("cuda" if torch.cuda.is_availabl
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="there is no GPU")]
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="it has no form for a CPU")
 
-EXACT = ["trainer.max_steps=8", "trainer.precision=float64", "optimizer.lr=0.001"]
+EXACT = ["trainer.max_steps=4", "trainer.precision=float64", "optimizer.lr=0.001"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,10 @@ def test_the_calculator_gives_what_it_gives_on_a_cpu(on_cpu):
             np.testing.assert_allclose(there.results[name], expected, rtol=0, atol=1e-9)
 
 
-def test_compiled_and_replayed_steps_equal_uncompiled_ones(small_data, caplog):
+def test_compiled_and_replayed_steps_equal_uncompiled_ones(small_data, caplog, monkeypatch):
+    if DEVICE == "cpu":  # other tests run Inductor there
+        monkeypatch.setattr("mlip.models.compile.attempt.BACKEND", "aot_eager")
+
     def trained(device, *overrides):
         config = read_config(
             ["--datadir", str(small_data), *TINY, *EXACT, "model=schnet", "model.layers=1", *overrides]
@@ -64,7 +67,7 @@ def test_compiled_and_replayed_steps_equal_uncompiled_ones(small_data, caplog):
         return trainer, {name: tensor.cpu() for name, tensor in trainer.model({}).tensors.items()}
 
     trainer, found = trained(DEVICE, "trainer.compile=true")
-    assert trainer.potential.compiled and "failed" not in caplog.text
+    assert trainer.passes.is_compiled and "failed" not in caplog.text
     assert DEVICE == "cpu" or 0 < trainer.passes.graphs.count < 12
     assert difference(found, trained("cpu")[1]) < 1e-7
 

@@ -1,18 +1,17 @@
 """mlip on a device that is not the CPU. The stand-in refuses mixed operands, and counts the host's waits."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
 
-from tests.ranks import run
+from tests.ranks import python
 
 
 @pytest.fixture(scope="module")
 def record(small_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("second_device")
-    done = run([sys.executable, "-m", "tests.devices.second_device", small_data, folder])
+    done = python("-m", "tests.devices.second_device", small_data, folder)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads((folder / "record.json").read_text())
 

@@ -1,20 +1,16 @@
 """The libraries that are built at first use: the pair style and the kernel of the tables."""
 
 import functools
-import os
-import shutil
-from pathlib import Path
 
 import pytest
 
 from mlip import MLIPCalculator
 from mlip.inference.native import kernel
 from mlip.inference.native.compiler import CannotBuild, built, compiler
-from tests.integrations.test_lammps import MEASURE, SCRIPT, assert_matches_ase, needs_lammps, run  # noqa: F401
+from tests.inference.libraries import copy_of_cache, needs_compiler
 from tests.integrations.tiny import alloy, tiny_model
 
-pytestmark = pytest.mark.skipif(not shutil.which(compiler("c++")[0]), reason="there is no C++ compiler")
-# ruff: noqa: F811
+pytestmark = needs_compiler
 DAMAGES = {
     "cut short": lambda content: content[: len(content) // 2],
     "zeroed block": lambda content: content[:4096] + bytes(4096) + content[8192:],
@@ -28,14 +24,6 @@ def answer(tmp_path, monkeypatch):
     monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path))
     (source := tmp_path / "small.cpp").write_text('extern "C" int answer() { return ANSWER; }\n')
     return lambda value=42: built(source, [*compiler("c++"), f"-DANSWER={value}"], None).answer()
-
-
-def copy_of_cache(monkeypatch, folder, damage):
-    """Move on to a damaged copy, since this process has the first one's libraries loaded."""
-    shutil.copytree(Path(os.environ["MLIP_CACHE_DIR"], ".built"), folder / ".built")
-    monkeypatch.setenv("MLIP_CACHE_DIR", str(folder))
-    for library in folder.glob(".built/*.so"):
-        library.write_bytes(damage(library.read_bytes()))
 
 
 @pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
@@ -61,7 +49,7 @@ def test_the_kernel_is_used_without_a_compiler_unless_it_is_damaged(tmp_path, mo
         monkeypatch.setattr(kernel, "_kernel", functools.cache(kernel._kernel.__wrapped__))
         calculator = MLIPCalculator(model, device="cpu")
         assert calculator.get_potential_energy(alloy()) == pytest.approx(exact, abs=1e-4)
-        return bool(calculator.committee._tables)
+        return bool(calculator.engine._tables)
 
     model = tiny_model(tmp_path / "model.safetensors", name="tesseral", layers=1)
     exact = MLIPCalculator(model, device="cpu", dtype="float64").get_potential_energy(alloy())
@@ -72,13 +60,3 @@ def test_the_kernel_is_used_without_a_compiler_unless_it_is_damaged(tmp_path, mo
     assert not runs_from_tables()
     monkeypatch.setenv("CXX", "g++ '-O2")
     assert not runs_from_tables() and "CXX=g++ '-O2 cannot be split into words" in caplog.text
-
-
-@needs_lammps
-def test_so_is_the_pair_style(run, tmp_path, monkeypatch, caplog):
-    assert run(SCRIPT) == 0
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert run(SCRIPT + MEASURE) == 0 and "fix external" not in caplog.text
-    assert_matches_ase()
-    copy_of_cache(monkeypatch, tmp_path, DAMAGES["cut short"])
-    assert run(SCRIPT + MEASURE) == 0 and "fix external" in caplog.text

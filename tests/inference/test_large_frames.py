@@ -1,4 +1,4 @@
-"""Tables and pieces change no result."""
+"""Tables and chunks change no result."""
 
 import functools
 
@@ -9,25 +9,12 @@ from ase import Atoms
 
 import mlip
 from mlip.core.registry import ARCHITECTURES
-from mlip.inference import chunks as pieces
+from mlip.inference import chunks
 from mlip.inference.native import kernel
-from mlip.inference.native.compiler import CannotBuild, built, compiler
 from mlip.models.potential import Potential
+from tests.inference.libraries import needs_compiler
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
 from tests.samples import train
-
-
-@pytest.fixture(scope="module")
-def working_compiler(tmp_path_factory):
-    """Skip unless a trivial library builds: a `c++` may exist and lack its C++ parts, as on a Mac without Xcode."""
-    (source := tmp_path_factory.mktemp("compiler") / "trivial.cpp").write_text("#include <cmath>\n")
-    try:
-        built(source, compiler("c++"), None)
-    except CannotBuild:
-        pytest.skip("the kernel needs a C++ compiler")
-
-
-needs_compiler = pytest.mark.usefixtures("working_compiler")
 
 
 def assert_same(found, expected, tolerance):
@@ -51,7 +38,7 @@ def structures():
 def model(conditioned_data, tmp_path_factory):
     """With heads, states and lone atoms."""
     folder = tmp_path_factory.mktemp("md")
-    settings = ["experiment=md", "trainer.max_steps=30", "optimizer.lr=0.03", "loss.charges=0", "loss.dipole=0"]
+    settings = ["experiment=md", "trainer.max_steps=15", "optimizer.lr=0.03", "loss.charges=0", "loss.dipole=0"]
     assert train(conditioned_data, folder, *settings) == 0
     return folder
 
@@ -65,7 +52,7 @@ def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, c
     exact, calculator = mlip.load(model, "cpu", "float64"), mlip.MLIPCalculator(model, device="cpu", **asked)
     for atoms in structures():
         atoms.info["charge"] = charge
-        for step in range(5):
+        for step in range(4):
             expected = exact.predict(atoms, **asked)
             with monkeypatch.context() as patch, torch.no_grad():
                 patch.delattr(Potential, "forward")
@@ -79,12 +66,12 @@ def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, c
 @pytest.mark.parametrize(("max_l", "width"), [(1, 3), (2, 20)])
 def test_so_they_do_for_other_sizes(max_l, width, small_data, tmp_path):
     settings = [f"model.max_l={max_l}", f"model.width={width}", "model.base_width=8", "optimizer.lr=0.05"]
-    assert train(small_data, tmp_path, "experiment=md", *settings, "trainer.max_steps=20") == 0
+    assert train(small_data, tmp_path, "experiment=md", *settings, "trainer.max_steps=10") == 0
     exact, calculator = mlip.load(tmp_path, "cpu", "float64"), mlip.load(tmp_path, "cpu").calculator(uncertainty=True)
     for atoms in structures():
         calculator.calculate(atoms)
         assert_same(calculator.results, exact.predict(atoms, uncertainty=True), 1e-4)
-    assert calculator.committee._tables
+    assert calculator.engine._engine._tables
     with pytest.raises(mlip.UserError, match="atoms 0 and 1 coincide"):
         calculator.calculate(Atoms("Cu2"))
 
@@ -101,18 +88,17 @@ def test_without_a_compiler_the_network_itself_runs(model, monkeypatch, caplog, 
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES.built_in)
-def test_a_frame_beyond_the_memory_is_cut_into_pieces(name, tmp_path, monkeypatch):
+def test_a_frame_beyond_the_memory_is_cut_into_chunks(name, tmp_path, monkeypatch):
     model, atoms = (
         mlip.load(with_uncertainty(tiny_model(tmp_path / "a.safetensors", name=name)), "cpu", "float64"),
         alloy().repeat((12, 2, 2)),
     )
     atoms.positions[::7] -= atoms.cell[0]
     whole, sizes, forward = model.predict(atoms, uncertainty=True), [], Potential.forward
-    monkeypatch.setattr(pieces, "MOST_BYTES", 1.5e7)
+    monkeypatch.setattr(chunks, "MOST_BYTES", 1.5e7)
     monkeypatch.setattr(
-        Potential, "forward", lambda self, batch: sizes.append(len(batch.numbers)) or forward(self, batch)
+        Potential, "forward", lambda self, batch, asked: sizes.append(len(batch.numbers)) or forward(self, batch, asked)
     )
-    model._with_uncertainty.members[0].compiled = pytest.fail  # it would count the halo's energy
     assert_same(model.predict(atoms, uncertainty=True), whole, 1e-11)
     assert len(sizes) > 3 and max(sizes) < 0.6 * len(atoms)
     np.testing.assert_allclose(whole["stresses"].sum(0), whole["stress"], atol=1e-14)

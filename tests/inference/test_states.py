@@ -14,7 +14,7 @@ from mlip.models.file.model_file import ModelFile, read_model
 from mlip.models.potential import Potential
 from tests.integrations.tiny import tiny_model
 from tests.samples import TINY
-from tests.workflows.test_heads_and_states import waters
+from tests.workflows.waters import waters
 
 
 def having_seen(folder, states, keys=None, **settings):
@@ -31,7 +31,7 @@ def structure(formula, **info):
 
 
 def state_of(model, formula, **info):
-    return model.calculator().committee.state_of(structure(formula, **info), "it")
+    return model.calculator().states.of_structure(structure(formula, **info), "it")
 
 
 def test_the_key_that_training_used_is_read_everywhere(tmp_path):
@@ -49,7 +49,7 @@ def test_spin_is_the_unpaired_electrons_if_it_was_in_training_and_the_electrons_
     model = having_seen(tmp_path, [(0, 1), (0, 2), (0, 3)], unpaired_key="spin")
     assert [state_of(model, "O2", spin=spin).spin for spin in (0, 2, 1, 3)] == [1, 3, 1, 3]
     assert [state_of(model, "OH", spin=spin).spin for spin in (1, 2)] == [2, 2]
-    assert model.calculator().committee.state_of(Atoms(info={"spin": 2}), "pair_style mlip").spin == 2
+    assert model.calculator().states.of_structure(Atoms(info={"spin": 2}), "pair_style mlip").spin == 2
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,12 @@ def test_what_data_without_such_keys_implies_is_not_refused(tmp_path, caplog):
 
 def test_a_model_that_was_trained_on_a_spin_of_zero_keeps_it(tmp_path):
     assert state_of(having_seen(tmp_path, [(0, 0), (0, 2)]), "O2", spin=0) == State(0, 0)
+
+
+@pytest.mark.parametrize("singlet", [0, 1])
+def test_lammps_reads_a_spin_of_zero_as_a_structure_does(singlet, tmp_path):
+    states = having_seen(tmp_path, [(0, singlet), (0, 3)]).calculator().states
+    assert states.of_setting(None, 0, "pair_style mlip") == states.of_structure(structure("O2", spin=0), "it")
 
 
 def test_fractional_charges_are_interpolated(tmp_path):

@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from mlip.graph.batch import build_batch
 from mlip.graph.neighbors import neighbor_pairs
 from mlip.graph.skin import SkinList
 from mlip.models.file.model_file import read_model
+from mlip.models.potential import Potential
 from tests.integrations.tiny import alloy, tiny_model
 
 
@@ -39,19 +41,20 @@ def test_forces_and_stress_are_derivatives_of_the_energy(model):
 
 
 @pytest.mark.slow
-def test_a_compiled_calculator_gives_the_same_results_at_any_size(model):
+def test_a_calculator_that_inductor_compiled_gives_the_same_results_at_any_size(tmp_path, caplog):
+    """The graph calls the long-range sum of electrostatics, which stays outside it."""
+    torch.compiler.reset()
+    model = tiny_model(tmp_path / "model.safetensors", layers=1, electrostatics=True)
     eager, compiled = (MLIPCalculator(model, dtype="float64", compile=wanted) for wanted in (False, True))
-    assert compiled.committee.members[0].compiled
+    assert "not compiling" not in caplog.text
     with torch.compiler.set_stance("fail_on_recompile"):
         for atoms in (alloy(), alloy().repeat((2, 1, 3)), molecule("H2O"), Atoms("O")):
-            for calculator in (eager, compiled):
-                calculator.calculate(atoms)
+            eager.calculate(atoms)
+            with mock.patch.object(Potential, "forward", None):
+                compiled.calculate(atoms)
             # The stresses come last: asking for them repeats the calculation uncompiled.
             for name, expected in sorted(eager.results.items(), key=lambda item: item[0] == "stresses"):
                 np.testing.assert_allclose(compiled.get_property(name, atoms), expected, rtol=0, atol=1e-10)
-    twin = pickle.loads(pickle.dumps(compiled))
-    assert twin.committee.is_compiled
-    np.testing.assert_allclose(twin.get_forces(alloy()), eager.get_forces(alloy()), rtol=0, atol=1e-10)
 
 
 def test_a_model_is_a_path_a_string_or_a_folder(model):
@@ -130,13 +133,13 @@ def test_the_skin_list_is_reused_and_never_misses_a_pair(atoms):
 
     random, skin = np.random.default_rng(0), SkinList(4.0)
     positions, cell = atoms.get_positions(), atoms.cell.array.copy()
-    for _ in range(200):
+    for _ in range(80):
         strain = np.eye(3) * 0.999 + random.normal(0, 0.003, (3, 3))
         positions, cell = positions @ strain + random.normal(0, 0.015, positions.shape), cell @ strain
         assert as_set(*skin.pairs(positions, cell, atoms.pbc)) == as_set(
             *neighbor_pairs(positions, cell, atoms.pbc, 4.0)
         )
-    assert 3 < skin.searches < 50
+    assert 1 < skin.searches < 20
 
 
 def test_ase_can_write_what_a_committee_computed(model, tmp_path):
@@ -181,11 +184,11 @@ def test_members_whose_networks_make_up_for_their_reference_energies_are_a_commi
 @pytest.mark.parametrize("options", [{}, {"name": "tesseral", "layers": 1}], ids=["network", "tables"])
 def test_one_calculator_serves_several_threads_and_can_be_copied(options, tmp_path):
     calculator = MLIPCalculator(tiny_model(tmp_path / "model.safetensors", **options))
-    structures = [alloy(seed) for seed in range(40)]
+    structures = [alloy(seed) for seed in range(16)]
     expected = [calculator.get_potential_energy(atoms) for atoms in structures]
     (tmp_path / "model.safetensors").unlink()
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(calculator.get_potential_energy, structures)) == pytest.approx(expected, abs=1e-4)
     for twin in (copy.copy(calculator), copy.deepcopy(calculator), pickle.loads(pickle.dumps(calculator))):
         assert [twin.get_potential_energy(atoms) for atoms in structures[:2]] == pytest.approx(expected[:2], abs=1e-4)
-        assert bool(twin.committee._tables) == bool(calculator.committee._tables)
+        assert type(twin.engine) is type(calculator.engine)

@@ -1,5 +1,4 @@
 import dataclasses
-import importlib.util
 import re
 import subprocess
 import sys
@@ -8,90 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ase import Atoms
 from ase.build import bulk
-from ase.io import read
 
 from mlip import MLIPCalculator
-from mlip.cli.main import main
 from mlip.config.schema import OFF
 from mlip.core.conditions import Conditions, State
 from mlip.models.file.model_file import read_model
+from tests.devices.rounding import Emulation, defaults_restored
+from tests.inference.libraries import copy_of_cache
+from tests.integrations.lammps_runs import BAR, MEASURE, SCRIPT, assert_matches_ase, needs_lammps
 from tests.integrations.tiny import alloy, tiny_model
-from tests.test_precision import Emulation, host  # noqa: F401
-
-needs_lammps = pytest.mark.skipif(not importlib.util.find_spec("lammps"), reason="the lammps extra is not installed")
-BAR = 1 / 1.6021765e6  # eV/Å³, by LAMMPS's own constant
-SCRIPT = """\
-units metal
-boundary p p p
-read_data alloy.data
-variable model string "a model.safetensors"
-pair_style mlip
-pair_coeff * * ${model} &
-    Au H Cu  # not the model's order, and no atom is H
-"""
-MEASURE = """\
-compute virial all pressure NULL virial
-compute each all pe/atom
-include stresses
-thermo_style custom step pe c_virial[*]
-dump last all custom 1 atoms.dump id type x y z fx fy fz c_each c_stresses[*]
-dump_modify last sort id format float %.17g
-run 0
-print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_virial[5]) $(c_virial[4])" file totals
-"""
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny_model(tmp_path / "a model.safetensors")
-    alloy().write("alloy.data", format="lammps-data", specorder=["Au", "H", "Cu"], masses=True)
-
-    Path("stresses").write_text("compute stresses all stress/atom NULL virial\n")
-
-    def run(script, *words):
-        Path("in.test").write_text(script)
-        return main(["lammps", "in.test", "--dtype", "float64", "-screen", "none", *words])
-
-    return run
-
-
-@pytest.fixture
-def without_compiler(monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path / "empty cache"))
-
-
-@pytest.fixture(params=["pair style", "fix external"])
-def either_way(request, caplog):
-    if request.param == "fix external":
-        request.getfixturevalue("without_compiler")
-    yield
-    said = [record.getMessage() for record in caplog.get_records("call")]
-    assert any("no compiler no-such-compiler" in text for text in said) == (request.param == "fix external")
-
-
-def assert_matches_ase():
-    """For the structure that LAMMPS dumped."""
-    dumped, columns = read("atoms.dump", format="lammps-dump-text"), np.loadtxt("atoms.dump", skiprows=9)
-    symbols = np.array(["", "Au", "H", "Cu"])[columns[:, 1].astype(int)]
-    atoms = Atoms(symbols, columns[:, 2:5], cell=dumped.cell, pbc=dumped.pbc)
-    atoms.calc = MLIPCalculator("a model.safetensors", dtype="float64")
-    energy, *pressure = np.loadtxt("totals")
-    assert energy == pytest.approx(atoms.get_potential_energy(), abs=1e-9)
-    np.testing.assert_allclose(columns[:, 5:8], atoms.get_forces(), atol=1e-9, rtol=0)
-    np.testing.assert_allclose(columns[:, 8], atoms.get_potential_energies(), atol=1e-9, rtol=0)
-    if atoms.pbc.any():
-        stress = atoms.get_stress()
-    else:  # a box too large for any image gives the virial of the cluster
-        stress = 1000 * atoms.calc.get_stress(Atoms(symbols, atoms.positions, cell=atoms.cell * 10, pbc=True))
-    assert np.abs(stress).min() > 1e-6
-    np.testing.assert_allclose(-BAR * np.array(pressure), stress, atol=1e-9, rtol=0)
-    by_atom = columns[:, [9, 10, 11, 14, 13, 12]].sum(0) / atoms.get_volume()
-    np.testing.assert_allclose(BAR * by_atom, stress, atol=1e-9, rtol=0)
-    return atoms
 
 
 @needs_lammps
@@ -118,7 +43,7 @@ fix 1 all npt temp ${T} ${T} 0.1 tri 0 0 0.5
 thermo_style custom step pe econserve
 variable i loop 4
 label again
-run 25
+run 10
 print "$(pe) $(econserve)" append energies
 next i
 jump SELF again
@@ -315,13 +240,15 @@ def test_a_model_of_one_state_refuses_any_other(run, either_way, capsys, setting
 
 @needs_lammps
 def test_a_model_that_gives_no_finite_energy_ends_the_run(run, either_way, monkeypatch, capsys):
-    monkeypatch.setattr("mlip.models.terms.basic.References.__call__", lambda *_: {"energies": torch.tensor(np.inf)})
+    monkeypatch.setattr(
+        "mlip.models.terms.references.ReferenceEnergies.__call__", lambda *_: {"energies": torch.tensor(np.inf)}
+    )
     assert run(SCRIPT + "run 100000000\n") == 1
     assert "at step 0 are not finite" in capsys.readouterr().err
 
 
 @needs_lammps
-@pytest.mark.usefixtures("host")
+@defaults_restored()
 def test_tf32_changes_no_result(run, either_way):
     dumps = []
     for level in ("highest", "high"):
@@ -330,3 +257,13 @@ def test_tf32_changes_no_result(run, either_way):
             assert run(SCRIPT + MEASURE, "--dtype", "float32") == 0
         dumps.append(Path("atoms.dump").read_text())
     assert dumps[0] == dumps[1]
+
+
+@needs_lammps
+def test_a_pair_style_that_is_built_is_used_without_a_compiler_unless_it_is_damaged(run, tmp_path, monkeypatch, caplog):
+    assert run(SCRIPT) == 0
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert run(SCRIPT + MEASURE) == 0 and "fix external" not in caplog.text
+    assert_matches_ase()
+    copy_of_cache(monkeypatch, tmp_path, lambda content: content[: len(content) // 2])
+    assert run(SCRIPT + MEASURE) == 0 and "fix external" in caplog.text

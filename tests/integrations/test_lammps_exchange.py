@@ -10,20 +10,11 @@ from ase import Atoms, units
 
 from mlip import MLIPCalculator
 from mlip.models.file.model_file import read_model
-from tests.integrations.test_lammps import (  # noqa: F401
-    BAR,
-    MEASURE,
-    SCRIPT,
-    either_way,
-    needs_lammps,
-    run,
-    without_compiler,
-)
+from tests.integrations.lammps_runs import BAR, MEASURE, SCRIPT, needs_lammps
 from tests.integrations.tiny import alloy, tiny_model
-from tests.ranks import ROOT
+from tests.paths import ROOT
 
 pytestmark = needs_lammps
-# ruff: noqa: F811
 GCMC = (Path(__file__).parent / "scripts/gcmc.in").read_text()
 COUNT = 'print "$(atoms) $(pe) $(f_mc[3]) $(f_mc[4]) $(f_mc[5]) $(f_mc[6])" file counts\n'
 GAS = """\
@@ -68,7 +59,9 @@ def outcome(run, script, lone_energy, mu, *words):
     return [atoms, energy - atoms * lone_energy * ("origin atoms" not in script), *moves]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"], ids=["tables", "network"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)], ids=["tables", "network"]
+)
 def test_gcmc_does_not_depend_on_the_zero_of_the_energy(run, dtype):
     first, second = (outcome(run, GCMC, zero, zero - 0.4, "--dtype", dtype) for zero in (0, -10))
     assert second == pytest.approx(first, abs=1e-6)

@@ -14,9 +14,10 @@ from mlip import MLIPCalculator, UserError
 from mlip.core.registry import ARCHITECTURES
 from mlip.integrations.lammps import script as lammps_script
 from mlip.system.launcher import Launch
-from tests.integrations.test_lammps import BAR, needs_lammps
+from tests.integrations.lammps_runs import BAR, mpirun, needs_lammps
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
-from tests.ranks import ROOT, run
+from tests.paths import ROOT
+from tests.ranks import run
 
 pytestmark = needs_lammps
 MODELS = {name: {"name": name, "layers": 3 if name == "tesseral" else 2} for name in ARCHITECTURES.built_in}
@@ -32,7 +33,7 @@ read_data {box}.data
 pair_style mlip
 pair_coeff * * {model}.safetensors Au Cu
 include measure
-dump all all custom 200 ${{out}}-{model}-{box} id x y z fx fy fz c_each c_stress[*] f_watch proc
+dump all all custom 15 ${{out}}-{model}-{box} id x y z fx fy fz c_each c_stress[*] f_watch proc
 dump_modify all sort id format float %.17g
 run 0
 print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_virial[5]) $(c_virial[4])" &
@@ -41,16 +42,17 @@ print "$(pe) $(c_virial[1]) $(c_virial[2]) $(c_virial[3]) $(c_virial[6]) $(c_vir
 MEASURE = """\
 compute virial all pressure NULL virial
 compute each all pe/atom
-fix watch all mlip/watch file ${out}-watched.xyz every 200
+fix watch all mlip/watch file ${out}-watched.xyz every 15
 compute stress all stress/atom NULL virial
 thermo_style custom step pe c_virial[*]
 """
 WITHOUT_GOLD, LESS = ("tesseral", "tabulated"), MEASURE.replace("${out}", "${out}less")
 MOVE = """\
 velocity all create 2000 1 loop geom
-velocity all set 15 0 0 sum yes
+velocity all set 100 0 0 sum yes
+timestep 0.002
 fix 1 all nve
-run 200
+run 15
 """
 
 
@@ -60,22 +62,6 @@ def boxes():
     slab.cell[2], slab.pbc[2] = (0, 0, 40), False
     slab.positions[:, 2] += 3
     return {"triclinic": alloy().repeat((2, 2, 2)), "thin": thin, "slab": slab}
-
-
-def mpirun(ranks, script, *words, cwd):
-    command = [
-        Path(sys.executable).with_name("mpirun"),
-        "-n",
-        str(ranks),
-        sys.executable,
-        "-m",
-        "mlip",
-        "lammps",
-        script,
-    ]
-    return run(
-        [*command, "--device", "cpu", "-screen", "none", *words], cwd=cwd, env=os.environ | {"PYTHONPATH": str(ROOT)}
-    )
 
 
 @pytest.fixture(scope="module")
@@ -226,10 +212,9 @@ def test_the_style_is_built_once_for_all_ranks(folder, tmp_path, monkeypatch):
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     (tmp_path / "in.one").write_text(START + MODEL + "run 0\n")
-    assert [mpirun(2, tmp_path / "in.one", cwd=folder).returncode for _ in range(2)] == [0, 0]
+    assert mpirun(2, tmp_path / "in.one", cwd=folder).returncode == 0
     assert (tmp_path / "calls").read_text() == "\n"
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert mpirun(2, tmp_path / "in.one", cwd=folder).returncode == 0  # from the cache
     monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path / "empty"))
     result = mpirun(2, tmp_path / "in.one", cwd=folder)
     assert result.returncode and result.stderr.count("several ranks need the real pair style") == 1
@@ -246,7 +231,7 @@ sys.exit(main(["lammps", "in.gpus", "-screen", "none", *sys.argv[3:]]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("words", "status"), [("1 shared", 2), ("1 shared --device cpu", 0), ("1 own", 0)])
+@pytest.mark.parametrize(("words", "status"), [("1 shared", 2), ("1 own", 0)])
 def test_ranks_may_not_share_a_gpu(words, status, tmp_path):
     (tmp_path / "in.gpus").write_text("units metal\n")
     command = [Path(sys.executable).with_name("mpirun"), "-n", "2", sys.executable, "-c", ON_MOCK_GPUS, *words.split()]

@@ -7,11 +7,10 @@ import pytest
 
 from mlip import MLIPCalculator
 from mlip.core.registry import ARCHITECTURES
-from tests.integrations.test_lammps import BAR, MEASURE, SCRIPT, assert_matches_ase, needs_lammps, run  # noqa: F401
+from tests.integrations.lammps_runs import MEASURE, SCRIPT, assert_matches_ase, needs_lammps
 from tests.integrations.tiny import alloy, tiny_model
 
 pytestmark = needs_lammps
-# ruff: noqa: F811
 BOX, _, POTENTIAL = SCRIPT.partition("pair_style")
 POTENTIAL = "pair_style" + POTENTIAL
 
@@ -71,9 +70,15 @@ variable model string "a model.safetensors"
     assert_matches_ase()
 
 
-def test_what_only_fix_external_had_still_works(run, caplog):
-    assert run(SCRIPT + MEASURE + 'print "$(f_mlip)" file own\nunfix mlip\npair_style soft 2\n') == 0
-    assert np.loadtxt("own") == pytest.approx(energy_of(alloy())) and "names the fix mlip" in caplog.text
+def test_a_script_that_names_the_fix_of_the_stand_in_is_told_what_to_write(run, capsys):
+    assert run(SCRIPT + MEASURE + 'print "$(f_mlip)"\n') == 2
+    assert "write `epair` in place of `f_mlip`" in capsys.readouterr().err
+    assert run(SCRIPT + MEASURE + 'print "$(epair)" file own\n') == 0
+    assert np.loadtxt("own") == pytest.approx(energy_of(alloy()))
+    assert run(SCRIPT + "fix mlip all nve\nunfix mlip\n") == 0  # a fix of its own may have that name
+
+
+def test_a_data_file_that_fix_external_wrote_can_be_read(run):
     assert run(BOX + "pair_style zero 4\npair_coeff * *\nwrite_data old.data\n") == 0
     assert "Pair Coeffs" in Path("old.data").read_text()
     assert run(SCRIPT.replace("read_data alloy.data", "pair_style mlip\nread_data old.data") + MEASURE) == 0

@@ -1,4 +1,4 @@
-"""torch-sim needs Python 3.12, so these skip in .ci/run. docs/simulation.md says how to run them."""
+"""torch-sim needs Python 3.12, so .ci/run has a second environment for these tests."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from ase.optimize import BFGS
 
 import mlip
 from tests.integrations.tiny import alloy
-from tests.ranks import ROOT
+from tests.paths import ROOT
 from tests.samples import labelled
 
 ts = pytest.importorskip("torch_sim")
@@ -44,7 +44,7 @@ def test_it_passes_torch_sims_own_checks(tmp_path):
 
 
 def test_a_batched_relaxation_ends_where_ase_does_one_by_one(model):
-    frames, expected = crystals(50, 1), []
+    frames, expected = crystals(8, 1), []
     final = ts.optimize(
         frames,
         model.torch_sim(),

@@ -12,11 +12,9 @@ from ase.optimize import FIRE
 
 import mlip
 from mlip.cli.main import main
-from mlip.models.potential import Potential
-from tests.integrations.test_lammps import needs_lammps
-from tests.integrations.test_lammps_ranks import mpirun
+from tests.integrations.lammps_runs import mpirun, needs_lammps
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
-from tests.ranks import ROOT
+from tests.paths import ROOT
 
 STEPS = 12
 START = "units metal\nread_data alloy.data\npair_style mlip\npair_coeff * * model.safetensors Au Cu\n"
@@ -141,7 +139,7 @@ def test_lammps_saves_and_stops_where_ase_does(ranks, course, tmp_path):
 @needs_lammps
 def test_a_watch_may_begin_after_a_run_and_sees_only_its_group(model, monkeypatch):
     compiled = []
-    monkeypatch.setattr(Potential, "try_compiling", lambda self: compiled.append(self.gives_descriptors))
+    monkeypatch.setattr("mlip.inference.eager.try_compiling", lambda _, asked: compiled.append("descriptors" in asked))
     watch = (
         "run 0\nrun 0\ngroup gold type 1\nfix watch gold mlip/watch\nminimize 0 0 0 0\nprint $(f_watch) file worst\n"
     )
@@ -169,10 +167,15 @@ def test_an_atom_of_another_style_is_saved_as_x_with_no_uncertainty(model):
         (START + "fix w all mlip/watch file no/such.xyz", "cannot write the watch's frames to no/such.xyz"),
         (START + "pair_style zero 3\npair_coeff * *\nfix w all mlip/watch", "needs `pair_style mlip`"),
         (START.replace("model", "old") + "fix w all mlip/watch", "mlip calibrate"),
-        (START + "fix w all mlip/watch\nunfix mlip", "it needs the real pair style"),  # which leads to `fix external`
     ],
 )
 def test_a_mistake_in_a_script_is_explained(script, message, model, capsys):
     tiny_model(Path("old.safetensors"))
     assert lammps(script + "\nrun 0\n") == 2
     assert message in capsys.readouterr().err
+
+
+@needs_lammps
+def test_fix_external_cannot_watch(model, without_compiler, capsys):
+    assert lammps(START + "fix w all mlip/watch\nrun 0\n") == 2
+    assert "it needs the real pair style" in capsys.readouterr().err

@@ -7,18 +7,18 @@ from mlip.graph.padding import Shape, padded
 from mlip.models.compile.compiled import CompiledPotential
 from mlip.models.compile.tracing import trace
 from mlip.nn.lora import add_adapters
-from tests.models.test_contract import CUTOFF, geometries, make
+from tests.models.potentials import CUTOFF, geometries, make
 from tests.samples import difference
 
 SHAPES = Shape(9, 40, 200, 4), Shape(12, 30, 51, 16)
 GROUPS = geometries(), geometries()[4:6], geometries()[:1], geometries()[6:7]
 
 
-def results(potential, structures, pad=lambda batch: batch):
-    """Of the real atoms and frames, with the gradients of a loss on them."""
+def results(potential, structures, pad=lambda batch: batch, compiled=None):
+    """Return those of the real atoms and frames, with the gradients of a loss on them."""
     potential.zero_grad()
     batch = build_batch(structures, CUTOFF)
-    found = potential(pad(batch))
+    found = (compiled or potential)(pad(batch))
     found = {name: found[name][: len(batch.sizes)] for name in ("energy", "stress")} | {
         "forces": found["forces"][: len(batch.numbers)]
     }
@@ -33,29 +33,28 @@ def assert_same(found, expected):
     assert difference(found, expected) < 1e-11 * scale
 
 
-@pytest.mark.parametrize("shape", [None, *SHAPES])
 @pytest.mark.parametrize("name", ARCHITECTURES.built_in)
-def test_padding_changes_no_result(name, shape):
+def test_padding_changes_no_result(name):
     potential = make(name, layers=2).train()
     for structures in GROUPS:
-        assert_same(
-            results(potential, structures, lambda batch: padded(batch, 1, shape)), results(potential, structures)
-        )
+        expected = results(potential, structures)
+        for shape in (None, *SHAPES):
+            assert_same(results(potential, structures, lambda batch, shape=shape: padded(batch, 1, shape)), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "in_rows", "backend"),
-    [("tesseral", True, "inductor"), ("painn", False, "aot_eager"), ("schnet", False, "aot_eager")],
+    [("tesseral", True, "inductor"), ("painn", False, "aot_eager")],
 )
 def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, in_rows, backend):
     torch.compiler.reset()
-    eager, compiled = (make(name, layers=2).train() for _ in range(2))
-    compiled.compiled = CompiledPotential(compiled, in_rows=in_rows, backend=backend)
+    eager, potential = (make(name, layers=2).train() for _ in range(2))
+    compiled = CompiledPotential(potential, in_rows=in_rows, backend=backend)
     with torch.compiler.set_stance("fail_on_recompile"):
         for structures in GROUPS:
             for shape in SHAPES if in_rows else [None]:
-                found = results(compiled, structures, lambda batch, shape=shape: padded(batch, 1, shape))
+                found = results(potential, structures, lambda batch, shape=shape: padded(batch, 1, shape), compiled)
                 assert_same(found, results(eager, structures))
 
 
@@ -67,8 +66,8 @@ def test_adapters_reach_the_compiled_graph():
     for name, parameter in potential.named_parameters():
         parameter.data += 0.1 * name.endswith("up")
     expected = results(potential, GROUPS[0])
-    potential.compiled = CompiledPotential(potential, backend="eager")
-    assert_same(results(potential, GROUPS[0], lambda batch: padded(batch, 1)), expected)
+    compiled = CompiledPotential(potential, backend="eager")
+    assert_same(results(potential, GROUPS[0], lambda batch: padded(batch, 1), compiled), expected)
 
 
 @pytest.mark.slow

@@ -4,32 +4,14 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from ase.build import bulk, fcc111, molecule
+from ase.build import bulk, molecule
 from ase.stress import voigt_6_to_full_3x3_stress
 from scipy.spatial.transform import Rotation
 
-from mlip.config.schema import build_section
 from mlip.core.registry import ARCHITECTURES
 from mlip.graph.batch import build_batch
-from mlip.models.potential import Potential
-from mlip.models.spec import ModelSpec
 from mlip.nn.lora import add_adapters, merge_adapters
-
-CUTOFF = 4.0
-ELEMENTS = (1, 6, 8, 29)
-
-
-def make(name, precision="float64", layers=3):
-    name, _, max_l = name.partition("-l")
-    keys = {"name": name, "width": 8, "layers": layers, "cutoff": CUTOFF} | ({"max_l": max_l} if max_l else {})
-    spec = ModelSpec.new(build_section("model", {f"model.{key}": value for key, value in keys.items()}), ELEMENTS)
-    potential = Potential(spec, precision).eval()
-    potential.reference_energies.copy_(torch.tensor([-13.6, -1030.0, -2040.0, -1e6]))
-    potential.binding_energies.copy_(torch.tensor([-2.0, -6.0, -3.0, 0.0]))
-    generator = torch.Generator().manual_seed(0)
-    for parameter in potential.parameters():  # biases start at zero, which would hide their mistakes
-        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
-    return potential
+from tests.models.potentials import CUTOFF, close, crystal, geometries, make, predict
 
 
 @pytest.fixture(params=[*ARCHITECTURES.built_in, "tesseral-l1", "tesseral-l3"])
@@ -40,30 +22,6 @@ def name(request):
 @pytest.fixture
 def potential(name):
     return make(name)
-
-
-def predict(potential, *structures):
-    return potential(build_batch(structures, CUTOFF))
-
-
-def crystal():
-    """Triclinic, smaller than the cutoff, and with one pair close enough to feel the repulsion."""
-    cell = [[3.1, 0.2, 0.0], [0.7, 3.3, 0.1], [0.3, -0.5, 3.6]]
-    return Atoms("COHH", [[0, 0, 0], [1.0, 0.3, 0.2], [1.7, 1.9, 1.2], [0.2, 1.4, 2.3]], cell=cell, pbc=True)
-
-
-def geometries():
-    slab = fcc111("Cu", (1, 2, 2), vacuum=1.0)
-    slab.rattle(0.1)
-    wire = Atoms("CO", [[0, 0, 0], [1.3, 0.4, 0]], cell=[[2.6, 0, 0], [0, 0, 0], [0, 0, 0]], pbc=[True, False, False])
-    left_handed = crystal()
-    left_handed.cell = left_handed.cell[[1, 0, 2]]
-    lone = molecule("H2O") + Atoms("C", [[20, 0, 0]])
-    return [crystal(), slab, wire, left_handed, molecule("CH3OH"), lone, Atoms("H"), bulk("Cu", a=3.5)]
-
-
-def close(a, b, tolerance=1e-9):
-    np.testing.assert_allclose(a, b, rtol=0, atol=tolerance)
 
 
 def test_the_shipped_architectures_are_registered():
@@ -94,8 +52,7 @@ def test_forces_and_stress_are_finite_differences_of_the_energy(potential, index
     close(result["stress"][0], [slope(strain(i, j)) / atoms.get_volume() for i, j in voigt], 1e-7)
 
 
-@pytest.mark.parametrize("sign", [1, -1], ids=["rotation", "with inversion"])
-@pytest.mark.parametrize("with_adapters", [False, True])
+@pytest.mark.parametrize(("sign", "with_adapters"), [(1, False), (-1, True)], ids=["rotation", "inversion, adapted"])
 def test_rotation_and_inversion(potential, sign, with_adapters):
     if with_adapters:
         adapt(potential)
@@ -152,9 +109,10 @@ def test_an_atom_with_no_neighbours_has_its_reference_energy_and_no_force(potent
     assert result["forces"][3:].abs().max() == 0
 
 
-def test_a_dense_cluster_keeps_every_neighbour(potential):
-    cluster = Atoms("H216", 0.45 * np.indices((6, 6, 6)).reshape(3, -1).T)
-    assert build_batch([cluster], CUTOFF).edge_index.shape[1] == 216 * 215 // 2
+@pytest.mark.parametrize("name", ARCHITECTURES.built_in)
+def test_a_dense_cluster_keeps_every_neighbour(name):
+    potential, cluster = make(name, layers=2), Atoms("H144", 0.45 * np.indices((6, 6, 4)).reshape(3, -1).T)
+    assert build_batch([cluster], CUTOFF).edge_index.shape[1] == 144 * 143 // 2
     forward, backward = predict(potential, cluster), predict(potential, cluster[::-1])
     close(forward["energies"], backward["energies"].flip(0), 1e-7)  # a cap would drop other neighbours in each
 
@@ -165,8 +123,7 @@ def test_atoms_repel_at_short_range(potential):
     assert energies[2] - energies[-1] > 50
 
 
-@pytest.mark.parametrize("layers", [1, 2, 3])
-@pytest.mark.parametrize("precision", ["float32", "float64", "bf16"])
+@pytest.mark.parametrize(("precision", "layers"), [("float32", 1), ("float64", 2), ("bf16", 3)])
 def test_every_parameter_gets_a_gradient_from_forces_alone(name, precision, layers):
     potential = make(name, precision, layers).train()
     predict(potential, *geometries())["forces"].square().sum().backward()

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import json
 import math
-import operator
 import signal
 
 import ase.io
@@ -19,32 +17,18 @@ from safetensors.torch import load_file, save_file
 from mlip.core.errors import UserError
 from mlip.graph.batch import build_batch
 from mlip.models.file.model_file import read_model
-from tests.models.test_file import FIXTURES, metadata
+from tests.models.files import ABSENT, metadata, write
+from tests.paths import FIXTURES
 
 NAMES = ("tesseral", "painn", "schnet")
 FILES = [FIXTURES / f"format-{number}/{name}.safetensors" for number in (1, 2) for name in NAMES]
 FILES += [FIXTURES / "format-2-tesseral-2/tesseral.safetensors", FIXTURES / "format-3/schnet.safetensors"]
-ABSENT = "(no such key)"
 NUMBERS = [0, -1, 1, 2, 5, 10, 19.9, 64, 100, 1000, 10**6, 10**9, 1e12, 10**400, 1e300, 0.002, 0.01, 1e-12, 1e-300]
 OTHERS = [math.nan, math.inf, -math.inf, ABSENT, None, True, "", "energy", "3", [], [1], ["forces"], {}, {"a": 1}]
 
 
 def nested(depth):
     return functools.reduce(lambda inner, _: [inner], range(depth), [])
-
-
-def write(path, source, changes=(), tensors=None):
-    """`changes` has values by their place in the metadata: a tuple of keys."""
-    header = metadata(source)
-    for (*parents, key), value in dict(changes).items():
-        with contextlib.suppress(LookupError, TypeError):  # an earlier change took the place away
-            parent = functools.reduce(operator.getitem, parents, header)
-            if value is ABSENT:
-                del parent[key]
-            else:
-                parent[key] = json.loads(json.dumps(value))
-    save_file(load_file(source) | (tensors or {}), path, {"mlip": json.dumps(header)})
-    return path
 
 
 def places(values, above=()):

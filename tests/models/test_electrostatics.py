@@ -10,14 +10,12 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from mlip import MLIPCalculator, UserError
 from mlip.core.conditions import Conditions, State
 from mlip.graph.batch import build_batch
-from mlip.graph.padding import padded
 from mlip.integrations.model import Model
 from mlip.models.architectures.schnet import SchNet
-from mlip.models.compile.compiled import CompiledPotential
 from mlip.models.file.model_file import ModelFile
 from mlip.models.geometry import Geometry
 from mlip.models.potential import Potential
-from mlip.models.spec import ModelSpec
+from mlip.models.spec import ModelSpec, TermInputs
 from mlip.models.terms.charges import Electrostatics
 from tests.integrations.tiny import alloy
 
@@ -39,7 +37,7 @@ def coulomb_energy(file, atoms, charges):
     batch, potential = build_batch([atoms], CUTOFF), file.potential("float64")
     geometry = Geometry(batch, potential.species_of_number[batch.numbers], CUTOFF, torch.float64)
     given = {"charges": torch.tensor(charges, dtype=torch.float64)}
-    return Electrostatics()(potential, geometry, given)["energies"].sum().item()
+    return Electrostatics()(TermInputs(file.spec, geometry, given), {})["energies"].sum().item()
 
 
 def structures():
@@ -118,19 +116,3 @@ def test_the_hessian_has_the_long_range_part(file):
 def test_a_wire_is_refused(file):
     with pytest.raises(UserError, match="make a wire periodic in all three"):
         Model(file, "cpu").predict(Atoms("NaCl", [(0, 0, 0), (0, 0, 2.5)], cell=[0, 0, 5], pbc=(0, 0, 1)))
-
-
-@pytest.mark.slow
-def test_inductor_compiles_around_the_long_range_sum(file):
-    torch.compiler.reset()
-    eager, compiled = (file.potential("float64").train().requires_grad_() for _ in range(2))
-    compiled.compiled = CompiledPotential(compiled)
-    for frames in ([*structures().values()], [Atoms("Na")]):
-        batch = build_batch(frames, CUTOFF).under(0, np.tile([2.0, 1.0], (len(frames), 1)))
-        outcomes = []
-        for potential, given in ((eager, batch), (compiled, padded(batch, 1))):
-            found = potential(given)
-            counts = dict.fromkeys(("energy", "stress"), len(frames)) | {"forces": len(batch.numbers)}
-            loss = sum(found[name][:count].square().sum() for name, count in counts.items())
-            outcomes.append([loss, *torch.autograd.grad(loss, list(potential.parameters()))])
-        torch.testing.assert_close(*outcomes, rtol=1e-9, atol=1e-9)

@@ -6,19 +6,18 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from mlip.core.errors import UserError
 from mlip.core.registry import ARCHITECTURES
 from mlip.models.file import model_file as file
-from mlip.models.file.metadata import FORMAT_VERSION
+from mlip.models.file.upgrades import FORMAT_VERSION, upgraded
 from mlip.training import checkpoints
 from tests.fixtures.make import SETTINGS, probed
-from tests.ranks import ROOT
+from tests.models.files import metadata
+from tests.paths import FIXTURES
 from tests.samples import difference, train
 
-FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "format-1/tesseral.safetensors"
 
 
@@ -45,11 +44,6 @@ def test_released_checkpoints_resume_to_the_model_they_did(folder, tmp_path):
     assert difference(*(file.read_model(path).tensors for path in (run, folder / "tesseral.safetensors"))) < 1e-7
 
 
-def metadata(path):
-    with safe_open(path, "pt") as opened:
-        return json.loads(opened.metadata()["mlip"])
-
-
 def rewritten(**changes):
     return lambda path: save_file(load_file(MODEL), path, {"mlip": json.dumps(metadata(MODEL) | changes)})
 
@@ -72,3 +66,10 @@ def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):
     write(tmp_path / "bad.safetensors")
     with pytest.raises(UserError, match=message):
         file.read_model(tmp_path / "bad.safetensors")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_upgrade_leaves_the_metadata_that_it_is_given_as_it_was(version):
+    stored = metadata(path := FIXTURES / f"format-{version}/tesseral.safetensors")
+    assert upgraded(stored, version).keys() >= metadata(FIXTURES / "format-4/tesseral.safetensors").keys()
+    assert stored == metadata(path)

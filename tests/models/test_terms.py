@@ -2,20 +2,24 @@
 
 import dataclasses
 import json
+import sys
 
 import ase.io
 import numpy as np
 import pytest
 import torch
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from mlip.models.terms.basic import Term
-from safetensors.torch import load_file, save_file
 
 import mlip
 from mlip.graph.batch import build_batch
-from mlip.models.file.model_file import ModelFile
-from tests.models.test_contract import CUTOFF, close, crystal, geometries, make
-from tests.models.test_file import FIXTURES, metadata
+from mlip.models.file.metadata import read_metadata
+from mlip.models.file.model_file import ModelFile, read_model
+from mlip.models.potential import Potential
+from mlip.models.spec import Reach, Term
+from tests.models.files import metadata
+from tests.models.potentials import CUTOFF, close, crystal, geometries, make
+from tests.paths import FIXTURES
+from tests.samples import train
 
 
 def test_the_results_of_disjoint_owners_add_up_to_the_whole():
@@ -27,12 +31,34 @@ def test_the_results_of_disjoint_owners_add_up_to_the_whole():
         close(first[name] + second[name], values)
 
 
+def test_the_caller_asks_for_the_outputs_that_cost_something():
+    potential, batch = make("tesseral"), build_batch([crystal()], CUTOFF)
+    assert potential(batch).keys() == {"energy", "energies", "forces", "stress"}
+    assert potential(batch, {"descriptors"}).keys() == {"energy", "energies", "descriptors"}
+    assert potential(batch, {"virials"})["virials"].shape == (4, 3, 3)
+
+
+def test_no_other_module_assigns_an_attribute_of_a_potential(conditioned_data, tmp_path, monkeypatch):
+    def guarded(potential, name, value):
+        assigners.add(sys._getframe(1).f_globals["__name__"])
+        torch.nn.Module.__setattr__(potential, name, value)
+
+    assigners = set()
+    monkeypatch.setattr(Potential, "__setattr__", guarded)
+    assert train(conditioned_data, tmp_path, "trainer.max_steps=1", "model.layers=1") == 0
+    mlip.load(tmp_path).calculator(head="a", uncertainty=True).get_forces(ase.io.read(conditioned_data / "test.xyz"))
+    assert {name for name in assigners if name.startswith("mlip")} == {"mlip.models.potential"}
+
+
 @dataclasses.dataclass(frozen=True)
 class FarReaching(Term):
     """Depends on positions and cell, and on what the network gave, as electrostatics would."""
 
-    def __call__(self, model, geometry, earlier):
-        (positions, cells), charges = geometry.placed, earlier["descriptors"][:, 0]
+    def reach_in(self, spec):
+        return Reach(needs_whole_frames=True)
+
+    def __call__(self, given, own):
+        (positions, cells), charges = given.geometry.placed, given.earlier["descriptors"][:, 0]
         squares = (positions[:, None] - positions).square().sum(2)
         return {
             "energies": charges * ((1 + squares).rsqrt() @ charges) + 50 / torch.linalg.det(cells),
@@ -73,11 +99,12 @@ def numbers_in(values):
 def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(name, tmp_path):
     path, probes = tmp_path / "model.safetensors", ase.io.read(FIXTURES / "format-1/runs/probes.xyz", ":")
     mlip.load(FIXTURES / "format-2-tesseral-2/runs" / name / "final.safetensors").save(path)
-    header, tensors = metadata(path), {key: tensor.clone() for key, tensor in load_file(path).items()}
+    header, file = metadata(path), read_model(path)
+    batch = build_batch(probes, 1.02 * file.spec.cutoff)
 
     def energies():
-        save_file(tensors, path, {"mlip": json.dumps(header)})
-        return np.array([result["energy"] for result in mlip.load(path, dtype="float64").predict(probes)])
+        spec, _ = read_metadata(json.dumps(header))
+        return dataclasses.replace(file, spec=spec).potential("float64")(batch, {"energy"})["energy"].numpy()
 
     expected, places = energies(), list(numbers_in(header | {"provenance": {}}))
     assert len(places) > 25

@@ -15,8 +15,8 @@ from mlip.models.file.model_file import read_model
 from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty_fit import Errors, fit_uncertainty
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
-from tests.models.test_damage import write
-from tests.models.test_file import FIXTURES
+from tests.models.files import write
+from tests.paths import FIXTURES
 
 SPEC = ModelSpec.new(ARCHITECTURES["schnet"].Arguments(width=4), (1, 8, 29))
 
@@ -101,17 +101,3 @@ def test_a_committee_gives_the_mean_of_its_members(tmp_path):
     each = [mlip.load(path).predict(alloy(), uncertainty=True)["forces_uncertainty"] for path in paths]
     found = mlip.MLIPCalculator(paths, uncertainty=True).get_property("forces_uncertainty", alloy())
     np.testing.assert_allclose(found, np.mean(each, 0), rtol=1e-5)
-
-
-@pytest.mark.slow
-def test_a_compiled_model_gives_the_same(tmp_path):
-    model = mlip.load(with_uncertainty(tiny_model(tmp_path / "a", name="schnet", layers=1)), "cpu")
-    from mlip.models.compile.compiled import CompiledPotential
-
-    calculator = model.calculator(uncertainty=True)
-    (member,) = calculator.committee.members
-    member.compiled = CompiledPotential(member, backend="eager")  # the same graph, without a minute of compiling
-    for atoms in (alloy(), Atoms("H")):
-        calculator.calculate(atoms)
-        for key in ("forces_uncertainty", "energy_uncertainty"):
-            np.testing.assert_allclose(calculator.results[key], model.predict(atoms, uncertainty=True)[key], rtol=1e-4)

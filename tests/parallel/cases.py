@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import sys
 import time
@@ -19,6 +18,7 @@ from mlip.config.schema import (
     ParallelConfig,
     TrainerConfig,
 )
+from mlip.core.outputs import USUAL
 from mlip.core.registry import ARCHITECTURES
 from mlip.data.sampling.plan import BatchPlan
 from mlip.models.compile.compiled import CompiledPotential
@@ -46,6 +46,7 @@ class Case:
     compiled: bool | str = False  # "rows": in the shapes of a GPU
     # The fields below change the result; those above must not.
     model: str = "tesseral"
+    layers: int = 2
     forces_only: bool = False
     batch_size: int = 4
     base_width: int | None = None
@@ -65,45 +66,65 @@ class Case:
         return dataclasses.replace(self, **{key: getattr(Case, key) for key in layout})
 
 
-# With these few atoms in a piece, the ranks also have unequal numbers of pieces.
+def given(optimizer):
+    return {"optimizer": optimizer, "given_gradients": True}
+
+
+def under(strategies, *changes):
+    return [Case(strategy, **change) for strategy in strategies for change in changes]
+
+
+# Each strategy meets each value of every other option, and each FSDP meets each pair of `sharding` and `wrap`.
+# With 5 or 10 atoms in a micro-batch, the ranks have unequal numbers of them.
+QUICK = under(
+    STRATEGIES,
+    {"layers": 3},
+    {"finetune": "lora", "forces_only": True, "max_atoms": 5},
+    {"charges": "coulomb", "batch_size": 1, "model": "schnet"},
+    given("soap"),
+)
 COMPILED = [
-    Case("ddp", compiled="rows", model="schnet", max_atoms=10),
-    Case("fsdp1", wrap="root", compiled=True, model="schnet"),
-    Case("fsdp1", compiled=True, model="schnet", max_atoms=10),
-    Case("fsdp2", compiled="rows", max_atoms=10),
-    Case("ddp", compiled="rows", model="schnet", charges="side"),
+    Case("ddp", compiled="rows", model="schnet", layers=1, charges="side", max_atoms=10),
+    Case("fsdp1", wrap="root", compiled=True, model="schnet", layers=1),
     Case("fsdp1", compiled=True, model="schnet", charges="coulomb", batch_size=1),
-    Case("fsdp2", compiled="rows", model="schnet", charges="coulomb", max_atoms=10),
+    Case("fsdp2", compiled="rows", max_atoms=10),
+    Case("fsdp2", compiled="rows", model="schnet", layers=1, charges="coulomb", max_atoms=10),
 ]
-
-
-def cases(ranks):
-    layouts = [Case(), *(Case(strategy) for strategy in FSDP)]
-    if ranks == 2:
-        policies = itertools.product(FSDP, ("full", "grad_op", "hybrid", "none"), ("block", "size", "root"))
-        layouts = [Case(), *(Case(*policy) for policy in policies)]
-    elif ranks == 4:
-        layouts = [Case(strategy, "hybrid", wrap, 2) for strategy in FSDP for wrap in ("block", "size")]
-    found = [dataclasses.replace(case, forces_only=only) for case in layouts for only in (False, True)]
-    bases = [Case(strategy, "hybrid", group_size=2) for strategy in FSDP] if ranks == 4 else map(Case, STRATEGIES)
-    for base in bases:
-        changes = [{"max_atoms": 5}, {"batch_size": 1}, {"finetune": "lora"}, {"charges": "coulomb"}]
-        if ranks > 1:
-            changes += [{"optimizer": name, "given_gradients": True} for name in ("adamw", "soap", "shampoo", "muon")]
-        if ranks == 2:
-            changes += [{"model": name, "wrap": wrap} for name in ARCHITECTURES.built_in for wrap in ("block", "size")]
-            changes += [{"base_width": 4}, {"finetune": "readout"}, {"optimizer": "soap"}, {"precision": "bf16"}]
-            changes += [{"finetune": "lora", "precision": "bf16", "wrap": wrap} for wrap in ("block", "root")]
-            changes += [{"charges": kind, "batch_size": 1} for kind in ("side", "coulomb")]
-            changes += [{"charges": kind, "wrap": "size"} for kind in ("side", "coulomb")]
-            changes += [{"charges": "coulomb", "wrap": "size", **more} for more in ({"finetune": "lora"}, BF16)]
-        found += [dataclasses.replace(base, **change) for change in changes]
-    return list(dict.fromkeys(found))
-
-
-def tier(ranks, case):
-    """The default tests have the default layouts on two ranks; all others are slow tests."""
-    return "quick" if ranks == 2 and (case.sharding, case.wrap) == (Case.sharding, Case.wrap) else "slow"
+ON_TWO = [
+    *under(["ddp"], {"finetune": "readout", "charges": "side", "model": "painn"}, {"finetune": "lora", **BF16}),
+    *under(STRATEGIES, {"optimizer": "soap", "base_width": 4}),
+    *under(
+        FSDP,
+        {"wrap": "size", "model": "painn", "max_atoms": 5},
+        {"wrap": "size", "charges": "coulomb", "finetune": "lora"},
+        {"wrap": "root", "model": "schnet", "forces_only": True, "batch_size": 1},
+        {"sharding": "grad_op", "finetune": "readout"},
+        {"sharding": "grad_op", "wrap": "size", "charges": "side", "batch_size": 1},
+        {"sharding": "grad_op", "wrap": "root", "finetune": "lora"},
+        {"sharding": "none", "model": "painn", "max_atoms": 5},
+        {"sharding": "none", "wrap": "size", "model": "schnet", "forces_only": True, "batch_size": 1},
+        {"sharding": "none", "wrap": "root", **given("adamw")},
+        {"sharding": "hybrid", "wrap": "root"},
+        {"finetune": "lora", **BF16},
+        {"finetune": "lora", "wrap": "root", **BF16},
+        {"charges": "coulomb", "wrap": "size", **BF16},
+    ),
+]
+IN_PAIRS = {"sharding": "hybrid", "group_size": 2}
+# By the number of ranks and the tier of tests. Each is one start of the ranks.
+LAUNCHES = {
+    (2, "quick"): QUICK,
+    (2, "slow"): ON_TWO,
+    (2, "compiled"): COMPILED,
+    (1, "slow"): under(FSDP, {"charges": "coulomb", "finetune": "lora"}),
+    (3, "slow"): under(STRATEGIES, {"max_atoms": 5}, given("shampoo"), given("muon")) + under(["ddp"], given("adamw")),
+    (4, "slow"): under(
+        FSDP,
+        {**IN_PAIRS, "forces_only": True},
+        {**IN_PAIRS, "wrap": "size", "charges": "coulomb", "finetune": "lora", "max_atoms": 5},
+        {**IN_PAIRS, **given("soap")},
+    ),
+}
 
 
 def make_trainer(case, data, world):
@@ -114,7 +135,7 @@ def make_trainer(case, data, world):
         model=ARCHITECTURES[case.model].Arguments(
             case.model,
             width=7,
-            layers=2 if case.finetune == "lora" else 3,
+            layers=case.layers,
             cutoff=4.0,
             base_width=case.base_width,
             electrostatics=case.charges == "coulomb",
@@ -127,11 +148,12 @@ def make_trainer(case, data, world):
     )
     dataset = load_dataset(config.data, config.model.cutoff)
     potential = trainable_potential(new_model(config, dataset), config)
+    compiled = None
     if case.compiled:
         torch.compiler.reset()
         units = sharding_units(potential, config.parallel) if config.parallel.is_fsdp else []
-        potential.compiled = CompiledPotential(potential.to(world.device), units, case.compiled == "rows", "aot_eager")
-    return Trainer(config, potential, dataset.train, BatchPlan(len(dataset.train), case.batch_size, 0), world)
+        compiled = CompiledPotential(potential.to(world.device), USUAL, units, case.compiled == "rows", "aot_eager")
+    return Trainer(config, potential, dataset.train, BatchPlan(len(dataset.train), case.batch_size, 0), world, compiled)
 
 
 def give_gradients(trainer, step):
@@ -189,8 +211,7 @@ if __name__ == "__main__":
     launch = detect_launch(os.environ)
     device = "cuda" if torch.cuda.device_count() >= launch.size else "cpu"  # NCCL where there are enough GPUs
     with join(launch, device, timeout=60, needs_group=True) as world:
-        of_tier = [case for case in cases(world.size) if tier(world.size, case) == wanted]
-        for case in COMPILED if wanted == "compiled" else of_tier:
+        for case in LAUNCHES[world.size, wanted]:
             print(f"{time.process_time():.1f} s: {case}", flush=True)
             tensors = outcome(case, data, world, output)
             save_file(tensors, output / f"{case}.{world.rank}")

@@ -6,14 +6,14 @@ import pytest
 from safetensors.torch import load_file
 
 from mlip.parallel.world import World
-from tests.parallel.cases import COMPILED, cases, outcome, step_from_saved, tier
+from tests.parallel.cases import LAUNCHES, outcome, step_from_saved
 from tests.ranks import run_ranks
 from tests.samples import difference
 
 ALL = [
-    pytest.param(ranks, case, id=f"{ranks}-{case}", marks=[pytest.mark.slow] if tier(ranks, case) == "slow" else [])
-    for ranks in (1, 2, 3, 4)
-    for case in cases(ranks)
+    pytest.param(ranks, tier, case, id=f"{ranks}-{case}", marks=[] if tier == "quick" else [pytest.mark.slow])
+    for (ranks, tier), cases in LAUNCHES.items()
+    for case in cases
 ]
 
 
@@ -23,13 +23,15 @@ def results(small_data, tmp_path_factory):
     def folder_or_failure(ranks, wanted):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
         try:
-            run_ranks(ranks, "-m", "tests.parallel.cases", small_data, folder, wanted, logs=folder / "logs")
+            run_ranks(
+                ranks, "-m", "tests.parallel.cases", small_data, folder, wanted, logs=folder / "logs", timeout=900
+            )
         except Exception as failure:  # kept, or every case would start the ranks again
             return failure
         return folder
 
-    def folder(ranks, case):
-        if isinstance(found := folder_or_failure(ranks, tier(ranks, case)), Exception):
+    def folder(ranks, tier):
+        if isinstance(found := folder_or_failure(ranks, tier), Exception):
             raise found
         return found
 
@@ -46,9 +48,9 @@ def part(tensors, prefix):
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-@pytest.mark.parametrize(("ranks", "case"), ALL)
-def test_same_as_one_process(ranks, case, results, alone, small_data):
-    expected, folder = alone[0](case.alone()), results(ranks, case)
+@pytest.mark.parametrize(("ranks", "tier", "case"), ALL)
+def test_same_as_one_process(ranks, tier, case, results, alone, small_data):
+    expected, folder = alone[0](case.alone()), results(ranks, tier)
     found = load_file(folder / f"{case}.0")
     for rank in range(1, ranks):
         assert difference(load_file(folder / f"{case}.{rank}"), found) == 0
@@ -65,10 +67,3 @@ def test_same_as_one_process(ranks, case, results, alone, small_data):
     if case.given_gradients:
         states = [folder / f"{case}.state", alone[1] / f"{case.alone()}.state"]
         assert difference(*(step_from_saved(case.alone(), small_data, World(), state) for state in states)) < 1e-10
-
-
-@pytest.mark.slow
-def test_a_compiled_model_under_each_strategy(small_data, alone, tmp_path):
-    run_ranks(2, "-m", "tests.parallel.cases", small_data, tmp_path, "compiled", logs=tmp_path / "logs", timeout=900)
-    for case in COMPILED:
-        assert difference(load_file(tmp_path / f"{case}.0"), alone[0](case.alone())) < 1e-10, case
