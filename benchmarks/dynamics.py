@@ -23,12 +23,12 @@ from mlip.evaluation.checks.suite import starting_frames
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
 from mlip.scoring.scores import score_sets
-from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
+from mlip.workflows.evaluate.own_frames import own_sets, recorded_settings
 
 
 def stability(model: ModelFile, calculator: MLIPCalculator) -> None:
     config, engine = build_section("data", recorded_settings(model)), calculator.engine
-    sets = own_frames(model, config, engine.capabilities.reach.cutoff, engine.capabilities.conditions)
+    sets = own_sets(model, config, engine.capabilities.reach.cutoff, engine.capabilities.conditions).sets
     origin, start = next(
         starting_frames(calculator, score_sets(engine, sets, World(device=engine.capabilities.device), 1000))
     )

@@ -22,7 +22,7 @@ from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
 from mlip.scoring.metrics import expected_errors, uncertainty_metrics
 from mlip.scoring.scores import map_microbatches, predict
-from mlip.workflows.evaluate.own_frames import own_frames, recorded_settings
+from mlip.workflows.evaluate.own_frames import own_sets, recorded_settings
 
 LARGE = 1000  # atoms
 SECONDS = 4  # of plain calls, for each size
@@ -66,7 +66,8 @@ def main() -> None:
     models = list(map(read_model, parser.parse_args().models))
     first = models[0]
     keep_freed_memory()
-    sets = own_frames(first, build_section("data", recorded_settings(first)), first.spec.cutoff, first.spec.conditions)
+    config = build_section("data", recorded_settings(first))
+    sets = own_sets(first, config, first.spec.reach.cutoff, first.spec.conditions).sets
     for name, frames in sets.items():
         for model in models:
             compare(f"{name}, {model.path}", [model], frames)

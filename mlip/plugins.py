@@ -1,4 +1,4 @@
-"""The public names that another package needs to add an architecture or a loss. docs/design.md shows how."""
+"""These are the names that another package needs to add an architecture or a loss. docs/design.md shows how."""
 
 from mlip.config.fields import number
 from mlip.config.schema import LossConfig, ModelConfig

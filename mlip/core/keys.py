@@ -1,4 +1,4 @@
-"""The keys under which files and structures give a quantity, and the numbers that those keys hold."""
+"""Find the keys under which files and structures give a quantity, and read the numbers that they hold."""
 
 import functools
 import re

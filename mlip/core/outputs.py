@@ -1,4 +1,4 @@
-"""The outputs of a model: their names, and whether each has a row for each atom or for each frame."""
+"""Declare the outputs of a model: their names, and whether each has a row for each atom or for each frame."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

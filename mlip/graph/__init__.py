@@ -1,1 +1,1 @@
-"""Frames as tensors: neighbour lists, batches, padding and micro-batches."""
+"""Turn frames into tensors: neighbour lists, batches, padding and micro-batches."""

@@ -1,4 +1,4 @@
-"""Frames joined into tensors. Reading data needs no torch, so the rest of this layer imports it late."""
+"""Join frames into tensors. Reading data needs no torch, so the packages that do that import this module late."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from mlip.graph.slots import slot_tables
 
 @dataclass(frozen=True)
 class Batch:
-    """Numbers with a fraction are in float64."""
+    """Holds several frames as tensors. Numbers with a fraction are in float64."""
 
     numbers: Tensor  # [atoms], atomic numbers
     positions: Tensor  # [atoms, 3], Å
@@ -48,12 +48,12 @@ class Batch:
 
     @classmethod
     def from_arrays(cls, **fields: Any) -> "Batch":
-        """From all fields but `frame_of_atom`, as arrays whose memory the tensors then share."""
+        """Build a batch from arrays for all fields but `frame_of_atom`. The tensors share their memory."""
         fields["frame_of_atom"] = np.repeat(np.arange(len(fields["sizes"]), dtype=np.int64), fields["sizes"])
         return cls(**fields).map(torch.from_numpy)
 
     def map(self, function: Callable[[Any], Tensor]) -> "Batch":
-        """With `function` applied to every tensor."""
+        """Return a copy with `function` applied to every tensor."""
 
         def mapped(field: Any) -> Any:
             if isinstance(field, Mapping):
@@ -63,7 +63,7 @@ class Batch:
         return Batch(**{name: mapped(field) for name, field in vars(self).items()})
 
     def tensors(self) -> dict[str, Tensor]:
-        """By names such as `positions` and `values.energy`."""
+        """Return all tensors, by names such as `positions` and `values.energy`."""
         named: dict[str, Tensor] = {}
         for name, field in vars(self).items():
             if isinstance(field, Mapping):
@@ -73,12 +73,12 @@ class Batch:
         return named
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Batch":
-        """The reverse of `tensors`. Other names are ignored."""
+        """Return a copy with these tensors, named as `tensors` names them. Other names are ignored."""
         in_order = (tensors[name] for name in self.tensors())
         return self.map(lambda _: next(in_order))
 
     def laid_out(self) -> "Batch":
-        """With `slots` and `pairs`. A batch that lacks them is on the CPU."""
+        """Return the batch with `slots` and `pairs`. A batch that lacks them is on the CPU."""
         if self.slots is not None:
             return self
         slots, pairs = map(torch.from_numpy, slot_tables(self.edge_index.numpy(), len(self.numbers)))
@@ -92,27 +92,27 @@ class Batch:
         return self.map(lambda tensor: tensor.to(device))
 
     def sum_by_frame(self, values: Tensor) -> Tensor:
-        """[atoms, ...] to [frames, ...]."""
+        """Sum `values` [atoms, ...] over each frame, to [frames, ...]."""
         return values.new_zeros(self.sizes.shape[0], *values.shape[1:]).index_add(0, self.frame_of_atom, values)
 
     def under(self, head: int, states: np.ndarray) -> "Batch":
-        """A batch on the CPU, with this head, and with each frame's charge and spin: [frames, 2]."""
+        """Return a copy of a batch on the CPU with this head, and with each frame's charge and spin, [frames, 2]."""
         inputs = {CHARGE.name: torch.tensor(states[:, 0]), SPIN.name: torch.tensor(states[:, 1])}
         return replace(self, head=torch.full_like(self.sizes, head), values={**self.values, **inputs})
 
     def labelled(self, quantity: Quantity) -> Tensor:
-        """Which of the quantity's rows, atoms or frames, hold a value."""
+        """Return which of the quantity's rows, atoms or frames, hold a value."""
         has = self.has[quantity.name]
         rows = has[self.frame_of_atom] if quantity.per_atom else has
         return rows & ~self.masked if quantity is FORCES and self.masked is not None else rows
 
     def scored(self, quantity: Quantity) -> Tensor:
-        """Which of those rows count in an error figure: not those of a frame of weight zero."""
+        """Return which of the labelled rows count in an error figure: not those of a frame of weight zero."""
         counts = self.weight > 0
         return self.labelled(quantity) & (counts[self.frame_of_atom] if quantity.per_atom else counts)
 
     def rows(self, quantity: Quantity, values: Tensor) -> Tensor:
-        """Values of a quantity as [atoms or frames, components], in the unit of its metric."""
+        """Return the values of a quantity as [atoms or frames, components], in the unit of its metric."""
         rows = values.reshape(values.shape[0], quantity.size)
         return rows / self.sizes[:, None] if quantity.extensive else rows
 
@@ -124,12 +124,12 @@ class Batch:
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """From the host to a device. From memory that is not pinned, the copy would wait for all the device's work."""
+    """Copy a tensor to a device through pinned memory, without which the copy would wait for all the device's work."""
     return tensor if torch.device(device).type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def concatenated(batches: Sequence[Batch], has_masks: bool) -> Batch:
-    """Of batches that are not laid out, and hold the same quantities."""
+    """Join batches that are not laid out, and that hold the same quantities."""
     shifted, atoms, frames = [], 0, 0
     for batch in batches:
         indices = {"edge_index": (batch.edge_index + atoms).T, "frame_of_atom": batch.frame_of_atom + frames}
@@ -143,12 +143,12 @@ def concatenated(batches: Sequence[Batch], has_masks: bool) -> Batch:
 
 
 def build_batch(structures: Sequence[Atoms], cutoff: float) -> Batch:
-    """Of one structure or more, with no labels."""
+    """Return a batch of one structure or more, with no labels."""
     return join_structures(structures, find_neighbors(structures, cutoff))
 
 
 def find_neighbors(structures: Sequence[Atoms], cutoff: float, first: int = 0) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each structure's `edge_index` and `shifts`. A message counts the structures from `first`."""
+    """Return each structure's `edge_index` and `shifts`. A message counts the structures from `first`."""
     lists = []
     for index, atoms in enumerate(structures, first):
         try:
@@ -159,7 +159,7 @@ def find_neighbors(structures: Sequence[Atoms], cutoff: float, first: int = 0) -
 
 
 def join_structures(structures: Sequence[Atoms], neighbor_lists: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-    """`build_batch` from neighbour lists that are at hand."""
+    """Return what `build_batch` does, from neighbour lists that are at hand."""
     sizes = np.array([len(atoms) for atoms in structures], np.int64)
     starts = np.cumsum(sizes) - sizes
     geometry = {

@@ -1,4 +1,4 @@
-"""The exchange of values between the ranks that share one frame."""
+"""Exchange values between the ranks that share one frame."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

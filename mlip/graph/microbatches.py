@@ -1,4 +1,4 @@
-"""Which frames go through the model together, and on which rank. None of it changes a result beyond rounding.
+"""Choose which frames go through the model together, and on which rank. That changes no result beyond rounding.
 
 In a micro-batch every atom gets as many slots as the most crowded one, so frames of unlike density are best kept apart.
 """
@@ -28,7 +28,7 @@ class Cutter:
     device_type: str = "cpu"
 
     def cut(self, frames: Iterable[int]) -> list[Microbatch]:
-        """Runs of these frames, in their order. A frame that is beyond the limits goes alone."""
+        """Return the frames as micro-batches, in their order. A frame that is beyond the limits goes alone."""
         pass_cost = PASS_COST_ON_CPU if self.device_type == "cpu" else PASS_COST_ON_GPU
         microbatches: list[Microbatch] = []
         atoms = most = needed = 0
@@ -44,7 +44,7 @@ class Cutter:
         return microbatches
 
     def deal(self, batch: Counts, ranks: int) -> list[list[Microbatch]]:
-        """A global batch by rank and micro-batch, balanced by cost.
+        """Return each rank's micro-batches of a global batch, balanced by cost.
 
         All ranks get the same number of micro-batches, some of them empty, because FSDP communicates in every pass.
         """
@@ -53,7 +53,7 @@ class Cutter:
         return [of_rank + [[]] * (most - len(of_rank)) for of_rank in microbatches]
 
     def share_out(self, batch: Counts, ranks: int) -> list[list[int]]:
-        """Each rank's frames, the most crowded first."""
+        """Return each rank's frames, the most crowded first."""
         shares: list[list[int]] = [[] for _ in range(ranks)]
         loads = [0] * ranks
         costs = self.sizes[batch] * (ATOM_COST + self.most_neighbors[batch])
@@ -65,7 +65,7 @@ class Cutter:
 
 
 class RowCutter(Cutter):
-    """For batches whose atoms take as many rows as they need. `most_neighbors` then holds an atom's mean slots."""
+    """Cuts for batches whose atoms take as many rows as they need. `most_neighbors` holds an atom's mean slots."""
 
     def cut(self, frames: Iterable[int]) -> list[Microbatch]:
         microbatches: list[Microbatch] = []

@@ -1,4 +1,4 @@
-"""Half neighbour lists for any periodicity, and the limits that keep them from exploding."""
+"""Build half neighbour lists for any periodicity, within limits that keep them from exploding."""
 
 import functools
 import importlib
@@ -22,7 +22,7 @@ MIN_CELL_HEIGHT = 0.2  # Å, between opposite faces of the reduced cell
 def neighbor_pairs(
     positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Every unordered pair within `cutoff` once, self-images included: `edge_index` [2, pairs], `shifts` [pairs, 3].
+    """Return each pair within `cutoff` once, self-images included: `edge_index` [2, pairs] and `shifts` [pairs, 3].
 
     The pair's vector is `positions[edge_index[1]] - positions[edge_index[0]] + shifts @ cell`. Both are int64.
     """
@@ -33,7 +33,7 @@ def neighbor_pairs(
 def search_pairs(
     positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`pairs` [pairs, 2] int64, `shifts` [pairs, 3] and `distances` [pairs]; a UserError beyond the limits."""
+    """Return `pairs` [pairs, 2], `shifts` [pairs, 3] and `distances` [pairs], or refuse a frame beyond the limits."""
     positions, cell = np.asarray(positions, np.float64), np.asarray(cell, np.float64)
     pbc = np.asarray(pbc, bool)
     _check_coordinates(positions, cell)
@@ -56,13 +56,13 @@ def search_pairs(
 
 
 def periodic_volume(cell: np.ndarray, pbc: np.ndarray) -> float:
-    """The volume that a stress refers to, Å³; zero for a molecule, and for a slab or wire with no full cell."""
+    """Return the volume that a stress refers to, in Å³: zero for a molecule, or a slab or wire with no full cell."""
     volume = _shape(cell)[0] if any(pbc) else 0.0
     return volume if volume > 1e-9 else 0.0
 
 
 def import_vesin_alone() -> None:
-    """For a process that will never use torch: vesin imports it if it can, which costs seconds and 200 MB."""
+    """Import vesin without torch, which it would import if it could, at a cost of seconds and 200 MB."""
     if "torch" not in sys.modules:
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
@@ -83,7 +83,7 @@ def _check_coordinates(positions: np.ndarray, cell: np.ndarray) -> None:
 
 
 def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray | None]:
-    """An invertible box with the cell's periodic lattice, and the matrix that turns its shifts into the cell's."""
+    """Return an invertible box with the cell's periodic lattice, and the matrix from its shifts to the cell's."""
     if not pbc.any():
         return np.eye(3), None
     box = cell
@@ -109,7 +109,7 @@ def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.nd
 
 
 def _shape(box: np.ndarray) -> tuple[float, list[float]]:
-    """A box's volume and the distances between its opposite faces; in plain floats, as it runs for every frame."""
+    """Return a box's volume and the distances between its opposite faces. Plain floats are fastest for so few."""
     a, b, c = box.tolist()
     faces = [
         (u[1] * v[2] - u[2] * v[1], u[2] * v[0] - u[0] * v[2], u[0] * v[1] - u[1] * v[0])
@@ -138,7 +138,7 @@ def _search(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: flo
 
 @functools.lru_cache(maxsize=4)
 def _searcher(cutoff: float, thread: int) -> Any:
-    """Kept for its buffers, which is why each thread has its own."""
+    """Return vesin's searcher. It is kept for its buffers, which is why each thread has its own."""
     from vesin import NeighborList  # late, for `import_vesin_alone`
 
     return NeighborList(cutoff=cutoff, full_list=False, n_threads=1)

@@ -17,7 +17,7 @@ _BY_FRAME = ("cell", "pbc", "volume", "weight", "label_weights", "head")
 
 
 class Shape(NamedTuple):
-    """Of a batch whose atoms take as many rows as they need. All slots are filled, so that fixes the pairs too."""
+    """Gives the sizes of a batch whose atoms take several rows. All slots are filled, so that fixes the pairs too."""
 
     frames: int  # with one to spare, which takes the added atoms
     atoms: int
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 
 
 def padded(batch: Batch, element: int, shape: Shape | None = None) -> Batch:
-    """To a `shape`, or else as little as can be, with one row an atom. The added atoms are of `element`."""
+    """Pad a batch with atoms of `element`, to a `shape` or else as little as can be, with one row an atom."""
     edge_index, atom_of_row = batch.edge_index.numpy(), None
     if shape:
         frames, atoms, rows, slots, pairs = *shape, shape.rows * shape.slots // 2

@@ -1,4 +1,4 @@
-"""A frame as a row of neighbours for each atom, in which images are atoms too. Native code reads this form."""
+"""Lay a frame out for native code: as a row of neighbours for each atom, in which images are atoms too."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A neighbour list that lasts for many steps of dynamics."""
+"""Keep a neighbour list for many steps of dynamics."""
 
 import numpy as np
 
@@ -15,14 +15,14 @@ class SkinList:
         self.searches = 0
 
     def pairs(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The pairs that `neighbor_pairs` finds within the cutoff, in some order."""
+        """Return the pairs that `neighbor_pairs` finds within the cutoff, in some order."""
         first, second = self.listed(positions, cell, pbc)[0]
         vectors = positions.take(second, 0) - positions.take(first, 0) + self._shifts.astype(float) @ cell
         within = np.flatnonzero(np.einsum("ij,ij->i", vectors, vectors) < self.cutoff**2)
         return self._edge_index.take(within, 1), self._shifts.take(within, 0)
 
     def listed(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those pairs and some more, which stay the same until `searches` rises."""
+        """Return the pairs within the cutoff and some more, which stay the same until `searches` rises."""
         if not (self.searches and self._is_complete(positions, cell, pbc)):
             self._edge_index, self._shifts = neighbor_pairs(positions, cell, pbc, self.cutoff + self.skin)
             self._searched = positions.copy(), cell.copy(), pbc.copy()
@@ -30,7 +30,7 @@ class SkinList:
         return self._edge_index, self._shifts
 
     def _is_complete(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> bool:
-        """A pair's vector changes by the cell's deformation, and by what its two atoms have moved apart from that."""
+        """Return whether no unlisted pair can be within the cutoff, after the cell's strain and the atoms' moves."""
         old_positions, old_cell, old_pbc = self._searched
         if len(positions) != len(old_positions) or (pbc != old_pbc).any() or not np.isfinite(cell).all():
             return False

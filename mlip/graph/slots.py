@@ -4,12 +4,12 @@ import numpy as np
 
 
 def neighbor_counts(edge_index: np.ndarray, atoms: int = 0) -> np.ndarray:
-    """[atoms], from a half neighbour list."""
+    """Return each atom's number of neighbours in a half neighbour list."""
     return np.bincount(edge_index.ravel(), minlength=atoms)
 
 
 def most_neighbors(edge_index: np.ndarray) -> int:
-    """How many the most crowded atom has."""
+    """Return how many neighbours the most crowded atom has."""
     return int(neighbor_counts(edge_index).max(initial=0))
 
 
@@ -26,7 +26,7 @@ def in_rows(edge_index: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def slot_tables(edge_index: np.ndarray, rows: int, slots: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """`Batch.slots` and `Batch.pairs`. Every row gets as many slots as the most crowded one, and at least `slots`."""
+    """Return `Batch.slots` and `Batch.pairs`. Every row gets the slots of the most crowded, and at least `slots`."""
     centers, counts, pairs = edge_index.ravel(), neighbor_counts(edge_index, rows), edge_index.shape[1]
     slots, slot_of_edge = max(slots, counts.max(initial=0)), number_edges(centers, counts)
     table = np.zeros((rows, slots, 4), np.int64)
@@ -37,7 +37,7 @@ def slot_tables(edge_index: np.ndarray, rows: int, slots: int = 1) -> tuple[np.n
 
 
 def number_edges(centers: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """[edges]: from 0 at each centre."""
+    """Number the edges of each centre from 0, and return each edge's number."""
     order = np.argsort(centers.astype(np.min_scalar_type(len(counts))), kind="stable")  # short integers sort faster
     numbers = np.empty_like(centers)
     numbers[order] = np.arange(len(centers)) - (counts.cumsum() - counts).repeat(counts)

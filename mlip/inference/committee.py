@@ -23,7 +23,6 @@ def shared_conditions(each: Sequence[Conditions]) -> Conditions:
 
     A member whose only head has a name that the others do not know serves for any.
     """
-    each = [getattr(getattr(one, "spec", None), "conditions", one) for one in each]  # STOPGAP
     several = [one.heads for one in each if len(one.heads) > 1] or [max((one.heads for one in each), key=len)]
     several += [one.heads for one in each if set(one.heads) & set(several[0])]
     heads = tuple(name for name in several[0] if all(name in others for others in several))
@@ -95,9 +94,3 @@ class Committee:
                     "and cannot be a committee. Train them on data of one zero, or fine-tune one on the other's data"
                 )
         self._unchecked -= set(numbers[judged[frame_of_atom]].tolist())
-
-
-def model_files(models: object) -> list:  # type: ignore[type-arg]  # STOPGAP
-    from mlip.inference import select
-
-    return select.model_files(models)

@@ -1,4 +1,4 @@
-"""The engines that run a model in torch."""
+"""These engines run a model in torch."""
 
 import contextlib
 from collections.abc import Set

@@ -1,4 +1,4 @@
-"""Results that are not finite do not reach a program."""
+"""Keep results that are not finite from reaching a program."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The charge and the spin that a structure asks of a model, and whether the model has learned them."""
+"""Find the charge and the spin that a structure asks of a model, and check that the model has learned them."""
 
 import logging
 from collections.abc import Mapping
@@ -107,9 +107,3 @@ def never_seen(model: ModelFile, place: str, state: State, other_hint: str) -> U
         f"{place} has {state}, and {model.path or 'the model'} has only seen the states "
         f"{model.spec.conditions.listed_states}. Train or fine-tune it on such frames, or {other_hint}"
     )
-
-
-def check_states(*arguments: Any) -> None:  # STOPGAP
-    from mlip.scoring import states
-
-    states.check_states(*arguments)

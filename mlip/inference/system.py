@@ -47,11 +47,14 @@ class System:
         return OwnedAtoms(batch.numbers.numpy(), forces, batch.frame_of_atom.numpy(), heads)
 
 
-class Snapshot(System):
-    """Is one frame of a simulation. It builds its `batch` or its `rows` on demand, and results follow that one."""
+class SimulationFrame(System):
+    """Stands for one step of a simulation. It builds its `batch` or its `rows` only when an engine asks.
+
+    The rows of the results follow the atoms of whichever of the two the engine took.
+    """
 
     def __init__(self, elements: tuple[int, ...], size: int, head: int, state: State, volume: float) -> None:
-        """`elements` are in rising order, and `size` counts the atoms on all ranks. The stress refers to `volume`."""
+        """Describe a frame of `size` atoms on all ranks, with sorted `elements` and a `volume` for the stress."""
         self.elements, self.size, self.head, self.state, self.volume = elements, size, head, state, volume
 
     def rows(self) -> NeighborRows:

@@ -1,4 +1,4 @@
-"""A model, or a committee of them, as an ASE calculator."""
+"""Offer a model, or a committee of them, as an ASE calculator."""
 
 import threading
 from typing import Any
@@ -58,15 +58,6 @@ class MLIPCalculator(Calculator):
         self._outputs = USUAL | further | (set() if compile else {"virials"})
         self._state: State | None = None
         self._start_afresh()
-
-    @property
-    def committee(self) -> Any:  # STOPGAP
-        import types
-
-        known = self.engine.capabilities
-        return types.SimpleNamespace(
-            **vars(known), cutoff=known.reach.cutoff, capabilities=known, compute=self.engine.compute
-        )
 
     def _start_afresh(self) -> None:
         """Make the parts that a copy must not share."""

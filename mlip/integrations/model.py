@@ -1,4 +1,4 @@
-"""A trained model, for scripts and notebooks."""
+"""Offer a trained model to scripts and notebooks."""
 
 import functools
 import os
@@ -31,7 +31,7 @@ from mlip.system.torch_state import ordinary_torch
 
 
 class Model:
-    """Is a trained model, as `mlip.load` and `mlip.train` return it. Results are in eV and Å.
+    """This is a trained model, as `mlip.load` and `mlip.train` return it. Results are in eV and Å.
 
     elements: the chemical symbols that it knows. cutoff: in Å. path: the file that it was read from.
     heads: the names of its levels of theory. If there are several, each method needs one as `head`.

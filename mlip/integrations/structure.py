@@ -12,7 +12,7 @@ from mlip.graph.batch import Batch, join_structures
 from mlip.graph.rows import Images, NeighborRows
 from mlip.graph.skin import SKIN, SkinList
 from mlip.inference.engine import Capabilities
-from mlip.inference.system import OwnedAtoms, Snapshot
+from mlip.inference.system import OwnedAtoms, SimulationFrame
 
 
 class NeighborLists:
@@ -34,7 +34,7 @@ class NeighborLists:
         return self._images[1].rows(atoms)
 
 
-class Structure(Snapshot):
+class Structure(SimulationFrame):
     def __init__(self, atoms: Atoms, lists: NeighborLists, head: int, state: State, volume: float) -> None:
         super().__init__(tuple(np.unique(atoms.numbers).tolist()), len(atoms), head, state, volume)
         self._atoms, self._lists = atoms, lists

@@ -1,4 +1,4 @@
-"""A model for torch-sim, which relaxes or moves many structures at once."""
+"""Offer a model to torch-sim, which relaxes or moves many structures at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from torch_sim.models.interface import ModelInterface
 
 
 class TorchSimModel(ModelInterface):
-    """Its state is in float64 whatever the network is in, or the reference energies would round the rest away."""
+    """Keeps its state in float64 whatever the network is in, or the reference energies would round the rest away."""
 
     def __init__(self, predict: Callable[[list[Atoms]], list[dict[str, Any]]], device: str) -> None:
         super().__init__()

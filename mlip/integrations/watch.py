@@ -1,4 +1,4 @@
-"""A watch on dynamics: save the frames of which the model is unsure, and stop there."""
+"""Watch dynamics: save the frames of which the model is unsure, and stop there."""
 
 import io
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Watch:
-    """An observer for ASE's dynamics or optimizers: `dynamics.attach(Watch(dynamics, 0.2, file="unsure.xyz"))`.
+    """Observes ASE's dynamics or optimizers: `dynamics.attach(Watch(dynamics, 0.2, file="unsure.xyz"))`.
 
     limit: in eV/Å, for the force uncertainty of the worst atom. With 0, every frame passes it.
     file: the frames that pass the limit are appended to it as extended XYZ, with no labels.
@@ -67,13 +67,13 @@ class Watch:
 
 
 def conditions_info(known: Conditions, head: int, state: State) -> dict[str, Any]:
-    """The `info` that tells whoever labels a frame its head, and its charge and spin unless those are the usual."""
+    """Return the `info` that tells whoever labels a frame its head, and its charge and spin if they are unusual."""
     info = {"head": known.heads[head]} if len(known.heads) > 1 else {}
     return info | (state._asdict() if state != State() or len(known.states) > 1 else {})
 
 
 def unlabelled_xyz(atoms: Any, uncertainties: np.ndarray, step: int, conditions: Mapping[str, Any]) -> str:
-    """Only the structure is taken: dynamics that began on a labelled frame still carries that frame's labels."""
+    """Format the structure alone as XYZ: dynamics that began on a labelled frame still carries that frame's labels."""
     from ase.io.extxyz import write_extxyz  # ase.io takes a while to import
 
     info = {**conditions, "MLIP_step": step}
@@ -84,7 +84,7 @@ def unlabelled_xyz(atoms: Any, uncertainties: np.ndarray, step: int, conditions:
 
 
 def append(file: Path, text: str) -> None:
-    """Closed at once, so that a run that is killed keeps what it found."""
+    """Add the text to the file and close it at once, so that a run that is killed keeps what it found."""
     try:
         with file.open("a", encoding="utf-8") as opened:
             opened.write(text)

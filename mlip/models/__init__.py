@@ -1,1 +1,1 @@
-"""The potential, its architectures and terms, and the model file."""
+"""This package holds the potential, its architectures and terms, and the model file. Start reading at spec.py."""

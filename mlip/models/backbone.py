@@ -1,4 +1,4 @@
-"""What an architecture must provide."""
+"""This is what an architecture must provide."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""What the terms of the energy see of a batch. The only code that differentiates for forces and stress."""
+"""This is what the terms of the energy see of a batch, and the only code that differentiates for forces and stress."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ class Geometry:
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def pairs(self, within: Tensor) -> tuple[Tensor, Tensor]:
-        """`edge_index` [2, found] and vectors [found, 3] of all pairs shorter than `within` [pairs], or of more."""
+        """Return `edge_index` [2, found] and vectors [found, 3] of at least the pairs shorter than `within` [pairs]."""
         edge_index, vectors = self.batch.edge_index, self._vectors
         if not self._has_fixed_sizes:
             (found,) = (torch.linalg.vector_norm(vectors, dim=1) < within).nonzero(as_tuple=True)
@@ -55,11 +55,11 @@ class Geometry:
 
     @functools.cached_property
     def placed(self) -> tuple[Tensor, Tensor]:
-        """Positions [atoms, 3] and cells [frames, 3, 3]."""
+        """Return positions [atoms, 3] and cells [frames, 3, 3]."""
         return _variable(self.batch.positions), _variable(self.batch.cell)
 
     def of_elements(self, table: Tensor) -> Tensor:
-        """[atoms], from [elements], or from [heads, elements]."""
+        """Return each atom's entry of a table [elements] or [heads, elements]."""
         if table.ndim == 1:
             return table[self.species]
         assert self.batch.head is not None
@@ -74,12 +74,12 @@ class Geometry:
         return interpolation(points.index_select(1, axes), constant(conditions.hats, device))
 
     def to_atoms(self, edge_index: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        """[atoms, ...]: the sum of what each pair gives to its first atom and to its second."""
+        """Sum what each pair gives to its first atom and to its second, to [atoms, ...]."""
         total = first.new_zeros(self.species.shape[0], *first.shape[1:])
         return total.index_add(0, edge_index.reshape(-1), torch.cat([first, second])).to(self.dtype)
 
     def differentiate(self, energy: Tensor, create_graph: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Forces [atoms, 3], stress [frames, 6] and virials [atoms, 3, 3], from one backward pass to all variables.
+        """Return forces [atoms, 3], stress [frames, 6] and virials [atoms, 3, 3], from one backward pass.
 
         The virials sum to the energy's derivative by a strain. An edge's goes to the neighbour, which is what makes
         the heat flux of a model of one layer exact (Fan et al., Phys. Rev. B 92, 094301).
@@ -111,11 +111,11 @@ class Geometry:
 
 
 def _variable(values: Tensor) -> Tensor:
-    """To differentiate by. Where the values have a history, as for a Hessian, it is kept."""
+    """Return the values as a variable to differentiate by. A history that they have, as for a Hessian, is kept."""
     return values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
 
 
 @functools.lru_cache(maxsize=256)
 def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
-    """Numbers as a tensor, in 64 bits, copied to a device only once."""
+    """Return numbers as a tensor of 64 bits, which is copied to a device only once."""
     return torch.from_numpy(np.array(values)).to(device)

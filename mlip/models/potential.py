@@ -1,4 +1,4 @@
-"""A potential: the sum of its terms, and the derivatives of that sum."""
+"""A potential is the sum of its terms, with the derivatives of that sum."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -38,7 +38,7 @@ class Potential(Layer):
         most: float = math.inf,
         side_outputs: Collection[str] = (),
     ) -> None:
-        """`most` bounds the size of an untrusted spec's tensors. `side_outputs` train only their own readouts."""
+        """Build it with new weights, of at `most` so many numbers. `side_outputs` train only their own readouts."""
         super().__init__()
         self.spec, self.precision, self.side_outputs = spec, precision, side_outputs
         self.dtype = torch.float64 if precision == "float64" else torch.float32

@@ -1,4 +1,4 @@
-"""What a potential is made of: an architecture, and the terms whose sum is an atom's energy."""
+"""A potential is made of an architecture, and of the terms whose sum is an atom's energy."""
 
 import functools
 import pkgutil
@@ -68,7 +68,7 @@ class ExportInputs:
 
 @dataclass(frozen=True)
 class Term:
-    """One part of the energy. A model file records its fields, so a default can change without changing a model."""
+    """A term is one part of the energy. A model file records its fields, so a new default changes no stored model."""
 
     name: ClassVar[str]  # its key in `TERMS`
 

@@ -1,4 +1,4 @@
-"""How large a model's errors are expected to be, from its own descriptors and forces. See docs/learning.md.
+"""Estimate how large a model's errors are, from its own descriptors and forces. See docs/learning.md.
 
 It is worked out on the host from a call's results, so it is the same for a compiled model, for tables and in LAMMPS.
 """
@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlip.core.outputs import FORCES_UNCERTAINTY as FORCES_UNCERTAINTY  # STOPGAP
 from mlip.core.registry import ARCHITECTURES
 from mlip.models.spec import ModelSpec
 
@@ -27,7 +26,7 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def features_of(descriptors: Array) -> Array:
-    """[atoms, features]: all of the descriptors, or of a wide model an evenly spaced choice."""
+    """Return all of the descriptors, or of a wide model an evenly spaced choice, [atoms, features]."""
     return descriptors[:, :: math.ceil(descriptors.shape[1] / MOST_FEATURES)]
 
 
@@ -45,7 +44,7 @@ class Uncertainty:
     lengths: np.ndarray  # [heads], Å: a frame's energy error over the sum of its atoms' force errors
 
     def signs(self, features: np.ndarray, forces: np.ndarray, species: np.ndarray) -> np.ndarray:
-        """[atoms, 2]: the distance from the training atoms of the same element, and the size of the force.
+        """Return each atom's distance from the training atoms of its element, and the size of its force, [atoms, 2].
 
         Thanks to the floors neither is ever zero, and the second is 1 where there is no force.
         """
@@ -59,7 +58,7 @@ class Uncertainty:
         return np.stack([np.sqrt(squares + self.floors[0]), 1 + sizes / self.floors[1]], 1)
 
     def _squared_distances(self, features: np.ndarray, species: int) -> np.ndarray:
-        """Mahalanobis's, from the nearest example and, at a lower weight, from the center."""
+        """Return the squared Mahalanobis distance from the nearest example plus, at a lower weight, from the center."""
         whitened = (features - self.centers[species]) @ self.whitening[species]
         from_center = np.einsum("ij,ij->i", whitened, whitened)
         # |x - e|² = |x|² - 2 (x·e - |e|²/2), so that one product compares all atoms with all examples.
@@ -74,11 +73,11 @@ class Uncertainty:
     def of_atoms(
         self, features: np.ndarray, forces: np.ndarray, species: np.ndarray, heads: np.ndarray | int
     ) -> np.ndarray:
-        """[atoms], eV/Å: the expected length of each one's force error."""
+        """Return the expected length of each atom's force error, [atoms] in eV/Å."""
         return self.scales[heads, species] * np.exp(np.log(self.signs(features, forces, species)) @ self.powers)
 
     def of_frames(self, of_atoms: np.ndarray, frame_of_atom: np.ndarray, heads: np.ndarray) -> np.ndarray:
-        """[frames], eV: the expected size of each one's energy error. `heads` is [frames]."""
+        """Return the expected size of each frame's energy error, [frames] in eV. `heads` is [frames]."""
         return self.lengths[heads] * np.bincount(frame_of_atom, of_atoms, len(heads))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -86,7 +85,7 @@ class Uncertainty:
 
     @classmethod
     def read(cls, tensors: Mapping[str, Tensor], spec: ModelSpec) -> "Uncertainty":
-        """The reverse of `tensors`. A ValueError says how they are damaged."""
+        """Return the uncertainty whose `tensors` these are. A ValueError says how they are damaged."""
         elements, heads = len(spec.elements), spec.conditions.head_count
         features = features_of(np.empty((0, spec.width))).shape[1]
         if spec.arguments.name not in ARCHITECTURES.built_in:  # a plugin's descriptors may have another width

@@ -25,7 +25,7 @@ TINY = 1e-9  # eV or eV/Å: an exact fit still gets an uncertainty above zero
 
 @dataclass(frozen=True)
 class Errors:
-    """What a model did on some labelled frames. An error is NaN where there is no label."""
+    """Holds what a model did on some labelled frames. An error is NaN where there is no label."""
 
     features: np.ndarray  # [atoms, features]
     forces: np.ndarray  # [atoms, 3], predicted
@@ -40,14 +40,14 @@ class Errors:
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def at_least(self, mean_force: float) -> "Errors":
-        """With all errors raised by one factor, if that of the forces would have a lower mean."""
+        """Return these errors, all raised by one factor if the mean force error would be below `mean_force`."""
         known = self.force[np.isfinite(self.force)] + TINY
         factor = max(1.0, mean_force / known.mean()) if len(known) else 1.0
         return replace(self, force=factor * (self.force + TINY), energy=factor * self.energy)
 
 
 def fit_uncertainty(spec: ModelSpec, features: np.ndarray, species: np.ndarray, errors: Errors) -> Uncertainty | None:
-    """From the `features` and `species` of training atoms. None for a model whose results are not finite."""
+    """Fit it to the `features` and `species` of training atoms. Return None if the model's results are not finite."""
     is_finite = np.isfinite(features).all(1)
     force_sizes = np.linalg.norm(errors.forces.astype(float), axis=1)
     if not (is_finite.any() and np.isfinite(force_sizes).any()):
@@ -63,7 +63,7 @@ def fit_uncertainty(spec: ModelSpec, features: np.ndarray, species: np.ndarray, 
 
 
 def _ellipsoids(features: np.ndarray, species: np.ndarray, elements: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each element's center and whitening. One with no atoms lies at the mean of all, which is far from its own."""
+    """Return each element's center and whitening. One with no atoms lies at the mean of all, far from its own."""
     size, of_elements = features.shape[1], [features[species == one] for one in range(elements)]
     centers = np.array([(own if len(own) else features).mean(0) for own in of_elements])
     scatters = np.array([(own - center).T @ (own - center) for own, center in zip(of_elements, centers, strict=True)])
@@ -79,7 +79,7 @@ def _ellipsoids(features: np.ndarray, species: np.ndarray, elements: int) -> tup
 
 
 def _examples(features: np.ndarray, species: np.ndarray, centers: np.ndarray) -> np.ndarray:
-    """[elements, examples, features]: atoms drawn at random, less their center. The center fills the places left."""
+    """Return atoms drawn at random, less their center, [elements, examples, features]. The center fills any gaps."""
     count = min(MOST_EXAMPLES, EXAMPLES_IN_ALL // len(centers), np.bincount(species).max())
     examples, order = (
         np.zeros((len(centers), count, features.shape[1])),
@@ -92,7 +92,7 @@ def _examples(features: np.ndarray, species: np.ndarray, centers: np.ndarray) ->
 
 
 def _fit_forces(guess: Uncertainty, errors: Errors) -> Uncertainty:
-    """The powers, and the scales as a factor for each head times one for each element."""
+    """Fit the powers, and the scales as a factor for each head times one for each element."""
     logs = np.log(guess.signs(errors.features, errors.forces, errors.species))
     if not (usable := np.isfinite(errors.force + logs.sum(1))).any():
         return guess
@@ -108,7 +108,7 @@ def _fit_forces(guess: Uncertainty, errors: Errors) -> Uncertainty:
 
 
 def _regression(design: np.ndarray, targets: np.ndarray, offsets: np.ndarray, priors: list[float]) -> np.ndarray:
-    """The weights w for which `targets ≈ exp(offsets + design @ w)`, each drawn toward zero by its prior.
+    """Return the weights w for which `targets ≈ exp(offsets + design @ w)`, each drawn toward zero by its prior.
 
     Poisson's loss makes the mean right, as a fit to the logarithms would not, and heeds the large errors most. The one
     column that has no prior must be of ones.
@@ -126,7 +126,7 @@ def _regression(design: np.ndarray, targets: np.ndarray, offsets: np.ndarray, pr
 
 
 def _fit_energies(guess: Uncertainty, errors: Errors) -> Uncertainty:
-    """The lengths; or with no forces to compare, the scales."""
+    """Fit the lengths, or the scales where there are no forces to compare."""
     frame_of_atom = errors.frame_of_atom
     of_atoms = guess.of_atoms(errors.features, errors.forces, errors.species, errors.heads[frame_of_atom])
     expected = guess.of_frames(of_atoms, frame_of_atom, errors.heads)

@@ -1,1 +1,1 @@
-"""The layers that the architectures are built from."""
+"""These are the layers that the architectures are built from."""

@@ -1,4 +1,4 @@
-"""How a network learns of a frame's head, charge and spin."""
+"""Tell a network a frame's head, charge and spin."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from mlip.nn.layers import Role
 
 
 class Conditioning(nn.Module):
-    """The weights [frames, knots] of `Conditions.knots` to a vector [frames, width], which each atom starts with."""
+    """Turns the weights [frames, knots] of `Conditions.knots` into a vector [frames, width] that atoms start with."""
 
     role = Role.TABLE
 

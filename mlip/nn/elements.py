@@ -1,4 +1,4 @@
-"""Learned numbers for each element that are smooth over the periodic table, so that rare ones borrow from others."""
+"""Embed elements smoothly over the periodic table, so that rare ones borrow from others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from mlip.nn.radial import GaussianBasis
 
 @dataclass(frozen=True)
 class ElementBasis:
-    """What is known of an element before training. A model file records these fields."""
+    """Holds what is known of an element before training. A model file records these fields."""
 
     groups: GaussianBasis = GaussianBasis(12, 1.6)
     periods: GaussianBasis = GaussianBasis(7, 0.9)
@@ -27,7 +27,7 @@ class ElementBasis:
         check_radii(self.radii, "elements.radii")
 
     def __call__(self, elements: Sequence[int]) -> Tensor:
-        """[elements, functions], of order one."""
+        """Return the basis functions of these elements, [elements, functions], which are of order one."""
         rows = [
             (period - 1, group - 1, f_count or 0, f_count is not None, self.radii[element], element == 1)
             for element, (period, group, f_count) in zip(elements, map(place_of, elements), strict=True)
@@ -40,7 +40,7 @@ class ElementBasis:
 
 
 class ElementEmbedding(nn.Module):
-    """Species [atoms] to [atoms, size]: a linear map of the basis, plus a small free part."""
+    """Maps species [atoms] to [atoms, size] by a linear map of the basis, plus a small free part."""
 
     known: Tensor
 

@@ -15,7 +15,7 @@ from mlip.nn.neighborhood import Neighborhood
 
 @dataclass(frozen=True)
 class _OwnedRows(Neighborhood):
-    """Nothing here may depend on whether there are ghosts, since every rank must take part in each exchange."""
+    """Has rows for the owned atoms only. It fetches even with no ghosts, since all ranks must join each exchange."""
 
     ghosts: Ghosts
     whole: Neighborhood  # with the ghosts' rows

@@ -1,4 +1,4 @@
-"""The layers that hold parameters. Each declares its parameters' role, which μP and the optimizers go by."""
+"""These layers hold parameters. Each declares its parameters' role, which μP and the optimizers go by."""
 
 import enum
 
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 
 class Role(enum.Enum):
-    """Which sides of a parameter grow with the model's width."""
+    """Says which sides of a parameter grow with the model's width."""
 
     TABLE = enum.auto()  # a row for each element
     INPUT = enum.auto()  # fixed size to width
@@ -19,7 +19,7 @@ class Role(enum.Enum):
 
 
 class Layer(nn.Module):
-    """Uncompiled, the fastest form has few operations. Compiled, it has few matrix products: all else is fused."""
+    """May have two forms: few operations uncompiled, and few matrix products compiled, where all else is fused."""
 
     is_traced = False
 
@@ -46,7 +46,7 @@ class Linear(Layer):
 
 
 class Readout(nn.Module):
-    """Scalar features to one number an atom.
+    """Turns an atom's scalar features into one number.
 
     Under μP the weights start as large as at the base width, and the output is divided by the width ratio.
     """
@@ -65,7 +65,7 @@ class Readout(nn.Module):
 def mlp(
     inputs: int, hidden: int, outputs: int, first: Role = Role.HIDDEN, second: Role = Role.HIDDEN, gain: float = 1.0
 ) -> nn.Module:
-    """`gain` scales the output at the start: a residual update learns faster from a small one."""
+    """Return two layers. `gain` scales the output at the start: a residual update learns faster from a small one."""
     layers = Linear(inputs, hidden, first, bias=True), nn.SiLU(), Linear(hidden, outputs, second, bias=True)
     layers[2].weight.data *= gain
     return nn.Sequential(*layers)
@@ -84,7 +84,7 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
 
 
 def _role(module: nn.Module, parameter: nn.Parameter) -> Role:
-    """A module's `role` if it has one. Of an ordinary torch layer, nothing says which sides grow with the width."""
+    """Return a parameter's role. Nothing says which sides of an ordinary torch layer grow with the width."""
     default = Role.TABLE if isinstance(module, nn.Embedding) else Role.FIXED
     role = Role(getattr(module, "role", default))
     is_matrix_role = role in (Role.INPUT, Role.HIDDEN, Role.FIXED)

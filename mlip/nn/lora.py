@@ -1,4 +1,4 @@
-"""Low-rank adapters (Hu et al., arXiv:2106.09685). They mix channels only, so a model stays equivariant."""
+"""Add low-rank adapters (Hu et al., arXiv:2106.09685). They mix channels only, so a model stays equivariant."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from mlip.nn.layers import Linear, Role
 
 
 class Adapter(nn.Module):
-    """A module of its own, so that FSDP can keep it in another unit than the frozen weight beside it."""
+    """An adapter is a module of its own, so that FSDP can keep it in another unit than the frozen weight beside it."""
 
     role = Role.FIXED
 
@@ -37,7 +37,7 @@ def _add_adapter(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Te
 
 
 def merge_adapters(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights of the ordinary model that computes the same."""
+    """Return the weights of the ordinary model that computes the same."""
     merged = dict(weights)
     for name in weights:
         if name.endswith(".adapter.up"):

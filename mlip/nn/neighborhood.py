@@ -1,4 +1,4 @@
-"""Edges laid out as [atoms, slots], so that a sum over neighbours is a matrix product and not a scatter."""
+"""Lay edges out as [atoms, slots], so that a sum over neighbours is a matrix product and not a scatter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Neighborhood:
 
     @classmethod
     def of(cls, batch: Batch, vectors: Tensor, cutoff: float) -> "Neighborhood":
-        """From a batch that is laid out, and its `vectors` [pairs, 3]."""
+        """Build the neighbourhood from a batch that is laid out, and its pairs' `vectors` [pairs, 3]."""
         assert batch.slots is not None and batch.pairs is not None
         shape = batch.slots.shape[:2]
         neighbors, their_slots, pair, signs = batch.slots.flatten(0, 1).unbind(1)
@@ -38,17 +38,17 @@ class Neighborhood:
         return cls(edge_vectors, neighbors.contiguous(), neighbors * shape[1] + their_slots, *tables)
 
     def to_rows(self, values: Tensor) -> Tensor:
-        """[atoms, ...] to [rows, ...]."""
+        """Give each row its atom's value: from [atoms, ...] to [rows, ...]."""
         return values if self.atom_of_row is None else values.index_select(0, self.atom_of_row)
 
     def to_atoms(self, values: Tensor) -> Tensor:
-        """[rows, ...] to [atoms, ...]: the sum of each atom's."""
+        """Sum each atom's rows: from [rows, ...] to [atoms, ...]."""
         if self.atom_of_row is None:
             return values
         return values.new_zeros(self.atoms, *values.shape[1:]).index_add(0, self.atom_of_row, values)
 
     def graph(self) -> Any:
-        """A torch-geometric `Data`: `edge_index` from each neighbour to its atom, and `edge_vectors` [edges, 3]."""
+        """Return a torch-geometric `Data`, with `edge_index` from neighbour to atom and `edge_vectors` [edges, 3]."""
         from torch_geometric.data import Data  # it imports torch's compiler, which takes seconds
 
         atoms, slots = self.edge_vectors.shape[:2]
@@ -56,33 +56,33 @@ class Neighborhood:
         return Data(edge_index=edge_index, edge_vectors=self.edge_vectors.flatten(0, 1), num_nodes=atoms)
 
     def of_neighbors(self, values: Tensor) -> Tensor:
-        """[atoms, ...] to [rows, slots, ...]: each neighbour's value."""
+        """Return each neighbour's value: from [atoms, ...] to [rows, slots, ...]."""
         return self.to_rows(values).index_select(0, self.neighbors).unflatten(0, self.edge_vectors.shape[:2])
 
     def flip(self, values: Tensor) -> Tensor:
-        """[rows, slots, ...]: hand each edge's value to the atom at its other end."""
+        """Hand each edge's value, [rows, slots, ...], to the atom at its other end."""
         return _Flip.apply(values, self.reverse)
 
     def read_along(self, harmonics: Tensor, features: Tensor, of_directions: Callable[[Tensor], Tensor]) -> Tensor:
-        """[rows, slots, channels]: each neighbour's `features` [atoms, components, channels], along its edge to here.
+        """Project each neighbour's `features` [atoms, components, channels] on its edge: [rows, slots, channels].
 
         `harmonics` are [rows, slots, components]. `of_directions` makes more, for a neighbour that has no row here.
         """
         return self.flip(harmonics @ self.to_rows(features))
 
     def per_pair(self, values: Tensor) -> Tensor:
-        """[rows, slots, channels] to the layout of a convolution's filters. Here that is the same; see paired.py."""
+        """Lay [rows, slots, channels] out as a convolution's filters. Here that changes nothing; see paired.py."""
         return values
 
     def convolve(self, filters: Tensor, values: Tensor) -> Tensor:
-        """The sum over neighbours of a filter times their `values` [atoms, components, channels].
+        """Sum a filter times the `values` [atoms, components, channels] over each atom's neighbours.
 
         `filters` are as `per_pair` lays them out, the same from both ends of a pair, and zero beyond the cutoff.
         """
         return self.to_atoms((filters[:, :, None] * self.of_neighbors(values)).sum(1))
 
     def convolve_along(self, directions: Tensor, filters: Tensor, values: Tensor) -> Tensor:
-        """The same for `values` [atoms, channels], each times its edge's direction: [atoms, 3, channels]."""
+        """Convolve `values` [atoms, channels], each times its edge's direction, to [atoms, 3, channels]."""
         return self.to_atoms(directions.mT @ (filters * self.of_neighbors(values)))
 
 

@@ -1,4 +1,4 @@
-"""The neighbourhood that the compiler sees: a filter is computed once a pair, and features are never scattered.
+"""This is the neighbourhood that the compiler sees: it computes a filter once a pair, and never scatters features.
 
 The gradients of the operators here are again these operators. They only gather, so the compiler fuses each
 into one loop, at any order of derivative. Uncompiled they would be slower than those of `Neighborhood`.
@@ -35,7 +35,7 @@ class PairedNeighborhood(Neighborhood):
 
 
 def _operator(function: Callable[..., Tensor]) -> Any:
-    """An operator that tracing keeps whole, and that the compiler opens once both passes are settled.
+    """Make an operator that tracing keeps whole, and that the compiler opens once both passes are settled.
 
     Opened any earlier, its gradient would be a scatter, or the forward pass would save all that it gathered.
     """
@@ -51,7 +51,7 @@ _FLIP, _TO_PAIRS, _TO_SLOTS = 0, 1, -1  # the gradient of each is its negative
 
 @_operator
 def _move(how: int, values: Tensor, slots: Tensor, pairs: Tensor) -> Tensor:
-    """To each edge's other end; from the slot of each pair's first atom to the pair; or back, with zeros elsewhere."""
+    """Move values to each edge's other end, from each pair's first slot to the pair, or back with zeros elsewhere."""
     if how == _FLIP:
         return values[slots[..., 0], slots[..., 1]].contiguous()
     if how == _TO_PAIRS:
@@ -64,7 +64,7 @@ _RECEIVERS, _SENDERS, _FILTERS, _DIRECTIONS = range(4)
 
 @_operator
 def _derivative(by: int, others: list[Tensor], slots: Tensor, pairs: Tensor) -> Tensor:
-    """Of the sum over edges of `receiver * sender * filter`, perhaps times `direction`, by one of these factors.
+    """Differentiate the sum over edges of `receiver * sender * filter`, perhaps times `direction`, by one factor.
 
     A convolution is the derivative by the receivers. The sum is linear in each factor, so every further derivative
     is this operator again. `others` are the rest, in that order, as [atoms or pairs, components or 1, channels or 1].

@@ -1,4 +1,4 @@
-"""Functions of an edge's length, given as a fraction of the cutoff. Their fields are recorded in a model file."""
+"""These are functions of an edge's length, given as a fraction of the cutoff. A model file records their fields."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MAX_FUNCTIONS = 1024  # in a basis
 
 @dataclass(frozen=True)
 class Envelope:
-    """(1 − x^power)^order, from x²: 1 at the centre, zero with zero slope at the cutoff, and exactly zero beyond."""
+    """Computes (1 − x^power)^order from x²: 1 at the centre, zero with zero slope at the cutoff, and zero beyond."""
 
     power: float = number(4.0, above=0, most=64)
     order: float = number(2.0, above=0, most=64)
@@ -24,7 +24,7 @@ class Envelope:
 
 @dataclass(frozen=True)
 class BesselBasis:
-    """[..., 1] to [..., count]: sin(nπx) / x (Gasteiger et al., arXiv:2003.03123), with values of order one."""
+    """Expands x [..., 1] in sin(nπx) / x (Gasteiger et al., arXiv:2003.03123), to [..., count] of order one."""
 
     count: int = number(REQUIRED, least=1, most=MAX_FUNCTIONS)
     scale: float = number(0.75, above=0, most=10)
@@ -39,7 +39,7 @@ class BesselBasis:
 
 @dataclass(frozen=True)
 class ContactBasis:
-    """[..., 1] to [..., count], from a length over the sum of two covalent radii: alike for all pairs of elements.
+    """Expands a length over the sum of two covalent radii, [..., 1], to [..., count], alike for all elements.
 
     The functions are cosines of a Gaussian, so they are finest around a bond's length and flat far beyond it.
     """
@@ -56,7 +56,7 @@ class ContactBasis:
 
 @dataclass(frozen=True)
 class GaussianBasis:
-    """[..., 1] to [..., count]: Gaussians spread evenly up to the cutoff."""
+    """Expands x [..., 1] in Gaussians that are spread evenly up to the cutoff, to [..., count]."""
 
     count: int = number(REQUIRED, least=1, most=MAX_FUNCTIONS)
     spread: float = number(1.0, least=0.01, most=100)  # the standard deviation, over the distance between two centres

@@ -1,4 +1,4 @@
-"""Features up to degree l, stored as [(l + 1)², atoms, channels]: a scalar, three vector components, and so on.
+"""Work on features up to degree l, stored as [(l + 1)², atoms, channels]: a scalar, a vector's three, and so on.
 
 All have the parity of their harmonics, so products need no tensor-product library: two features are read as
 functions on a sphere, multiplied point by point and expanded again (a Gaunt product, arXiv:2401.10216).
@@ -20,7 +20,7 @@ MAX_COPIED = 256
 
 
 def _real_harmonics(points: np.ndarray, max_l: int) -> np.ndarray:
-    """Unit vectors [3, points] to [points, components], each with mean square 1 on the sphere."""
+    """Return the harmonics [points, components] of unit vectors [3, points], each with mean square 1 on the sphere."""
     polar, azimuth = np.arccos(points[2]), np.arctan2(points[1], points[0])
     columns = []
     for degree in range(max_l + 1):
@@ -50,7 +50,7 @@ def _constants(max_l: int) -> dict[str, np.ndarray]:
 
 @functools.cache
 def fewest_axes(max_l: int) -> tuple[np.ndarray, np.ndarray]:
-    """As many axes p as harmonics, [components, 3], and the matrix from their powers (1 + p·u)^l to the harmonics."""
+    """Return as many axes p as harmonics, [components, 3], and the matrix from (1 + p·u)^l to the harmonics."""
     grid = lebedev_rule(23)[0]
     powers, harmonics = (1 + grid.T @ grid) ** max_l, _real_harmonics(grid, max_l)
     chosen = qr(harmonics.T, pivoting=True)[2][: harmonics.shape[1]]  # far apart, so that little is lost to rounding
@@ -58,7 +58,7 @@ def fewest_axes(max_l: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Sphere(Layer):
-    """The operations that have no weights. Its constants are cast where they are used, for bf16."""
+    """Does the operations that have no weights. Its constants are cast where they are used, for bf16."""
 
     axes: Tensor
     from_powers: Tensor
@@ -74,7 +74,7 @@ class Sphere(Layer):
             self.register_buffer(name, torch.tensor(values).contiguous(), persistent=False)
 
     def harmonics(self, directions: Tensor) -> Tensor:
-        """Unit vectors [..., 3] to [..., components], never in less than their own precision."""
+        """Return the harmonics [..., components] of unit vectors [..., 3], never in less than their own precision."""
         # TF32 leaves float64 alone, in the backward passes too, which a change of the setting here would not reach.
         dtype = torch.float64 if torch.backends.cuda.matmul.fp32_precision == "tf32" else directions.dtype
         with torch.autocast(directions.device.type, enabled=False):
@@ -86,12 +86,12 @@ class Sphere(Layer):
         return (from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))).view(a.shape)
 
     def product_of_halves(self, both: Tensor) -> Tensor:
-        """The same for `a` and `b` side by side, [components, atoms, 2 * channels]."""
+        """Return the `product` of `a` and `b` that lie side by side, [components, atoms, 2 * channels]."""
         a, b = (self.to_grid.to(both.dtype) @ both.flatten(1)).unflatten(1, both.shape[1:]).chunk(2, -1)
         return (self.from_grid.to(both.dtype) @ (a * b).flatten(1)).unflatten(1, a.shape[1:])
 
     def dots(self, a: Tensor, b: Tensor) -> Tensor:
-        """[degrees, atoms, channels]: an invariant for each degree."""
+        """Return an invariant dot product for each degree, [degrees, atoms, channels]."""
         if self.is_traced:
             return torch.stack([part.sum(0) * len(part) ** -0.5 for part in (a * b).split(self._sizes)])
         return (self.by_degree.to(a.dtype) @ (a * b).flatten(1)).unflatten(1, a.shape[1:])
@@ -101,7 +101,7 @@ class Sphere(Layer):
         return features * gates.index_select(0, self.degree_of)
 
     def embed(self, part: Tensor, degree: int) -> Tensor:
-        """Features that are zero but for one degree, [2 * degree + 1, atoms, channels]."""
+        """Return features that are zero but for one degree, [2 * degree + 1, atoms, channels]."""
         return nn.functional.pad(part, (0, 0, 0, 0, degree**2, (self.max_l + 1) ** 2 - (degree + 1) ** 2))
 
 
@@ -114,7 +114,7 @@ class DegreeLinear(Layer):
         self.degrees = nn.ModuleList(Linear(inputs, outputs) for _ in range(max_l + 1))
 
     def in_one_product(self, features: Tensor, *others: "DegreeLinear") -> Tensor:
-        """With a matrix for each component. The outputs of any `others` follow this layer's own."""
+        """Mix in one product, with a matrix for each component. The outputs of any `others` follow this layer's own."""
         by_degree = zip(*(layer.parameters() for layer in (self, *others)), strict=True)
         weights = torch.cat([weight for weights in by_degree for weight in weights]).unflatten(
             0, (len(self.degrees), -1)

@@ -1,4 +1,4 @@
-"""FSDP v1 and v2 for a model that runs a backward pass, for its forces, inside its forward pass."""
+"""Adapt fSDP v1 and v2 for a model that runs a backward pass, for its forces, inside its forward pass."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ class _Fsdp(Strategy):
         super().__init__(potential, world, config.shard_count(world.size, world.ranks_on_node), root)
 
     def _mesh(self, replicated: bool) -> DeviceMesh:
-        """Of groups that are made here: those of `init_device_mesh` would have torch's own timeout."""
+        """Return a mesh of groups that are made here: those of `init_device_mesh` would have torch's own timeout."""
         world, kind = self.world, self.world.device.type
         if not replicated:
             return DeviceMesh.from_group(dist.new_group(timeout=world.timeout), kind)
@@ -50,7 +50,7 @@ class _Fsdp(Strategy):
 
 
 class Fsdp1(_Fsdp):
-    """Exact because the force pass runs inside the root's forward; see `Potential.forward`."""
+    """FSDP v1 is exact because the force pass runs inside the root's forward; see `Potential.forward`."""
 
     def _wrap(self, potential: Potential, root: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
         parameters = dict(potential.named_parameters())  # use_orig_params keeps these objects
@@ -80,7 +80,7 @@ class Fsdp1(_Fsdp):
 
 
 def _keep_gathered(flat_parameter: Any, *_: Any) -> None:
-    """FSDP v1 frees a frozen unit once its inputs have gradients, which the force pass gives them too early.
+    """Stop FSDP v1 from freeing a frozen unit once its inputs have gradients, which the force pass gives too early.
 
     Without that hook the unit is freed when the real backward pass ends.
     """
@@ -151,14 +151,14 @@ class Fsdp2(_Fsdp):
 
 
 def sharding_units(potential: Potential, config: ParallelConfig) -> list[nn.Module]:
-    """What FSDP gathers and frees as one: the units below the root, children before their parents."""
+    """Return what FSDP gathers and frees as one: the units below the root, children before their parents."""
     blocks = set(getattr(potential.backbone, "blocks", ())) if config.wrap == "block" else set()
     # FSDP v1 flattens a unit into one tensor, so trainable weights cannot share one with frozen ones.
     partly_frozen = not all(parameter.requires_grad for parameter in potential.parameters())
     units: list[nn.Module] = []
 
     def visit(module: nn.Module) -> int:
-        """Returns the number of parameters that `module` leaves to its parent's unit."""
+        """Return the number of parameters that `module` leaves to its parent's unit."""
         own = list(module.parameters(recurse=False))
         count = sum(parameter.numel() for parameter in own) + sum(map(visit, module.children()))
         large = config.wrap == "size" and count >= config.min_parameters and not isinstance(module, _CONTAINERS)

@@ -1,4 +1,4 @@
-"""One description of where a parameter lives, whatever the strategy.
+"""Describe where a parameter lives in one way, whatever the strategy.
 
 Under DDP, FSDP v1 and FSDP v2 alike, a rank's part of a parameter is one span of the flattened tensor.
 Optimizers, the EMA, clipping and checkpoints work on those spans and never meet a wrapper or a DTensor.
@@ -24,7 +24,7 @@ class Shard:
 
     @property
     def value(self) -> Tensor:
-        """This rank's elements, flat. Writing to them changes the parameter."""
+        """Return this rank's elements, flat. Writing to them changes the parameter."""
         return local_part(self.parameter.data).view(-1)
 
     @property
@@ -42,7 +42,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    """Elements `start` onwards of a flattened tensor: the unit of saved state. Loading writes into `values`."""
+    """Holds the elements from `start` of a flattened tensor. State is saved in these, and loaded into `values`."""
 
     values: Tensor
     start: int = 0

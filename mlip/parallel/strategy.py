@@ -1,4 +1,4 @@
-"""How the ranks share a model. The base class is one process alone, and DDP on several."""
+"""A strategy says how the ranks share a model. The base class is one process alone, and DDP on several."""
 
 import itertools
 from collections.abc import Sequence
@@ -47,11 +47,11 @@ class Strategy:
             self.copy_group = dist.new_subgroups(shard_count, timeout=world.timeout)[0]
 
     def _wrap(self, potential: Potential, root: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
-        """The module to call, and its parameters by the names that they had before."""
+        """Return the module to call, and its parameters by the names that they had before."""
         return root, dict(potential.named_parameters())
 
     def span(self, name: str, rank: int) -> tuple[int, int]:
-        """Start and stop of the elements of a parameter that `rank` holds."""
+        """Return the start and the stop of the elements of a parameter that `rank` holds."""
         index = rank % self.shard_count
         return self.bounds[name][index], self.bounds[name][index + 1]
 
@@ -67,7 +67,7 @@ class Strategy:
             loss.backward(inputs=parameters)
 
     def keep_gradients(self) -> None:
-        """In the same memory from now on, as a CUDA graph needs them. Not under FSDP."""
+        """Keep the gradients in the same memory from now on, as a CUDA graph needs them. FSDP cannot do this."""
         self._kept = [torch.zeros_like(shard.parameter) for shard in self.trainable]
         for shard, gradient in zip(self.trainable, self._kept, strict=True):
             shard.parameter.grad = gradient
@@ -86,7 +86,7 @@ class Strategy:
         return torch.cat([numbers, self._squared_norm()])
 
     def _squared_norm(self) -> Tensor:
-        """[1], of the gradients that this rank holds."""
+        """Return the squared norm of the gradients that this rank holds, [1]."""
         norms = torch.stack(torch._foreach_norm([shard.gradient for shard in self._measured])).double()
         return norms.square().sum(0, keepdim=True)
 
@@ -102,7 +102,7 @@ class Strategy:
             shard.parameter.grad = None
 
     def gather(self, shards: Sequence[Shard], values: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Whole tensors by name, on every rank, from `values` that are laid out like `shards`."""
+        """Return whole tensors by name, on every rank, from `values` that are laid out like `shards`."""
         whole = {}
         for shard, value in zip(shards, values, strict=True):
             tensor = value.new_zeros(shard.shape.numel())

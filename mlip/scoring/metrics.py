@@ -1,4 +1,4 @@
-"""Errors as sums and counts, which add up over frames and ranks."""
+"""Keep errors as sums and counts, which add up over frames and ranks."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ FEWEST_RANKED = 5  # frames
 
 
 def error_sums(label: Quantity, prediction: Prediction, batch: Batch, metric: str | None = None) -> Tensor:
-    """[atoms or frames, 3]: count, sum of |e| and sum of e²; zeros where there is no label, weight or prediction."""
+    """Return count, sum of |e| and sum of e², [atoms or frames, 3]; zeros with no label, weight or prediction."""
     if label.name not in prediction:
         return batch.weight.new_zeros(len(batch.numbers if label.per_atom else batch.sizes), 3)
     errors = prediction[label.name] - batch.values[label.name]
@@ -29,7 +29,7 @@ def error_sums(label: Quantity, prediction: Prediction, batch: Batch, metric: st
 
 
 def frame_sums(prediction: Prediction, batch: Batch) -> Tensor:
-    """[frames, metrics, 3]: the `error_sums` of each frame."""
+    """Return the `error_sums` of each frame, [frames, metrics, 3]."""
     sums = {}
     for label in LABELS:
         for metric in {label.name, label.metric}:
@@ -39,7 +39,7 @@ def frame_sums(prediction: Prediction, batch: Batch) -> Tensor:
 
 
 def metrics_of(sums: Any) -> dict[str, float]:
-    """From sums [metrics, 3], the MAE and RMSE of each that has labels."""
+    """Return the MAE and RMSE of each metric that has labels, from its `sums` [metrics, 3]."""
     metrics: dict[str, float] = {}
     for name, (count, absolute, squared) in zip(METRICS, sums.tolist(), strict=True):
         if count:
@@ -48,7 +48,7 @@ def metrics_of(sums: Any) -> dict[str, float]:
 
 
 def expected_errors(prediction: Prediction, batch: Batch) -> np.ndarray:
-    """[frames, UNCERTAIN, 2]: the error that the model expected, and the true one; NaN for what is not there.
+    """Return the error that the model expected and the true one, [frames, UNCERTAIN, 2]; NaN for what is not there.
 
     For forces these are the mean length over a frame's atoms, and for the energy the size by atom.
     """
@@ -67,7 +67,7 @@ def expected_errors(prediction: Prediction, batch: Batch) -> np.ndarray:
 
 
 def uncertainty_metrics(expected: np.ndarray) -> dict[str, float]:
-    """From `expected_errors`: means over frames, and how well they match. A figure that does not exist is left out."""
+    """Return the means of `expected_errors` and how well they match, leaving out a figure that does not exist."""
     metrics: dict[str, float] = {}
     for label, pairs in zip(UNCERTAIN, expected.swapaxes(0, 1), strict=True):
         name, compared = f"{label.metric}_uncertainty", pairs[np.isfinite(pairs).all(1)]
@@ -81,6 +81,6 @@ def uncertainty_metrics(expected: np.ndarray) -> dict[str, float]:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank. scipy.stats has this too, but takes a second to import."""
+    """Rank the values, with ties sharing their mean rank. scipy.stats does this too, but takes a second to import."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[places]

@@ -1,4 +1,4 @@
-"""Frames as extended XYZ, with labels under REF_* and predictions under MLIP_*.
+"""Write frames as extended XYZ, with labels under REF_* and predictions under MLIP_*.
 
 No key is a bare `energy` or `forces`, so neither ASE nor a trainer can take a prediction for a label.
 """

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Assessed:
-    """What a rank makes of one batch; the fields are those of `Scores`."""
+    """Holds what a rank makes of one batch; the fields are those of `Scores`."""
 
     indices: list[int]
     sums: np.ndarray
@@ -49,7 +49,7 @@ class _Assessed:
 
 @dataclass(frozen=True)
 class Scores:
-    """Of one set."""
+    """Holds a model's errors on one set of frames."""
 
     name: str
     frames: Frames
@@ -65,7 +65,7 @@ class Scores:
         return {"frames": len(self.frames)} | metrics_of(self.sums.sum(0)) | uncertainty_metrics(self.expected)
 
     def by_head(self) -> list["Scores"]:
-        """A part for each head, or itself if it has only one. The parts' `element_sums` are those of the whole."""
+        """Return a part for each head, or these scores if there is one. Each part has the `element_sums` of all."""
         heads, parts = self.frames.column("head"), []
         for head in np.unique(heads):
             chosen = heads == head
@@ -76,13 +76,13 @@ class Scores:
         return parts if len(parts) > 1 else [self]
 
     def frame_rmse(self, label: Quantity) -> np.ndarray:
-        """[frames]; zero where there is no label, or no weight."""
+        """Return each frame's RMSE, which is zero where there is no label, or no weight."""
         count, _, squared = self.sums[:, METRICS.index(label.metric)].T
         return np.sqrt(squared / np.maximum(count, 1))
 
 
 def part_name(whole: str, part: str) -> str:
-    """Of a set, or of a metric, for one head alone."""
+    """Return the name of a set, or of a metric, for one head alone."""
     return f"{whole}/{part}"
 
 
@@ -179,7 +179,7 @@ def _assess(
 
 
 def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:
-    """[frames]: whether every predicted label is, with or without a reference to compare it to."""
+    """Return for each frame whether every predicted label is finite, with or without a reference."""
     faults = torch.zeros(len(batch.sizes))
     for label in (label for label in LABELS if label.name in prediction):
         of_rows = (~batch.rows(label, prediction[label.name]).isfinite()).sum(1)

@@ -1,4 +1,4 @@
-"""The loss as a compiled graph, for the padded batches of a compiled potential."""
+"""Compile the loss, for the padded batches of a compiled potential."""
 
 import dataclasses
 

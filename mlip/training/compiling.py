@@ -1,4 +1,4 @@
-"""Whether a run is compiled, and compiling its model and its loss."""
+"""Decide whether a run is compiled, and compile its model and its loss."""
 
 import logging
 from typing import TYPE_CHECKING

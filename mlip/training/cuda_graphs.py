@@ -24,7 +24,7 @@ class _Recording:
 
 
 class CudaGraphs:
-    """A pass must never wait for the device, and whatever else it reads or writes must stay where it is."""
+    """Records and replays a pass. It must never wait for the device, and all that it touches must stay in place."""
 
     def __init__(self) -> None:
         self._recordings: dict[Hashable, _Recording] = {}
@@ -38,7 +38,7 @@ class CudaGraphs:
         return len(self._recordings)
 
     def run(self, function: Pass, inputs: Named) -> Tensor:
-        """`function(inputs)`, which must be the same function each time."""
+        """Return `function(inputs)`, which must be the same function each time."""
         shape = tuple(tensor.shape for tensor in inputs.values())
         if recording := self._recordings.get(shape):
             for dtype in {tensor.dtype for tensor in inputs.values()}:  # a list of one dtype is one kernel
@@ -57,7 +57,7 @@ class CudaGraphs:
         return output
 
     def _record(self, shape: Hashable, function: Pass, inputs: Named) -> None:
-        """Nothing is computed here."""
+        """Record the pass for this shape, which computes nothing."""
         graph = torch.cuda.CUDAGraph()
         try:
             # The outer context restores the stream if the inner one fails. NCCL's threads may go on calling CUDA.

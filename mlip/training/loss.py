@@ -1,4 +1,4 @@
-"""The loss: sums over the frames at hand, divided by counts over the whole global batch."""
+"""The loss is made of sums over the frames at hand, divided by counts over the whole global batch."""
 
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ MicrobatchLoss = Callable[[Prediction, Batch, Tensor], Tensor]  # as `BatchLoss.
 
 
 class Loss:
-    """What an error costs. A plugin changes `penalty`; masks, weights and counts stay exact on any layout."""
+    """Says what an error costs. A plugin changes `penalty`; masks, weights and counts stay exact on any layout."""
 
     Arguments: ClassVar[type] = LossConfig  # the `loss.*` keys
 
@@ -25,7 +25,7 @@ class Loss:
         self.arguments = arguments
 
     def penalty(self, label: str, errors: Tensor, reference: Tensor) -> Tensor:
-        """[rows], from `errors` and `reference` [rows, components]. A row is an atom or a frame; energy is per atom.
+        """Return each row's cost, from `errors` and `reference` [atoms or frames, components]. Energy is per atom.
 
         Here an error counts by its length and not its square, so that outliers do not dominate.
         """
@@ -34,12 +34,12 @@ class Loss:
 
 
 class BatchLoss:
-    """The loss of a global batch of `frames`, which is the sum of `by_frame` over all micro-batches on all ranks."""
+    """Computes the loss of a global batch, which is the sum of `by_frame` over all micro-batches on all ranks."""
 
     def __init__(
         self, config: LossConfig, frames: FrameSource, outputs: Collection[str] = (), without: Collection[str] = ()
     ) -> None:
-        """`outputs` are the model's `spec.outputs`. The labels in `without` get no term."""
+        """Choose the terms for a model with these `spec.outputs`. The labels in `without` get none."""
         self.config = config
         self.loss: Loss = LOSSES[config.name](config)
         # A term without labels stays, so that every parameter gets a gradient. The stress has none of its own.
@@ -47,12 +47,12 @@ class BatchLoss:
         self.labels = [label for label in LABELS if label.name in always.union(frames.labels).difference(without)]
 
     def weights(self, batch: FrameSource) -> Tensor:
-        """[labels]: the weight of one row in the loss of that global batch."""
+        """Return for each label the weight of one row in the loss of that global batch."""
         weights = [self.config.weight(q.name) / max(1, int(batch.labelled(q.name).sum())) for q in self.labels]
         return torch.tensor(weights, dtype=torch.float64)
 
     def by_frame(self, prediction: Prediction, batch: Batch, weights: Tensor) -> Tensor:
-        """[frames]. It has the same terms for every batch, so all ranks run the same graph."""
+        """Return each frame's loss. It has the same terms for every batch, so all ranks run the same graph."""
         loss = torch.zeros_like(batch.weight)
         for label, weight in zip(self.labels, weights, strict=True):
             if label.name in prediction:

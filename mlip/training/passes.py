@@ -1,4 +1,4 @@
-"""The forward and backward passes of a step: a rank's frames are cut into micro-batches, sent to its device and run."""
+"""Run the passes of a step: cut a rank's frames into micro-batches, send them to its device, and differentiate."""
 
 import logging
 import time
@@ -93,7 +93,7 @@ class Passes:
         return losses.detach()
 
     def microbatches(self, indices: np.ndarray) -> list[Microbatch]:
-        """This rank's, of a global batch."""
+        """Return this rank's micro-batches of a global batch."""
         if self.config.parallel.is_fsdp:
             return self.cutter.deal(indices, self.world.size)[self.world.rank]
         # A rank with no frame still needs one pass, for its gradients of zero.
@@ -105,7 +105,7 @@ class Passes:
         self.data_seconds += time.perf_counter() - start
 
     def load(self, microbatches: list[Microbatch]) -> list[Batch]:
-        """Onto the device, without waiting for it. The last ones are kept."""
+        """Send the micro-batches to the device, without waiting for it. The last ones are kept."""
         if self._loaded[0] != microbatches:
             start, indices = time.perf_counter(), [frame for microbatch in microbatches for frame in microbatch]
             with self._on_frames(indices, f"lower data.batch_size={self.plan.batch_size}"):

@@ -1,4 +1,4 @@
-"""A few shapes that all micro-batches are padded to, so that a GPU can replay a recorded pass.
+"""Choose a few shapes that all micro-batches are padded to, so that a GPU can repeat a recorded pass.
 
 An atom takes as many rows of one length as its neighbours need. Frames of any density then share a micro-batch,
 and a shape is one number, the rows, which is rounded up to the next rung of a ladder.
@@ -41,7 +41,7 @@ class Shapes:
         return RowCutter(frames.sizes, 2 * frames.pairs // frames.sizes + self.usual.slots // 2, max_atoms)
 
     def holding(self, batch: Batch) -> Shape:
-        """The smallest."""
+        """Return the smallest shape that holds the batch."""
         usual = self.usual
         rows = rows_needed(neighbor_counts(batch.edge_index.numpy()), usual.slots).sum()
         ratio = max(max(len(batch.numbers), LEAST) / usual.atoms, max(rows, LEAST) / usual.rows)

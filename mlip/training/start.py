@@ -1,4 +1,4 @@
-"""The potential that a run starts from: a new one, and which of a model's weights are trained."""
+"""Build the potential that a run starts from, and choose which of its weights are trained."""
 
 import contextlib
 from collections.abc import Collection
@@ -60,7 +60,7 @@ def built(spec: ModelSpec, config: Config, device: torch.device | str = "cpu") -
 
 
 def _bytes(spec: ModelSpec, config: Config) -> int:
-    """Of the weights, without allocating them; zero for a plugin that cannot be built so."""
+    """Return the size of the weights without allocating them, or zero for a plugin that cannot be built so."""
     with contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
         return sum(parameter.nbytes for parameter in Potential(spec, config.inference_precision).parameters())
     return 0
@@ -74,14 +74,14 @@ def outputs_for(config: Config, dataset: Dataset) -> tuple[str, ...]:
 
 
 def shift_offsets(potential: Potential, head: int, changes: np.ndarray, pinned: Collection[int]) -> None:
-    """By `changes` [elements], leaving the energies of the `pinned` elements' lone atoms as they are."""
+    """Move a head's offsets by `changes` [elements], but not the energies of the `pinned` elements' lone atoms."""
     reference_energies, binding_energies = potential.offsets_of(head)
     for index, (element, change) in enumerate(zip(potential.spec.elements, changes, strict=True)):
         (binding_energies if element in pinned else reference_energies)[index] += change
 
 
 def fill_missing_offsets(potential: Potential, statistics: Statistics, elements: Collection[int]) -> None:
-    """A head whose frames lack one of these elements takes its offsets from the first head that has it."""
+    """Give a head whose frames lack one of these elements the offsets of the first head that has it."""
     for element in elements:
         index = potential.spec.elements.index(element)
         owners = [head for head, references in statistics.references.items() if element in references.elements]

@@ -1,4 +1,4 @@
-"""The parts of a run that have state, and the three things done with them: step, validate, save."""
+"""A trainer holds the parts of a run that have state, and steps, validates and saves them."""
 
 import math
 import operator
@@ -38,7 +38,7 @@ class NonFiniteLoss(TrainingError):
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on all ranks."""
+    """Holds the outcome of a step, which is the same on all ranks."""
 
     loss: float
     seconds: float  # on rank 0's clock
@@ -70,7 +70,7 @@ class Trainer:
     def step(
         self, done: int, factor: float, status: Callable[[], tuple[float, bool]] = lambda: (0, False)
     ) -> StepResult:
-        """The step after `done` steps. `status` gives this rank's clock, and whether it was asked to stop.
+        """Take the step after `done` steps. `status` gives this rank's clock, and whether it was asked to stop.
 
         The host waits for its device once, as late as it can: just before the weights change.
         """
@@ -116,7 +116,7 @@ class Trainer:
         )
 
     def model(self, provenance: dict[str, Any]) -> ModelFile:
-        """The averaged weights, whole and as an ordinary model, on every rank."""
+        """Return the averaged weights, whole and as an ordinary model, on every rank."""
         shards = self.strategy.shards
         with explained(lambda: f"gathering a model with {self.potential.spec.size}; lower them, or use more memory"):
             weights = self.strategy.gather(shards, [self.average.values.get(shard, shard.value) for shard in shards])
@@ -130,7 +130,7 @@ class Trainer:
     def validate(
         self, model: ModelFile, frames: FrameSource, give_up: Callable[[], bool] = lambda: False
     ) -> dict[str, float] | None:
-        """The loss and the errors, those also for each of several heads. None if any rank gave up.
+        """Return the loss and the errors, those also for each of several heads, or None if any rank gave up.
 
         On an unwrapped replica: the wrapped model would hang where ranks have unequal numbers of batches.
         """
@@ -163,7 +163,7 @@ class Trainer:
         return metrics
 
     def state(self) -> dict[str, Slice]:
-        """This rank's part of all tensors that change, or that a resume cannot make again."""
+        """Return this rank's part of all tensors that change, or that a resume cannot make again."""
         parts = {
             "weights": {shard.name: Slice(shard.value, shard.start) for shard in self.strategy.shards},
             "optimizer": self.optimizer.state(),

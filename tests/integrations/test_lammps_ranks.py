@@ -240,7 +240,11 @@ def test_ranks_may_not_share_a_gpu(words, status, tmp_path):
     assert (result.returncode, result.stderr.count(message)) == (status, bool(status)), result.stderr
 
 
-def test_more_ranks_than_gpus_names_this_commands_switch(monkeypatch):
+def test_more_ranks_than_gpus_names_this_commands_switch(monkeypatch, tmp_path):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("lammps.lammps.extract_setting", lambda *_: 3)
+    (script := tmp_path / "in.gpus").write_text("units metal\n")
     with pytest.raises(UserError, match=r"3 ranks would share 2 GPU.* --device cpu$"):
-        lammps_script._device("auto", Launch("MPICH", 0, 3, 0, 3))
+        lammps_script.run_script(
+            script, ["-screen", "none", "-log", "none"], Launch("MPICH", 0, 3, 0, 3), "auto", "float32", False
+        )

@@ -12,7 +12,7 @@ from mlip.core.errors import UserError
 from mlip.core.registry import ARCHITECTURES
 from mlip.models.file import model_file as file
 from mlip.models.file.upgrades import FORMAT_VERSION, upgraded
-from mlip.training import checkpoints
+from mlip.workflows.upgrades import CHECKPOINT_VERSION
 from tests.fixtures.make import SETTINGS, probed
 from tests.models.files import metadata
 from tests.paths import FIXTURES
@@ -26,7 +26,7 @@ def test_the_current_formats_have_fixtures():
         assert list(FIXTURES.glob(f"format-*/{name}.safetensors"))
     assert FORMAT_VERSION in {metadata(path)["format_version"] for path in FIXTURES.glob("*/*.safetensors")}
     manifests = FIXTURES.glob("*/run/checkpoints/*/manifest.json")
-    assert checkpoints.FORMAT_VERSION in {json.loads(path.read_text())["format_version"] for path in manifests}
+    assert CHECKPOINT_VERSION in {json.loads(path.read_text())["format_version"] for path in manifests}
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*/*.safetensors")), ids=lambda path: path.stem)

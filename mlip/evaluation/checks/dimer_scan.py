@@ -1,4 +1,4 @@
-"""The energy of two atoms alone against their distance, for many pairs of elements at a time."""
+"""Compute the energy of two atoms alone against their distance, for many pairs of elements at a time."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ WALL = 100.0  # eV
 
 
 def scan(engine: Engine, pairs: Sequence[Pair], stride: int = 1, head: int = 0) -> Iterator[dict[Pair, np.ndarray]]:
-    """The curves of one batch of pairs after another: [POINTS, 2], Å and eV above the parted atoms.
+    """Yield the curves of one batch of pairs after another: [POINTS, 2], Å and eV above the parted atoms.
 
     The model computes every `stride`-th point, and the others are interpolated. The state is the most nearly neutral
     one that it has seen, with the lowest spin.
@@ -50,7 +50,7 @@ def scan(engine: Engine, pairs: Sequence[Pair], stride: int = 1, head: int = 0) 
 
 
 def _filled(blank: Batch, numbers: np.ndarray, distances: np.ndarray) -> Batch:
-    """`numbers`: [pairs, 2]; `distances`: [pairs, points]."""
+    """Return the batch with these dimers in it: `numbers` [pairs, 2] at `distances` [pairs, points]."""
     positions = np.zeros((2 * distances.size, 3))
     positions[1::2, 2] = distances.ravel()
     of_atoms = numbers.repeat(distances.shape[1], axis=0).ravel()
@@ -58,7 +58,7 @@ def _filled(blank: Batch, numbers: np.ndarray, distances: np.ndarray) -> Batch:
 
 
 def _interpolated(computed: np.ndarray, energies: np.ndarray) -> np.ndarray:
-    """[pairs, computed] to [pairs, POINTS]. A curve with a value that is not finite becomes NaN throughout."""
+    """Fill [pairs, computed] in to [pairs, POINTS]. A curve with a value that is not finite becomes all NaN."""
     from scipy.interpolate import CubicSpline  # slow to import
 
     is_finite = np.isfinite(energies).all(1)

@@ -1,4 +1,4 @@
-"""The holes in the energy of two atoms alone, which dynamics could fall into."""
+"""Find the holes in the energy of two atoms alone, which dynamics could fall into."""
 
 import itertools
 import time
@@ -41,13 +41,13 @@ class Dimer:
         return "–".join(chemical_symbols[element] for element in self.pair)
 
     def rank(self) -> tuple[bool, float]:
-        """The worst sorts first: the lowest hole, and after all holes the deepest well."""
+        """Return a key that sorts the worst first: the lowest hole, and after all holes the deepest well."""
         floor = self.curve[:, 1].min() if self.hole is None else self.curve[self.hole, 1]
         return self.hole is None, -np.inf if np.isnan(floor) else floor
 
 
 def find_hole(ratios: np.ndarray, energies: np.ndarray) -> int | None:
-    """The index of a hole's floor. `ratios` are rising distances over the sum of radii; `energies` end at zero."""
+    """Return the index of a hole's floor. `ratios` are rising distances over the radii; `energies` end at zero."""
     if not energies.min() > -DEEPEST:
         return int(energies.argmin())
     core = energies[: np.searchsorted(ratios, CORE) + 1]
@@ -59,13 +59,13 @@ def find_hole(ratios: np.ndarray, energies: np.ndarray) -> int | None:
 def check_dimers(
     engine: Engine, present: Collection[int], seconds: float, head: int = 0
 ) -> tuple[Finding, list[Chart]]:
-    """Pairs of the elements `present` in the data go first, in case the time runs out."""
+    """Scan all pairs of elements for holes. Those `present` in the data go first, in case the time runs out."""
     pairs = list(itertools.combinations_with_replacement(engine.capabilities.elements, 2))
     pairs.sort(key=lambda pair: sum(element not in present for element in pair))
     deadline, dimers = time.monotonic() + seconds, dict[Pair, Dimer]()
 
     def scan_in_time(wanted: Sequence[Pair], stride: int) -> int:
-        """How many of them were left out."""
+        """Scan the pairs until the deadline, and return how many were left out."""
         left = len(wanted)
         for curves in scan(engine, wanted, stride, head):
             dimers.update({pair: Dimer.judged(pair, curve) for pair, curve in curves.items()})

@@ -1,4 +1,4 @@
-"""The physical checks: where they start, and how long each may take."""
+"""Run the physical checks: choose where they start, and how long each may take."""
 
 import functools
 import logging
@@ -69,7 +69,7 @@ class TimeBudget:
         self.seconds, self.began = seconds, time.monotonic()
 
     def allowed(self, check: str) -> float:
-        """Seconds: the check's share, and what those before it left."""
+        """Return the check's seconds: its share, and what those before it left."""
         until_its_end = sum(list(SHARES.values())[: list(SHARES).index(check) + 1])
         return max(SHARES[check] * self.seconds, self.began + until_its_end * self.seconds - time.monotonic())
 
@@ -77,7 +77,7 @@ class TimeBudget:
 def run_checks(
     calculator: MLIPCalculator, scores: Sequence[Scores], related: Frames, seconds: float | None = None
 ) -> Checks:
-    """Properties are compared with the `related` frames. `seconds` are for all checks together."""
+    """Run all checks within `seconds`. Properties are compared with the `related` frames."""
     budget = TimeBudget(SECONDS if seconds is None else seconds)
     log.info("Running the physical checks, for up to %.0f s", budget.seconds)
     present = {element for one in scores for element in one.frames.elements}
@@ -157,7 +157,7 @@ def _large_enough(atoms: Atoms) -> Atoms:
 
 
 def starting_frames(calculator: MLIPCalculator, scores: Sequence[Scores]) -> Iterator[Start]:
-    """The most stable frames of the calculator's head, the best first: by their labels where they have them."""
+    """Yield the most stable frames of the calculator's head, the best first, by their labels where they have them."""
     candidates = []
     for number, one in enumerate(scores):
         frames = one.frames
@@ -182,7 +182,7 @@ def _is_usable(calculator: MLIPCalculator, frames: Frames) -> np.ndarray:
 
 
 def _flaws(frames: Frames) -> np.ndarray:
-    """[frames]: how many reasons each gives to expect no stable structure.
+    """Count for each frame the reasons to expect no stable structure from it.
 
     Among many formulas, the lowest energy may only show an element's poor offset. The right model would fail the
     checks from a frame that is far from equilibrium.

@@ -36,7 +36,7 @@ SHOWN = 6  # groups that a finding names
 
 @dataclass(frozen=True)
 class _Comparison:
-    """One label of one group. A row is an atom or a frame."""
+    """Compares one label of one group with the predictions. A row is an atom or a frame."""
 
     label: Quantity
     group: Group
@@ -49,14 +49,14 @@ class _Comparison:
         return substances(self.frames) if self.label is ENERGY else np.zeros(len(self.given))
 
     def varying(self, values: np.ndarray) -> np.ndarray:
-        """Less their means. A model's constant error is the same in all frames, and would pass for their agreement."""
+        """Subtract the means. A model's constant error is the same in all frames, and would pass for agreement."""
         values = values - np.stack([group_means(column, self._kinds) for column in values.T], 1)
         if self.label is STRESS:  # forces teach a model the shear early, but hardly the pressure
             values[:, :3] -= values[:, :3].mean(axis=1, keepdims=True)
         return values
 
     def misfit(self, values: np.ndarray, components: np.ndarray | slice = slice(None)) -> float:
-        """The error over the size of both sides, so that it is large if either is much the smaller."""
+        """Return the error over the size of both sides, so that it is large if either is much the smaller."""
         given, predicted = self.varying(values)[:, components], self.varying(self.predicted)[:, components]
         size = np.sqrt(_rms(given) * _rms(predicted))
         return _rms(given - predicted) / size if size > 1e-9 else np.inf
@@ -136,7 +136,7 @@ def _comparisons(
 
 
 def _predict(engine: Engine, indices: list[int], batch: Batch) -> dict[str, tuple[np.ndarray, ...]]:
-    """By label, for the rows that have it: the frame's index, the label and the prediction."""
+    """Return for each label, and each row that has it, the frame's index, the label and the prediction."""
     prediction, compared = predict(engine, batch), {}
     for label in (label for label in MISREADINGS if label.name in prediction and label.name in batch.values):
         frame = np.repeat(indices, batch.sizes.numpy()) if label.per_atom else np.array(indices)
@@ -154,7 +154,7 @@ def _best_misreading(one: _Comparison, everything: list[_Comparison]) -> Misread
 
 
 def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
-    """Whether it has shown that it knows the size and sign of this label. A barely trained model knows neither."""
+    """Return whether the model has shown that it knows this label's size and sign. A barely trained one does not."""
     forces_fit = any(other.label is FORCES and other.group is one.group and other.fits for other in everything)
     if one.label is STRESS and forces_fit:  # both come from the same forces between atoms
         return True
@@ -166,7 +166,7 @@ def _is_model_trusted(one: _Comparison, everything: list[_Comparison]) -> bool:
 
 
 def _witnesses(one: _Comparison, everything: list[_Comparison]) -> list[_Comparison]:
-    """The other groups in which the model fits this label as it was read; none if they are so few as to be luck."""
+    """Return the other groups in which the model fits this label as read, unless they are so few as to be luck."""
     others = [other for other in everything if other.label is one.label and other is not one]
     others = [other for other in others if other.frames.column("head")[0] == one.frames.column("head")[0]]
     if one.label is DIPOLE:  # that of an unknown molecule can be off by any factor

@@ -1,4 +1,4 @@
-"""The engine that runs a simulation's frames in the native kernel."""
+"""This engine runs a simulation's frames in the native kernel."""
 
 from collections.abc import Set
 from typing import Any
@@ -11,7 +11,7 @@ from mlip.core.quantities import in_voigt_order
 from mlip.inference.engine import Engine
 from mlip.inference.native.kernel import load_kernel, run_kernel
 from mlip.inference.native.tables import Tables
-from mlip.inference.system import Snapshot, System
+from mlip.inference.system import SimulationFrame, System
 from mlip.models.file.model_file import ModelFile
 from mlip.models.spec import ModelSpec
 
@@ -31,7 +31,7 @@ def has_tables_for_all(spec: ModelSpec) -> bool:
 
 
 class TabulatedEngine:
-    """Takes a `Snapshot` if tables pay for it and the kernel can be built, and hands all else to another engine."""
+    """Takes a `SimulationFrame` if tables pay and the kernel can be built, and hands all else to another engine."""
 
     def __init__(self, otherwise: Engine, file: ModelFile) -> None:
         self._otherwise, self._file, self.capabilities = otherwise, file, otherwise.capabilities
@@ -41,7 +41,9 @@ class TabulatedEngine:
         return TabulatedEngine, (self._otherwise, self._file)  # a loaded kernel belongs to its process
 
     def compute(self, system: System, outputs: Set[str]) -> Results:
-        if not (isinstance(system, Snapshot) and "hessian" not in outputs and (found := self._tables_for(system))):
+        if not (
+            isinstance(system, SimulationFrame) and "hessian" not in outputs and (found := self._tables_for(system))
+        ):
             return self._otherwise.compute(system, outputs)
         (kernel, tables), rows = found, system.rows()
         atoms, kinds = len(rows.neighbors), tables.kind_of_number.take(rows.numbers)
@@ -57,7 +59,7 @@ class TabulatedEngine:
             results["virials"] = table[:, 4:].reshape(-1, 3, 3)
         return results if descriptors is None else results | {"descriptors": descriptors[:, : self._file.spec.width]}
 
-    def _tables_for(self, frame: Snapshot) -> tuple[Any, Tables] | None:
+    def _tables_for(self, frame: SimulationFrame) -> tuple[Any, Tables] | None:
         known = self.capabilities.elements
         elements, least = (known, 2) if len(known) <= MOST_ELEMENTS else (frame.elements, WORTH_A_TABLE)
         if frame.size < least or len(elements) > MOST_ELEMENTS:

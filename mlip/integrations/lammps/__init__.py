@@ -1,1 +1,1 @@
-"""`pair_style mlip` in a stock LAMMPS. Start reading at script.py."""
+"""Add `pair_style mlip` to a stock LAMMPS. Start reading at script.py."""

@@ -1,4 +1,4 @@
-"""How pair_mlip.cpp is compiled against the LAMMPS that is loaded."""
+"""Compile pair_mlip.cpp against the LAMMPS that is loaded."""
 
 import ctypes
 import importlib.metadata
@@ -47,7 +47,7 @@ def _command(lammps: Any) -> list[str]:
 
 
 def mpich_files(*names: str) -> list[Path]:
-    """Of PyPI's MPICH, which PyPI's LAMMPS is built on. They lie where neither the loader nor a compiler looks."""
+    """Find files of PyPI's MPICH, which PyPI's LAMMPS is built on. Neither the loader nor a compiler looks there."""
     try:
         return [Path(file.locate()).resolve() for file in importlib.metadata.files("mpich") or [] if file.name in names]
     except importlib.metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""What the lines `pair_style mlip` and `pair_coeff` say."""
+"""Read what the lines `pair_style mlip` and `pair_coeff` say."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Reading a script, and having LAMMPS run it."""
+"""Read a script, and have LAMMPS run it."""
 
 import contextlib
 import re
@@ -33,7 +33,7 @@ def with_includes(text: str, expand: Callable[[str], str] = str) -> str:
 
 
 def execute(lammps: Any, file: Path, script: Path) -> None:
-    """`script` is for messages."""
+    """Have LAMMPS run `file`. A message calls it `script`."""
     try:
         lammps.file(str(file))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""One rank's part of the box, as a system for an engine."""
+"""Offer one rank's part of the box to an engine."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from mlip.core.outputs import FORCES_UNCERTAINTY, Results
 from mlip.graph.batch import Batch
 from mlip.graph.ghosts import Ghosts
 from mlip.graph.rows import NeighborRows
-from mlip.inference.system import OwnedAtoms, Snapshot
+from mlip.inference.system import OwnedAtoms, SimulationFrame
 from mlip.integrations.lammps.choice import UNIT_VOLUME, Choice
 
 _FROM_VOIGT = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2])
@@ -36,7 +36,7 @@ class LocalAtoms:
         return cls(*no_atoms, np.eye(3), np.ones(3, bool), 1, lambda *_: None)
 
 
-class Domain(Snapshot):
+class Domain(SimulationFrame):
     """Offers all local atoms as its `rows`. Its `batch` has only those that the model needs, and no images."""
 
     def __init__(self, local: LocalAtoms, choice: Choice, rank: int, ranks: int) -> None:

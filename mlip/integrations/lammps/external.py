@@ -74,7 +74,7 @@ def run_script(lammps: Any, script: Path, text: str, open_engine: Opener, compil
 
 
 def _split(script: Path, text: str) -> tuple[str, str, str, str]:
-    """The text before the `pair_coeff` line, the arguments of `pair_style` and of that line, and the text after it."""
+    """Return the text before the `pair_coeff` line, the arguments of both `pair_` lines, and the text after."""
     parts = _COEFF.split(text)
     if len(parts) != 3 or not (style := _STYLE.search(parts[0])):
         raise UserError(f"{script} must itself hold, once each, the lines {USAGE}")
@@ -118,7 +118,7 @@ class _Coupling:
             raise UserError(f"{self.script}: cannot read `{command} {arguments}`: {error}") from error
 
     def _answer(self, _: Any, step: int, count: int, ids: Any, positions: np.ndarray, forces: np.ndarray) -> None:
-        """An exception cannot pass through LAMMPS, so it is kept, and this run and all later ones are cut short."""
+        """Supply the forces. An exception cannot pass through LAMMPS, so it is kept, and all runs are cut short."""
         try:
             if not self.failure:
                 self._check()

@@ -1,4 +1,4 @@
-"""The Python side of pair_mlip.cpp."""
+"""This is the Python side of pair_mlip.cpp."""
 
 import ctypes
 import enum
@@ -46,7 +46,7 @@ class _NotFinite(TrainingError):
 
 @dataclass
 class _Instance:
-    """Of the C++ class. `pair_style hybrid` may have several."""
+    """Stands for one instance of the C++ class. `pair_style hybrid` may have several."""
 
     style: Style
     choice: Choice | None = None
@@ -67,18 +67,18 @@ class PairStyle:
         library.mlip_install(lammps.lmp, self._callback)
 
     def failure(self) -> Exception | None:
-        """That of the first rank which failed in a call, on all ranks."""
+        """Return the error of the first rank that failed in a call, on all ranks."""
         text = self._library.mlip_failure().decode(errors="replace")
         return (UserError if text[0] == "2" else TrainingError)(text[1:]) if text else None
 
     def abort(self, error: BaseException) -> NoReturn:
-        """For a rank whose error the others cannot learn of, since they may be waiting for it."""
+        """End all ranks, for an error that the others cannot learn of, since they may be waiting for this one."""
         print(f"error: on rank {self.rank}: {_message(error)}", file=sys.stderr, flush=True)
         self._library.mlip_abort(exit_status(error))
         os._exit(exit_status(error))
 
     def _called(self, pair: int, pointer: Any) -> int | None:
-        """An exception cannot pass through LAMMPS, so it is returned as text."""
+        """Answer a call. An exception cannot pass through LAMMPS, so it is returned as text."""
         call = pointer.contents
         try:
             self._dispatch(pair, call)
@@ -173,7 +173,7 @@ class PairStyle:
             raise _NotFinite(f"the forces at step {call.step} are not finite; look for atoms that overlap")
 
     def _watched_frame(self, call: Any) -> str:
-        """From the rows that fix_watch.h has gathered. An atom that no model knows becomes the element X."""
+        """Format the rows that fix_watch.h has gathered as XYZ. An atom that no model knows becomes the element X."""
         rows = _array(call.results, call.total, call.columns)
         rows = rows[rows[:, 0].argsort()]
         choices = [one.choice for one in self._instances.values() if one.choice]
@@ -189,7 +189,7 @@ def _cell(call: Any) -> np.ndarray:
 
 
 def _array(pointer: Any, *shape: int) -> np.ndarray:
-    """In LAMMPS's own memory, of which there may be none for no atoms."""
+    """Return a view of LAMMPS's own memory, of which there may be none for no atoms."""
     return np.ctypeslib.as_array(pointer, shape) if shape[0] else np.zeros(shape, pointer._type_)
 
 

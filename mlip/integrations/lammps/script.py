@@ -33,13 +33,14 @@ from mlip.system.launcher import Launch
 log = logging.getLogger(__name__)
 
 OLDEST_LAMMPS = 20250722
+_DEVICE_SWITCH = "--device "
 _CLEAR = re.compile(r"^[ \t]*clear[ \t]*(#.*)?$", re.MULTILINE)
 _NAMES_THE_FIX = re.compile(rf"^[^#\n]*(\bf_|\b(unfix|fix_modify)[ \t]+){external.FIX}\b", re.MULTILINE)
 _DEFINES_A_FIX = re.compile(rf"^[ \t]*fix[ \t]+{external.FIX}[ \t]", re.MULTILINE)
 
 
 def run_script(script: Path, switches: Sequence[str], launch: Launch, device: str, dtype: str, compile: bool) -> None:
-    """`switches` are LAMMPS's own, such as `-var T 300`."""
+    """Run the script in a new LAMMPS. `switches` are LAMMPS's own, such as `-var T 300`."""
     lammps = open_lammps(switches)
     ranks = lammps.extract_setting("universe_size")
     with contextlib.closing(lammps) if ranks == 1 else contextlib.nullcontext():
@@ -56,7 +57,7 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
         text = read_script(script)
         everything = with_includes(text)
         _check_restart(script, everything)
-        chosen = _device(device, launch)
+        chosen = choose_device(device, launch if launch.size > 1 else None, _DEVICE_SWITCH)
         open_engine = functools.partial(select_engine, device=chosen, dtype=dtype)
         try:
             library = load_pair_style(lammps)
@@ -81,7 +82,7 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
 
 
 def _run(style: PairStyle, script: Path, text: str, ranks: int) -> None:
-    """All ranks leave together, and only the first one raises."""
+    """Run the script with the real pair style. All ranks leave together, and only the first one raises."""
     failure = None
     try:
         if _CLEAR.search(text):
@@ -106,18 +107,6 @@ def _check_restart(script: Path, everything: str) -> None:
         raise UserError(f"{script}: a restart file does not hold the model; after read_restart, add {external.USAGE}")
 
 
-def _device(wanted: str, launch: Launch) -> torch.device:
-    try:
-        return choose_device(wanted, launch if launch.size > 1 else None)
-    except UserError as error:
-        raise _with_own_switch(error) from error
-
-
-def _with_own_switch(error: UserError) -> UserError:
-    """Reword a refusal that names a key of training, which this command lacks."""
-    return UserError(str(error).replace("trainer.device=", "--device "))
-
-
 def _share_machine(library: ctypes.CDLL, launch: Launch, device: torch.device) -> None:
     """Refuse ranks that share a GPU, and divide a node's cores among its ranks."""
     # A scheduler may show each rank its own GPU as number 0, so only the UUIDs tell.
@@ -125,7 +114,7 @@ def _share_machine(library: ctypes.CDLL, launch: Launch, device: torch.device) -
     uuids = np.zeros(launch.size, "S64")
     library.mlip_gather(np.array(mine, uuids.dtype).ctypes, uuids.ctypes, uuids.itemsize)
     if len(set(gpus := uuids[uuids != b""])) < len(gpus):
-        raise _with_own_switch(too_many_ranks(len(gpus), len(set(gpus))))
+        raise too_many_ranks(len(gpus), len(set(gpus)), _DEVICE_SWITCH)
     if "OMP_NUM_THREADS" not in os.environ:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(usable, (os.cpu_count() or 1) // launch.local_size)))

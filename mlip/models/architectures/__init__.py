@@ -1,1 +1,1 @@
-"""The built-in networks. mlip/core/registry.py lists them."""
+"""These are the built-in networks. mlip/core/registry.py lists them."""

@@ -1,4 +1,4 @@
-"""PaiNN (Schütt, Unke and Gastegger, arXiv:2102.03150): scalar and vector features."""
+"""PaiNN (Schütt, Unke and Gastegger, arXiv:2102.03150) passes scalar and vector features."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from mlip.nn.radial import BesselBasis, Envelope
 
 
 class Block(nn.Module):
-    """One message and one update. The first has no vectors to pass on, and the last has none to update."""
+    """Does one message and one update. The first has no vectors to pass on, and the last has none to update."""
 
     def __init__(self, spec: ModelSpec, first: bool, last: bool) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Block(nn.Module):
     def forward(
         self, scalars: Tensor, vectors: Tensor | None, basis: Tensor, directions: Tensor, neighborhood: Neighborhood
     ) -> tuple[Tensor, Tensor | None]:
-        """scalars: [atoms, width]; vectors: [atoms, 3, width]; basis and directions: for each pair."""
+        """Update `scalars` [atoms, width] and `vectors` [atoms, 3, width]. `basis` and `directions` are by pair."""
         sources = (self.message(scalars) * self.message_scale).split(self.width, -1)
         filters = [linear(basis) for linear in self.filters]
         scalars = scalars + neighborhood.convolve(filters[0], sources[0][:, None]).squeeze(1)

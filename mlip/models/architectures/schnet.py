@@ -1,4 +1,4 @@
-"""SchNet (Schütt et al., arXiv:1706.08566): scalar features and continuous filters, here with SiLU activations."""
+"""SchNet (Schütt et al., arXiv:1706.08566) has scalar features and continuous filters, here with SiLU activations."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Block(nn.Module):
         self.update = mlp(spec.width, spec.width, spec.width)
 
     def forward(self, scalars: Tensor, basis: Tensor, weights: Tensor, neighborhood: Neighborhood) -> Tensor:
-        """scalars: [atoms, width]; weights: [rows, 1, slots]."""
+        """Update `scalars` [atoms, width] by messages that are summed with `weights` [rows, 1, slots]."""
         messages = self.filter(basis) * neighborhood.of_neighbors(self.source(scalars))
         return scalars + self.update(neighborhood.to_atoms((weights @ messages)[:, 0]))
 

@@ -1,4 +1,4 @@
-"""The default model: E(3)-equivariant, with features up to l=2 or 3, named for the real ("tesseral") harmonics.
+"""The default model is E(3)-equivariant up to l=2 or 3, and is named for the real ("tesseral") harmonics.
 
 Edges are many and atoms few, so an edge carries few numbers a channel. A neighbour's features are read off along
 the edge, weighted by a function of its length, and expanded in harmonics at the receiving atom; with edges in
@@ -29,7 +29,7 @@ EXPORT_VERSION = 1  # of the arrays that `Tesseral.export` returns
 
 
 class ElementMessages(nn.Module):
-    """For the first block, where an atom has only its element's scalars: [atoms, width]."""
+    """Sends the first block's messages, where an atom has only its element's scalars, [atoms, width]."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -82,11 +82,11 @@ class Block(nn.Module):
     def forward(
         self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood, damping: Tensor | None
     ) -> Tensor:
-        """harmonics: [rows, slots, components]; radial: [rows, slots, radial width]; damping: [atoms, 1]."""
+        """Update the features, given `harmonics` and `radial` [rows, slots, ...], and `damping` [atoms, 1]."""
         return self.updated(features, self.messages(features, harmonics, radial, neighborhood), damping)
 
     def updated(self, features: Tensor, messages: Tensor, damping: Tensor | None) -> Tensor:
-        """The part that each atom does on its own."""
+        """Return the features after the part of the block that each atom does on its own."""
         sphere, messages = self.sphere, self.mix(messages)
         messages = messages if damping is None else messages * damping
         features = sphere.embed(features[None], 0) if self.first else features
@@ -103,7 +103,7 @@ class Block(nn.Module):
         return torch.add(features, self.output(gated) + sphere.embed(update[:1], 0), alpha=self.branch_scale)
 
     def _multiply(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Two mixtures of the features, and their product."""
+        """Return two mixtures of the features, and their product."""
         if self.left.is_one_product:
             both = self.left.in_one_product(features, self.right)
             left, right = both.chunk(2, -1)
@@ -113,7 +113,7 @@ class Block(nn.Module):
 
 
 class PairEnergy(nn.Module):
-    """Of version 2: an energy for each edge and each atom that passes through no block.
+    """Gives an energy for each edge and each atom that passes through no block. It is new in version 2.
 
     It rises exponentially as two atoms close in, so the blocks need not learn the steep part of a compressed frame.
     """
@@ -192,7 +192,7 @@ class Tesseral(Backbone):
         return {"energies": energies, "descriptors": features}
 
     def _radial(self, fractions: Tensor, ratios: Tensor | None) -> Tensor:
-        """From lengths over the cutoff, and over the sum of two radii."""
+        """Return each edge's radial features, from its length over the cutoff and over the sum of two radii."""
         constants = self.spec.constants
         basis = constants.basis(fractions)
         if ratios is not None:
@@ -200,7 +200,7 @@ class Tesseral(Backbone):
         return F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
 
     def damping(self, density: Tensor) -> Tensor:
-        """[atoms, 1]: the messages to a crowded atom are scaled down by a learned density, as in MACE-MP-0b2."""
+        """Return a factor [atoms, 1] that weakens the messages to a crowded atom, as in MACE-MP-0b2."""
         return (1 + self.spec.constants.density_scale * (density / max(self.spec.mean_neighbors, 1))).rsqrt()
 
     def export(self, species: Tensor, conditions: Tensor | None, lengths: Tensor) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""A potential, from positions to forces and stress, as compiled graphs that hold for all sizes of a batch."""
+"""Compile a potential, from positions to forces and stress, into graphs that hold for all sizes of a batch."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -62,7 +62,7 @@ class CompiledPotential(nn.Module):
         return self._stages(self.potential, batch.tensors())
 
     def check(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-        """Inductor can get a graph wrong in silence: torch 2.13 has been seen to read a sum before adding to it."""
+        """Refuse results that differ from eager ones: Inductor 2.13 has been seen to read a sum before adding to it."""
         floor = 0.01 * expected[0].norm()  # for a gradient that is all rounding
         tf32 = expected[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
         tolerance = TOLERANCES["bf16" if tf32 else self.potential.precision]
@@ -72,7 +72,7 @@ class CompiledPotential(nn.Module):
 
 
 def _example(potential: Potential, in_rows: bool) -> Batch:
-    """Padded and on the potential's device, with random values of every quantity. It is no real geometry."""
+    """Return a padded batch on the potential's device, with random values of every quantity and no real geometry."""
     rng, spec = np.random.default_rng(0), potential.spec
     pairs = [(atom, (atom + step) % ATOMS) for atom in range(ATOMS) for step in range(1, 12)] + [(0, 30), (1, 31)]
     directions = rng.normal(size=(PAIRS, 3))
@@ -99,7 +99,7 @@ def _example(potential: Potential, in_rows: bool) -> Batch:
 
 
 def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:
-    """The outputs, and the gradient of a loss on them all for each trainable parameter."""
+    """Return the outputs, and the gradient of a loss on them all for each trainable parameter."""
     loss = prediction["forces"].norm() + sum(values.mean() for values in prediction.values())
     trainable = [parameter for parameter in potential.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(loss, trainable) if trainable else ()

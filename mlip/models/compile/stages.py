@@ -16,7 +16,7 @@ from mlip.models.compile.tracing import Backend, Compiled, Named, results_of
 
 class Stages:
     def __init__(self, traced: fx.GraphModule, model: nn.Module, units: Sequence[nn.Module], backend: Backend) -> None:
-        """An input of `traced` that is named as a parameter or buffer of `model` is taken from there."""
+        """Cut `traced`. An input that is named as a parameter or buffer of `model` is taken from there."""
         self._results = results_of(traced)
         self._own = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         names = {module: name for name, module in model.named_modules()}
@@ -59,7 +59,7 @@ class Stages:
 
 
 class _Call(functools.partial[tuple[Tensor, ...]]):
-    """As a unit's first argument, it runs in place of the unit's own forward."""
+    """Runs in place of a unit's own forward when it is that unit's first argument."""
 
 
 def _stage_or_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def _stage_or_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _cut(graph: fx.Graph, own: Collection[str], unit_of: dict[str, str]) -> list[tuple[str, list[fx.Node]]]:
-    """Each stage's unit and nodes. Sizes, and what depends on weights alone, are left to every stage that uses them."""
+    """Return each stage's unit and nodes. Every stage computes sizes, and what depends on weights alone, itself."""
     names = {node: node.meta["name"] for node in graph.find_nodes(op="placeholder")}
     of_batch = {node for node, name in names.items() if name not in own}
     units_behind = {node: {unit_of[name]} for node, name in names.items() if name in unit_of}

@@ -21,7 +21,7 @@ INDUCTOR = {"assert_indirect_indexing": False, "force_pointwise_cat": True, "agg
 
 
 def trace(function: Callable[[Named], Named], example: Named, sizes: Collection[int], fixed: Named) -> fx.GraphModule:
-    """Of `function(example | fixed)`. An input has its name in `meta["name"]`.
+    """Trace `function(example | fixed)`. An input has its name in `meta["name"]`.
 
     Those axes of the example may vary that have one of these `sizes`.
     """
@@ -55,7 +55,7 @@ def results_of(traced: fx.GraphModule) -> dict[str, fx.Node]:
 
 
 class Compiled:
-    """The part of a traced function that computes `outputs`, from the nodes that are `known` or from its inputs.
+    """Runs the part of a traced function that computes `outputs`, from the `known` nodes or from its inputs.
 
     It is called with the values of `inputs`. The first call compiles it.
     """

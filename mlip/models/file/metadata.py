@@ -54,7 +54,7 @@ class _Conditions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Header:
-    """The keys that are the same for every architecture."""
+    """Holds the keys that are the same for every architecture."""
 
     format_version: int = number(REQUIRED, least=1)
     architecture: str
@@ -86,7 +86,7 @@ def write_spec(spec: ModelSpec) -> dict[str, Any]:
 
 
 def read_metadata(text: str) -> tuple[ModelSpec, dict[str, Any]]:
-    """The spec and the provenance, with every value checked.
+    """Return the spec and the provenance, with every value checked.
 
     A UserError says why a sound file cannot be used here. Any other error means that it is damaged.
     """
@@ -116,7 +116,7 @@ def _parsed(text: str) -> Any:
 
 @contextlib.contextmanager
 def _as_damage() -> Iterator[None]:
-    """A value that the config's checks refuse is not the user's mistake here: mlip would not have written it."""
+    """Report a value that the config's checks refuse as damage, since mlip would not have written it."""
     try:
         yield
     except UserError as error:

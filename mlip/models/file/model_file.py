@@ -1,4 +1,4 @@
-"""`model.safetensors`: tensors and JSON metadata, with no pickle and no class paths. See docs/formats.md."""
+"""A model file holds tensors and JSON metadata, with no pickle and no class paths. See docs/formats.md."""
 
 import json
 import os
@@ -98,7 +98,7 @@ class ModelFile:
 
 
 def find_model(path: str | os.PathLike[str]) -> Path:
-    """The model file that a file, run folder or checkpoint folder stands for."""
+    """Return the model file that a file, run folder or checkpoint folder stands for."""
     hint = "give a model file, a run folder or a checkpoint folder"
     if not isinstance(path, str | os.PathLike):
         raise UserError(f"an object of type {type(path).__name__} is not a model; {hint}")
@@ -135,7 +135,7 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
 
 
 def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
-    """The metadata's JSON, and the tensors."""
+    """Return the metadata's JSON, and the tensors."""
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get("mlip")
@@ -149,7 +149,7 @@ def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
 
 
 def _fault(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
-    """What is wrong with `tensors`, beside those of a new model in float32."""
+    """Return what is wrong with `tensors`, compared with those of a new model in float32."""
     if _shapes(tensors) != _shapes(expected):
         return _MISFIT
     for name, new in expected.items():

@@ -1,1 +1,1 @@
-"""The terms whose sum is an atom's energy."""
+"""These are the terms whose sum is an atom's energy. `TERMS` in spec.py lists them."""

@@ -1,4 +1,4 @@
-"""Atomic charges, and their Coulomb energy, as in PhysNet (Unke and Meuwly, arXiv:1902.08408)."""
+"""Predict atomic charges and their Coulomb energy, as in PhysNet (Unke and Meuwly, arXiv:1902.08408)."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The Coulomb energy of Gaussian charges at any distance: directly in a molecule, and on a mesh in a periodic cell.
+"""Sum the Coulomb energy of Gaussian charges: directly in a molecule, and on a mesh in a periodic cell.
 
 Charges are in e and lengths in Å, so energies are in e²/Å. All is in float64. The sizes here depend on each frame's
 cell, so this runs on its own, frame by frame, also inside a compiled model.
@@ -19,14 +19,14 @@ NO_WIRES = "model.electrostatics=true needs no, two or three periodic directions
 
 
 def smeared(distances: Tensor, width: float) -> Tensor:
-    """Of two unit charges whose Gaussians have the standard deviation `width` between them."""
+    """Return the energy of two unit charges whose Gaussians have the standard deviation `width` between them."""
     return torch.erf(distances / (math.sqrt(2) * width)) / distances
 
 
 def smeared_energies(
     charges: Tensor, positions: Tensor, cells: Tensor, frame_of_atom: Tensor, pbc: Tensor, width: float, spacing: float
 ) -> Tensor:
-    """[atoms]: half of each atom's energy with all others and all images. A mesh has at most this `spacing`."""
+    """Return half of each atom's energy with all others and all images. A mesh has at most this `spacing`."""
     sizes = torch.bincount(frame_of_atom, minlength=len(cells)).tolist()
     potentials, frames = [charges[:0]], zip(charges.split(sizes), positions.split(sizes), strict=True)
     for (own, places), cell, is_periodic in zip(frames, cells, pbc.tolist(), strict=False):
@@ -43,14 +43,14 @@ def smeared_energies(
 
 
 def _in_molecule(charges: Tensor, positions: Tensor, width: float) -> Tensor:
-    """The potential at each atom, as in the two functions below."""
+    """Return the potential at each atom, by a sum over all others."""
     squares = (positions[:, None] - positions).square().sum(-1)
     is_other = squares > 0
     return smeared(squares.where(is_other, 1).sqrt(), width).where(is_other, 0) @ charges
 
 
 def _in_crystal(charges: Tensor, positions: Tensor, cell: Tensor, width: float, spacing: float) -> Tensor:
-    """By particle-mesh Ewald summation. A charged cell has a uniform background of the opposite charge."""
+    """Return the potential at each atom by particle-mesh Ewald. A charged cell has a uniform opposite background."""
     from torchpme.lib import MeshInterpolator  # slow to import
 
     # The allowance keeps a cell of a round length from lying on the edge between two meshes.
@@ -68,7 +68,7 @@ def _in_crystal(charges: Tensor, positions: Tensor, cell: Tensor, width: float, 
 
 
 def _influence(cell: Tensor, shape: list[int], width: float) -> Tensor:
-    """The Fourier transform of `smeared`, over the square of that of the spreading.
+    """Return the Fourier transform of `smeared`, over the square of that of the spreading.
 
     torch-pme's own filter takes the latter along x, y and z, which is right only for a cell that lies along those.
     """
@@ -85,7 +85,7 @@ def _influence(cell: Tensor, shape: list[int], width: float) -> Tensor:
 
 
 def _in_slab(charges: Tensor, positions: Tensor, first: Tensor, second: Tensor, width: float, spacing: float) -> Tensor:
-    """As a crystal of slabs far apart, less their interaction (Yeh and Berkowitz 1999; Ballenegger et al. 2009)."""
+    """Return the potential at each atom, less that of the slab's copies (Yeh and Berkowitz 1999; Ballenegger 2009)."""
     across = torch.linalg.cross(first, second)
     area = across.norm()
     heights = positions @ across / area

@@ -1,4 +1,4 @@
-"""The long-range sum as one operator, which a compiled graph calls and does not look into. So are its derivatives."""
+"""Wrap the long-range sum and its derivatives in one operator, which a compiled graph calls and does not look into."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def opaque_energies(charges: Tensor, positions: Tensor, cells: Tensor, *others: 
 def _derivative(
     inputs: list[Tensor], counts: list[int], frame_of_atom: Tensor, pbc: Tensor, width: float, spacing: float
 ) -> list[Tensor]:
-    """With no `counts`, the energies. Each count adds one backward pass, by so many of the first `inputs`.
+    """Return the energies, or after one backward pass for each of `counts`, the gradients by so many first `inputs`.
 
     The inputs that follow those are the gradients that the pass starts from.
     """

@@ -1,4 +1,4 @@
-"""The learned part of the energy."""
+"""This is the learned part of the energy."""
 
 from dataclasses import dataclass
 

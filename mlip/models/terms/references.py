@@ -1,4 +1,4 @@
-"""The terms that depend on a frame's elements, head and state, and not on where its atoms are."""
+"""These terms give the energies that a frame's elements, head and state decide."""
 
 from dataclasses import dataclass
 

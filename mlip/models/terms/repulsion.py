@@ -1,4 +1,4 @@
-"""The repulsion of nuclei, which keeps atoms from collapsing."""
+"""The repulsion of nuclei keeps atoms from collapsing."""
 
 import itertools
 from dataclasses import dataclass

@@ -34,7 +34,6 @@ def calibrated(model: ModelFile, datasets: Sequence[Dataset], world: World, prec
 
     The test frames are not touched.
     """
-    datasets = [datasets, *filter(None, [datasets.replay])] if isinstance(datasets, Dataset) else datasets  # STOPGAP
     dataset = datasets[0]
     runner = _Runner(model, world, precision, dataset.config.max_atoms)
     training = sample(mixed([one.train for one in datasets]), TRAINING_ATOMS)
@@ -68,13 +67,13 @@ def _described(errors: Errors, is_held_out: bool) -> str:
 
 
 def _can_calibrate(valid: Frames, training: Frames) -> bool:
-    """Forces matter most, so held-out frames that lack them give way to training frames that have them."""
+    """Return whether the held-out frames will do. Forces matter most, so they must have them if training does."""
     label = FORCES if training.labelled(FORCES.name).any() else ENERGY
     return bool(len(valid) and (valid.labelled(label.name) * valid.weights).any())
 
 
 def sample(frames: Frames, most_atoms: int) -> Frames:
-    """Frames with a weight, and about `most_atoms` in all. Each element and head gets a like share, if it can."""
+    """Return frames with a weight, of about `most_atoms` in all. Each element and head gets a like share, if it can."""
     frames = subset(frames, CANDIDATES, 0)
     if frames.sizes.sum() <= most_atoms:
         return frames
@@ -93,19 +92,19 @@ def sample(frames: Frames, most_atoms: int) -> Frames:
 
 
 class _Runner:
-    """The ranks share the micro-batches, and put them back in order, so that no digit depends on the layout."""
+    """Runs the model on all ranks, and puts the micro-batches back in order, so that no digit depends on the layout."""
 
     def __init__(self, model: ModelFile, world: World, precision: str, max_atoms: int) -> None:
         self.potential, self.world, self.max_atoms = model.potential(precision, world.device), world, max_atoms
 
     def has_descriptors(self, frames: Frames) -> bool:
-        """A plugin may leave them out."""
+        """Return whether the model gives descriptors, which a plugin may leave out."""
         batch = frames.batch([int(frames.sizes.argmin())], self.potential.spec.extras)
         descriptors = self.potential(batch.to(self.world.device), {"descriptors"}).get("descriptors")
         return descriptors is not None and descriptors.ndim == 2 and descriptors.shape[1] > 0
 
     def features(self, frames: Frames) -> list[np.ndarray]:
-        """And each atom's species."""
+        """Return each atom's features, and its species."""
         potential = self.potential
         return self._joined(
             frames,

@@ -1,4 +1,4 @@
-"""A trained model made ready for new data: with its elements, heads, states and labels, and its zero of energy."""
+"""Make a trained model ready for new data: add its elements, heads, states and labels, and fit its zero of energy."""
 
 import dataclasses
 import itertools
@@ -40,10 +40,6 @@ def adapted_model(
     source: ModelFile, config: Config, datasets: Sequence[Dataset], world: World
 ) -> tuple[ModelFile, list[Finding]]:
     """Return the model to start from, and what was found on the way. The run's own dataset comes first."""
-    if isinstance(datasets, Dataset):  # STOPGAP
-        model, found = adapted_model(source, config, [datasets, *filter(None, [datasets.replay])], world)
-        datasets.findings.extend(found)
-        return model
     dataset = datasets[0]
     statistics, old = dataset.statistics, source.spec
     added = [element for element in statistics.elements if element not in old.elements]
@@ -71,7 +67,7 @@ def adapted_model(
 
 @dataclasses.dataclass(frozen=True)
 class _Runner:
-    """All ranks share the frames, and each gets the whole result."""
+    """Measures the potential's errors. The ranks share the frames, and each gets the whole result."""
 
     potential: Potential
     max_atoms: int
@@ -90,7 +86,7 @@ class _Runner:
         return self.world.sum(errors).numpy()
 
     def force_error(self, frames: Frames, head: int) -> float:
-        """The sum over all components, as if the frames were of this head."""
+        """Return the absolute force error summed over all components, as if the frames were of this head."""
 
         def of_microbatch(_: list[int], batch: Batch) -> float:
             batch = batch.to(self.world.device)
@@ -102,7 +98,7 @@ class _Runner:
 
 
 def _start_head(run: _Runner, head: int, datasets: Sequence[Dataset], old_heads: int) -> None:
-    """As a copy of the old head whose forces are nearest to its frames'."""
+    """Start a new head as a copy of the old one whose forces are nearest to its frames'."""
     frames = _sample(mixed([one.train for one in datasets]).of_head(head), COMPARED_FRAMES)
     names = datasets[0].conditions.heads
     parent = int(np.argmin([run.force_error(frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
@@ -111,7 +107,7 @@ def _start_head(run: _Runner, head: int, datasets: Sequence[Dataset], old_heads:
 
 
 def _set_measured(potential: Potential, head: int, references: References, added: list[int]) -> None:
-    """The reference energies that the data gives outright: of lone atoms, and of elements that are new."""
+    """Set the reference energies that the data gives outright: of lone atoms, and of elements that are new."""
     reference_energies, binding_energies = potential.offsets_of(head)
     for element, energy in zip(references.elements, references.energies, strict=True):
         index = potential.spec.elements.index(element)
@@ -124,7 +120,7 @@ def _set_measured(potential: Potential, head: int, references: References, added
 
 
 def _refit(run: _Runner, head: int, datasets: Sequence[Dataset], added: list[int], old: Conditions) -> list[Finding]:
-    """One head's offsets, to what the network leaves and not to the labels: it keeps its share of each energy."""
+    """Fit one head's offsets to the energy errors and not to the labels, so that the network keeps its share."""
     potential, findings = run.potential, []
     of_head = [one.train.of_head(head) for one in datasets]
     samples = [_sample(frames.select(frames.has("energy")), REFIT_FRAMES) for frames in of_head]
@@ -176,7 +172,7 @@ def _judge_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, gap
 
 
 def _with_moved_lone_atoms(potential: Potential, before: Tensor, dataset: Dataset) -> Conditions:
-    """Those that the data does not give again follow their elements' reference energies."""
+    """Return the conditions, with the lone atoms that the data does not give again moved as their references were."""
     spec, given = potential.spec, set(dataset.statistics.lone_atoms)
     moves = (potential.reference_energies - before).view(spec.conditions.head_count, -1).tolist()
     atoms = [

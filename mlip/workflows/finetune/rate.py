@@ -1,4 +1,4 @@
-"""The rate of a fine-tune. A high one makes a model forget, and a low one cannot take it far."""
+"""Choose the learning rate of a fine-tune. A high one makes a model forget, and a low one cannot take it far."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ BY_MODE = {"full": 1, "lora": 4, "readout": 16}  # fewer weights must each move 
 
 
 def finetuning_rate(start: Engine, config: Config, dataset: Dataset, world: World) -> float:
-    """It falls with the starting model's error, in halvings, so that rounding does not change it."""
+    """Return a rate that falls with the starting model's error, in halvings, so that rounding does not change it."""
     frames = dataset.frames.select(np.concatenate([dataset.train.rows, dataset.valid.rows]))
     frames = frames.select(frames.weights > 0)
     frames = frames.select(np.random.default_rng(0).permutation(len(frames))[:SAMPLED_FRAMES])
@@ -38,7 +38,7 @@ def finetuning_rate(start: Engine, config: Config, dataset: Dataset, world: Worl
 def _relative_error(
     metrics: dict[str, float], frames: Frames, dataset: Dataset, learned_forces: float
 ) -> tuple[float, str]:
-    """The RMSE over that of a model which knows only reference energies, and the same in words."""
+    """Return the RMSE over that of a model which knows only reference energies, and the same in words."""
     if scale := forces_rms(frames):
         # Relaxed frames have almost no forces, so beside theirs alone any error would look large.
         error, of_what = metrics["forces_rmse"] / max(scale, learned_forces), "a typical force"
