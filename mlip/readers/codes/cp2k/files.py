@@ -26,8 +26,8 @@ Moment = tuple[int, float]  # a step's number, and its time in fs
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """A snapshot is a frame of PROJECT-pos-1.xyz or PROJECT-frc-1.xyz."""
+class TrajectoryFrame:
+    """This is one frame of PROJECT-pos-1.xyz or PROJECT-frc-1.xyz."""
 
     moment: Moment
     is_dynamics: bool
@@ -61,7 +61,7 @@ def read_comment(line: str) -> re.Match[str] | None:
     return _XMOL.fullmatch(line) or _EXTXYZ.fullmatch(line)
 
 
-def read_snapshots(path: Path) -> Iterator[Snapshot]:
+def read_snapshots(path: Path) -> Iterator[TrajectoryFrame]:
     with open_lines(path, "E") as lines:
         scanner = Scanner(lines)
         while count := scanner.take():
@@ -72,7 +72,7 @@ def read_snapshots(path: Path) -> Iterator[Snapshot]:
                 raise lines.error("expected CP2K's comment line, with a step number and an energy")
             rows = [(row[1], lines.values(row[2], 3)) for row in scanner.rows(r"([A-Za-z]\S*) (.*)", atoms)]
             box = match.groupdict()
-            yield Snapshot(
+            yield TrajectoryFrame(
                 moment=(int(match["step"]), float(match["time"] or 0)),
                 is_dynamics=match["time"] is not None,
                 energy=units.Hartree * float(match["energy"]),

@@ -16,7 +16,7 @@ from ase import units
 
 from mlip.core.errors import UserError
 from mlip.readers.codes.cp2k import files
-from mlip.readers.codes.cp2k.files import Moment, Restart, Snapshot
+from mlip.readers.codes.cp2k.files import Moment, Restart, TrajectoryFrame
 from mlip.readers.codes.cp2k.output import Calculation, Cp2kRun, read_log
 from mlip.readers.codes.cp2k.project import TRAJECTORY_NAME, Project, project_of
 from mlip.readers.codes.cp2k.runs import complete, conditions, objection_in
@@ -148,7 +148,7 @@ class _Reader:
                     step.stress = -units.bar * rows[0] if len(rows) == 1 else None
                 yield _frame(match.run if match else Cp2kRun(objection=objection_in(self.restart)), step)
 
-    def _step(self, snapshot: Snapshot, match: _Match | None, forces: np.ndarray | None) -> Step | None:
+    def _step(self, snapshot: TrajectoryFrame, match: _Match | None, forces: np.ndarray | None) -> Step | None:
         if match:
             step: Step = replace(match.calculation)
             # A line search may settle on an earlier trial, and the file still gets the forces of the last.
@@ -219,7 +219,7 @@ def _energy(match: _Match) -> float:
     return float(np.nan_to_num(match.calculation.energy or 0.0))
 
 
-def _cell(snapshot: Snapshot, step: Step, cells: dict[Moment, list[np.ndarray]]) -> np.ndarray | None:
+def _cell(snapshot: TrajectoryFrame, step: Step, cells: dict[Moment, list[np.ndarray]]) -> np.ndarray | None:
     """Return the step's cell. The cell file has most digits, but its row may be of another run of the same step."""
     rows = cells.get(snapshot.moment, []) if snapshot.cell is None else [snapshot.cell]
     if step.cell is None:

@@ -7,7 +7,7 @@ import numpy as np
 from ase import units
 
 from mlip.core.errors import UserError
-from mlip.readers.codes.cp2k.files import Moment, Restart, Snapshot
+from mlip.readers.codes.cp2k.files import Moment, Restart, TrajectoryFrame
 from mlip.readers.codes.cp2k.output import Cp2kRun
 from mlip.readers.codes.scanning import size_of_unit
 
@@ -23,7 +23,7 @@ def stated_units(restart: Restart) -> tuple[float, float]:
     return _stated(restart, "TRAJECTORY", "angstrom"), _stated(restart, "FORCES", "hartree/bohr")
 
 
-def evident_units(snapshots: Sequence[Snapshot], forces: Forces, runs: Sequence[Cp2kRun]) -> tuple[float, float]:
+def evident_units(snapshots: Sequence[TrajectoryFrame], forces: Forces, runs: Sequence[Cp2kRun]) -> tuple[float, float]:
     """Return the defaults, unless the output's first structure or the changes of the energy show other units."""
     length = _length_unit(snapshots, runs)
     # Where the cell changes, the stress does work too.
@@ -53,7 +53,7 @@ def _stated(restart: Restart, section: str, default: str) -> float:
     return size
 
 
-def _length_unit(snapshots: Sequence[Snapshot], runs: Sequence[Cp2kRun]) -> float | None:
+def _length_unit(snapshots: Sequence[TrajectoryFrame], runs: Sequence[Cp2kRun]) -> float | None:
     """Return the unit in which the trajectory starts where a run did, or a step from there."""
     misses = {
         float(np.abs(size * first.vectors - run.positions).max()): size
@@ -63,7 +63,7 @@ def _length_unit(snapshots: Sequence[Snapshot], runs: Sequence[Cp2kRun]) -> floa
     return misses[min(misses)] if misses and min(misses) < 0.3 else None
 
 
-def _unit_of_work(snapshots: Sequence[Snapshot], forces: Forces) -> float | None:
+def _unit_of_work(snapshots: Sequence[TrajectoryFrame], forces: Forces) -> float | None:
     """Return the unit of a force times a move, in eV, if several steps agree on it."""
     steps = [(one, forces[key]) for one in snapshots if (key := (one.moment, one.energy)) in forces]
     if len(steps) < 4 or len({array.shape for one, force in steps for array in (one.vectors, force)}) > 1:
