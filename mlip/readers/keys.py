@@ -2,7 +2,7 @@
 
 import functools
 
-from mlip.core.keys import candidates, forms_of_key  # noqa: F401
+from mlip.core.keys import forms_of_key
 from mlip.core.quantities import FORMS
 
 

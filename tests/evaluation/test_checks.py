@@ -45,7 +45,7 @@ def test_holes():
 
 
 def calculator_with(path, elements, binding_energies):
-    """`binding_energies` are by an element's index. One far below zero makes a hole in that element's dimers."""
+    """Return a calculator with these binding energies, by element index. One far below zero makes a hole."""
     file = read_model(tiny_model(path / "model.safetensors", elements=elements))
     for index, energy in binding_energies.items():
         file.tensors["binding_energies"][..., index] = energy
@@ -63,7 +63,7 @@ def test_a_model_with_a_hole_is_flagged_by_its_pair(tmp_path):
 
 @pytest.fixture
 def eight_elements(tmp_path, monkeypatch):
-    """With 36 pairs, which count as many, and holes in the 15 that have Al or Cu."""
+    """Return a calculator with 36 pairs, which count as many, and holes in the 15 that have Al or Cu."""
     monkeypatch.setattr(dimers, "SCANNED_IN_FULL", 4)
     return calculator_with(tmp_path, EIGHT, {3: -17.0, 6: -25.0})
 

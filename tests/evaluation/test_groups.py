@@ -37,7 +37,7 @@ def model(tmp_path_factory):
 
 
 def scored(model, reference, predicted, structures=None, force=None, **info):
-    """The scores of a model that predicts these energies, in meV/atom. Each of `info` has a value for each frame."""
+    """Return the scores of a model that predicts these energies, in meV/atom. Each `info` has a value a frame."""
     structures = structures or [alloy(seed) for seed in range(len(reference))]
     for index, atoms in enumerate(structures):
         atoms.info |= {"REF_energy": len(atoms) * reference[index] / 1000} | {key: info[key][index] for key in info}
@@ -112,7 +112,7 @@ def test_each_config_type_is_judged(model, frames, error, offset, level):
 
 
 def slab_energy(slab, per_area, of_bulk=-3.0):
-    """Of a slab with this surface energy in J/m², and this energy in eV for an atom of the bulk."""
+    """Return the energy of a slab with this surface energy in J/m², and this energy in eV for a bulk atom."""
     return of_bulk * len(slab) + 2 * np.linalg.norm(np.cross(*slab.cell[:2])) * per_area / 16.0218
 
 

@@ -1,4 +1,4 @@
-"""What a trained model says of its labels, and what a run says of a loss weight with no label."""
+"""Test what a trained model says of its labels, and what a run says of a loss weight with no label."""
 
 import json
 import shlex
@@ -49,7 +49,7 @@ def doubts(folder):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A run on swapped stresses, which only the trained model is given the chance to find."""
+    """Train on swapped stresses, which only the trained model is given the chance to find."""
     folder = tmp_path_factory.mktemp("swapped")
     write(folder / "train.xyz", spoiled(COPPER_GOLD / "train.xyz", "stress", lambda stress, _: stress[SWAPPED]))
     with pytest.MonkeyPatch.context() as patch:
@@ -143,7 +143,7 @@ def test_a_barely_trained_model_gives_no_warning(tmp_path):
 
 
 class PointCharges:
-    """Predicts the dipoles of `polar`, and counts the frames that it is asked for."""
+    """This engine predicts the dipoles of `polar`, and counts the frames that it is asked for."""
 
     capabilities, frames = Capabilities((1, 8), Reach(4.0, 1), frozenset({"dipole"}), extras=("dipole",)), 0
 

@@ -1,4 +1,4 @@
-"""What is printed and shown for most of the periodic table, and for many values of config_type."""
+"""Test what is printed and shown for most of the periodic table, and for many values of config_type."""
 
 import math
 import re
@@ -28,7 +28,7 @@ def model(tmp_path, monkeypatch):
 
 
 def lone_atoms(element, count=10):
-    """Too far apart to feel a force, so each has an error of as many meV/Å as its atomic number."""
+    """Return atoms too far apart to feel a force, each with an error of as many meV/Å as its atomic number."""
     atoms = Atoms([element] * count, [(10 * n, 0, 0) for n in range(count)])
     atoms.arrays["REF_forces"] = 0 * atoms.positions + element / 1000
     return atoms

@@ -39,7 +39,7 @@ def sample(atoms, factor=STIFFER, origin="frame"):
 
 
 def disturbed(atoms, seed, rattle=0.0, strain=0.0):
-    """And turned and shifted, so that nothing can rest on the axes that a crystal was built in."""
+    """Return a strained and rattled copy, turned and shifted so that nothing can rest on the crystal's own axes."""
     atoms, random = atoms.copy(), np.random.default_rng(seed)
     atoms.set_cell(atoms.cell @ (np.eye(3) + random.uniform(-strain, strain, (3, 3))), scale_atoms=atoms.pbc.all())
     atoms.positions += random.normal(0, rattle, (len(atoms), 3)) + random.random(3)
@@ -69,7 +69,7 @@ def copper():
 
 @pytest.fixture(scope="module")
 def by_ase():
-    """Copper's lattice constant, and its energy per atom."""
+    """Return copper's lattice constant, and its energy per atom."""
     atoms = relaxed_by_ase(bulk("Cu", cubic=True), with_cell=True)
     return atoms.cell[0, 0], atoms.get_potential_energy() / 4
 
@@ -104,7 +104,7 @@ def test_a_distortion_at_rest_is_kept_and_disorder_is_no_crystal():
 
 
 def curvature(atoms, direction, step=0.004):
-    """GPa, from ASE's energies alone, with the atoms relaxed."""
+    """Return the stiffness along a strain in GPa, from ASE's energies alone, with the atoms relaxed."""
     energies = []
     for strain in (-step, 0, step):
         strained = atoms.copy()

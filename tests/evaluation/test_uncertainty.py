@@ -1,4 +1,4 @@
-"""What an evaluation says of a model's uncertainty."""
+"""Test what an evaluation says of a model's uncertainty."""
 
 import json
 

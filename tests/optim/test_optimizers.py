@@ -1,4 +1,4 @@
-"""Each optimizer against a reference that shares no code with it."""
+"""Test each optimizer against a reference that shares no code with it."""
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def damped(statistic):
 
 
 def soap(sequence):
-    """Algorithms 3 and 4 of the paper, from the identity."""
+    """Follow algorithms 3 and 4 of the paper, from the identity."""
     bases = [np.eye(size) for size in sequence[0].shape]
     momentum, variance, statistics = 0, 0, [0, 0]
     for step, g in enumerate(sequence, 1):
@@ -82,7 +82,7 @@ def shampoo(sequence):
 
 
 def muon(sequence):
-    """The Newton-Schulz polynomial applied to the singular values themselves."""
+    """Apply the Newton-Schulz polynomial to the singular values themselves."""
     buffer = 0
     for g in sequence:
         buffer = BETA1 * buffer + g

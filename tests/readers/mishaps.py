@@ -1,4 +1,4 @@
-"""What befalls a file on its way to mlip: other ways of saving it, and damage."""
+"""Save files in other ways, and damage them, as may happen on their way to mlip."""
 
 import bz2
 import codecs
@@ -31,7 +31,7 @@ JUNK = [b"", b"x", b"***", b"\0" * 20, b"\xff\xfe", b"NaN", b"<", b"srun: error:
 
 
 def write_files(folder, files):
-    """`files` are texts or bytes, by name."""
+    """Write `files`, which are texts or bytes by name, and return the folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -39,7 +39,7 @@ def write_files(folder, files):
 
 
 def steps(path, **keys):
-    """All that the readers yield for a file or folder, with no cache. `keys` are `data.*` settings."""
+    """Return all that the readers yield for a file or folder, with no cache. `keys` are `data.*` settings."""
     data = config(path, keys)
     return [step for source in find_sources(str(path))[0] for step in source.read(data)]
 
@@ -49,7 +49,7 @@ def raw_frames(path, **keys):
 
 
 def agrees(frame, original):
-    """Whatever `frame` has is as in `original`. It may lack a label."""
+    """Return whether all that `frame` has is as in `original`. It may lack a label."""
     pairs = [(getattr(frame, name), getattr(original, name)) for name in ("numbers", "positions", "cell", "pbc")]
     known = original.info | original.arrays
     pairs += [(value, known.get(key)) for key, value in (frame.info | frame.arrays).items()]
@@ -68,7 +68,7 @@ def _is_finite(frame):
 
 
 def check_ways_of_saving(folder, files, but=(), **keys):
-    """Each of the `WAYS` gives the frames of the clean files."""
+    """Check that each of the `WAYS` gives the frames of the clean files."""
     clean = raw_frames(write_files(folder / "clean", files), **keys)
     assert clean
     for way in WAYS.keys() - set(but):
@@ -96,7 +96,7 @@ def _damaged(draw, data):
 
 
 def check_damage(folder, files, examples=100, **keys):
-    """With one file damaged, the frames that are read are right, or the error is one that the reader worded."""
+    """Check that with one file damaged, the frames that are read are right, or the reader worded the error."""
     clean = raw_frames(write_files(folder, files), **keys)
     assert clean
 

@@ -1,4 +1,4 @@
-"""Small inputs, each of a kind that is easy to misread. cases/expected.json has their figures."""
+"""Test small inputs, each of a kind that is easy to misread. cases/expected.json has their figures."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Which files are read, and what is said of the others."""
+"""Test which files are read, and what is said of the others."""
 
 import bz2
 import gzip

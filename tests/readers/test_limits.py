@@ -1,4 +1,4 @@
-"""Small files that would take unbounded time or memory."""
+"""Test small files that would take unbounded time or memory."""
 
 import contextlib
 import gzip
@@ -21,7 +21,7 @@ ATOM = b"H 0 0 0"
 
 
 def bomb(unit, head=b"", size=1_000_000):
-    """A gzip of about `size` bytes that holds `head`, and then `unit` over and over."""
+    """Return a gzip of about `size` bytes that holds `head`, and then `unit` over and over."""
     member = gzip.compress(unit * (1_000_000 // len(unit)))
     return gzip.compress(head) + member * (size // len(member))
 
@@ -31,7 +31,7 @@ def with_comment(comment):
 
 
 def archive(**arrays):
-    """An .npz of arrays of zeros, each given as its claimed shape and the megabytes that it holds."""
+    """Return an .npz of arrays of zeros, each given as its claimed shape and the megabytes that it holds."""
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
         for name, (shape, megabytes) in arrays.items():
             with zipped.open(f"{name}.npy", "w") as file:
@@ -80,7 +80,7 @@ SLOW = {"OUTCAR.gz", "blank.pwo.gz", "zeros.npz", "vasprun.xml.gz"}
 
 @pytest.fixture(scope="module")
 def inspected(request, tmp_path_factory):
-    """One process for all the cases that were selected."""
+    """Inspect all the cases that were selected, in one process."""
     folder = tmp_path_factory.mktemp("absurd")
     names = [item.callspec.params["name"] for item in request.session.items if "inspected" in item.fixturenames]
     for name in names:

@@ -127,7 +127,7 @@ def random_frame(random):
 
 
 def spelled(atoms, random, ev, angstrom):
-    """The frame in a random one of the spellings that the reader accepts."""
+    """Return the frame in a random one of the spellings that the reader accepts."""
 
     def pick(*options):
         return options[random.integers(len(options))]

@@ -21,7 +21,7 @@ FEWEST_WRONG = 3  # pairs
 FRAMES_TO_FAIL = 10
 AT_REST = 0.1  # eV/Å, the RMS of the forces: such frames are structures that a scientist would compare
 MISSED_AT_REST, MISSED_IN_MOTION = 0.005, 0.01  # eV/atom: how far above the lowest frame the model's choice may lie
-CHANCE = 0.05  # of many groups, this share may be out of order with no fault worth a caution
+CHANCE = 0.05  # this share of many groups may be out of order with no fault worth a caution
 PAIRED = 64  # frames of a group that are compared in pairs, spread evenly over its energies
 MOST_GROUPS = 1000  # the most groups of a set that are described
 

@@ -19,7 +19,7 @@ from mlip.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansio
 from mlip.readers.raw import Format, RawFrame
 
 _PER_ATOM = {label.name: label.per_atom for label in LABELS} | {"free_energy": False}
-_OWN_CALCULATOR = "mlipcalculator"  # as ASE records it
+_OWN_CALCULATOR = "mlipcalculator"  # the calculator's name as ASE records it
 _PREDICTED = (
     "the results are not used as labels, since mlip's own calculator gave them; to learn from them all the same, "
     "give such files as --datadir alone, or convert them to extended XYZ"

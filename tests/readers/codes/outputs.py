@@ -1,4 +1,4 @@
-"""Real outputs, of three atoms or fewer and at low cutoffs, and a check that holds for any right reading of them.
+"""Load real outputs, of three atoms or fewer and at low cutoffs, and check what holds for any right reading.
 
 Their timings, references, paths and host names were taken out.
 """
@@ -17,13 +17,13 @@ EXPECTED = json.loads((CASES / "expected.json").read_text())
 
 
 def files_of(run):
-    """The texts of a run, by name."""
+    """Return the texts of a run, by name."""
     paths = sorted((Path(__file__).parent / run).iterdir())
     return {path.stem: gzip.decompress(path.read_bytes()).decode() for path in paths}
 
 
 def assert_gradients(frames, tolerance):
-    """From frame to frame, the energy changes by the work of forces and stress. That tests signs, units and pairing."""
+    """Check that the energy changes by the work of forces and stress. That tests signs, units and pairing."""
     assert len(frames) > 1
     for old, new in pairwise(frames):
         cell = (old.cell + new.cell) / 2

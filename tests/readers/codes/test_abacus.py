@@ -18,7 +18,7 @@ PRESSURE = np.array([60.1656098102, 59.548131527, 59.1243243153, -41.7614430898,
 
 
 def newer(text):
-    """The wording of the versions after 3.10, which count the steps of MD from one."""
+    """Reword a log as the versions after 3.10 do, which count the steps of MD from one."""
     text = re.sub(r"DYNAMICS : (\d+)", lambda match: f"DYNAMICS: {int(match[1]) + 1}", text)
     text = text.replace("charge density convergence is achieved", "#SCF IS CONVERGED#").replace("taud_Si1", "Si")
     text = text.replace("final etot is", "#TOTAL ENERGY#").replace("lattice constant", "Lattice constant")
@@ -28,7 +28,7 @@ def newer(text):
 
 
 def older_dump(frames):
-    """Before 3.1.4: the lattice constant in Bohr, and positions in multiples of it."""
+    """Return a dump as before 3.1.4: the lattice constant in Bohr, and positions in multiples of it."""
     text = ""
     for step, frame in enumerate(frames):
         text += f"MDSTEP:  {step}\nLATTICE_CONSTANT: 10.2\nLATTICE_VECTORS\n"
@@ -149,7 +149,7 @@ def test_a_dump_cut_short(tmp_path):
 
 
 def essentials(files):
-    """Without the k-points, the iterations and the like, so that damage meets the lines that the reader needs."""
+    """Drop the k-points, the iterations and the like, so that damage meets the lines that the reader needs."""
     tables = r"(TOTAL-(FORCE|STRESS)|Lattice vectors|(?<=\n)DIRECT COORD).*\n(.*\n){4}"
     needed = rf"(READING GEN|lattice constant \(B|TOTAL ATOM|STEP OF|final etot|!FINAL).*\n|{tables}"
     logs = {name: text for name, text in files.items() if name.endswith(".log")}

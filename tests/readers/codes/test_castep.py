@@ -67,7 +67,7 @@ def test_a_trajectory_alone_is_read_but_for_the_stress_of_md_which_holds_the_mot
 
 
 def dimer(folder, noise):
-    """The harmonic bond of the case castep_langevin, with so much noise across it."""
+    """Write the harmonic bond of the case castep_langevin, with so much noise across it."""
     lines = (CASES / "castep_langevin/dimer.md").read_text().splitlines(keepends=True)
     positions = [float(line.split()[2]) for line in lines if "<-- R" in line]
     pulls = iter(np.outer(1.4 * (np.diff(positions)[::2] - 2.1), [1, -1]).ravel())

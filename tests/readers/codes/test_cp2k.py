@@ -52,7 +52,7 @@ def frames_of(folder, files, but=()):
 
 
 def unprinted(text):
-    """Without the tables of forces and stress, as with CP2K's default print settings."""
+    """Drop the tables of forces and stress, as CP2K's default print settings do."""
     return re.sub(r"(?s) ATOMIC FORCES in.*?SUM OF|STRESS\| Anal.*?Trace", "", text)
 
 
@@ -175,7 +175,7 @@ def test_without_the_main_output_the_restart_file_shows_steps_that_are_no_labels
 
 
 def in_unit(text, size):
-    """A trajectory whose numbers are in a unit of `size` times the default."""
+    """Convert a trajectory's numbers to a unit of `size` times the default."""
     row = r"(?m)^( *[A-Z]\w*)((?: +-?\d+\.\d+){3})$"
     return re.sub(row, lambda row: row[1] + "".join(f" {float(word) / size:.10f}" for word in row[2].split()), text)
 
@@ -264,7 +264,7 @@ def test_a_trajectory_cut_short(tmp_path):
 
 
 def essentials(files):
-    """With only the lines of an output that the reader needs, so that damage meets them."""
+    """Keep only the lines of an output that the reader needs, so that damage meets them."""
     needed = (
         r".*(GLOBAL\| (Run|Pro)|CELL\||ENERGY\||STRESS\||FORCES|Cell [la]|Ensemble|COORD|ENDED|\d +(Si|Al) |SCF ).*\n"
     )

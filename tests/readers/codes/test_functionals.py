@@ -1,4 +1,4 @@
-"""Each code's words for a functional. Those of pw.x, CP2K and ABACUS are from their real outputs."""
+"""Test each code's words for a functional. Those of pw.x, CP2K and ABACUS are from their real outputs."""
 
 import pytest
 

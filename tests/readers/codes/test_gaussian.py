@@ -1,4 +1,4 @@
-"""Logs in Gaussian 16's layout, cut down to the lines that matter, with constants apart from the reader's."""
+"""The logs have Gaussian 16's layout, cut down to the lines that matter, with constants apart from the reader's."""
 
 import numpy as np
 import pytest
@@ -158,5 +158,5 @@ def test_ways_of_saving(tmp_path):
 
 
 def test_damage(tmp_path):
-    """With no standard orientation: its frames would be right, but turned."""
+    """The log has no standard orientation, whose frames would be right, but turned."""
     check_damage(tmp_path, {"water.log": relaxation(["Input"])})

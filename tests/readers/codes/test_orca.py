@@ -1,4 +1,4 @@
-"""Output in ORCA 5's layout, cut down to the lines that matter, with constants apart from the reader's."""
+"""The outputs have ORCA 5's layout, cut down to the lines that matter, with constants apart from the reader's."""
 
 import numpy as np
 import pytest

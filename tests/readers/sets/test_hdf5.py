@@ -1,4 +1,4 @@
-"""ANI's files, in Hartree and Å, and SPICE's, which have gradients and are in Hartree and Bohr."""
+"""Test ANI's files, in Hartree and Å, and SPICE's, which have gradients and are in Hartree and Bohr."""
 
 import gzip
 import sys

@@ -1,4 +1,4 @@
-"""MLIP's .cfg, whose PlusStress is in eV, and positive under compression."""
+"""Test MLIP's .cfg, whose PlusStress is in eV, and positive under compression."""
 
 import numpy as np
 import pytest
@@ -76,6 +76,6 @@ def test_ways_of_saving(tmp_path):
 
 
 def test_damage(tmp_path):
-    """In direct coordinates, since otherwise a cell that has lost a vector is a sound slab's."""
+    """The coordinates are direct, since otherwise a cell that has lost a vector is a sound slab's."""
     text = DIRECT.replace(" Feature   EFS_by\tVASP\n", "")
     check_damage(tmp_path, {"a.cfg": text + text.replace("-10.5", "-10.6")}, **NAMES)

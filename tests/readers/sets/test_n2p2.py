@@ -1,4 +1,4 @@
-"""n2p2's input.data, with constants apart from the reader's."""
+"""Test n2p2's input.data, with constants apart from the reader's."""
 
 import numpy as np
 import pytest
@@ -78,6 +78,6 @@ def test_ways_of_saving(tmp_path):
 
 
 def test_damage(tmp_path):
-    """With one atom in a frame, since the format has no count by which to miss one of several."""
+    """Each frame has one atom, since the format has no count by which to miss one of several."""
     frame = f"begin\n{LATTICE}{ATOMS.splitlines()[0]}\nenergy -1.5\ncharge 0.0\nend\n"
     check_damage(tmp_path, {"input.data": frame + frame.replace("-1.5", "-1.6").replace("0.3", "0.4")})

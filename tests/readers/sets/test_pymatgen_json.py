@@ -1,4 +1,4 @@
-"""MPtrj and MatPES, whose stress is in kbar and positive under compression."""
+"""Test MPtrj and MatPES, whose stress is in kbar and positive under compression."""
 
 import json
 

@@ -55,7 +55,7 @@ def dynamics(frames):
 
 
 def optimisation(frames, warnings=("", "", "")):
-    """It has the forces of the last step alone."""
+    """Return an optimisation that has the forces of its last step alone."""
     text = "".join(structure(a) + energy(a, warning) + stress(a) for a, warning in zip(frames, warnings, strict=False))
     return header() + text + " BFGS: Final Configuration:\n" + structure(frames[-1]) + forces(frames[-1]) + END
 

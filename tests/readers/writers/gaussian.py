@@ -61,7 +61,7 @@ def forces(values=FORCES, numbers=(8, 1, 1)):
 
 
 def relaxation(kinds=("Input", "Standard")):
-    """With the frequencies, whose job computes the last structure again."""
+    """Return a relaxation followed by frequencies, whose job computes the last structure again."""
     last = structure(WATER * 1.01, kinds)
     first = job("b3lyp/6-31g(d) opt freq") + structure(WATER, kinds) + scf() + dipole(1, 2, 0.5) + forces()
     second = last + scf(-76.41) + forces(FORCES / 2)

@@ -69,7 +69,7 @@ def xml_energy(free, extrapolated):
 
 
 def xml_results(atoms, added=0.0):
-    """With the `e_0_energy` of VASP 5, which is the entropy term."""
+    """Return a step's results with the `e_0_energy` of VASP 5, which is the entropy term."""
     energy, forces, stress = atoms.calc.results.values()
     text = f"<structure>{xml_structure(atoms)}</structure>" + varray("forces", forces)
     return text + varray("stress", -full(stress) / KBAR) + xml_energy(energy + added, -0.02)
