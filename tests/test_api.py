@@ -16,8 +16,8 @@ from mlip import plugins
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from tests.integrations.tiny import alloy
-from tests.models.test_contract import crystal
-from tests.ranks import ROOT, torchrun
+from tests.models.potentials import crystal
+from tests.ranks import ROOT, run_ranks
 from tests.samples import TINY, difference, mixed_frames, train, weights
 from tests.workflows.runs import signal_at
 
@@ -213,8 +213,7 @@ assert mlip.evaluate(model, frames["test"]).errors["frames"]["frames"] == 3
 def test_a_script_under_a_launcher_trains_twice_and_evaluates(small_data, lists, tmp_path):
     settings = [*SHORT, "trainer.precision=float64", "optimizer=adamw", "trainer.device=cpu"]
     (tmp_path / "script.py").write_text(UNDER_A_LAUNCHER)
-    result = torchrun(2, tmp_path / "script.py", small_data, tmp_path, *settings)
-    assert result.returncode == 0, result.stderr
+    run_ranks(2, tmp_path / "script.py", small_data, tmp_path, *settings, logs=tmp_path / "logs")
     mlip.train(lists, *settings, "run_dir=alone")
     assert difference(weights(tmp_path / "second"), weights(tmp_path / "alone")) < 1e-10
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import hydra
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 import mlip
+from mlip.evaluation.plots import Chart
 from mlip.system import allocator, torch_state
 from tests.integrations.tiny import alloy
 from tests.ranks import ROOT, run
@@ -36,7 +38,8 @@ def use_everything(folder):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    return use_everything(tmp_path_factory.mktemp("plain"))
+    with mock.patch.object(Chart, "image", lambda _: ""):
+        return use_everything(tmp_path_factory.mktemp("plain"))
 
 
 def assert_equal(found, expected):
@@ -55,18 +58,16 @@ def default_dtype(dtype):
 
 
 HOSTS = {
-    "no_grad": torch.no_grad,
-    "inference_mode": torch.inference_mode,
-    "float64": lambda: default_dtype(torch.float64),
-    "bfloat16": lambda: default_dtype(torch.bfloat16),
-    "autocast": lambda: torch.autocast("cpu"),
-    "meta device": lambda: torch.device("meta"),
+    "no_grad, float64": lambda: (torch.no_grad(), default_dtype(torch.float64)),
+    "inference_mode, autocast": lambda: (torch.inference_mode(), torch.autocast("cpu")),
+    "bfloat16, meta device": lambda: (default_dtype(torch.bfloat16), torch.device("meta")),
 }
 
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_the_hosts_torch_settings_change_no_digit(host, expected, tmp_path):
-    with HOSTS[host]():
+    first, second = HOSTS[host]()
+    with first, second:
         assert_equal(use_everything(tmp_path), expected)
 
 
@@ -102,14 +103,16 @@ def test_the_tf32_setting_of_a_run_on_a_gpu_ends_with_it(wanted):
     assert (inside, matmul.fp32_precision) == ("tf32" if wanted else "ieee", before)
 
 
-def test_two_threads_train_while_the_host_draws_random_numbers(expected, tmp_path):
+@pytest.mark.slow
+def test_two_threads_train_while_the_host_draws_random_numbers(expected, tmp_path, monkeypatch):
+    monkeypatch.undo()  # so that both also draw their charts
     torch.manual_seed(1)
     own, pause = torch.Generator().manual_seed(1), threading.Event()
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(use_everything, tmp_path / name) for name in ("a", "b")]
         while not all(future.done() for future in futures):
             assert torch.rand(1) == torch.rand(1, generator=own)
-            pause.wait(0.001)
+            pause.wait(0.005)
     for future in futures:
         assert_equal(future.result(), expected)
     assert (tmp_path / "a/first/train.log").read_text().count("Training:") == 1

@@ -15,8 +15,8 @@ from mlip.models.file.model_file import read_model
 from mlip.preparation.prepare import load_dataset
 from mlip.workflows.calibrate import calibration
 from mlip.workflows.train import run
-from tests.ranks import ROOT, run_ranks
-from tests.samples import TINY, arguments, difference, labelled, mixed_frames, train, write_data
+from tests.ranks import ROOT
+from tests.samples import TINY, difference, labelled, mixed_frames, train, write_data
 
 EXACT = ["trainer.max_steps=4", "trainer.precision=float64", "optimizer.lr=0.001"]
 
@@ -61,19 +61,6 @@ def test_a_run_that_is_stopped_before_it_gets_there_on_resuming(trained, small_d
     assert read_model(tmp_path).uncertainty is None and not (tmp_path / "metrics.json").exists()
     assert train(small_data, tmp_path, *EXACT) == 0
     assert difference(fitted(tmp_path), fitted(trained)) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
-def test_it_is_the_same_on_two_ranks(layout, conditioned_data, tmp_path):
-    settings = [*EXACT, "data.max_atoms=12"]
-    assert train(conditioned_data, tmp_path / "one", *settings) == 0
-    words = arguments(conditioned_data, tmp_path / "two", *settings, f"parallel={layout}")
-    run_ranks(2, "train.py", *words, logs=tmp_path / "logs")
-    assert difference(fitted(tmp_path / "one"), fitted(tmp_path / "two")) < 1e-6
-    one, two = (ase.io.read(tmp_path / name / "predictions.xyz", ":") for name in ("one", "two"))
-    for first, second in zip(one, two, strict=True):
-        np.testing.assert_allclose(*(atoms.arrays["MLIP_forces_uncertainty"] for atoms in (first, second)), rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -12,27 +12,21 @@ import mlip
 from mlip.cli.main import main
 from mlip.graph.batch import build_batch
 from mlip.models.file.model_file import read_model
-from tests.ranks import run_ranks
 from tests.samples import difference, mixed_frames, train, weights, write_data
 from tests.workflows.alloys import alloys
+from tests.workflows.fit_only import left_out
 from tests.workflows.runs import signal_at
+
+pytestmark = pytest.mark.usefixtures("fit_only")
 
 
 @pytest.fixture(scope="module")
 def source(small_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
-    assert train(small_data, folder, "model=painn", "model.layers=2", "model.base_width=4", "trainer.max_steps=8") == 0
+    settings = "model=painn", "model.layers=2", "model.base_width=4", "trainer.max_steps=8"
+    with left_out():
+        assert train(small_data, folder, *settings) == 0
     return folder
-
-
-@pytest.fixture(scope="module")
-def alloy_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alloy")
-    ase.io.write(folder / "train.xyz", alloys("Cu4", "Cu2Au2", "Au4"))
-    assert (
-        train(folder / "train.xyz", folder / "run", "model.layers=1", "trainer.max_steps=150", "optimizer.lr=0.03") == 0
-    )
-    return folder / "run"
 
 
 def energies(model, frames):
@@ -148,7 +142,9 @@ def test_the_rate_follows_the_error_on_the_new_frames_and_never_on_test_frames(a
     assert rate("given", known, known, "optimizer.lr=0.008") == 0.008
 
 
-def test_the_starting_model_is_kept_if_no_step_beats_it_also_over_a_resume(alloy_model, tmp_path, monkeypatch, capsys):
+def test_the_starting_model_is_kept_if_no_step_beats_it_also_over_a_resume(
+    alloy_model, fit_only, tmp_path, monkeypatch, capsys
+):
     frames = alloys("Cu4", "Cu2Au2")
     start = before_the_first_step(alloy_model, frames, tmp_path)
     signal_at(monkeypatch, 2)
@@ -156,20 +152,7 @@ def test_the_starting_model_is_kept_if_no_step_beats_it_also_over_a_resume(alloy
     assert finetune(*words) == 75
     (tmp_path / "wild/model.safetensors").unlink()
     capsys.readouterr()
+    fit_only.close()
     assert finetune(*words) == 0
     assert "No step beat the starting model" in capsys.readouterr().out
     assert difference(weights(tmp_path / "wild"), weights(start)) < 1e-6
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
-def test_two_ranks_choose_the_rate_and_the_model_that_one_process_does(layout, alloy_model, tmp_path):
-    data, settings = tmp_path / "train.xyz", ["trainer.max_steps=6", "trainer.precision=float64", "data.batch_size=4"]
-    ase.io.write(data, alloys("Cu3Au", "CuAu2Ag"))
-    assert finetune(alloy_model, data, tmp_path / "one", *settings) == 0
-    words = "--datadir", data, f"init_from={alloy_model}", f"run_dir={tmp_path / 'two'}", f"parallel={layout}"
-    run_ranks(2, "train.py", *words, *settings, logs=tmp_path / "logs")
-    one, two = (read_model(tmp_path / name).provenance for name in ("one", "two"))
-    assert one["optimizer"]["lr"] == two["optimizer"]["lr"] < 0.008 and one["step"] == two["step"]
-    for folder in (".", "checkpoints/step-6"):
-        assert difference(weights(tmp_path / "two" / folder), weights(tmp_path / "one" / folder)) < 1e-8

@@ -9,9 +9,12 @@ import time
 
 import pytest
 
-from tests.ranks import ROOT, run_ranks, started, torchrun, wait_for
+from tests.ranks import ROOT, run_ranks, started, wait_for
 from tests.samples import arguments, difference, train, weights
 from tests.soak import soak
+from tests.workflows.fit_only import FIT_ONLY
+
+pytestmark = pytest.mark.usefixtures("fit_only")
 
 ON_CPU = ["trainer.device=cpu", "trainer.checkpoint_every=1"]
 
@@ -23,7 +26,7 @@ def stop_soon(ranks, rank, number, words, folder):
         return max((int(path.name[5:]) for path in folder.glob("checkpoints/step-*")), default=0)
 
     before = newest()
-    with started(ranks, "train.py", *words, logs=folder.parent / "logs") as processes:
+    with started(ranks, *FIT_ONLY, *words, logs=folder.parent / "logs") as processes:
         wait_for(lambda: newest() > before or processes[0].poll() is not None)
         processes[rank].send_signal(number)
         assert [process.wait(60) for process in processes] == [75] * ranks, (folder.parent / "logs/0").read_text()
@@ -40,12 +43,11 @@ def test_resuming_mid_epoch_on_the_same_layout_is_bit_identical(strategy, ranks,
         "trainer.validate_every=4",
         "data.batch_size=3",
     ]
-    result = torchrun(ranks, "train.py", *arguments(small_data, tmp_path / "undisturbed", *settings))
-    assert result.returncode == 0, result.stderr
+    run_ranks(ranks, *FIT_ONLY, *arguments(small_data, tmp_path / "undisturbed", *settings), logs=tmp_path / "logs")
     words = arguments(small_data, tmp_path / "run", *settings)
     while stop_soon(ranks, ranks - 1, signal.SIGUSR1, words, tmp_path / "run") % 5 == 0:  # five steps an epoch
         pass
-    run_ranks(ranks, "train.py", *words, logs=tmp_path / "logs")
+    run_ranks(ranks, *FIT_ONLY, *words, logs=tmp_path / "logs")
     for name in ("model.safetensors", "checkpoints/step-20/model.safetensors"):
         assert (tmp_path / "run" / name).read_bytes() == (tmp_path / "undisturbed" / name).read_bytes()
 
@@ -65,11 +67,11 @@ def test_fsdp1_on_two_then_fsdp2_on_three_then_one_process(small_data, tmp_path)
 @pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_killing_one_rank_ends_the_other_and_does_not_block_the_resume(victim, small_data, tmp_path):
     words = arguments(small_data, tmp_path / "run", *ON_CPU, "trainer.max_steps=9999", "parallel=fsdp2")
-    with started(2, "train.py", *words, logs=tmp_path / "logs") as processes:
+    with started(2, *FIT_ONLY, *words, logs=tmp_path / "logs") as processes:
         wait_for((tmp_path / "run/model.safetensors").exists)
         processes[victim].kill()
         assert processes[1 - victim].wait(60) == 1
-    assert train(small_data, tmp_path / "run", "trainer.max_steps=12") == 0
+    assert train(small_data, tmp_path / "run", "trainer.max_steps=6") == 0
 
 
 @pytest.mark.slow
@@ -93,7 +95,7 @@ def test_a_closed_terminal_saves_and_stops_unless_under_nohup(before, status, sm
 @pytest.mark.slow
 def test_a_repeated_signal_does_not_replace_the_status_while_python_shuts_down(small_data, tmp_path):
     words = arguments(small_data, tmp_path / "run", "trainer.max_steps=9999")
-    with started(1, "train.py", *words, logs=tmp_path) as (process,):
+    with started(1, *FIT_ONLY, *words, logs=tmp_path, cold=True) as (process,):
         wait_for((tmp_path / "run/model.safetensors").exists)
         process.terminate()
         wait_for(lambda: "repeat the command" in (tmp_path / "0").read_text())

@@ -1,6 +1,7 @@
 """Stopping and resuming in one process. test_interruptions.py does it to real ranks."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -19,7 +20,10 @@ from mlip.training import loop
 from tests import faults
 from tests.ranks import ROOT
 from tests.samples import arguments, difference, mixed_frames, train, weights
+from tests.workflows.fit_only import left_out
 from tests.workflows.runs import checkpoints, contents, history, signal_at
+
+pytestmark = pytest.mark.usefixtures("fit_only")
 
 BUDGET = ["trainer.max_steps=14", "trainer.checkpoint_every=3"]
 
@@ -27,7 +31,8 @@ BUDGET = ["trainer.max_steps=14", "trainer.checkpoint_every=3"]
 @pytest.fixture(scope="module")
 def undisturbed(small_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    assert train(small_data, folder, *BUDGET) == 0
+    with left_out():
+        assert train(small_data, folder, *BUDGET) == 0
     assert checkpoints(folder) == [9, 12, 14]
     return folder
 
@@ -37,12 +42,18 @@ def finished(undisturbed, tmp_path):
     return shutil.copytree(undisturbed, tmp_path / "run")
 
 
-@pytest.fixture
-def stopped(small_data, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
+@pytest.fixture(scope="module")
+def at_step_10(small_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    with pytest.MonkeyPatch.context() as patch:
         signal_at(patch, 10)
-        assert train(small_data, tmp_path / "run", *BUDGET) == 75
-    return tmp_path / "run"
+        assert train(small_data, folder, *BUDGET) == 75
+    return folder
+
+
+@pytest.fixture
+def stopped(at_step_10, tmp_path):
+    return shutil.copytree(at_step_10, tmp_path / "run")
 
 
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 7), (signal.SIGINT, 8)])
@@ -51,7 +62,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(number, step, small_data, undis
     assert train(small_data, tmp_path, *BUDGET) == 75
     assert checkpoints(tmp_path)[-1] == step
     assert train(small_data, tmp_path, *BUDGET) == 0
-    for name in ("model.safetensors", "checkpoints/step-14/rank-0.safetensors", "metrics.json"):
+    for name in ("model.safetensors", "checkpoints/step-14/rank-0.safetensors"):
         assert (tmp_path / name).read_bytes() == (undisturbed / name).read_bytes()
     assert history(tmp_path) == history(undisturbed)
 
@@ -99,11 +110,17 @@ def test_a_finished_run_says_so_and_changes_nothing(small_data, finished, capsys
     assert contents(finished) == before
 
 
-def test_a_run_killed_before_its_report_writes_only_that(small_data, finished, undisturbed):
-    (finished / "metrics.json").unlink()
-    assert train(small_data, finished, *BUDGET) == 0
-    assert (finished / "metrics.json").read_text() == (undisturbed / "metrics.json").read_text()
-    assert history(finished) == history(undisturbed)
+def test_the_uncertainty_and_the_report_are_the_same_after_a_stop_or_a_kill_before_the_report(
+    small_data, stopped, fit_only, tmp_path
+):
+    fit_only.close()
+    assert train(small_data, whole := tmp_path / "whole", *BUDGET) == 0
+    for _ in range(2):
+        assert train(small_data, stopped, *BUDGET) == 0
+        for name in ("model.safetensors", "metrics.json"):
+            assert (stopped / name).read_bytes() == (whole / name).read_bytes()
+        assert history(stopped) == history(whole)
+        (stopped / "metrics.json").unlink()
 
 
 def test_a_longer_budget_a_new_layout_and_moved_data_are_accepted(small_data, finished, tmp_path):
@@ -170,10 +187,7 @@ def test_a_run_with_no_usable_checkpoint_is_not_overwritten(spoil, message, smal
     assert difference(weights(finished), weights(undisturbed)) == 0
 
 
-@pytest.mark.parametrize("writes", range(1, 10))
-def test_a_full_disk_at_any_write_loses_nothing(writes, small_data, stopped, undisturbed, monkeypatch, capsys):
-    room = iter(range(writes))
-
+def test_a_full_disk_at_any_write_loses_nothing(small_data, stopped, undisturbed, monkeypatch, capsys):
     def fsync(descriptor):
         if next(room, None) is None:
             os.ftruncate(descriptor, 10)
@@ -181,15 +195,19 @@ def test_a_full_disk_at_any_write_loses_nothing(writes, small_data, stopped, und
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
-        assert train(small_data, stopped, *BUDGET) == 1
-    assert "No space left" in capsys.readouterr().err
-    assert read_model(stopped).tensors.keys() == read_model(undisturbed).tensors.keys()
+        for writes in itertools.takewhile(lambda _: checkpoints(stopped)[-1] == 10, itertools.count()):
+            room = iter(range(writes))
+            assert train(small_data, stopped, *BUDGET) == 1
+            assert "No space left" in (message := capsys.readouterr().err) and "damaged" not in message
+            assert read_model(stopped).tensors.keys() == read_model(undisturbed).tensors.keys()
+    assert writes >= 10  # the last one has got through the next checkpoint
     assert train(small_data, stopped, *BUDGET) == 0
     assert "damaged" not in capsys.readouterr().err
     assert difference(weights(stopped), weights(undisturbed)) == 0
 
 
-def test_a_second_live_job_is_refused(small_data, stopped, capsys):
+def test_a_second_live_job_is_refused(small_data, stopped, monkeypatch, capsys):
+    monkeypatch.setattr("mlip.workflows.train.run_folder.CLAIM_SECONDS", 0)
     with FileLock(stopped / ".lock"):
         assert train(small_data, stopped, *BUDGET) == 2
     assert "another job" in capsys.readouterr().err

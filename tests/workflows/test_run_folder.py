@@ -11,7 +11,10 @@ import pytest
 from tests.faults import Fault, finished, launched
 from tests.ranks import wait_for
 from tests.samples import arguments, train, write_data
-from tests.workflows.runs import contents, history
+from tests.workflows.fit_only import left_out
+from tests.workflows.runs import contents, history, signal_at
+
+pytestmark = pytest.mark.usefixtures("fit_only")
 
 BUDGET = ["trainer.max_steps=6", "trainer.validate_every=1", "trainer.checkpoint_every=2"]
 FILES = "config.yaml split.json metrics.csv model.safetensors predictions.xyz ranking.csv report.html metrics.json"
@@ -25,14 +28,17 @@ def command(data, folder, *overrides):
 @pytest.fixture(scope="module")
 def done(small_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("done")
-    assert train(small_data, folder, *BUDGET) == 0
+    with left_out():
+        assert train(small_data, folder, *BUDGET) == 0
     return folder
 
 
 @pytest.fixture(scope="module")
 def at_step_3(small_data, tmp_path_factory):
     home = tmp_path_factory.mktemp("stopped")
-    assert finished(command(small_data, home / "run"), logs=home, fault=Fault("step", signal.SIGTERM)).status() == 75
+    with pytest.MonkeyPatch.context() as patch:
+        signal_at(patch, 3)
+        assert train(small_data, home / "run", *BUDGET) == 75
     return home / "run"
 
 
@@ -44,24 +50,27 @@ def test_a_file_of_the_users_is_refused_before_anything_is_written(name, small_d
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine\n")]
 
 
-def test_the_users_copy_of_a_config_and_their_ranking_in_a_stopped_run_are_kept(small_data, at_step_3, tmp_path):
+def test_the_users_copy_of_a_config_and_their_ranking_in_a_stopped_run_are_kept(
+    small_data, at_step_3, tmp_path, capsys
+):
     (tmp_path / "new").mkdir()
     shutil.copy(at_step_3 / "config.yaml", tmp_path / "new")
     (shutil.copytree(at_step_3, tmp_path / "stopped") / "ranking.csv").write_text("name,rank\n")
     for name, file in (("new", "config.yaml"), ("stopped", "ranking.csv")):
         before = contents(tmp_path / name)
-        job = finished(command(small_data, tmp_path / name), logs=tmp_path)
-        assert job.status() == 2 and f"holds {file}, which mlip did not write" in job.log()
+        assert train(small_data, tmp_path / name, *BUDGET) == 2
+        assert f"holds {file}, which mlip did not write" in capsys.readouterr().err
         assert contents(tmp_path / name) == before
 
 
-def test_a_finished_model_outlives_a_purge_of_its_checkpoints(small_data, done, tmp_path):
+def test_a_finished_model_outlives_a_purge_of_its_checkpoints(small_data, done, tmp_path, capsys):
     run = shutil.copytree(done, tmp_path / "run")
     (run / "metrics.json").unlink()
     for folder in run.glob("checkpoints/*"):
         shutil.rmtree(folder)
-    before, job = contents(run), finished(command(small_data, run, "seed=1"), logs=tmp_path)
-    assert job.status() == 2 and "no checkpoint to resume from" in job.log()
+    before = contents(run)
+    assert train(small_data, run, *BUDGET, "seed=1") == 2
+    assert "no checkpoint to resume from" in capsys.readouterr().err
     assert contents(run) == before
 
 
@@ -104,11 +113,11 @@ SAVES = {
 
 
 @pytest.mark.parametrize("save", SAVES)
-def test_metrics_saved_by_another_program_resume_as_clean_ones(save, small_data, at_step_3, done, tmp_path):
+def test_metrics_saved_by_another_program_resume_as_clean_ones(save, small_data, at_step_3, done, tmp_path, capsys):
     table = shutil.copytree(at_step_3, tmp_path / "run") / "metrics.csv"
     table.write_text(SAVES[save](table.read_text()), newline="")
-    job = finished(command(small_data, table.parent), logs=tmp_path)
-    assert job.status() == 0 and "warning" not in job.log(), job.log()
+    assert train(small_data, table.parent, *BUDGET) == 0
+    assert "warning" not in capsys.readouterr().err
     assert history(table.parent) == history(done)
 
 
@@ -129,17 +138,19 @@ def test_the_users_notes_in_the_metrics_are_set_aside(small_data, at_step_3, don
         pytest.param("has changed", "full", ("Cu", "Ag"), marks=pytest.mark.slow),
     ],
 )
-def test_a_fine_tune_resumes_without_the_model_that_it_began_with(fate, mode, elements, small_data, done, tmp_path):
+def test_a_fine_tune_resumes_without_the_model_that_it_began_with(
+    fate, mode, elements, small_data, done, tmp_path, monkeypatch, capsys
+):
     source, data = shutil.copytree(done, tmp_path / "source"), write_data(tmp_path / "data", elements=elements)
     settings = [f"init_from={source}", f"finetune={mode}"]
     assert train(data, tmp_path / "whole", *BUDGET, *settings) == 0
-    words = command(data, tmp_path / "run", *settings)
-    assert finished(words, logs=tmp_path, fault=Fault("step", signal.SIGTERM)).status() == 75
+    signal_at(monkeypatch, 3)
+    assert train(data, tmp_path / "run", *BUDGET, *settings) == 75
     shutil.rmtree(source)
     if fate == "has changed":
         assert train(small_data, source, "model=schnet", "trainer.max_steps=1") == 0
-    job = finished(words, logs=tmp_path)
-    assert job.status() == 0 and f"{fate} since the run began" in job.log(), job.log()
+    assert train(data, tmp_path / "run", *BUDGET, *settings) == 0
+    assert f"{fate} since the run began" in capsys.readouterr().err
     assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 

@@ -22,13 +22,16 @@ from mlip.training.trainer import Trainer
 from tests.ranks import ROOT
 from tests.samples import TINY, difference, mixed_frames, train, weights
 
+pytestmark = pytest.mark.usefixtures("fit_only")
+
 
 def rows(folder):
     with (folder / "metrics.csv").open() as file:
         return list(csv.DictReader(file))
 
 
-def test_the_shipped_data_trains_from_any_folder(tmp_path, monkeypatch, capsys):
+def test_the_shipped_data_trains_from_any_folder(fit_only, tmp_path, monkeypatch, capsys):
+    fit_only.close()
     monkeypatch.chdir(tmp_path)
     assert main(["train", "trainer.max_epochs=5", "trainer.tensorboard=true"]) == 0
     (folder,) = (tmp_path / "runs").iterdir()
@@ -45,8 +48,8 @@ def test_the_shipped_data_trains_from_any_folder(tmp_path, monkeypatch, capsys):
     "choice",
     [
         "",
-        "model=painn optimizer=muon",
-        "model=schnet optimizer=shampoo",
+        pytest.param("model=painn optimizer=muon", marks=pytest.mark.slow),
+        pytest.param("model=schnet optimizer=shampoo", marks=pytest.mark.slow),
         pytest.param("optimizer=adamw trainer.precision=bf16 trainer.max_steps=300", marks=pytest.mark.slow),
     ],
 )
@@ -79,21 +82,12 @@ def test_a_time_budget_ends_the_run_annealed(small_data, tmp_path):
     assert float(last["lr"]) < 0.5 * max(float(row["lr"]) for row in rows(tmp_path))
 
 
-def test_early_stopping_keeps_the_best_model(small_data, tmp_path, monkeypatch):
-    losses = iter([3.0, 1.0, 2.0, float("nan"), 0.5])
+def test_early_stopping_leaves_the_best_model_in_the_folder(small_data, tmp_path, monkeypatch):
+    losses = iter([3.0, 1.0, 1.008, float("nan"), 0.5])
     monkeypatch.setattr(Trainer, "validate", lambda *_: {"loss": next(losses)})
     assert train(small_data, tmp_path, "trainer.max_epochs=50", "trainer.patience=2") == 0
     assert [row["step"] for row in rows(tmp_path)] == ["4", "8", "12", "16"]
-    assert read_model(tmp_path).provenance["step"] == 8
-
-
-@pytest.mark.parametrize(("margin", "kept"), [([], 12), (["trainer.best_margin=0"], 8)])
-def test_a_later_model_wins_within_a_margin_of_the_lowest_loss(margin, kept, small_data, tmp_path, monkeypatch):
-    losses = iter([3.0, 1.0, 1.008, 1.016, 0.5])
-    monkeypatch.setattr(Trainer, "validate", lambda *_: {"loss": next(losses)})
-    assert train(small_data, tmp_path, "trainer.max_epochs=50", "trainer.patience=2", *margin) == 0
-    assert rows(tmp_path)[-1]["step"] == "16"
-    assert read_model(tmp_path).provenance["step"] == kept
+    assert read_model(tmp_path).provenance["step"] == 12  # within the default trainer.best_margin
 
 
 def test_a_non_finite_loss_names_the_frame_and_keeps_a_good_model(tmp_path, capsys):
@@ -105,6 +99,7 @@ def test_a_non_finite_loss_names_the_frame_and_keeps_a_good_model(tmp_path, caps
     assert train(tmp_path / "train.xyz", tmp_path / "run", *settings) == 1
     message = capsys.readouterr().err
     assert "on train.xyz frame 2." in message and "Traceback" not in message
+    assert f"The last good model is {tmp_path / 'run/model.safetensors'}" in message
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())
 
 

@@ -1,41 +1,11 @@
+import contextlib
 import shutil
 
 import ase.io
-import numpy as np
 import pytest
 
-from mlip.cli.main import main
 from mlip.config.overrides import shipped
-from mlip.workflows.active_learning import history
-
-QUICK = ["model.width=8", "model.layers=1", "model.cutoff=4.0", "trainer.max_steps=3", "trainer.compile=false"]
-QUICK += ["optimizer=adamw", "learn.frames=4", "learn.steps=20"]
-
-
-class Learning:
-    """Runs `mlip learn` in this process, in a folder of its own."""
-
-    def __init__(self, data, parent):
-        self.data, self.folder, self.bill = data, parent / "loop", parent / "bill"
-        self.calculator = ["learn.calculator=tests.workflows.active_learning.calculators.Billed"]
-        self.calculator += [f"learn.calculator_options.bill={self.bill}"]
-
-    def words(self, *overrides):
-        return ["learn", "--datadir", str(self.data), f"run_dir={self.folder}", *QUICK, "learn.rounds=1", *overrides]
-
-    def by_hand(self, *overrides):
-        return main(self.words(*overrides))
-
-    def run(self, *overrides):
-        return main(self.words(*self.calculator, *overrides))
-
-    def paid(self):
-        """Return the calculations of selected frames, without those of the user's own that check the calculator."""
-        own = {f"{np.square(atoms.positions).sum():.5f}" for atoms in ase.io.read(self.folder / "data/train.traj", ":")}
-        return [line for line in self.bill.read_text().split() if line not in own] if self.bill.exists() else []
-
-    def new_frames(self, number=1):
-        return ase.io.read(self.folder / f"data/train-round-{number}.traj", ":")
+from tests.workflows.active_learning.learning import Learning, without_reports
 
 
 @pytest.fixture(scope="package")
@@ -55,8 +25,11 @@ def learning(begun, tmp_path):
 
 
 @pytest.fixture
-def no_plot(monkeypatch):
-    monkeypatch.setattr(history.History, "_png", lambda _: b"")
+def quick():
+    """Leave out the plot and the reports, unless the test calls `quick.close()`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(without_reports())
+        yield stack
 
 
 @pytest.fixture

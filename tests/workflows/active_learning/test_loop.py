@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 
 import ase.io
 import numpy as np
@@ -14,7 +13,7 @@ from ase.constraints import FixAtoms
 import mlip
 from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning.folder import LoopFolder
-from tests import ranks
+from tests.ranks import python
 from tests.samples import conditioned_frames, labelled
 
 EVERY_LABEL = "energy", "forces", "stress"
@@ -50,7 +49,7 @@ def test_rounds_skip_failed_labels_keep_the_test_frames_and_can_be_carried_on(le
     assert error == pytest.approx(float(rounds(learning)[-1]["forces_rmse_test"]))
 
 
-def test_a_signal_while_labelling_exits_75_and_costs_no_label(learning, no_plot, capsys):
+def test_a_signal_while_labelling_exits_75_and_costs_no_label(learning, quick, capsys):
     assert learning.run("learn.calculator_options.faults={2:SIGTERM}") == 75
     assert "the same command carries on" in capsys.readouterr().err
     assert len(learning.paid()) == 2
@@ -62,7 +61,7 @@ def test_a_signal_while_labelling_exits_75_and_costs_no_label(learning, no_plot,
 @pytest.mark.slow
 def test_a_process_that_is_killed_while_labelling_loses_and_repeats_no_label(learning):
     def process(*overrides):
-        return ranks.run([sys.executable, "-m", "mlip", *learning.words(*learning.calculator, *overrides)])
+        return python("-m", "mlip", *learning.words(*learning.calculator, *overrides))
 
     assert process("learn.calculator_options.faults={2:SIGKILL}").returncode == -signal.SIGKILL
     assert len(before := learning.paid()) == 2
@@ -75,7 +74,7 @@ def test_a_process_that_is_killed_while_labelling_loses_and_repeats_no_label(lea
 
 
 @pytest.mark.slow
-def test_dying_at_any_write_gives_the_same_model_and_loses_at_most_the_label_in_hand(learning, no_plot, monkeypatch):
+def test_dying_at_any_write_gives_the_same_model_and_loses_at_most_the_label_in_hand(learning, quick, monkeypatch):
     class Death(BaseException):
         pass
 
@@ -104,7 +103,7 @@ def test_dying_at_any_write_gives_the_same_model_and_loses_at_most_the_label_in_
 
 
 @pytest.mark.slow
-def test_a_calculator_that_always_fails_does_not_use_the_round_up(learning, no_plot, capsys):
+def test_a_calculator_that_always_fails_does_not_use_the_round_up(learning, quick, capsys):
     assert learning.run("learn.calculator_options.faults={0:raise,1:raise,2:raise,3:raise}") == 1
     assert "every label of round 1 failed, the first with RuntimeError" in capsys.readouterr().err
     assert learning.by_hand() == 0
@@ -113,7 +112,7 @@ def test_a_calculator_that_always_fails_does_not_use_the_round_up(learning, no_p
 
 
 @pytest.mark.slow
-def test_another_energy_zero_stops_the_loop_and_can_be_aligned(learning, no_plot, capsys):
+def test_another_energy_zero_stops_the_loop_and_can_be_aligned(learning, quick, capsys):
     assert learning.run("learn.calculator_options.zero=-5") == 2
     assert "learn.align_energies=true" in capsys.readouterr().err
     assert learning.run("learn.calculator_options.zero=-5", "learn.align_energies=true") == 0
@@ -122,7 +121,7 @@ def test_another_energy_zero_stops_the_loop_and_can_be_aligned(learning, no_plot
         assert atoms.get_potential_energy() == pytest.approx(labelled(atoms.copy(), "energy").get_potential_energy())
 
 
-def test_without_a_calculator_it_waits_and_takes_partial_and_late_results(learning, no_plot, capsys):
+def test_without_a_calculator_it_waits_and_takes_partial_and_late_results(learning, quick, capsys):
     to_label = learning.folder / "round-1/to_label.xyz"
     for _ in range(2):
         assert learning.by_hand("learn.rounds=2") == 0
@@ -149,7 +148,7 @@ def test_without_a_calculator_it_waits_and_takes_partial_and_late_results(learni
 
 
 @pytest.mark.slow
-def test_new_labels_get_the_chosen_head_and_the_state_of_their_start(unbegun, no_plot, capsys):
+def test_new_labels_get_the_chosen_head_and_the_state_of_their_start(unbegun, quick, capsys):
     frames = conditioned_frames(8)
     for head in "ab":
         (folder := unbegun.data / {"a": "01", "b": "T"}[head]).mkdir(parents=True)
@@ -162,7 +161,7 @@ def test_new_labels_get_the_chosen_head_and_the_state_of_their_start(unbegun, no
         assert (atoms.info["head"], atoms.info["spin"]) == ("01", 1 + atoms.info["charge"])
 
 
-def test_molecules_with_keys_units_and_fixed_atoms_of_their_own(unbegun, no_plot):
+def test_molecules_with_keys_units_and_fixed_atoms_of_their_own(unbegun, quick):
     frames = []
     for seed in range(4):
         atoms = molecule("H2O")
@@ -200,7 +199,9 @@ def test_mistakes_are_refused_before_any_work(learning, capsys, word, message):
     assert not (learning.folder / "round-1").exists()
 
 
-def test_folders_that_are_not_the_loops_to_write_in_are_refused(learning, tmp_path, capsys):
+def test_folders_that_are_not_the_loops_to_write_in_are_refused(learning, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("mlip.workflows.train.run_folder.CLAIM_SECONDS", 0)
+
     def refusal(*words):
         assert learning.run(*words) == 2
         return capsys.readouterr().err

@@ -15,7 +15,7 @@ from mlip.workflows.active_learning.labelling import MOST_DEATHS, LabelFolder, L
 from mlip.workflows.active_learning.returned import find_returned
 from mlip.workflows.active_learning.structures import bare_structure, labelled_structure, with_labels
 from tests.data.samples import crystals, read, write
-from tests.readers.codes.test_vasp import outcar
+from tests.readers.writers.vasp import outcar
 from tests.samples import labelled
 from tests.workflows.active_learning.calculators import spoilt
 

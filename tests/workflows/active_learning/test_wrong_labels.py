@@ -17,9 +17,9 @@ from mlip.workflows.active_learning.structures import with_labels
 from tests.paths import FIXTURES
 from tests.samples import labelled
 from tests.workflows.active_learning.calculators import Mistaken, spoilt
-from tests.workflows.active_learning.conftest import Learning
+from tests.workflows.active_learning.learning import Learning, without_reports
 
-pytestmark = pytest.mark.usefixtures("no_plot")
+pytestmark = pytest.mark.usefixtures("quick")
 
 MISTAKEN = "learn.calculator=tests.workflows.active_learning.calculators.Mistaken"
 MISTAKES = {
@@ -62,7 +62,8 @@ def assert_stopped(learning, capsys, words):
 def fair(begun, tmp_path_factory):
     """A loop that waits for labels, with a first model that has learnt something."""
     learning = Learning(begun.data, tmp_path_factory.mktemp("fair"))
-    assert learning.by_hand("optimizer=soap", "trainer.max_steps=80", "trainer.validate_every=80") == 0
+    with without_reports():
+        assert learning.by_hand("optimizer=soap", "trainer.max_steps=80", "trainer.validate_every=80") == 0
     return learning
 
 
@@ -93,6 +94,7 @@ def test_a_calculator_that_repeats_its_first_result_is_stopped(learning, monkeyp
     assert_trained_on_true_labels(learning)
 
 
+@pytest.mark.slow
 def test_labels_that_the_rounds_own_audit_refuses_are_replaced_too(learning, monkeypatch, capsys):
     monkeypatch.setattr(Mistaken, "MISTAKES", {"order": [0, 1, 2, 4, 3, 5]})
     assert learning.by_hand(MISTAKEN, "learn.frames=20") == 2
@@ -172,7 +174,8 @@ def test_what_was_accepted_stays_with_later_models_until_the_labels_are_correcte
     assert findings() == [] and (waiting.folder / "model.safetensors").read_bytes() != spoilt_model
 
 
-def test_a_calculator_that_differs_a_little_reaches_the_report_and_the_verdict(learning, monkeypatch):
+def test_a_calculator_that_differs_a_little_reaches_the_report_and_the_verdict(learning, quick, monkeypatch):
+    quick.close()
     monkeypatch.setattr(Mistaken, "MISTAKES", {"forces": np.array([2.0, 2.4, 1.6])})
     assert learning.by_hand(MISTAKEN) == 0
     assert ("other_forces", Level.CAUTION) in [
