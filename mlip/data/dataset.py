@@ -36,6 +36,7 @@ class Dataset(Splits):
 
     @property
     def fingerprint(self) -> str:
+        """Return a digest of the training and validation frames, by which a resume knows them."""
         return f"{self.train.fingerprint}-{self.valid.fingerprint}"
 
     @property

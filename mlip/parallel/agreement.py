@@ -20,7 +20,7 @@ def check_agreement(world: World, values: Mapping[str, Any], models: Sequence[Mo
     """Raise on all ranks if any differs from rank 0. All must call this. `values` are settings and digests of data."""
     if world.size == 1:
         return
-    mine = {"mlip version": __version__, "mlip source checksum": CODE_DIGEST}
+    mine: dict[str, Any] = {"mlip version": __version__, "mlip source checksum": CODE_DIGEST}
     mine |= {"torch version": torch.__version__.partition("+")[0], **values}
     mine |= {f"model {number} (checksum)": _model_checksum(model) for number, model in enumerate(models, 1)}
     first = world.on_main(lambda: mine)

@@ -96,7 +96,7 @@ def _key(value: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def _as_arrays(value: object) -> dict[str, np.ndarray]:
+def _as_arrays(value: object) -> dict[str, Any]:
     """Return the arrays that `value` holds, each once, and under `json` all the rest."""
     names: dict[int, str] = {}  # by an array's identity
     arrays = {}
