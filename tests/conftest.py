@@ -31,8 +31,6 @@ def conditioned_data(small_data):
 
 @pytest.fixture(autouse=True)
 def blank_charts(request, monkeypatch):
-    """Drawing its report is half the time of a tiny run, so the tests of training skip it. Subprocesses draw."""
-    if {"training", "workflows", "active_learning", "models", "test_released.py", "test_plugins.py"} & set(
-        request.path.parts[-2:]
-    ):
+    """Leave out the charts, which take a third of a tiny run, except in the tests that look at reports."""
+    if request.path.parent.name != "evaluation" and request.path.name != "test_tutorial.py":
         monkeypatch.setattr("mlip.evaluation.plots.Chart.image", lambda chart: "")

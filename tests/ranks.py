@@ -15,7 +15,10 @@ from pathlib import Path
 from tests.paths import ROOT
 
 _FORKS = multiprocessing.get_context("forkserver")
-_SLOW_TO_IMPORT = "mlip.api mlip.cli.train mlip.parallel.fsdp torch._dynamo ase.io matplotlib.figure vesin"
+_SLOW_TO_IMPORT = """
+    mlip.api mlip.cli.train mlip.workflows.train.sweep mlip.workflows.doctor.examination mlip.parallel.fsdp
+    torch._dynamo ase.io matplotlib.figure vesin
+"""
 _FORKS.set_forkserver_preload(_SLOW_TO_IMPORT.split())
 
 

@@ -17,7 +17,8 @@ from mlip.cli.main import main
 from mlip.models.potential import Potential
 from mlip.optim.optimizer import Optimizer
 from tests.integrations.tiny import alloy, tiny_model
-from tests.models.test_file import FIXTURES, metadata
+from tests.models.files import metadata
+from tests.paths import FIXTURES
 from tests.ranks import run
 from tests.samples import arguments, mixed_frames, train
 
@@ -157,7 +158,7 @@ def failing(monkeypatch, owner, name, when=lambda *_: True, error=None):
     monkeypatch.setattr(owner, name, replacement)
 
 
-def in_training(model, _):
+def in_training(model, *_):
     return model.training
 
 
@@ -171,7 +172,7 @@ def in_training(model, _):
         ((Optimizer, "__init__"), "optimizer=muon", ["optimizer=muon", "model.width=48", "parallel=fsdp2"]),
         ((Optimizer, "step"), "optimizer=soap", ["optimizer=soap", "parallel=fsdp2"]),
     ],
-    ids=["piece", "frame", "validation", "refit", "optimizer", "update"],
+    ids=["microbatch", "frame", "validation", "refit", "optimizer", "update"],
 )
 def test_a_full_gpu_is_explained_in_training(where, override, words, small_data, tmp_path, monkeypatch, capsys):
     failing(monkeypatch, *where)
@@ -203,7 +204,7 @@ def test_the_api_raises_an_error_that_old_handlers_catch(error, tmp_path, monkey
 
 def test_the_checks_name_their_frame(tmp_path, monkeypatch):
     model = tiny_model(tmp_path / "model", elements=(29, 79))
-    failing(monkeypatch, Potential, "forward", lambda _, batch: len(batch.sizes) == 1)
+    failing(monkeypatch, Potential, "forward", lambda _, batch, *outputs: len(batch.sizes) == 1)
     with pytest.raises(torch.OutOfMemoryError, match=r"in the checks, on .* frame \d .* leave out --checks"):
         mlip.evaluate(model, mixed_frames(3), checks=True)
 

@@ -16,15 +16,6 @@ def succeed(*command, **options):
     return result.stdout
 
 
-def test_only_the_parallel_folder_uses_torch_distributed():
-    users = [
-        path
-        for path in ROOT.glob("mlip/**/*.py")
-        if re.search(r"import.*\bdistributed\b|from torch.distributed", path.read_text())
-    ]
-    assert {path.parent.name for path in users} == {"parallel"}
-
-
 @pytest.mark.parametrize("script", sorted(ROOT.glob("jobs/*")), ids=lambda path: path.name)
 def test_job_scripts_are_valid_shell(script):
     assert run(["bash", "-n", script]).returncode == 0

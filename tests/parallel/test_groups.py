@@ -24,12 +24,10 @@ print([timeout.total_seconds() for timeout in timeouts])
 ONE_COMPILES = """
 import os, sys
 from mlip.cli.main import main
-from mlip.models.potential import Potential
+from mlip.training import compiling
 
-def try_compiling(potential, *_, **__):
-    potential.compiled = object() if os.environ["RANK"] == "0" else None  # which cannot be called
-
-Potential.try_compiling = try_compiling
+# What rank 0 gets cannot be called.
+compiling.try_compiling = lambda *_, **__: object() if os.environ["RANK"] == "0" else None
 sys.exit(main(sys.argv[1:]))
 """
 
