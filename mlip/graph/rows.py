@@ -16,7 +16,7 @@ class NeighborRows:
     numbers: np.ndarray  # [all], atomic numbers
     targets: np.ndarray  # [all], int32: the row of the results that takes its force. An atom's is its own
     neighbors: np.ndarray  # [atoms, slots], int32; a row ends with `all`, where it is not full
-    result_rows: int  # how many the results have
+    results: np.ndarray  # [targets, 4 or 13], float64: zeros, to which energy, force and perhaps virial are added
 
 
 class Images:
@@ -38,7 +38,8 @@ class Images:
         self._neighbors = np.full((atoms, max(counts.max(), 1)), len(self._targets), np.int32)
         self._neighbors[centers, number_edges(centers, counts)] = others
 
-    def rows(self, atoms: Atoms) -> NeighborRows:
+    def rows(self, atoms: Atoms, columns: int) -> NeighborRows:
         positions = atoms.positions.take(self._targets, 0)
         positions[len(atoms) :] += self._shifts @ atoms.cell.array
-        return NeighborRows(positions, atoms.numbers.take(self._targets), self._targets, self._neighbors, len(atoms))
+        numbers, results = atoms.numbers.take(self._targets), np.zeros((len(atoms), columns))
+        return NeighborRows(positions, numbers, self._targets, self._neighbors, results)

@@ -57,5 +57,6 @@ class SimulationFrame(System):
         """Describe a frame of `size` atoms on all ranks, with sorted `elements` and a `volume` for the stress."""
         self.elements, self.size, self.head, self.state, self.volume = elements, size, head, state, volume
 
-    def rows(self) -> NeighborRows:
+    def rows(self, columns: int) -> NeighborRows:
+        """Return the frame as native code reads it, with so many columns of results."""
         raise NotImplementedError

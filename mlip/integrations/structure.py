@@ -27,11 +27,11 @@ class NeighborLists:
     def batch(self, atoms: Atoms) -> Batch:
         return join_structures([atoms], [self._thin.pairs(atoms.positions, atoms.cell.array, atoms.pbc)])
 
-    def rows(self, atoms: Atoms) -> NeighborRows:
+    def rows(self, atoms: Atoms, columns: int) -> NeighborRows:
         pairs = self._thick.listed(atoms.positions, atoms.cell.array, atoms.pbc)
         if not self._images or self._images[0] != self._thick.searches:
             self._images = self._thick.searches, Images(len(atoms), *pairs)
-        return self._images[1].rows(atoms)
+        return self._images[1].rows(atoms, columns)
 
 
 class Structure(SimulationFrame):
@@ -45,8 +45,8 @@ class Structure(SimulationFrame):
         batch.volume[0] = self.volume
         return self._lists.capabilities.conditioned(batch, self.head, [self.state])
 
-    def rows(self) -> NeighborRows:
-        return self._lists.rows(self._atoms)
+    def rows(self, columns: int) -> NeighborRows:
+        return self._lists.rows(self._atoms, columns)
 
     def owned_atoms(self, forces: np.ndarray) -> OwnedAtoms:
         return OwnedAtoms(self._atoms.numbers, forces, np.zeros(self.size, int), np.array([self.head]))

@@ -24,15 +24,10 @@ ATOMS_FOR_A_THREAD, MOST_THREADS = 500, 16  # each thread has a copy of the resu
 
 
 def run_kernel(
-    kernel: Any,
-    tables: Tables,
-    rows: NeighborRows,
-    kinds: np.ndarray,
-    results: np.ndarray,
-    descriptors: np.ndarray | None,
+    kernel: Any, tables: Tables, rows: NeighborRows, kinds: np.ndarray, descriptors: np.ndarray | None
 ) -> np.ndarray:
-    """Add energy, force and perhaps virial to `results` [rows, 4 or 13], and return the sum of the virials [9]."""
-    atoms = len(rows.neighbors)
+    """Fill `rows.results` and any `descriptors`, and return the sum of the virials [9]."""
+    atoms, results = len(rows.neighbors), rows.results
     threads = max(1, min(torch.get_num_threads(), atoms // ATOMS_FOR_A_THREAD, MOST_THREADS))
     parts, virials = [results, *(np.zeros_like(results) for _ in range(threads - 1))], np.zeros((threads, 16))
 

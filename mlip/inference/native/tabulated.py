@@ -18,6 +18,7 @@ from mlip.models.spec import ModelSpec
 MOST_ELEMENTS = 12  # each pair of them has a table
 MOST_WIDTH = 128
 WORTH_A_TABLE = 100  # atoms, where a model has so many elements that each structure may need a table of its own
+_TO_VOIGT = in_voigt_order(np.eye(9))
 
 
 def can_tabulate(spec: ModelSpec) -> bool:
@@ -45,13 +46,12 @@ class TabulatedEngine:
             isinstance(system, SimulationFrame) and "hessian" not in outputs and (found := self._tables_for(system))
         ):
             return self._otherwise.compute(system, outputs)
-        (kernel, tables), rows = found, system.rows()
-        atoms, kinds = len(rows.neighbors), tables.kind_of_number.take(rows.numbers)
-        table = np.zeros((rows.result_rows, 13 if "virials" in outputs else 4))
+        (kernel, tables), rows = found, system.rows(13 if "virials" in outputs else 4)
+        atoms, kinds, table = len(rows.neighbors), tables.kind_of_number.take(rows.numbers), rows.results
         descriptors = np.zeros((atoms, tables.width), np.float32) if "descriptors" in outputs else None
-        virial = run_kernel(kernel, tables, rows, kinds, table, descriptors)
+        virial = run_kernel(kernel, tables, rows, kinds, descriptors)
         table[:atoms, 0] += tables.atom_energies.take(kinds[:atoms]) + tables.frame_energy / system.size
-        stress = in_voigt_order(virial)[None] / (system.volume or np.inf)
+        stress = virial[None] @ _TO_VOIGT / (system.volume or np.inf)
         results = {"energies": table[:, 0], "forces": table[:, 1:4], "stress": stress}
         if "energy" in outputs:
             results["energy"] = table[:, 0].sum(keepdims=True)

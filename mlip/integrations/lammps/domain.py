@@ -29,11 +29,12 @@ class LocalAtoms:
     pbc: np.ndarray
     total: int  # atoms on all ranks, without those that the model leaves alone
     exchange: Callable[[np.ndarray, bool], None]  # as in `Ghosts`
+    results: np.ndarray  # [all, 4 or 13]: zeros, for energy, force and perhaps virial. Owners add up their ghosts'
 
     @classmethod
     def none(cls) -> "LocalAtoms":
         no_atoms = np.zeros((0, 3)), np.zeros(0, int), np.zeros((0, 1), int)
-        return cls(*no_atoms, np.eye(3), np.ones(3, bool), 1, lambda *_: None)
+        return cls(*no_atoms, np.eye(3), np.ones(3, bool), 1, lambda *_: None, np.zeros((0, 4)))
 
 
 class Domain(SimulationFrame):
@@ -43,9 +44,11 @@ class Domain(SimulationFrame):
         super().__init__(choice.elements, local.total, *choice.head_and_state, UNIT_VOLUME)
         self._local, self._capabilities, self._rank, self._ranks = local, choice.engine.capabilities, rank, ranks
 
-    def rows(self) -> NeighborRows:
+    def rows(self, columns: int) -> NeighborRows:
+        """Offer LAMMPS's own memory for the results if it fits, which spares `hand_over` the copy."""
         local, count = self._local, len(self._local.positions)
-        return NeighborRows(local.positions, local.numbers, np.arange(count, dtype=np.int32), local.neighbors, count)
+        results = local.results if local.results.shape[1] == columns else np.zeros((count, columns))
+        return NeighborRows(local.positions, local.numbers, np.arange(count, dtype=np.int32), local.neighbors, results)
 
     def owned_atoms(self, forces: np.ndarray) -> OwnedAtoms:
         """Gather the parts of the forces that lie on ghosts, too. All ranks must call this."""
@@ -56,18 +59,16 @@ class Domain(SimulationFrame):
         numbers = local.numbers[owned]
         return OwnedAtoms(numbers, whole[owned], np.zeros(len(numbers), int), np.array([self.head]))
 
-    def hand_over(self, results: Results, table: np.ndarray, uncertainties: np.ndarray | None) -> np.ndarray:
-        """Fill LAMMPS's `table` [all, 4 or 13] with energy, force and perhaps virial, and return the whole virial [9].
-
-        The ghosts' rows are for their owners to add up. `uncertainties` [owned] is filled if it is given.
-        """
-        numbers, (atoms, owned) = self._local.numbers, self._places(len(results["forces"]))
-        table[owned, 0] = np.where(numbers[owned], results["energies"][: len(numbers[owned])], 0)
+    def hand_over(self, results: Results, uncertainties: np.ndarray | None) -> np.ndarray:
+        """Give LAMMPS an engine's results, fill any `uncertainties` [owned], and return the whole virial [9]."""
+        table, (atoms, owned) = self._local.results, self._places(len(results["forces"]))
+        is_counted = self._local.numbers[owned]
+        table[owned, 0] = np.where(is_counted, results["energies"][: len(is_counted)], 0)
         table[atoms, 1:4] = results["forces"]
         if table.shape[1] > 4:
             table[atoms, 4:] = results["virials"].reshape(-1, 9)
         if uncertainties is not None:
-            uncertainties[owned] = np.where(numbers[owned], results[FORCES_UNCERTAINTY], 0)
+            uncertainties[owned] = np.where(is_counted, results[FORCES_UNCERTAINTY], 0)
         return results["stress"][0].take(_FROM_VOIGT)
 
     def _places(self, rows: int) -> tuple[np.ndarray | slice, np.ndarray | slice]:

@@ -23,6 +23,7 @@ from mlip.integrations.watch import append, conditions_info, unlabelled_xyz
 from mlip.system.memory import explained
 
 _OUTPUTS = frozenset({"energies", "forces", "stress"})  # that every step needs
+_MEMORY = ctypes.c_char * 2**48  # longer than any array. A view by way of np.ctypeslib takes several times as long
 
 
 class _Event(enum.IntEnum):
@@ -34,9 +35,11 @@ class _Call(ctypes.Structure):
         *((name, c_int64) for name in ("event", "step", "total", "owned", "all", "slots", "columns", "words")),
         *((name, c_int64) for name in ("exclusions", "watches")),
         ("arguments", POINTER(c_char_p)),
-        *((name, POINTER(c_double)) for name in ("positions", "box")),
-        *((name, POINTER(c_int)) for name in ("types", "periodic", "neighbors")),
-        *((name, POINTER(c_double)) for name in ("results", "virial", "cutoff", "uncertainties")),
+        ("positions", c_void_p),
+        ("box", POINTER(c_double)),
+        ("types", c_void_p),
+        ("periodic", POINTER(c_int)),
+        *((name, c_void_p) for name in ("neighbors", "results", "virial", "cutoff", "uncertainties")),
     )
 
 
@@ -92,20 +95,19 @@ class PairStyle:
 
     def _dispatch(self, pair: int, call: Any) -> None:
         words = [os.fsdecode(call.arguments[index]) for index in range(call.words)]
-        if call.event == _Event.DESTROY:
+        if call.event == _Event.COMPUTE:
+            self._compute(self._instances[pair], pair, call)
+        elif call.event == _Event.DESTROY:
             self._instances.pop(pair, None)
         elif call.event == _Event.SETTINGS:
             style = Style.of(words)
             self._instances.setdefault(pair, _Instance(style)).style = style
         elif call.event == _Event.COEFFICIENTS:
-            call.cutoff[0] = self._load(self._instances[pair], words)
+            _array(call.cutoff, 1)[0] = self._load(self._instances[pair], words)
         elif call.event == _Event.INITIALISE:
             self._initialise(self._instances[pair], call, [line.split() for line in words])
-        elif call.event == _Event.SAVE:
-            if self.rank == 0:
-                append(Path(words[0]).expanduser(), self._watched_frame(call) if call.total else "")
-        else:
-            self._compute(self._instances[pair], pair, call)
+        elif call.event == _Event.SAVE and self.rank == 0:
+            append(Path(words[0]).expanduser(), self._watched_frame(call) if call.total else "")
 
     def _load(self, instance: _Instance, words: list[str]) -> float:
         instance.choice = choice = read_coefficients(self.lammps, instance.style, words, self._open_engine)
@@ -150,23 +152,24 @@ class PairStyle:
             doubles = values.shape[1] * values.itemsize // 8
             self._library.mlip_exchange(pair, values.ctypes.data, doubles, is_forward, values.dtype == np.float32)
 
-        choice, types = instance.choice, _array(call.types, call.all)
+        choice, types = instance.choice, _array(call.types, call.all, dtype=np.intc)
         assert choice
         local = LocalAtoms(
             positions=_array(call.positions, call.all, 3),
             numbers=choice.number_of_type.take(types),
-            neighbors=_array(call.neighbors, call.owned, call.slots),
+            neighbors=_array(call.neighbors, call.owned, call.slots, dtype=np.intc),
             cell=_cell(call),
             pbc=np.array(call.periodic[:3], bool),
             total=call.total,
             exchange=exchange,
+            results=_array(call.results, call.all, call.columns),
         )
-        domain, results = Domain(local, choice, self.rank, self.ranks), _array(call.results, call.all, call.columns)
+        domain, results = Domain(local, choice, self.rank, self.ranks), local.results
         outputs = _OUTPUTS | {"virials"} if call.columns > 4 else _OUTPUTS
         with explained(lambda: f"on a structure of {call.owned:,} atoms; use more ranks, {SMALLER_MODEL}"):
             found = choice.engine.compute(domain, outputs | {FORCES_UNCERTAINTY} if call.watches else outputs)
         uncertainties = _array(call.uncertainties, call.owned) if call.watches else None
-        _array(call.virial, 9)[:] = domain.hand_over(found, results, uncertainties)
+        _array(call.virial, 9)[:] = domain.hand_over(found, uncertainties)
         if instance.style.counts_from_atoms:
             results[: call.owned, 0] -= choice.origins[types[: call.owned]]
         if not np.isfinite(results.sum()):
@@ -188,9 +191,9 @@ def _cell(call: Any) -> np.ndarray:
     return np.array([[xx, 0, 0], [xy, yy, 0], [xz, yz, zz]])
 
 
-def _array(pointer: Any, *shape: int) -> np.ndarray:
+def _array(address: int, *shape: int, dtype: type = np.float64) -> np.ndarray:
     """Return a view of LAMMPS's own memory, of which there may be none for no atoms."""
-    return np.ctypeslib.as_array(pointer, shape) if shape[0] else np.zeros(shape, pointer._type_)
+    return np.ndarray(shape, dtype, _MEMORY.from_address(address)) if shape[0] else np.zeros(shape, dtype)
 
 
 def _message(error: BaseException) -> str:
