@@ -18,7 +18,7 @@ def rows_needed(counts: np.ndarray, slots: int) -> np.ndarray:
 
 
 def in_rows(edge_index: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]:
-    """Share each atom's edges among rows of `slots`. Returns the pairs as pairs of rows, and each row's atom."""
+    """Share each atom's edges among rows of `slots`. Return the pairs as pairs of rows, and each row's atom."""
     centers, counts = edge_index.ravel(), neighbor_counts(edge_index)
     rows = rows_needed(counts, slots)
     row_of_edge = (rows.cumsum() - rows)[centers] + number_edges(centers, counts) // slots

@@ -38,11 +38,9 @@ class Reach:
     can_be_chunked: bool = True  # every other output too is sure to depend on no atom beyond `depth`
 
     def __or__(self, other: "Reach") -> "Reach":
-        whole, chunked = (
-            self.needs_whole_frames or other.needs_whole_frames,
-            self.can_be_chunked and other.can_be_chunked,
-        )
-        return Reach(max(self.cutoff, other.cutoff), max(self.depth, other.depth), whole, chunked and not whole)
+        whole = self.needs_whole_frames or other.needs_whole_frames
+        chunked = self.can_be_chunked and other.can_be_chunked and not whole
+        return Reach(max(self.cutoff, other.cutoff), max(self.depth, other.depth), whole, chunked)
 
 
 @dataclass(frozen=True)
@@ -89,8 +87,8 @@ class Term:
         raise NotImplementedError
 
     def can_export(self, spec: "ModelSpec") -> bool:
-        """Return whether `export` holds the whole of this term. If not, a model that has it runs in torch."""
-        return False
+        """Return whether `export` holds the whole of this term. A model with one that has none runs in torch."""
+        return type(self).export is not Term.export
 
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         """Return what it adds to the named arrays for native code, which `Potential.export` lists."""

@@ -1,4 +1,4 @@
-"""Adapt fSDP v1 and v2 for a model that runs a backward pass, for its forces, inside its forward pass."""
+"""Adapt FSDP v1 and v2 to a model that runs a backward pass, for its forces, inside its forward pass."""
 
 import contextlib
 import functools
@@ -121,9 +121,7 @@ class Fsdp2(_Fsdp):
         root.set_reshard_after_backward(False, recurse=recurse)
         try:
             with warnings.catch_warnings():
-                if not isinstance(
-                    root, Potential
-                ):  # a compiled one's stages return views, which nothing changes in place
+                if not isinstance(root, Potential):  # compiled stages return views, which nothing changes in place
                     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
                 yield
         finally:

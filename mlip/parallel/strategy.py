@@ -75,7 +75,7 @@ class Strategy:
     def reduce(self, numbers: Tensor) -> Tensor:
         """Finish the gradients' sum over ranks, after the last `accumulate` of a step.
 
-        Returns the ranks' sum of `numbers`, which share that one collective, and then the gradients' squared norm.
+        Return the ranks' sum of `numbers`, which share that one collective, and then the gradients' squared norm.
         """
         if self.world.size > 1:
             # Not DistributedDataParallel: it regroups its buckets after the first step, which changes the

@@ -105,6 +105,14 @@ def map_microbatches(
         yield result
 
 
+def gather_microbatches(
+    work: Callable[[list[int], Batch], T], frames: FrameSource, world: World, max_atoms: int, extras: Sequence[str]
+) -> list[T]:
+    """Return the results of `map_microbatches` from all ranks, in the order of the frames, on every rank."""
+    of_ranks = world.gather(list(map_microbatches(work, frames, world, max_atoms, extras)))
+    return [of_ranks[index % world.size][index // world.size] for index in range(sum(map(len, of_ranks)))]
+
+
 def predict(engine: Engine, batch: Batch) -> Prediction:
     """Return the labels that the engine predicts, and their uncertainty if it has one, in float64 on the CPU."""
     outputs = {name for name in engine.capabilities.outputs if output_of(name).quantity}

@@ -70,7 +70,7 @@ class Passes:
         self.strategy.keep_gradients()
 
     def run(self, indices: np.ndarray) -> tuple[list[int], Tensor]:
-        """Differentiate the global batch's loss, up to `Strategy.reduce`. Returns this rank's frames and losses."""
+        """Differentiate the global batch's loss, up to `Strategy.reduce`. Return this rank's frames and losses."""
         weights = send(self.loss.weights(self.frames.select(indices)), self.world.device)
         microbatches, losses = self.microbatches(indices), []
         fewer = f"lower data.max_atoms={self.config.data.max_atoms}"
@@ -109,10 +109,7 @@ class Passes:
         if self._loaded[0] != microbatches:
             start, indices = time.perf_counter(), [frame for microbatch in microbatches for frame in microbatch]
             with self._on_frames(indices, f"lower data.batch_size={self.plan.batch_size}"):
-                self._loaded = (
-                    microbatches,
-                    [self._batch(microbatch).to(self.world.device) for microbatch in microbatches],
-                )
+                self._loaded = microbatches, [self._batch(one).to(self.world.device) for one in microbatches]
             self.data_seconds += time.perf_counter() - start
         return self._loaded[1]
 

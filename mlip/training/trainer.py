@@ -146,10 +146,8 @@ class Trainer:
             by_head = torch.zeros_like(sums).index_add_(0, heads, frame_sums(prediction, batch))
             return loss.by_frame(prediction, batch, weights).sum(), by_head
 
-        microbatches = map_microbatches(
-            of_microbatch, frames, self.world, self.config.data.max_atoms, model.spec.extras
-        )
-        for losses, errors in microbatches:
+        max_atoms = self.config.data.max_atoms
+        for losses, errors in map_microbatches(of_microbatch, frames, self.world, max_atoms, model.spec.extras):
             total += losses
             sums += errors
             if gave_up := give_up():

@@ -22,7 +22,7 @@ from mlip.evaluation.label_audit.misreadings import MISREADINGS, Misreading, con
 from mlip.graph.batch import Batch
 from mlip.inference.engine import Engine
 from mlip.parallel.world import World
-from mlip.scoring.scores import map_microbatches, predict
+from mlip.scoring.scores import gather_microbatches, predict
 
 LEAST_FRAMES, MOST_FRAMES, MOST_ATOMS = 6, 24, 1_500  # of a group's sample
 FITS = 0.7  # a misfit below this is a fit; unrelated values have 1.4
@@ -120,10 +120,8 @@ def _comparisons(
 ) -> Iterator[_Comparison]:
     samples = list(map(_sample_rows, groups))
     sample = whole.select([row for rows in samples for row in rows])
-    mine = list(
-        map_microbatches(functools.partial(_predict, engine), sample, world, max_atoms, engine.capabilities.extras)
-    )
-    microbatches = [one for of_rank in world.gather(mine) for one in of_rank]
+    work = functools.partial(_predict, engine)
+    microbatches = gather_microbatches(work, sample, world, max_atoms, engine.capabilities.extras)
     for label in MISREADINGS:
         if not (parts := [one[label.name] for one in microbatches if label.name in one]):
             continue

@@ -19,7 +19,7 @@ SECONDS = 300  # for the compiler
 
 
 class CannotBuild(Exception):
-    """Says why, and what would mend it."""
+    """Says why a library cannot be built, with a hint."""
 
 
 def compiler(default: str) -> list[str]:

@@ -17,6 +17,10 @@ from mlip.nn.spherical import fewest_axes
 EXPORT_VERSION = 1  # of the arrays that the kernel was written for
 INTERVALS = 512  # up to the cutoff. In each, a function is a cubic
 NUDGE = 1e-5  # of an interval, for the slopes by finite differences
+_MATRICES = "mix", "left", "right", "hidden", "update"
+_KNOWN = {*_MATRICES, "version", "block_constants", "energy_constants", "to_grid", "from_grid", "hidden_bias"}
+_KNOWN |= {"update_bias", "readout", "scalars", "learned_offsets", "binding_energies", "edge_functions", "closeness"}
+_KNOWN |= {"pair_energies", "atom_energies", "frame_energy"}
 
 
 def padded_width(width: int) -> int:
@@ -32,7 +36,8 @@ class Tables:
         grids = [grid + shift * step for shift in (0, -NUDGE, NUDGE)]
         exported = [potential.export(elements, head, state, lengths) for lengths in grids]
         arrays, self.width = exported[0], padded_width(spec.width)
-        assert arrays["version"] == EXPORT_VERSION, "the kernel was written for other arrays"
+        if arrays["version"] != EXPORT_VERSION or not arrays.keys() <= _KNOWN:  # it would leave a term out in silence
+            raise NotImplementedError("the model exports other arrays than the kernel was written for")
         self.kind_of_number = np.zeros(LAST_ELEMENT + 1, np.int32)
         self.kind_of_number[list(elements)] = range(len(elements))
         # These two stay in float64, and the rest is in float32.
@@ -40,12 +45,8 @@ class Tables:
         self.frame_energy = float(arrays.get("frame_energy", 0))
 
         of_elements = self._padded(arrays["scalars"]), arrays["learned_offsets"], arrays["binding_energies"][:, None]
-        cubics = (
-            self._cubics(
-                *(_functions(one, lengths, first, second) for one, lengths in zip(exported, grids, strict=True))
-            )
-            for first, second in np.ndindex(len(elements), len(elements))
-        )
+        pairs = np.ndindex(len(elements), len(elements))
+        cubics = (self._cubics(*map(_functions, exported, grids, [pair] * 3)) for pair in pairs)
         parts = self._weights(arrays, spec.arguments.max_l), [torch.cat(of_elements, 1)], cubics
         self._memory = [torch.cat([part.flatten().float() for part in group]) for group in parts]
         self.arguments = *(tensor.data_ptr() for tensor in self._memory), len(elements)  # the kernel's first four
@@ -53,15 +54,9 @@ class Tables:
     def _weights(self, arrays: dict[str, Tensor], max_l: int) -> list[Tensor]:
         """Return the fields of the kernel's `Weights`, in their order."""
         axes, from_powers = map(torch.tensor, fewest_axes(max_l))
-        of_sphere = (
-            F.pad(axes.T, (0, 16 - len(axes))),
-            from_powers,
-            arrays["to_grid"],
-            arrays["from_grid"].T / len(axes),
-        )
-        *matrices, update = (
-            self._padded(self._padded(arrays[name]).mT) for name in ("mix", "left", "right", "hidden", "update")
-        )
+        of_grid = arrays["to_grid"], arrays["from_grid"].T / len(axes)
+        of_sphere = F.pad(axes.T, (0, 16 - len(axes))), from_powers, *of_grid
+        *matrices, update = (self._padded(self._padded(arrays[name]).mT) for name in _MATRICES)
         vectors = map(self._padded, (arrays["hidden_bias"], arrays["readout"], arrays["readout"] @ arrays["update"]))
         numbers, transposed = (arrays["block_constants"], arrays["energy_constants"]), (one.mT for one in matrices)
         return [*numbers, *of_sphere, *matrices, *transposed, *vectors, update, self._padded(arrays["update_bias"])]
@@ -77,8 +72,8 @@ class Tables:
         return F.pad(values, (0, self.width - values.shape[-1]))
 
 
-def _functions(arrays: dict[str, Tensor], lengths: Tensor, first: int, second: int) -> Tensor:
+def _functions(arrays: dict[str, Tensor], lengths: Tensor, pair: tuple[int, ...]) -> Tensor:
     """Return the functions of an edge from an atom of one kind to a neighbour of another, [lengths, width + 4]."""
     # Times the length, the repulsion stays finite.
-    repulsion = lengths * (arrays["pair_energies"][first, second] if "pair_energies" in arrays else 0)
-    return torch.cat([arrays["edge_functions"][first, second], arrays["closeness"], repulsion], 1)
+    repulsion = lengths * (arrays["pair_energies"][pair] if "pair_energies" in arrays else 0)
+    return torch.cat([arrays["edge_functions"][pair], arrays["closeness"], repulsion], 1)

@@ -23,7 +23,7 @@ from mlip.integrations.watch import append, conditions_info, unlabelled_xyz
 from mlip.system.memory import explained
 
 _OUTPUTS = frozenset({"energies", "forces", "stress"})  # that every step needs
-_MEMORY = ctypes.c_char * 2**48  # longer than any array. A view by way of np.ctypeslib takes several times as long
+_MEMORY: Any = ctypes.c_char * 2**48  # longer than any array. np.ctypeslib takes several times as long for a view
 
 
 class _Event(enum.IntEnum):

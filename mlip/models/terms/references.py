@@ -21,9 +21,6 @@ class ReferenceEnergies(Term):
     def __call__(self, given: TermInputs, own: Parts) -> Tensors:
         return {"energies": given.geometry.of_elements(own["reference_energies"])}
 
-    def can_export(self, spec: ModelSpec) -> bool:
-        return True
-
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         return {
             "atom_energies": own["reference_energies"].view(-1, len(given.spec.elements))[given.head, given.species]
@@ -48,9 +45,6 @@ class StateEnergies(Term):
         batch = given.geometry.batch
         of_frames = (given.geometry.knot_weights(given.spec.conditions) * own["state_energies"][batch.head]).sum(1)
         return {"energies": (of_frames / batch.sizes.clamp(min=1))[batch.frame_of_atom]}
-
-    def can_export(self, spec: ModelSpec) -> bool:
-        return True
 
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         return {"frame_energy": given.knot_weights[0] @ own["state_energies"][given.head]}

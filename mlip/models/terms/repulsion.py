@@ -51,9 +51,6 @@ class Repulsion(Term):
         half = self.halves(numbers, torch.linalg.vector_norm(vectors, dim=1), self.ends(numbers, cutoff))
         return {"energies": geometry.to_atoms(edge_index, half, half)}
 
-    def can_export(self, spec: ModelSpec) -> bool:
-        return True
-
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         lengths, kinds = given.lengths[:, 0], len(given.numbers)
         pairs = (

@@ -20,7 +20,7 @@ from mlip.models.file.model_file import ModelFile
 from mlip.models.uncertainty import features_of
 from mlip.models.uncertainty_fit import Errors, fit_uncertainty
 from mlip.parallel.world import World
-from mlip.scoring.scores import map_microbatches
+from mlip.scoring.scores import gather_microbatches
 
 log = logging.getLogger(__name__)
 
@@ -105,14 +105,12 @@ class _Runner:
 
     def features(self, frames: Frames) -> list[np.ndarray]:
         """Return each atom's features, and its species."""
-        potential = self.potential
-        return self._joined(
-            frames,
-            lambda batch: (
-                features_of(potential(batch, {"descriptors"})["descriptors"]),
-                potential.species_of_number[batch.numbers],
-            ),
-        )
+
+        def of_microbatch(batch: Batch) -> Sequence[Tensor]:
+            descriptors = self.potential(batch, {"descriptors"})["descriptors"]
+            return features_of(descriptors), self.potential.species_of_number[batch.numbers]
+
+        return self._joined(frames, of_microbatch)
 
     def errors(self, frames: Frames) -> Errors:
         def of_microbatch(batch: Batch) -> Sequence[Tensor]:
@@ -126,13 +124,8 @@ class _Runner:
         return Errors(*self._joined(frames, of_microbatch))
 
     def _joined(self, frames: Frames, work: Callable[[Batch], Sequence[Tensor]]) -> list[np.ndarray]:
-        def of_microbatch(indices: list[int], batch: Batch) -> tuple[int, list[np.ndarray]]:
-            # A view would keep its base.
-            return indices[0], [tensor.cpu().numpy().copy() for tensor in work(batch.to(self.world.device))]
+        def of_microbatch(_: list[int], batch: Batch) -> list[np.ndarray]:
+            return [one.cpu().numpy().copy() for one in work(batch.to(self.world.device))]  # a view would keep its base
 
-        mine = list(map_microbatches(of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras))
-        microbatches = dict(microbatch for of_rank in self.world.gather(mine) for microbatch in of_rank)
-        return [
-            np.concatenate(parts)
-            for parts in zip(*(microbatches[first] for first in sorted(microbatches)), strict=True)
-        ]
+        found = gather_microbatches(of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras)
+        return [np.concatenate(parts) for parts in zip(*found, strict=True)]

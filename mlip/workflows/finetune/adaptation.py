@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
 from mlip.models.transfer import copy_head, take_over
 from mlip.parallel.world import World
-from mlip.scoring.scores import map_microbatches
+from mlip.scoring.scores import gather_microbatches
 from mlip.training.start import built, fill_missing_offsets, outputs_for, shift_offsets
 from mlip.workflows.finetune.replay import REPLAY_ZERO
 
@@ -74,27 +74,24 @@ class _Runner:
     world: World
 
     def energy_errors(self, frames: Frames) -> np.ndarray:
-        def of_microbatch(indices: list[int], batch: Batch) -> tuple[list[int], Tensor]:
-            predicted = self.potential(batch.to(self.world.device), {"energy"})["energy"]
-            return indices, batch.values["energy"] - predicted.cpu()
+        def errors(batch: Batch) -> Tensor:
+            return batch.values["energy"] - self.potential(batch, {"energy"})["energy"]
 
-        errors = torch.zeros(len(frames), dtype=torch.float64)
-        for indices, found in map_microbatches(
-            of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras
-        ):
-            errors[indices] = found
-        return self.world.sum(errors).numpy()
+        return self._joined(frames, errors)
 
     def force_error(self, frames: Frames, head: int) -> float:
         """Return the absolute force error summed over all components, as if the frames were of this head."""
 
-        def of_microbatch(_: list[int], batch: Batch) -> float:
-            batch = batch.to(self.world.device)
+        def errors(batch: Batch) -> Tensor:
             forces = self.potential(dataclasses.replace(batch, head=torch.full_like(batch.sizes, head)))["forces"]
-            return float((forces - batch.values["forces"])[batch.scored(FORCES)].abs().sum())
+            return (forces - batch.values["forces"])[batch.scored(FORCES)].abs().sum()[None]
 
-        mine = sum(map_microbatches(of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras))
-        return float(self.world.sum(torch.tensor([mine], dtype=torch.float64)))
+        return float(self._joined(frames, errors).sum())
+
+    def _joined(self, frames: Frames, work: Callable[[Batch], Tensor]) -> np.ndarray:
+        arguments = frames, self.world, self.max_atoms, self.potential.spec.extras
+        found = gather_microbatches(lambda _, batch: work(batch.to(self.world.device)).cpu().numpy(), *arguments)
+        return np.concatenate([np.zeros(0), *found])
 
 
 def _start_head(run: _Runner, head: int, datasets: Sequence[Dataset], old_heads: int) -> None:
