@@ -27,9 +27,8 @@ def uncertainty_charts(scores: Sequence[Scores]) -> list[Chart]:
         if series:
             thinned = {name: rows[:: math.ceil(len(rows) / MOST_POINTS)] for name, rows in series.items()}
             x_label, y_label = (f"{kind} error (m{label.metric_unit})" for kind in ("expected", "true"))
-            charts.append(
-                Chart(f"{label.noun.capitalize()} uncertainty, by frame", x_label, y_label, thinned, "parity")
-            )
+            title = f"{label.noun.capitalize()} uncertainty, by frame"
+            charts.append(Chart(title, x_label, y_label, thinned, "parity"))
     return charts
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +28,8 @@ class Optimizer:
         self.rates = {shard: learning_rate(shard.role, config, width_ratio) for shard in strategy.trainable}
         self.decays = {shard: decay_rate(shard.role, config) for shard in strategy.trainable}
         matrices = [shard for shard in strategy.trainable if is_preconditioned(shard.role, config)]
-        self.adam_groups = _grouped(
-            (s for s in strategy.trainable if not is_preconditioned(s.role, config)), self.rates
-        )
+        others = [shard for shard in strategy.trainable if not is_preconditioned(shard.role, config)]
+        self.adam_groups = _grouped(others, self.rates)
         check_blocks(config, matrices)  # every rank checks all matrices, so that all refuse together
         adam_shards = [shard for shards in self.adam_groups.values() for shard in shards]
         self.momenta = {shard: torch.zeros_like(shard.value) for shard in adam_shards}
@@ -70,22 +70,11 @@ class Optimizer:
     def _adam(self, shards: list[Shard], rate: float, step: int) -> None:
         values = [shard.value for shard in shards]
         steps_before = torch.full((len(shards),), step - 1.0, dtype=torch.float32, device=values[0].device)
-        adamw(
-            values,
-            [shard.gradient for shard in shards],
-            [self.momenta[shard] for shard in shards],
-            [self.variances[shard] for shard in shards],
-            [],
-            list(steps_before),
-            fused=True,
-            amsgrad=False,
-            beta1=self.config.beta1,
-            beta2=self.config.beta2,
-            lr=rate,
-            weight_decay=0.0,
-            eps=EPSILON,
-            maximize=False,
-        )
+        gradients = [shard.gradient for shard in shards]
+        momenta, variances = ([state[shard] for shard in shards] for state in (self.momenta, self.variances))
+        tensors = values, gradients, momenta, variances, list[Tensor](), list(steps_before)
+        betas: dict[str, Any] = {"beta1": self.config.beta1, "beta2": self.config.beta2}
+        adamw(*tensors, **betas, lr=rate, eps=EPSILON, weight_decay=0.0, fused=True, amsgrad=False, maximize=False)
 
     def state(self) -> dict[str, Slice]:
         """Return the state by parameter name, so that it loads on any layout."""

@@ -195,12 +195,8 @@ class Shampoo(_Kronecker):
                 self._replace(sides, _inverse_fourth_root, sides.damped())
             self._count_failures()
         tiny = torch.finfo(gradients[0].dtype).tiny
-        return [
-            direction / _norms(direction).clamp(min=tiny) * _norms(adam)
-            for direction, adam in zip(
-                self._between_factors(momenta), self._adam(gradients, momenta, step), strict=True
-            )
-        ]
+        pairs = zip(self._between_factors(momenta), self._adam(gradients, momenta, step), strict=True)
+        return [direction / _norms(direction).clamp(min=tiny) * _norms(adam) for direction, adam in pairs]
 
 
 def _inverse_fourth_root(matrices: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Give each matrix one owner rank, so that a preconditioner sees it whole on any layout."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -48,11 +49,7 @@ class Distributor:
             for rank in range(self._world.size)
         ]
         received = self._exchange(outgoing, [[s.stop - s.start for s in shards] for shards in self._by_owner])
-        return {
-            shard: part
-            for shards, parts in zip(self._by_owner, received, strict=True)
-            for shard, part in zip(shards, parts, strict=True)
-        }
+        return dict(zip(chain(*self._by_owner), chain(*received), strict=True))
 
     def _spans(self, rank: int) -> list[tuple[int, int]]:
         return [self._strategy.span(shard.name, rank) for shard in self.owned]

@@ -131,10 +131,8 @@ def _leave_group(watchdog: Watchdog | None) -> None:
 
 def _check_places(watchdog: Watchdog, device: torch.device) -> int:
     """Wait for all ranks, and refuse those that share a GPU. Return the number of ranks on rank 0's node."""
-    gpu, size = (
-        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu",
-        watchdog.launch.size,
-    )
+    size = watchdog.launch.size
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
     watchdog.roll_call("place", f"{socket.gethostname()} {gpu}")
     answers = watchdog.ask(lambda store: store.multi_get([f"place/{rank}" for rank in range(size)]))
     hosts, gpus = zip(*(answer.decode().split() for answer in answers), strict=True)

@@ -11,10 +11,9 @@ import numpy as np
 from mlip.config.schema import OFF, DataConfig
 from mlip.core.conditions import DIGITS
 from mlip.core.errors import UserError
-from mlip.core.keys import as_numbers, as_scalar, candidates, is_blank
+from mlip.core.keys import as_numbers, as_scalar, candidates, forms_of_key, is_blank
 from mlip.core.quantities import CHARGE, DIPOLE, ENERGY, FORMS, QUANTITIES, SPIN, Quantity, in_voigt_order
 from mlip.core.text import printable
-from mlip.readers.keys import spelling_of
 from mlip.readers.raw import RawFrame
 from mlip.readers.units import Units
 
@@ -80,6 +79,22 @@ def _possible(named: tuple[str | None, ...], info: tuple[str, ...], arrays: tupl
         if not quantity.is_optional
         or any(candidates(f.name, key_of[f.name], arrays if quantity.per_atom else info) for f in quantity.forms)
     ]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_label_key(key: str) -> bool:
+    """Return whether a key of a frame's info names a label. There, `charge` is the total and so no label."""
+    quantities = (FORMS[form] for form in forms_of_key(key))
+    return any(one.is_label and not (one.is_optional and one.per_atom) for one in quantities)
+
+
+@functools.lru_cache(maxsize=256)
+def spelling_of(name: str, keys: tuple[str, ...]) -> str | None:
+    """Return the key that spells `name` in any letter case. A weight may lack MACE's `config_`, as GPUMD's does."""
+    if name in keys:
+        return name
+    spellings = (name, name.removeprefix("config_")) if name.endswith("weight") else (name,)
+    return next((key for spelling in spellings for key in keys if key.lower() == spelling), None)
 
 
 def config_type_of(info: Mapping[str, Any]) -> str | None:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from mlip.core.errors import UserError
-from mlip.readers.compression import COMPRESSIONS, compression
-from mlip.readers.decoding import AsUtf8, as_text
+from mlip.readers.compression import COMPRESSIONS, AsUtf8, as_text, compression
 
 # The limits on extended XYZ are in characters, unless they say otherwise.
 MAX_LINE = 1_000_000

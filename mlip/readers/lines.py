@@ -62,10 +62,9 @@ class Lines:
         except ValueError:
             return []
 
-    def table(self, rows: int, columns: int, skip: int = 0) -> np.ndarray:
-        """Return a table, `[rows, columns]`, from the next lines, each without its first `skip` words."""
-        texts = (self.following().split(None, skip)[-1] for _ in range(rows))
-        return np.array([self.values(text, columns) for text in texts]).reshape(rows, columns)
+    def table(self, rows: int, columns: int) -> np.ndarray:
+        """Return a table, `[rows, columns]`, from the next lines."""
+        return np.array([self.values(self.following(), columns) for _ in range(rows)]).reshape(rows, columns)
 
     def atom_count(self, word: str) -> int:
         if not (word.isdecimal() and len(word) < 10 and 0 < int(word) <= MAX_ATOMS):
@@ -83,6 +82,13 @@ def open_lines(path: str | Path, step_mark: str = "") -> Iterator[Lines]:
     """Open a file as `Lines`. A `step_mark`, which occurs in each step, limits the length of a step."""
     with open_text(path, step_mark) as file:
         yield Lines(file)
+
+
+def whole(text: str) -> str:
+    """Return the end of a line, unless the file was cut inside it."""
+    if not text.endswith("\n"):
+        raise UnfinishedStep()
+    return text
 
 
 def parse_number(word: str) -> float:

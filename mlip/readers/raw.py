@@ -35,6 +35,9 @@ class NoFrame:
     reason: str  # it includes a hint, and has the same words for all steps of its kind
 
 
+Steps = Iterator[RawFrame | NoFrame]  # what a reader yields
+
+
 class UnfinishedStep(UserError):
     """The file ends inside its last step; the frames before it are sound."""
 
@@ -46,7 +49,7 @@ class UnfinishedStep(UserError):
 class Format:
     name: str
     title: str  # its name in messages
-    read: Callable[..., Iterator[RawFrame | NoFrame]]  # it takes a path
+    read: Callable[..., Steps]  # it takes a path
     names: str = ""  # a pattern for a file's whole name, in lower case and without a suffix of compression
     disclaims: Callable[[Path], bool] = lambda path: False  # leaves a file of such a name to a later format
     # Where no format knows the name, these patterns must match the name and the start of the text.
@@ -60,7 +63,7 @@ class Format:
     members: tuple[str, ...] = ()  # patterns for the files in such a folder that are read
     needs_plain_file: bool = False  # the reader cannot decompress
     has_own_units: bool = False  # units and signs are beyond doubt, and the user's units are meant for other files
-    is_output: bool = False  # a DFT code wrote it, so no converter can have changed its labels
+    is_output: bool = False  # a DFT code wrote it, so its units, signs and order are its own, whatever the settings
     settings: tuple[str, ...] = ()  # the `data.*` keys that `read` takes as keyword arguments
     # Where workers can share a file, this gives offsets about so many bytes apart. `read` then takes two of them.
     boundaries: Callable[[str, int], list[int]] | None = None

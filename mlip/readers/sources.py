@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +13,7 @@ from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
 from mlip.readers.compression import COMPRESSIONS, READ_ERRORS
 from mlip.readers.limits import uncompressed
-from mlip.readers.raw import Format, NoFrame, RawFrame
+from mlip.readers.raw import Format, RawFrame, Steps
 from mlip.readers.sets.ase_files import read_atoms, without_labels
 
 Structures = Iterable[Atoms] | Mapping[str, Iterable[Atoms]]  # frames in memory: one set, or several by name
@@ -47,7 +47,7 @@ class Source:
             return sorted(file for pattern in self.format.members for file in Path(self.path).glob(pattern))
         return [Path(self.path), *self.companions] if self.path else []
 
-    def read(self, config: DataConfig, start: int = 0, stop: int | None = None) -> Iterator[RawFrame | NoFrame]:
+    def read(self, config: DataConfig, start: int = 0, stop: int | None = None) -> Steps:
         """Yield all frames, or those between two of the format's boundaries."""
         plain = uncompressed if self.format.needs_plain_file else contextlib.nullcontext
         section = (start, stop) if self.format.boundaries else ()

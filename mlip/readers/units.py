@@ -163,10 +163,8 @@ def units_from(
                 hint = f", or set data.{subject}_unit" if subject in settings else ""
                 raise UserError(f"{entry} is no unit of that kind that mlip knows; mend it{hint}")
     general = named.pop("", _NONE)
-    usual = (
-        named.pop("energy", _NONE).energy or general.energy or default[0],
-        named.pop(LENGTH, _NONE).length or general.length or default[1],
-    )
+    of_energy, of_length = named.pop("energy", _NONE), named.pop(LENGTH, _NONE)
+    usual = of_energy.energy or general.energy or default[0], of_length.length or general.length or default[1]
     energy, length = convention.energy_unit or usual[0], convention.length_unit or usual[1]
     named |= {subject: unit for subject, unit in set_units.items() if subject not in ("energy", LENGTH)}
     if energy not in ENERGY_UNITS or length not in LENGTH_UNITS:

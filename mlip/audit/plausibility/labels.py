@@ -188,10 +188,8 @@ def _examine_other_groups(audit: _Audit) -> Iterator[Iterable[Evidence]]:
     """Compare each group with the largest of those whose own physics says most."""
     if len(audit.subjects) == 1:
         return iter([[]])
-    merits = [
-        (len(one.own_force_evidence), "forces_sign" in needs)
-        for one, needs in zip(audit.subjects, audit.needs, strict=True)
-    ]
+    has_sign = ["forces_sign" in needs for needs in audit.needs]
+    merits = [(len(one.own_force_evidence), sign) for one, sign in zip(audit.subjects, has_sign, strict=True)]
     model = audit.subjects[merits.index(max(merits))]
     coefficients = comparisons.fitted([model])
 

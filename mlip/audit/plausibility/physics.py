@@ -83,9 +83,8 @@ def total_energy_evidence(group: Group) -> Iterator[Evidence]:
     frames = group.sample.select(group.sample.has("energy"))
     counts = frames.composition()[:, 1 : len(IN_HARTREE) + 1].toarray()
     # Other matter may have such an energy in eV, by chance, under some pseudopotential.
-    is_organic = (
-        (counts.sum(axis=1) == frames.sizes) & counts[:, 5:9].any(axis=1) & (counts[:, 0] < 0.82 * frames.sizes)
-    )
+    is_light = counts.sum(axis=1) == frames.sizes
+    is_organic = is_light & counts[:, 5:9].any(axis=1) & (counts[:, 0] < 0.82 * frames.sizes)
     if not is_organic.any():
         return
     factors = frames.column("energy")[is_organic] / (counts[is_organic] @ IN_HARTREE * Hartree)

@@ -46,12 +46,6 @@ def group_means(values: np.ndarray, identities: np.ndarray) -> np.ndarray:
     return (np.bincount(places, values) / counts)[places]
 
 
-def group_sizes(identities: np.ndarray) -> np.ndarray:
-    """Return for each identity how often it occurs."""
-    _, places, counts = np.unique(identities, return_inverse=True, return_counts=True)
-    return counts[places]
-
-
 def shear(tensors: np.ndarray) -> np.ndarray:
     """Return tensors in Voigt order, `[frames, 6]`, without their pressure, and scaled to keep their norm."""
     return np.hstack([tensors[:, :3] - tensors[:, :3].mean(axis=1, keepdims=True), 2**0.5 * tensors[:, 3:]])

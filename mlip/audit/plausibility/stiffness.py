@@ -9,16 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from ase.data import covalent_radii
 
-from mlip.audit.plausibility.sample import (
-    cosine,
-    gathered,
-    group_means,
-    group_sizes,
-    in_runs,
-    pair_vectors,
-    shear,
-    substances,
-)
+from mlip.audit.plausibility.sample import cosine, gathered, group_means, in_runs, pair_vectors, shear, substances
 from mlip.core.quantities import in_voigt_order
 from mlip.data.frames import Frames
 from mlip.data.sampling.hashing import scramble
@@ -98,10 +89,9 @@ def bulk_modulus(frames: Frames) -> float | None:
     kinds, volumes = substances(cells) ^ cells.column("type_hash"), cells.column("volume") / cells.sizes
     tensions = cells.column("stress")[:, :3].mean(axis=1) * group_means(volumes, kinds)
     heats = np.sqrt(cells.column("force_squares") / cells.sizes)
-    is_compared = group_sizes(kinds) > 1
-    expansion, tension, heat = (
-        (one - group_means(one, kinds))[is_compared] for one in (np.log(volumes), tensions, heats)
-    )
+    is_compared = _group_sizes(kinds) > 1
+    measures = np.log(volumes), tensions, heats
+    expansion, tension, heat = ((one - group_means(one, kinds))[is_compared] for one in measures)
     freedom = len(np.unique(kinds + (1000 * volumes).astype(np.uint64))) - len(np.unique(kinds))
     # Hot frames are often both roomier and under more pressure.
     if freedom < LEAST_FRAMES or expansion.std() < LEAST_EXPANSION or cosine(expansion, heat) > MOST_HEATING:
@@ -147,11 +137,17 @@ def _springs(frames: Frames, bonds: _Bonds) -> tuple[np.ndarray, np.ndarray]:
     itself = _paired(places) + scramble(of_elements)
     structures = substances(frames)
     np.add.at(structures, bonds.frame, scramble(itself))
-    in_own_frame = ((group_sizes(structures) < 3) & frames.column("pbc").any(axis=1))[bonds.frame]
+    in_own_frame = ((_group_sizes(structures) < 3) & frames.column("pbc").any(axis=1))[bonds.frame]
     kinds = np.where(in_own_frame, of_elements + bonds.frame.astype(np.uint64), itself + structures[bonds.frame])
     rest_lengths = group_means(bonds.lengths, kinds)
     walls = (rest_lengths / bonds.lengths) ** WALL / WALL
     return rest_lengths, (walls - group_means(walls, kinds)) / rest_lengths**2
+
+
+def _group_sizes(identities: np.ndarray) -> np.ndarray:
+    """Return for each identity how often it occurs."""
+    _, places, counts = np.unique(identities, return_inverse=True, return_counts=True)
+    return counts[places]
 
 
 def _paired(numbers: np.ndarray) -> np.ndarray:
@@ -162,10 +158,8 @@ def _paired(numbers: np.ndarray) -> np.ndarray:
 
 def _common_slope(springs: np.ndarray, labels: np.ndarray, frame: np.ndarray, is_moving: np.ndarray) -> float | None:
     """Return the slope of the labels against the springs' values, both `[rows, components]`, if the frames agree."""
-    overlap, of_springs, of_labels = (
-        np.bincount(frame, (first * second).sum(axis=1))
-        for first, second in ((springs, labels), (springs, springs), (labels, labels))
-    )
+    products = springs * labels, springs * springs, labels * labels
+    overlap, of_springs, of_labels = (np.bincount(frame, one.sum(axis=1)) for one in products)
     used = is_moving & (of_springs > 1e-12) & (of_labels > 1e-20)  # symmetry may cancel either
     if used.sum() < LEAST_FRAMES:
         return None

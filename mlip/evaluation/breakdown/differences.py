@@ -165,9 +165,8 @@ def difference_table(groups: Sequence[Differences]) -> Table:
     rows = []
     for *cells, group in zip(*texts.values(), shown, strict=True):
         wrong = f"{group.wrong_pairs:,} of {group.pairs:,}" if group.pairs else "-"
-        rows.append(
-            [*cells, f"{group.frames:,}", milli(group.spread), milli(group.rmse), wrong, milli(group.missed_by)]
-        )
+        errors = milli(group.spread), milli(group.rmse), wrong, milli(group.missed_by)
+        rows.append([*cells, f"{group.frames:,}", *errors])
     numbers = [("frames", ""), ("spread", "meV/atom"), ("RMSE", "meV/atom"), ("wrong order", "pairs")]
     columns = [*((head, "") for head in texts), *numbers, ("lowest missed by", "meV/atom")]
     of_many = f": the worst {len(shown)} groups" if len(groups) > len(shown) else ""

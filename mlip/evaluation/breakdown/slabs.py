@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from ase import Atoms
 
 from mlip.core.findings import Finding, Level
 from mlip.core.text import Table, counted
@@ -53,16 +52,12 @@ def surface_energies(frames: Frames, predict: Callable[[Frames], np.ndarray]) ->
     needed = np.unique([[cut.index, cut.bulk] for cut in cuts])
     reference, predicted = energies_per_atom(frames), np.full(len(frames), np.nan)
     predicted[needed] = predict(frames.select(needed)) / frames.sizes[needed]
-    return [
-        Slab(
-            frames.origin(cut.index),
-            short_formula(frames.atoms(cut.index)),
-            frames.origin(cut.bulk),
-            cut.energy(reference, frames.sizes),
-            cut.energy(predicted, frames.sizes),
-        )
-        for cut in cuts
-    ]
+    slabs = []
+    for cut in cuts:
+        formula = short_formula(frames.atoms(cut.index))
+        data, model = cut.energy(reference, frames.sizes), cut.energy(predicted, frames.sizes)
+        slabs.append(Slab(frames.origin(cut.index), formula, frames.origin(cut.bulk), data, model))
+    return slabs
 
 
 def find_cuts(frames: Frames) -> list[Cut]:
@@ -83,7 +78,7 @@ def find_cuts(frames: Frames) -> list[Cut]:
 
     cuts, bulks = [], dict[int, int | None]()
     for index in sparse.tolist():
-        if area := _area_of_slab(some.atoms(index)):
+        if has_vacuum(atoms := some.atoms(index)).sum() == 1 and (area := surface_area(atoms)):
             if (group := groups[index]) not in bulks:
                 members = np.flatnonzero((groups == group) & ~is_open)
                 members = members[np.argsort(energies[members], kind="stable")[:MOST_SEARCHED]]
@@ -94,10 +89,6 @@ def find_cuts(frames: Frames) -> list[Cut]:
     # A slab that lies below its bulk only shows that the data has no good frame of the bulk.
     cuts = [cut for cut in cuts if cut.energy(reference, frames.sizes) > 0]
     return sorted(cuts, key=lambda cut: cut.energy(reference, frames.sizes))[:MOST_SLABS]
-
-
-def _area_of_slab(atoms: Atoms) -> float:
-    return surface_area(atoms) if has_vacuum(atoms).sum() == 1 else 0.0
 
 
 def judge_slabs(slabs: Sequence[Slab]) -> list[Finding]:

@@ -71,10 +71,8 @@ def settle(ideal: Crystal, origin: str, samples: Sequence[Sample], probe: Probe)
         if crystal and not has_vacuum(sample.atoms).any() and (match := match_bulk(crystal, sample)):
             matches.append(match)
     if not (crystal and matches):
-        text = (
-            f"The crystal {ideal.name} of {origin} relaxes to a cell that no frame has, so it was checked no further."
-        )
-        return Finding(Level.CAUTION, text), None
+        text = f"The crystal {ideal.name} of {origin} relaxes to a cell that no frame has"
+        return Finding(Level.CAUTION, f"{text}, so it was checked no further."), None
     lengths = crystal.conventional.cell.lengths()
     distinct = [n for n in range(3) if not np.isclose(lengths[n], lengths[:n]).any()]
     values = [Value("abc"[n], "Å", lengths[n]) for n in distinct]

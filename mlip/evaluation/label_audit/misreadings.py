@@ -105,9 +105,8 @@ def convention_for(group: Group, misreadings: Mapping[Quantity, Misreading]) -> 
             convention = replace(convention, stress_order=order)
         if isinstance(way.factor, float) and group.members.has(label.name).any():
             wanted = way.factor / (_ANY_VOLUME if way.is_virial else 1)
-            tried = (replace(convention, **one) for one in ({}, *settings))
-            fitting = (
-                one for one in tried if math.isclose(group.factor(label, one, _ANY_VOLUME), wanted, rel_tol=0.01)
-            )
-            convention = next(fitting, convention)
+            for tried in [replace(convention, **one) for one in ({}, *settings)]:
+                if math.isclose(group.factor(label, tried, _ANY_VOLUME), wanted, rel_tol=0.01):
+                    convention = tried
+                    break
     return convention

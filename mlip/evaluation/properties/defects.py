@@ -65,16 +65,12 @@ def surface_values(
     bulk, formula = _lowest_bulk(matches), crystal.primitive.get_chemical_formula(empirical=True)
     slabs = [sample for sample in samples if sample.energy is not None and has_vacuum(sample.atoms).sum() == 1]
     slabs = [slab for slab in slabs if slab.atoms.get_chemical_formula(empirical=True) == formula]
-    normals = [slab_normal(crystal, slab.atoms) for slab in slabs]
+    oriented = [(slab, normal) for slab in slabs if (normal := slab_normal(crystal, slab.atoms)) is not None]
     for miller in _low_faces(crystal):
         name, model = "({}{}{})".format(*miller), surface_energy(crystal, miller, calculator)
         direction = miller @ crystal.conventional.cell.reciprocal()
         family = crystal.rotations @ direction / np.linalg.norm(direction)
-        alike = [
-            slab
-            for slab, normal in zip(slabs, normals, strict=True)
-            if normal is not None and np.abs(family @ normal).max() > 1 - 1e-6
-        ]
+        alike = [slab for slab, normal in oriented if np.abs(family @ normal).max() > 1 - 1e-6]
         if bulk and alike:
             lowest = min(alike, key=lambda slab: _excess(slab, bulk) / surface_area(slab.atoms))
             scale = 2 * surface_area(lowest.atoms) * J_PER_M2

@@ -35,12 +35,8 @@ class Phonons:
 
         self.crystal, self.calculator, cell = crystal, calculator, crystal.primitive
         self.supercell = crystal.supercell_matrix(width)
-        unit = PhonopyAtoms(
-            symbols=list(cell.symbols),
-            cell=cell.cell.array,
-            scaled_positions=cell.get_scaled_positions(wrap=False),
-            masses=cell.get_masses(),
-        )
+        fractions, masses = cell.get_scaled_positions(wrap=False), cell.get_masses()
+        unit = PhonopyAtoms(symbols=list(cell.symbols), cell=cell.cell.array, scaled_positions=fractions, masses=masses)
         with warnings.catch_warnings(action="ignore"):  # phonopy's advice is on settings that are not the user's
             self._phonopy: Any = Phonopy(unit, self.supercell.T, primitive_matrix=np.eye(3))
             self._phonopy.generate_displacements(distance=DISPLACEMENT, is_plusminus=True)

@@ -105,12 +105,10 @@ def _learning_curves(models: Sequence[ModelFile]) -> list[Chart]:
             key, axis = f"valid_{label.metric}_rmse", f"RMSE (m{label.metric_unit})"
             # A column for each head, and one for replayed frames, may follow that of all frames.
             names = list(dict.fromkeys(name for row in rows for name in row if name.partition("/")[0] == key))
-            curves = {
-                name.partition("/")[2] or ("all" if names[1:] else ""): np.array(
-                    [(row["step"], 1000 * row[name]) for row in rows if name in row]
-                )
-                for name in names[: len(COLORS)]
-            }
+            curves = {}
+            for name in names[: len(COLORS)]:
+                points = [(row["step"], 1000 * row[name]) for row in rows if name in row]
+                curves[name.partition("/")[2] or ("all" if names[1:] else "")] = np.array(points)
             if curves:
                 charts.append(Chart(f"Validation {label.noun} error", "step", axis, curves, "log"))
     return charts

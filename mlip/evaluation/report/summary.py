@@ -30,20 +30,18 @@ def verdict_json(
     slabs: Sequence[Slab],
 ) -> str:
     """Return the text of verdict.json. `mlip.evaluation.output` recognises the file by its first three keys."""
-    return _as_json(
-        {
-            "verdict": verdict.text,
-            "level": overall_level(verdict),
-            "findings": [finding.to_json() for finding in findings],
-            "checks": {name: _check(finding) for name, finding in checks.items()},
-            "config_types": [
-                _fields(kind, "set", "config_type", "frames") | {"level": kind.level.word} | kind.metrics
-                for kind in types
-            ],
-            "energy_differences": [_group(group) for group in differences],
-            "slabs": [_fields(slab, "origin", "formula", "bulk", "data", "model") for slab in slabs],
-        }
-    )
+    content = {
+        "verdict": verdict.text,
+        "level": overall_level(verdict),
+        "findings": [finding.to_json() for finding in findings],
+        "checks": {name: _check(finding) for name, finding in checks.items()},
+        "config_types": [
+            _fields(kind, "set", "config_type", "frames") | {"level": kind.level.word} | kind.metrics for kind in types
+        ],
+        "energy_differences": [_group(group) for group in differences],
+        "slabs": [_fields(slab, "origin", "formula", "bulk", "data", "model") for slab in slabs],
+    }
+    return _as_json(content)
 
 
 def _check(finding: Finding) -> dict[str, Any]:

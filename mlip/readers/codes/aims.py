@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 
 from mlip.readers.codes.functionals import functional_info
-from mlip.readers.codes.scanning import STOPPED, UNCONVERGED, Handler, Scanner, Step, Steps, electronic_state
+from mlip.readers.codes.scanning import UNCONVERGED, Handler, OutputRun, RunScanner, Step, electronic_state
 from mlip.readers.lines import open_lines
-from mlip.readers.raw import Format, NoFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, Steps
 
 NO_ENERGY = NoFrame("FHI-aims ended without a total energy; look for the cause at the end of its output")
 NO_STRUCTURE = NoFrame("FHI-aims did not print the structure of the step; compute it as a single point")
@@ -24,41 +24,26 @@ NOT_ATOMS = NoFrame(
 
 
 @dataclass(slots=True)
-class _Run:
-    """A run lasts from one start of the program to its end."""
-
-    atoms: int = 0
+class _Run(OutputRun):
     electrons: float | None = None
     charge: float = 0.0
     unpaired: float | None = None
-    functional: str = ""
     dispersion: str | None = ""
     fixed: list[tuple[int, str]] = field(default_factory=list)  # an atom, and the axes along which it is held
     coming: Step = field(default_factory=Step)  # the structure last printed, and what precedes its energy
-    is_announced: bool = False  # the next energy is that of `coming`
-    step: Step | None = None  # the step that has its energy; its forces follow, and in MD its structure
-    previous: Step | None = None
     in_scf: bool = False
     has_converged: bool = False  # the last SCF cycle converged
-    has_ended: bool = False
 
 
-class _Output(Scanner):
+class _Output(RunScanner):
     run: _Run
 
-    def steps(self) -> Steps:
-        self.run = _Run()
-        yield from self.scan(self._handlers())
-        if self._was_stopped():
-            raise UnfinishedStep()
-        yield from self._end_run()
-
-    def _handlers(self) -> dict[str, Handler]:
+    def handlers(self) -> dict[str, Handler]:
         return {
-            r"Invoking FHI-aims": self._start_run,
+            r"Invoking FHI-aims": self.start_run,
             r"Have a nice day": self.sets("has_ended"),
             r"\| Number of atoms +:": self._atom_count,
-            r"\| Number of spin channels +:": self._spin_channels,
+            r"\| Number of spin channels +:": self.reads("unpaired", lambda n: 0 if self.number(n) == 1 else None),
             r"xc +(?:dfauto +)?": self._functional,  # these are in the echo of control.in
             r"vdw_correction_hirshfeld\b": partial(self._correction, "TS"),
             r"many_body_dispersion\b": partial(self._correction, "MBD"),
@@ -69,7 +54,7 @@ class _Output(Scanner):
             r"Input geometry:": self._input_structure,
             r"Updated atomic structure:": self._next_structure,
             r"(?:Final a|A)tomic structure .{0,30}used in the preceding time step": self._last_structure,
-            r"Calculation of original geometry": self._undo_strain,
+            r"Calculation of original geometry": self.sets("is_announced"),  # after a numerical stress
             r"Begin self-consistency loop:": self._start_scf,
             r"Self-consistency cycle converged": self.sets("has_converged"),
             r"\W*(?:WARNING! SELF-CONSISTENCY CYCLE DID NOT CONVERGE|scf_solver: SCF cycle not conv)": self._scf_failed,
@@ -79,12 +64,7 @@ class _Output(Scanner):
             r"Total atomic forces \(": self._forces,
         }
 
-    def _start_run(self, _: str) -> Steps:
-        if self.run.atoms:
-            yield from [STOPPED] if self._was_stopped() else self._end_run()
-        self.run = _Run()
-
-    def _was_stopped(self) -> bool:
+    def was_stopped(self) -> bool:
         run = self.run
         if run.has_ended or (run.in_scf and run.coming.unconverged):
             return False
@@ -94,7 +74,7 @@ class _Output(Scanner):
             return True
         return run.step.positions is None or run.step.lacks_labels_of(run.previous)
 
-    def _end_run(self) -> Steps:
+    def end_run(self) -> Steps:
         yield from self._end_step()
         if self.run.in_scf and self.run.coming.unconverged:
             yield NoFrame(f"{UNCONVERGED}, and FHI-aims stopped without an energy; raise sc_iter_limit")
@@ -132,9 +112,6 @@ class _Output(Scanner):
 
     def _atom_count(self, text: str) -> None:
         self.run.atoms = self.run.atoms or self.atom_count(text)
-
-    def _spin_channels(self, text: str) -> None:
-        self.run.unpaired = 0 if self.number(text) == 1 else None
 
     def _charge(self, text: str) -> None:
         self.run.charge = self.number(re.sub(r"\.(?=\s)", "", text))  # the sentence ends with a full stop
@@ -182,10 +159,6 @@ class _Output(Scanner):
             self.run.step = replace(self.run.step, positions=structure.positions, cell=structure.cell)
         yield from self._end_step()
 
-    def _undo_strain(self, _: str) -> None:
-        """Return to the last structure, after the strained cells of a numerical stress."""
-        self.run.is_announced = True
-
     def _start_scf(self, _: str) -> Steps:
         run = self.run
         if run.step and not run.has_converged and not run.step.unconverged:
@@ -218,7 +191,7 @@ class _Output(Scanner):
 
 def read_aims(path: str) -> Steps:
     with open_lines(path, "self-consistency") as lines:
-        yield from _Output(lines).steps()
+        yield from _Output(lines).steps(_Run())
 
 
 FORMAT = Format(
@@ -226,6 +199,5 @@ FORMAT = Format(
     "FHI-aims output",
     read_aims,
     content=("", r"(?m)^ +(Invoking FHI-aims|\| Number of spin channels +:)"),
-    has_own_units=True,
     is_output=True,
 )

@@ -5,7 +5,7 @@ input, takes unconverged steps for labels, and fails on many tables of bands.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +15,8 @@ from ase.units import create_units
 
 from mlip.readers.codes.functionals import functional_info
 from mlip.readers.codes.scanning import charge_info
-from mlip.readers.lines import Lines, element_of, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.lines import Lines, element_of, open_lines, whole
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _UNITS = create_units("2006")  # the constants that ASE converts pw.x's output with
 _RYDBERG, _BOHR = _UNITS["Ry"], _UNITS["Bohr"]
@@ -128,7 +128,7 @@ class _Run:
         self.table: _Table | None = None
         self.previous = ""  # the last line outside a table
 
-    def read(self, line: str) -> Iterator[RawFrame | NoFrame]:
+    def read(self, line: str) -> Steps:
         if self.has_ended or self._is_in_table(line):
             return
         if mark := _MARKS.match(line):
@@ -138,7 +138,7 @@ class _Run:
             self._follow_scf(mark.lastgroup, mark[0], rest)
         self.previous = line
 
-    def stop(self) -> Iterator[RawFrame | NoFrame]:
+    def stop(self) -> Steps:
         """Finish a run whose output ends here, with or without its last line."""
         if self.has_ended:
             return
@@ -176,7 +176,7 @@ class _Run:
             case "species":
                 self.table = _Table("atomic species", _SPECIES, None, self._take_species)
 
-    def _follow_steps(self, mark: str | None, rest: str) -> Iterator[RawFrame | NoFrame]:
+    def _follow_steps(self, mark: str | None, rest: str) -> Steps:
         step = self.step
         has_results = step.forces is not None or step.stress is not None
         if step.has_begun and (mark in _AFTER_A_STEP or (mark == "scf" and has_results)):
@@ -235,8 +235,7 @@ class _Run:
         if not (table := self.table):
             return False
         if found := table.pattern.match(line):
-            if not line.endswith("\n"):
-                raise UnfinishedStep()
+            whole(line)
             numbers = self.lines.values(found["numbers"] + " ", 3) if "numbers" in found.re.groupindex else []
             table.rows.append(_Row(found, numbers))
             return True
@@ -254,9 +253,7 @@ class _Run:
         if stated := re.search(r"alat *=([^)]*)\)", option):
             return self.lines.values(stated[1] + " ", 1)[0] * _BOHR
         units = {"(alat)": self.alat, "(bohr)": _BOHR, "(angstrom)": 1.0, "": self.alat}
-        if not option.endswith("\n"):
-            raise UnfinishedStep()
-        if (name := option.strip().lower()) not in units:
+        if (name := whole(option).strip().lower()) not in units:
             raise self.lines.error(f"the unit {name[:20]!r} is not known")
         return units[name]
 
@@ -343,7 +340,7 @@ class _Run:
         return by_name
 
 
-def read_espresso(path: str) -> Iterator[RawFrame | NoFrame]:
+def read_espresso(path: str) -> Steps:
     run, is_empty = None, True
     with open_lines(path, "total energy") as lines:
         for line in map(str.lstrip, lines):
@@ -375,6 +372,5 @@ FORMAT = Format(
     read_espresso,
     names=r".+\.pwo",
     content=("", r"(?m)^ +Program PWSCF +v"),
-    has_own_units=True,
     is_output=True,
 )

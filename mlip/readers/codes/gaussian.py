@@ -5,7 +5,7 @@ dpdata's takes the SCF energy whatever the method. Neither sees an SCF cycle tha
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from mlip.readers.codes.functionals import functional_among, functional_info
 from mlip.readers.codes.molecular import Result, frames_of, rotation
 from mlip.readers.codes.scanning import UNCONVERGED
 from mlip.readers.lines import Lines, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 # These stand in the place of an atomic number.
 _PROBE, _DUMMY, _CELL_VECTOR = 0, -1, -2
@@ -252,7 +252,7 @@ _READERS = {reader.__name__: reader for reader in _STARTS}
 _MARK = re.compile("|".join(f"(?P<{reader.__name__}>{start})" for reader, start in _STARTS.items()))
 
 
-def read_gaussian(path: str, head_by: str) -> Iterator[RawFrame | NoFrame]:
+def read_gaussian(path: str, head_by: str) -> Steps:
     with open_lines(path, "orientation:") as lines:
         yield from frames_of(_Log(lines), head_by)
 
@@ -372,7 +372,6 @@ FORMAT = Format(
     "Gaussian logs",
     read_gaussian,
     content=(molecular.NOT_PROSE, r"(?m)^ ?(?:Entering Gaussian System|Entering Link 1 = |Gaussian \d\d: .*G\d\dRev)"),
-    has_own_units=True,
     is_output=True,
     settings=("head_by",),
 )

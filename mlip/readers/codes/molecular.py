@@ -1,14 +1,13 @@
 """Serve both Gaussian and ORCA, whose output is a chain of jobs on molecules, each at its own level of theory."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from mlip.core.errors import UserError
-from mlip.readers.raw import NoFrame, RawFrame
+from mlip.readers.raw import NoFrame, RawFrame, Steps
 
 LEVEL = "level"  # the info key of a frame's method and basis set
 NOT_PROSE = r"\A(?!.*\.(?:py|ipynb|md|rst|html)$)"  # file names but those of prose and code, which quote outputs
@@ -39,7 +38,7 @@ class Parser(Protocol):
     def read(self) -> None: ...
 
 
-def frames_of(parser: Parser, head_by: str) -> Iterator[RawFrame | NoFrame]:
+def frames_of(parser: Parser, head_by: str) -> Steps:
     """Yield each calculation once. Only one level of theory gives frames, unless each level is a head."""
     try:
         parser.read()
@@ -94,7 +93,7 @@ def _has_forces(step: Result) -> bool:
     return "forces" in step.frame.arrays
 
 
-def _of_one_level(steps: list[Result | NoFrame], head_by: str) -> Iterator[RawFrame | NoFrame]:
+def _of_one_level(steps: list[Result | NoFrame], head_by: str) -> Steps:
     """Keep the level with the most forces, and the last among equals, since earlier jobs tend to prepare later ones."""
     results = [step for step in steps if isinstance(step, Result)]
     forces = Counter(step.level for step in results if _has_forces(step) or step.frame.lost)

@@ -11,11 +11,10 @@ from ase import units
 
 from mlip.core.quantities import in_voigt_order
 from mlip.readers.compression import COMPRESSIONS
-from mlip.readers.lines import Lines, element_of
-from mlip.readers.raw import NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.lines import Lines, element_of, whole
+from mlip.readers.raw import NoFrame, RawFrame, Steps, UnfinishedStep
 
-Steps = Iterator[RawFrame | NoFrame]
-Handler = Callable[[str], Iterable[RawFrame | NoFrame] | None]  # takes the rest of a line, after its mark
+Handler = Callable[[str], Iterable[Any] | None]  # takes the rest of a line after its mark, and may yield steps
 
 UNCONVERGED = "the SCF cycle did not converge"
 STOPPED = NoFrame("the calculation stopped before the step had its results, and a later one follows in the file")
@@ -124,9 +123,7 @@ class Scanner:
         return self.lines.values(text, 1)[0]
 
     def atom_count(self, text: str) -> int:
-        if not text.endswith("\n"):
-            raise UnfinishedStep()
-        return self.lines.atom_count(text.strip().lstrip("+"))
+        return self.lines.atom_count(whole(text).strip().lstrip("+"))
 
     def element(self, kind: str) -> int:
         if number := element_of(kind):
@@ -140,10 +137,41 @@ class Scanner:
 
     def unit_in_brackets(self, text: str, atomic: str = "") -> float:
         """Return the size of the first bracketed unit in `text`. `atomic` is what a.u. stands for here."""
-        if not text.endswith("\n"):
-            raise UnfinishedStep()
-        name = match[1] if (match := re.search(r"[(\[]([^()\[\]]*)[)\]]", text)) else text
+        name = match[1] if (match := re.search(r"[(\[]([^()\[\]]*)[)\]]", whole(text))) else text
         return self.unit(atomic if name == "a.u." else name)
+
+
+@dataclass(slots=True)
+class OutputRun:
+    """A run lasts from one start of the program to its end."""
+
+    atoms: int = 0
+    functional: str = ""
+    objection: NoFrame | None = None  # why none of its steps is a label
+    is_announced: bool = False  # the next energy is that of the structure last printed
+    step: Step | None = None  # the step that has its energy, and may get more
+    previous: Step | None = None
+    has_ended: bool = False
+
+
+class RunScanner(Scanner):
+    """This scanner goes through an output to which several runs may have been appended."""
+
+    handlers: Callable[[], Mapping[str, Handler]]
+    was_stopped: Callable[[], bool]  # whether the current run was cut short inside a step
+    end_run: Callable[[], Iterator[Any]]  # yields what a run that was not cut short still holds
+
+    def steps(self, first_run: OutputRun) -> Iterator[Any]:
+        self.run = first_run
+        yield from self.scan(self.handlers())
+        if self.was_stopped():
+            raise UnfinishedStep()
+        yield from self.end_run()
+
+    def start_run(self, _: str) -> Iterator[Any]:
+        if self.run.atoms:
+            yield from [STOPPED] if self.was_stopped() else self.end_run()
+        self.run = type(self.run)()
 
 
 def size_of_unit(name: str) -> float | None:
@@ -159,10 +187,8 @@ def size_of_unit(name: str) -> float | None:
 
 def electronic_state(charge: float | None, multiplicity: float | None, is_molecule: bool) -> dict[str, float]:
     """Return the charge and spin as entries of a frame's info. A crystal omits the defaults, as other codes' do."""
-    given = {"charge": (charge, 0), "spin": (multiplicity, 1)}
-    return {
-        key: value for key, (value, plain) in given.items() if value is not None and (is_molecule or value != plain)
-    }
+    given = ("charge", charge, 0), ("spin", multiplicity, 1)
+    return {key: value for key, value, plain in given if value is not None and (is_molecule or value != plain)}
 
 
 def charge_info(valences: np.ndarray, electrons: float) -> dict[str, float]:

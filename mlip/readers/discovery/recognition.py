@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlip.core.errors import UserError
-from mlip.readers.compression import COMPRESSIONS, open_bytes
-from mlip.readers.decoding import as_text
+from mlip.readers.compression import COMPRESSIONS, as_text, open_bytes
 from mlip.readers.discovery.unsupported import hint_for
 from mlip.readers.formats import FORMATS
 from mlip.readers.limits import MAX_LINE
@@ -48,7 +47,10 @@ def classify(path: Path, alone: bool = False) -> Format | PassedOver:
             return NOT_DATA
         return _unopened(path, f"a broken link to {path.readlink()}; mend or remove it")
     found = next((known for known in by_name if not known.disclaims(path)), None)
-    head = "" if found else _head(path)
+    head = ""
+    if not found:
+        with as_text(open_bytes(path)) as file:
+            head = file.read(HEAD)
     if found := found or next((known for known in FORMATS if _has_content_of(known, name, head)), None):
         objection = None if alone else found.objection(path)
         return PassedOver(*objection) if objection else found
@@ -87,11 +89,6 @@ def _unopened(path: Path, reason: str) -> PassedOver:
 def _bare_name(path: Path) -> str:
     stem, suffix = os.path.splitext(path.name.lower())
     return stem if suffix in COMPRESSIONS else stem + suffix
-
-
-def _head(path: Path) -> str:
-    with as_text(open_bytes(path)) as file:
-        return file.read(HEAD)
 
 
 def _has_content_of(known: Format, name: str, head: str) -> bool:

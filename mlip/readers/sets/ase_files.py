@@ -14,7 +14,7 @@ from ase import Atoms
 from mlip.core.errors import UserError
 from mlip.core.quantities import LABELS
 from mlip.readers.fixed import FLAG_COLUMNS, move_mask
-from mlip.readers.keys import is_label_key
+from mlip.readers.labels import is_label_key
 from mlip.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansion
 from mlip.readers.raw import Format, RawFrame
 

@@ -15,7 +15,7 @@ from mlip.core.errors import UserError
 from mlip.graph.neighbors import MAX_ATOMS
 from mlip.readers.limits import check_expansion, uncompressed
 from mlip.readers.lines import element_of
-from mlip.readers.raw import Format, NoFrame, RawFrame
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps
 
 Datasets = dict[str, Any]  # one group's, by name
 
@@ -66,7 +66,7 @@ def why_not_frames(path: Path) -> tuple[str, bool] | None:
 
 def read_hdf5(
     path: str, energy_key: str | None, forces_key: str | None, dipole_key: str | None, charges_key: str | None
-) -> Iterator[RawFrame | NoFrame]:
+) -> Steps:
     """Yield the frames. ANI is in Hartree and Å, and SPICE in Hartree and Bohr, unless `units` attributes differ."""
     keys_of_layout: dict[bool, _Keys] = {}
     claimed = set_apart = 0
@@ -156,7 +156,7 @@ def _choose(datasets: Datasets, energy: str | None, forces: str | None, others: 
     return _Keys("coordinates", energy, forces or forces_of.get(energy, ""), named)
 
 
-def _frames(name: str, datasets: Datasets, keys: _Keys) -> Iterator[RawFrame | NoFrame]:
+def _frames(name: str, datasets: Datasets, keys: _Keys) -> Steps:
     if keys.positions not in datasets or not datasets[keys.positions].size:  # SPICE has filtered some groups empty
         return
     count, atoms = _check_shapes(name, datasets, keys)

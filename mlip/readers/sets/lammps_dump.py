@@ -3,12 +3,10 @@
 ASE's reader cannot stream a compressed file, takes types for atomic numbers, and gives an energy of zero as a label.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from mlip.readers.lines import Lines, element_of, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _NO_NAMES = NoFrame(
     "the LAMMPS dump does not name its elements; dump the column element after `dump_modify ID element Si O`, or name "
@@ -21,7 +19,7 @@ _FORCES = "the forces of a LAMMPS dump are no labels; if they are meant as such,
 Columns = dict[str, np.ndarray]  # each [atoms], as text
 
 
-def read_dump(path: str, element_names: list[str] | None) -> Iterator[RawFrame | NoFrame]:
+def read_dump(path: str, element_names: list[str] | None) -> Steps:
     with open_lines(path, "ITEM:") as lines:
         atoms, box, is_in_angstrom = 0, None, True
         try:

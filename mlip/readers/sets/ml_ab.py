@@ -9,8 +9,8 @@ import numpy as np
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
 from mlip.readers.codes.vasp.common import stress_from_row
-from mlip.readers.lines import Lines, element_of, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.lines import Lines, element_of, open_lines, whole
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _START = "Configuration num"
 _RULE = re.compile(r"\s*(?:(?P<between>\*{10,}|={10,})|-{10,})\s*$")  # between two sections, or under a title
@@ -48,9 +48,7 @@ class _Configuration:
         elif section == "masses":
             self.rows[section] += [[mass] for mass in lines.values(line, len(words))]
         elif section == "types":
-            if not line.endswith("\n"):
-                raise UnfinishedStep()
-            if len(words) != 2 or not (element := self.elements.get(words[0]) or element_of(words[0])):
+            if len(whole(line).split()) != 2 or not (element := self.elements.get(words[0]) or element_of(words[0])):
                 raise lines.error(f"expected an element and its number of atoms but found {line.strip()[:40]!r}")
             self.types.append((element, lines.atom_count(words[1])))
         elif section != "stress" or line.upper().split() not in _STRESS_HEADINGS:
@@ -63,9 +61,8 @@ class _Configuration:
         masses = [mass for (mass,) in self.rows.get("masses", ())]
         if len(masses) != len(self.names):
             return self.elements
-        return self.elements | {
-            name: _element(name, mass, masses) for name, mass in zip(self.names, masses, strict=True)
-        }
+        weighed = {name: _element(name, mass, masses) for name, mass in zip(self.names, masses, strict=True)}
+        return self.elements | weighed
 
     def frame(self, lines: Lines) -> RawFrame:
         atoms = sum(count for _, count in self.types)
@@ -119,7 +116,7 @@ def _configurations(lines: Lines) -> Iterator[tuple[_Configuration, bool]]:
     yield current, True
 
 
-def read_ml_ab(path: str) -> Iterator[RawFrame | NoFrame]:
+def read_ml_ab(path: str) -> Steps:
     with open_lines(path, _START) as lines:
         configurations = _configurations(lines)
         header, _ = next(configurations)
@@ -144,6 +141,5 @@ FORMAT = Format(
     read_ml_ab,
     names=r"(.+\.)?ml_abn?(car)?",
     content=("", r"\A\s*+.*+\s++\*{10,}\s+The number of configurations"),
-    has_own_units=True,
     is_output=True,
 )

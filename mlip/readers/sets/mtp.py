@@ -1,6 +1,5 @@
 """Read the .cfg files of MLIP, the package for moment tensor potentials. Neither ASE nor dpdata reads them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from mlip.config.schema import VOIGT_NAMES
 from mlip.core.errors import UserError
-from mlip.readers.lines import Lines, element_of, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.lines import Lines, element_of, open_lines, whole
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _CARTESIAN, _DIRECT = ([f"{kind}_{axis}" for axis in "xyz"] for kind in ("cartes", "direct"))
 _FORCES = ["fx", "fy", "fz"]
@@ -34,7 +33,7 @@ class _Configuration:
     has_old_stress: bool = False
 
 
-def read_mtp(path: str, element_names: list[str] | None) -> Iterator[RawFrame | NoFrame]:
+def read_mtp(path: str, element_names: list[str] | None) -> Steps:
     """Yield the frames, in eV and Å. PlusStress is the virial: minus the stress, times the volume."""
     with open_lines(path) as lines:
         for line in lines:
@@ -79,9 +78,7 @@ def _configuration(lines: Lines) -> _Configuration:
 
 def _next(lines: Lines) -> str:
     line = lines.following()
-    if not line.endswith("\n") and line.strip().upper() != "END_CFG":
-        raise UnfinishedStep()
-    return line
+    return line if line.strip().upper() == "END_CFG" else whole(line)
 
 
 def _exactly(lines: Lines, text: str, count: int) -> list[float]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlip.graph.neighbors import MAX_ATOMS
 from mlip.readers.limits import open_text
-from mlip.readers.lines import Lines, element_of, open_lines
+from mlip.readers.lines import Lines, element_of, open_lines, whole
 from mlip.readers.raw import Format, RawFrame, UnfinishedStep
 
 Columns = list[tuple[str, int]]  # the name and width of each column of an atom's line, after position and element
@@ -52,9 +52,7 @@ def _frame(lines: Lines, options: list[str]) -> RawFrame:
     lattice: list[list[float]] = []
     atoms: list[list[float]] = []
     while (line := lines.following()).strip().lower() != "end":
-        if not line.endswith("\n"):
-            raise UnfinishedStep()
-        keyword, rest = (*line.split(None, 1), " ")[:2]
+        keyword, rest = (*whole(line).split(None, 1), " ")[:2]
         match keyword.lower():
             case "atom" if len(atoms) < MAX_ATOMS:
                 atoms.append(_atom(lines, rest, sum(width for _, width in columns)))

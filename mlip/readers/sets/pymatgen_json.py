@@ -15,7 +15,7 @@ from ase import units
 from mlip.core.errors import UserError
 from mlip.readers.limits import open_text
 from mlip.readers.lines import element_of
-from mlip.readers.raw import Format, NoFrame, RawFrame
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps
 from mlip.readers.sets.json_stream import JsonStream
 
 Record = dict[str, Any]
@@ -38,7 +38,7 @@ def why_not_frames(path: Path) -> tuple[str, bool] | None:
     return _OTHER_JSON, re.search(r'(?i)"\w*(forces?|energy|energies)"\s*:\s*[-\d[]', head) is not None
 
 
-def read_json(path: str) -> Iterator[RawFrame | NoFrame]:
+def read_json(path: str) -> Steps:
     with open_text(path) as file:
         records = _records(JsonStream(file))
         if (first := next(records, None)) is None:

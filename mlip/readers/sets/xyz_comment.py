@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlip.core.errors import UserError
-from mlip.readers.keys import is_label_key
+from mlip.readers.labels import is_label_key
 from mlip.readers.limits import MAX_FILLER, MAX_UNCLOSED, MAX_WORDS
 from mlip.readers.lines import parse_number
 from mlip.readers.units import parse_unit

@@ -7,7 +7,7 @@ import numpy as np
 from ase import units
 
 from mlip.readers.codes.scanning import Scanner, Step
-from mlip.readers.lines import open_lines
+from mlip.readers.lines import open_lines, whole
 from mlip.readers.raw import UnfinishedStep
 
 
@@ -39,9 +39,7 @@ class Dump:
 
 
 def _field(scanner: Scanner, line: str, name: str) -> str:
-    if not line.endswith("\n"):
-        raise UnfinishedStep()
-    if not line.lstrip().startswith(name):
+    if not whole(line).lstrip().startswith(name):
         raise scanner.lines.error(f"expected {name} but found {line.strip()[:60]!r}")
     return line.lstrip().removeprefix(name)
 

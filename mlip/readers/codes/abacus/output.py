@@ -17,18 +17,17 @@ from mlip.readers.codes.abacus.dump import Dump
 from mlip.readers.codes.functionals import functional_info
 from mlip.readers.codes.scanning import (
     GHOSTS,
-    STOPPED,
     UNCONVERGED,
     Handler,
-    Scanner,
+    OutputRun,
+    RunScanner,
     Step,
-    Steps,
     beside,
     charge_info,
     plain_name,
 )
 from mlip.readers.lines import Lines, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 NO_SCF = NoFrame("the run is not self-consistent; use the output of the SCF run")
 FORCE_FIELD = NoFrame("the energies are those of a force field; compute the structures with DFT")
@@ -43,54 +42,37 @@ _FIRST_COLUMN = r"[A-Za-z]\S* +(?=(?:[-+]?(?:\d|nan)\S* +){2})"  # an atom's lab
 
 
 @dataclass(slots=True)
-class _Run:
-    """A run lasts from one start of the program to its end."""
-
-    atoms: int = 0
+class _Run(OutputRun):
     counts: list[int] = field(default_factory=list)  # the atoms of each type
     valences: list[float] = field(default_factory=list)  # the valence of each type
     is_nelec_set: bool = False  # the log then does not count the electrons
     occupations: float = 0.0  # summed over the last table of bands
     extra_electrons: float = 0.0  # nelec_delta
-    functional: str = ""  # the one that the pseudopotentials name
-    lattice_constant: float | None = None  # Å
+    lattice_constant: float | None = None  # Bohr
     lattice: np.ndarray | None = None  # in units of the lattice constant
     lattice_line: int = 0
     numbers: np.ndarray | None = None
     coordinates: np.ndarray | None = None
     is_direct: bool = False
-    is_announced: bool = False  # the next energy is that of the structure last printed
     md_step: int | None = None  # the step's number as the dump counts it
-    objection: NoFrame | None = None
-    step: Step | None = None
-    previous: Step | None = None
-    has_ended: bool = False
 
 
-class _Log(Scanner):
+class _Log(RunScanner):
     run: _Run
 
     def __init__(self, lines: Lines, dump_path: Path | None, settings: dict[str, str]) -> None:
         super().__init__(lines)
-        self.run, self.dump_path, self.settings = _Run(), dump_path, settings
+        self.dump_path, self.settings = dump_path, settings
         self.nelec = float(settings.get("nelec", 0))  # 0 for a neutral cell
         self.dump: Dump | None = None
 
-    def steps(self) -> Steps:
-        yield from self.scan(self._handlers())
-        if self._was_stopped():
-            raise UnfinishedStep()
-        yield from self._end_run()
-        if self.dump and self.dump.is_cut:
-            raise UnfinishedStep()
-
-    def _handlers(self) -> dict[str, Handler]:
+    def handlers(self) -> dict[str, Handler]:
         return {
-            r"READING GENERAL INFORMATION": self._start_run,
+            r"READING GENERAL INFORMATION": self.start_run,
             r"Finish +Time|!FINAL_ETOT_IS": self.sets("has_ended"),
             _FORCE_FIELD_SOLVER: self.sets("objection", FORCE_FIELD),
             r"NONSELF-CONSISTENT": self.sets("objection", NO_SCF),
-            r"[Ll]attice constant \(Bohr\) =": self._lattice_constant,
+            r"[Ll]attice constant \(Bohr\) =": self.reads("lattice_constant", self.number),
             r"TOTAL ATOM NUMBER =": self.reads("atoms", self.atom_count),
             r"[Nn]umber of atoms? for this type =": lambda text: self.run.counts.append(self.atom_count(text)),
             r"[Vv]alence electrons =": lambda text: self.run.valences.append(self.number(text)),
@@ -112,16 +94,11 @@ class _Log(Scanner):
             r"#? *TOTAL-STRESS *(?=\()": self._stress,
         }
 
-    def _start_run(self, _: str) -> Steps:
-        if self.run.atoms:
-            yield from [STOPPED] if self._was_stopped() else self._end_run()
-        self.run = _Run()
-
-    def _was_stopped(self) -> bool:
+    def was_stopped(self) -> bool:
         run = self.run
         return not run.has_ended and (run.step.lacks_labels_of(run.previous) if run.step else run.previous is None)
 
-    def _end_run(self) -> Steps:
+    def end_run(self) -> Steps:
         yield from self._end_step()
         if self.run.previous is None:
             yield self.run.objection or NO_SCF
@@ -175,9 +152,6 @@ class _Log(Scanner):
                 raise UserError(f"{self.dump_path.name} {error}") from None
         return self.dump.structure(number, step.forces) if self.dump and step.numbers is not None else None
 
-    def _lattice_constant(self, text: str) -> None:
-        self.run.lattice_constant = units.Bohr * self.number(text)
-
     def _coordinates(self, is_direct: bool) -> Steps:
         yield from self._end_step()
         run, numbers, coordinates = self.run, [], []
@@ -225,8 +199,9 @@ class _Log(Scanner):
         run = self.run
         if run.lattice is None or run.lattice_constant is None or run.coordinates is None:
             raise self.lines.error("the lattice constant, the lattice or the coordinates are missing above")
-        cell = run.lattice_constant * run.lattice
-        positions = run.coordinates @ cell if run.is_direct else run.lattice_constant * run.coordinates
+        scale = units.Bohr * run.lattice_constant
+        cell = scale * run.lattice
+        positions = run.coordinates @ cell if run.is_direct else scale * run.coordinates
         return Step(run.numbers, positions if run.is_announced else None, cell)
 
     def _scf_end(self, unconverged: str) -> Steps:
@@ -250,7 +225,10 @@ def read_abacus(path: str) -> Steps:
         yield NO_LOG
         return
     with open_lines(log, "TOTAL") as lines:
-        yield from _Log(lines, beside(log, "MD_dump"), _settings(log)).steps()
+        scanner = _Log(lines, beside(log, "MD_dump"), _settings(log))
+        yield from scanner.steps(_Run())
+    if scanner.dump and scanner.dump.is_cut:
+        raise UnfinishedStep()
 
 
 def _input_of(path: Path) -> Path | None:
@@ -282,6 +260,5 @@ FORMAT = Format(
     names=r"running_(scf|nscf|relax|cell-relax|md)\.log|md_dump",
     content=("", r"(?m)^ *READING (GENERAL|UNITCELL) INFORMATION *$"),
     companions=_side_files,
-    has_own_units=True,
     is_output=True,
 )

@@ -5,15 +5,16 @@ takes every number to be in the default units.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from mlip.readers.codes.functionals import functional_info
-from mlip.readers.codes.scanning import STOPPED, UNCONVERGED, Handler, Scanner, Step, electronic_state
-from mlip.readers.lines import open_lines
-from mlip.readers.raw import NoFrame, UnfinishedStep
+from mlip.readers.codes.scanning import UNCONVERGED, Handler, OutputRun, RunScanner, Step, electronic_state
+from mlip.readers.lines import open_lines, whole
+from mlip.readers.raw import NoFrame
 
 NO_ENERGY = NoFrame("CASTEP computed no ground state in this run; use the output of the run that it continues")
 NO_STRUCTURE = NoFrame("CASTEP did not print the structure of the step; compute it as a single point")
@@ -27,48 +28,32 @@ _FULL = r"\*+ (?:(?:Symmetrised|Constrained|Unconstrained) )*"  # at a high IPRI
 
 
 @dataclass(slots=True)
-class _Run:
-    """A run lasts from one start of the program to its end."""
-
-    atoms: int | None = None
+class _Run(OutputRun):
     charge: float = 0.0
-    functional: str = ""
     has_dispersion: bool = False
     scheme: str | None = None  # the kind of dispersion correction
-    objection: NoFrame | None = None
     cell: np.ndarray | None = None
     numbers: np.ndarray | None = None
     fractions: np.ndarray | None = None
-    is_announced: bool = False  # the next energy is that of the structure last printed
-    step: Step | None = None
-    previous: Step | None = None
     awaited: frozenset[str] = frozenset()  # the terms that the step's energy still lacks
     unconverged: str = ""
     in_scf: bool = False
     is_after_md: bool = False  # the forces that follow MD hold a Langevin thermostat's noise, and are passed over
-    has_ended: bool = False
 
 
-class _Output(Scanner):
+class _Output(RunScanner):
     run: _Run
 
-    def results(self, into: list[Result]) -> None:
-        self.run, self.found = _Run(), into
-        list(self.scan(self._handlers()))
-        if self._was_stopped():
-            raise UnfinishedStep()
-        self._end_run()
-
-    def _handlers(self) -> dict[str, Handler]:
+    def handlers(self) -> dict[str, Handler]:
         return {
-            r"\| +CCC +AA +SSS": self._start_run,
+            r"\| +CCC +AA +SSS": self.start_run,
             r"Total time +=": self.sets("has_ended"),
             r"type of calculation +: transition state|path integral MD +: ON": self.sets("objection", IMAGES),
             r"x +Mixture +Fractional": self.sets("objection", MIXTURE),
             r"net charge of system +:": self.reads("charge", self.number),
             r"DFT\+D: Semi-empirical dispersion correction +: on": self.sets("has_dispersion"),
             r"using functional +:": self.reads("functional", str),
-            r"SEDC with +:": self._scheme,
+            r"SEDC with +:": self.reads("scheme", lambda text: _SCHEMES.get(text.partition("correction")[0].strip())),
             r"Finished MD": self.sets("is_after_md"),
             r"Total number of ions in cell =": self.reads("atoms", self.atom_count),
             r"Unit Cell\s*$": self.sets("cell", None),
@@ -87,14 +72,7 @@ class _Output(Scanner):
             r"\*+ (?:Symmetrised )?Stress Tensor \*": self._stress,
         }
 
-    def _start_run(self, _: str) -> None:
-        if self.run.atoms and self._was_stopped():
-            self.found.append(STOPPED)
-        elif self.run.atoms:
-            self._end_run()
-        self.run = _Run()
-
-    def _was_stopped(self) -> bool:
+    def was_stopped(self) -> bool:
         run = self.run
         if run.has_ended or (run.step or run).unconverged:  # CASTEP aborts after a failed SCF cycle
             return False
@@ -102,22 +80,19 @@ class _Output(Scanner):
             return run.in_scf or run.previous is None
         return bool(run.awaited) or run.step.lacks_labels_of(run.previous)
 
-    def _end_run(self) -> None:
-        self._end_step()
+    def end_run(self) -> Iterator[Result]:
+        yield from self._end_step()
         if self.run.unconverged:
-            self.found.append(NoFrame(f"{UNCONVERGED}, and CASTEP stopped without an energy; raise MAX_SCF_CYCLES"))
+            yield NoFrame(f"{UNCONVERGED}, and CASTEP stopped without an energy; raise MAX_SCF_CYCLES")
         elif self.run.previous is None:
-            self.found.append(NO_ENERGY)
+            yield NO_ENERGY
 
-    def _end_step(self) -> None:
+    def _end_step(self) -> Iterator[Result]:
         run = self.run
         if run.step:
             fault = NO_STRUCTURE if run.step.positions is None else INCOMPLETE_ENERGY if run.awaited else None
-            self.found.append(run.objection or fault or run.step)
+            yield run.objection or fault or run.step
             run.step, run.previous = None, run.step
-
-    def _scheme(self, text: str) -> None:
-        self.run.scheme = _SCHEMES.get(text.partition("correction")[0].strip())
 
     def _cell(self, text: str) -> None:
         unit = self.unit_in_brackets(text)
@@ -127,7 +102,7 @@ class _Output(Scanner):
         run = self.run
         if run.objection:
             return
-        if run.atoms is None:
+        if not run.atoms:
             raise self.lines.error("the number of ions is missing above")
         rows = self.rows(r"x +([A-Za-z]\S*) +\d+ (.*)", run.atoms)
         numbers, fractions = zip(*((self.element(row[1]), self.lines.values(row[2], 3)) for row in rows), strict=True)
@@ -144,9 +119,9 @@ class _Output(Scanner):
         if self._step_at_structure() and not self.run.is_announced:
             self.run.step, self.run.is_announced = None, True
 
-    def _start_scf(self, _: str) -> None:
+    def _start_scf(self, _: str) -> Iterator[Result]:
         if self.run.is_announced:
-            self._end_step()
+            yield from self._end_step()
         self.run.in_scf, self.run.unconverged = True, ""
 
     def _scf_failed(self, _: str) -> None:
@@ -154,8 +129,8 @@ class _Output(Scanner):
         run = self.run
         (run.step if run.step and not run.in_scf and not run.is_announced else run).unconverged = UNCONVERGED
 
-    def _energy(self, text: str) -> None:
-        self._end_step()
+    def _energy(self, text: str) -> Iterator[Result]:
+        yield from self._end_step()
         run = self.run
         functional = functional_info(run.functional, run.scheme if run.has_dispersion else "")
         state = electronic_state(run.charge, None, is_molecule=False) | functional
@@ -164,8 +139,8 @@ class _Output(Scanner):
         run.awaited = frozenset(["dispersion"] if run.has_dispersion else [])
         run.is_announced, run.in_scf, run.unconverged = False, False, ""
 
-    def _smeared_energy(self, text: str) -> None:
-        self._energy(text)
+    def _smeared_energy(self, text: str) -> Iterator[Result]:
+        yield from self._energy(text)
         self.run.awaited |= {"entropy"}
 
     def _better_energy(self, text: str, term: str) -> None:
@@ -174,9 +149,7 @@ class _Output(Scanner):
             self.run.awaited -= {term}
 
     def _quantity(self, text: str) -> float:
-        if not text.endswith("\n"):
-            raise UnfinishedStep()
-        return self.number(text) * self.unit("".join(text.split()[1:2]))
+        return self.number(whole(text)) * self.unit("".join(text.split()[1:2]))
 
     def _step_at_structure(self) -> Step | None:
         """Return the step if it is at the structure last printed. An optimisation may go back a step at its end."""
@@ -208,7 +181,6 @@ class _Output(Scanner):
             step.stress = self._table_unit() * self.vectors(r"\* +[xyz](?= +[-\d])", 3)
 
 
-def read_log(path: str, into: list[Result]) -> None:
-    """Add the file's steps to the list `into`, so that the caller has those before a fault."""
+def read_log(path: str) -> Iterator[Result]:
     with open_lines(path, "Final") as lines:
-        _Output(lines).results(into)
+        yield from _Output(lines).steps(_Run())

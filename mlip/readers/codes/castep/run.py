@@ -9,9 +9,9 @@ import numpy as np
 
 from mlip.readers.codes.castep.output import IMAGES, MIXTURE, Result, read_log
 from mlip.readers.codes.castep.trajectory import read_trajectory
-from mlip.readers.codes.scanning import Step, Steps, beside, plain_name
+from mlip.readers.codes.scanning import Step, beside, plain_name
 from mlip.readers.limits import open_text
-from mlip.readers.raw import Format, NoFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, Steps, UnfinishedStep
 
 _BANNER = r"\| +CCC +AA +SSS +TTTTT"
 _TRAJECTORY = r"\d +<-- E\s"
@@ -25,7 +25,8 @@ def read_castep(path: str) -> Steps:
     results: list[Result] = []
     cut = None
     try:
-        read_log(path, results)
+        for result in read_log(path):  # those before a cut are kept
+            results.append(result)
     except UnfinishedStep as error:
         cut = error
     try:
@@ -91,6 +92,5 @@ FORMAT = Format(
     names=r".+\.castep",
     content=("", rf"{_BANNER}|{_TRAJECTORY}(?s:.*)<-- h"),
     companions=_trajectories,
-    has_own_units=True,
     is_output=True,
 )

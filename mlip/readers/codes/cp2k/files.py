@@ -11,8 +11,7 @@ from ase import units
 
 from mlip.readers.codes.cp2k.output import FORCES_TITLE, read_forces
 from mlip.readers.codes.scanning import Scanner
-from mlip.readers.lines import open_lines
-from mlip.readers.raw import UnfinishedStep
+from mlip.readers.lines import open_lines, whole
 
 _REAL = r"-?\d+\.\d+"
 # These match the comment lines of FORMAT XMOL and EXTXYZ. An optimisation has no time. Energies are in Hartree.
@@ -66,9 +65,7 @@ def read_snapshots(path: Path) -> Iterator[TrajectoryFrame]:
         scanner = Scanner(lines)
         while count := scanner.take():
             atoms, comment = scanner.atom_count(count), scanner.take()
-            if not comment.endswith("\n"):
-                raise UnfinishedStep()
-            if not (match := read_comment(comment)):
+            if not (match := read_comment(whole(comment))):
                 raise lines.error("expected CP2K's comment line, with a step number and an energy")
             rows = [(row[1], lines.values(row[2], 3)) for row in scanner.rows(r"([A-Za-z]\S*) (.*)", atoms)]
             box = match.groupdict()

@@ -21,10 +21,10 @@ from mlip.readers.codes.cp2k.output import Calculation, Cp2kRun, read_log
 from mlip.readers.codes.cp2k.project import TRAJECTORY_NAME, Project, project_of
 from mlip.readers.codes.cp2k.runs import complete, conditions, objection_in
 from mlip.readers.codes.cp2k.units import Forces, evident_units, stated_units
-from mlip.readers.codes.scanning import STOPPED, Step, Steps, mask_from_zeros
+from mlip.readers.codes.scanning import STOPPED, Step, mask_from_zeros
 from mlip.readers.limits import MAX_LINE, open_text
 from mlip.readers.lines import element_of
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 NO_POSITIONS = NoFrame("there is no PROJECT-pos-1.xyz with the step; keep that file, in the format XMOL")
 NO_COORDINATES = NoFrame("CP2K did not print the structure; set PRINT_LEVEL MEDIUM")
@@ -255,6 +255,5 @@ FORMAT = Format(
     disclaims=_is_other_xyz,
     content=("", r"(?m)^ +(CP2K\| version string|GLOBAL\| Run type)"),
     companions=lambda path: project_of(path).companions_of(path),
-    has_own_units=True,
     is_output=True,
 )

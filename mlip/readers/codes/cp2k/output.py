@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from ase import units
 
 from mlip.readers.codes.cp2k.cells import metric_of, refined
 from mlip.readers.codes.scanning import GHOSTS, UNCONVERGED, Handler, Scanner, Step
-from mlip.readers.lines import Lines, open_lines
+from mlip.readers.lines import Lines, open_lines, whole
 from mlip.readers.raw import NoFrame, UnfinishedStep
 
 OTHER_METHOD = NoFrame("a force field, QM/MM or SIRIUS gave the energies; compute the structures with METHOD QUICKSTEP")
@@ -50,7 +51,7 @@ class Cp2kRun:
     is_cut: bool = False  # the output ends inside a table or a line
 
 
-class Log(Scanner):
+class _Log(Scanner):
     run: Cp2kRun
 
     def __init__(self, lines: Lines) -> None:
@@ -58,14 +59,7 @@ class Log(Scanner):
         self.run = Cp2kRun()
         self.runs = [self.run]
 
-    def read(self) -> list[Cp2kRun]:
-        try:
-            list(self.scan(self._handlers()))
-        except UnfinishedStep:
-            self.run.is_cut = True
-        return self.runs
-
-    def _handlers(self) -> dict[str, Handler]:
+    def handlers(self) -> dict[str, Handler]:
         return {
             r"CP2K\| version string": self._start_run,
             r"[* ]*PROGRAM ENDED AT|- +(?:T I M I N G|DBCSR STATISTICS)": self.sets("has_ended"),
@@ -87,8 +81,8 @@ class Log(Scanner):
             r"ENERGY\| Total FORCE_EVAL(?!.*\) (?:gap|free energy) )": self._energy,
             FORCES_TITLE: self._forces,
             r"STRESS\| (?:Analytical|Numerical) stress tensor|(?:NUMERICAL )?STRESS TENSOR(?= \[)": self._stress,
-            rf"{_MD_REPORT}(?:Cell lengths |CELL LNTHS)\[bohr\] *=?": self._lengths,
-            rf"{_MD_REPORT}(?:Cell angles |CELL ANGLS)\[deg\] *=?": self._angles,
+            rf"{_MD_REPORT}(?:Cell lengths |CELL LNTHS)\[bohr\] *=?": partial(self._cell_report, "lengths", units.Bohr),
+            rf"{_MD_REPORT}(?:Cell angles |CELL ANGLS)\[deg\] *=?": partial(self._cell_report, "angles", 1.0),
             r"-+ +Informations at step =|OPT\| Step number": self._end_of_step,
         }
 
@@ -107,9 +101,7 @@ class Log(Scanner):
             self.run.functional.append(" ".join(text.split()))
 
     def _periodicity(self, section: str, text: str) -> None:
-        if not text.endswith("\n"):
-            raise UnfinishedStep()
-        if not re.fullmatch(r"NONE|[XYZ]{1,3}", text.strip()):
+        if not re.fullmatch(r"NONE|[XYZ]{1,3}", whole(text).strip()):
             raise self.lines.error(f"{text.strip()[:20]!r} is no periodicity")
         self.run.periodicity[section] = text.strip()
 
@@ -128,9 +120,7 @@ class Log(Scanner):
         raise self.lines.error("the first vector of the cell is missing above")
 
     def _coordinates(self, text: str) -> None:
-        if not text.endswith("\n"):
-            raise UnfinishedStep()
-        unit, run, numbers, table = self.unit(text), self.run, [], []
+        unit, run, numbers, table = self.unit(whole(text)), self.run, [], []
         for atom, row in enumerate(self.rows(r"(\d+) +\d+ +([A-Za-z]+) +\d+ (.*)"), 1):
             if row[1] != str(atom):
                 raise self.lines.error(f"expected atom {atom}")
@@ -169,13 +159,9 @@ class Log(Scanner):
         if self.run.calculations and self.run.calculations[-1].stress is None:
             self.run.calculations[-1].stress = stress
 
-    def _lengths(self, text: str) -> None:
-        if self.run.calculations and self.run.calculations[-1].lengths is None:
-            self.run.calculations[-1].lengths = units.Bohr * np.array(self.lines.values(text, 3))
-
-    def _angles(self, text: str) -> None:
-        if self.run.calculations and self.run.calculations[-1].angles is None:
-            self.run.calculations[-1].angles = np.array(self.lines.values(text, 3))
+    def _cell_report(self, name: str, unit: float, text: str) -> None:
+        if self.run.calculations and getattr(self.run.calculations[-1], name) is None:
+            setattr(self.run.calculations[-1], name, unit * np.array(self.lines.values(text, 3)))
 
     def _end_of_step(self, text: str) -> None:
         if self.run.calculations:
@@ -197,4 +183,9 @@ def read_forces(scanner: Scanner, title: str, atoms: int | None) -> np.ndarray:
 
 def read_log(path: Path) -> list[Cp2kRun]:
     with open_lines(path, "ENERGY|") as lines:
-        return Log(lines).read()
+        log = _Log(lines)
+        try:
+            list(log.scan(log.handlers()))
+        except UnfinishedStep:
+            log.run.is_cut = True
+    return log.runs

@@ -5,7 +5,7 @@ step of a rigid scan or a chain of jobs. dpdata's reads one energy and no gradie
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,19 +15,12 @@ from ase import units
 from mlip.readers.codes import molecular
 from mlip.readers.codes.functionals import functional_among, functional_info
 from mlip.readers.codes.molecular import Result, frames_of
-from mlip.readers.codes.orca.files import (
-    ENGRAD_START,
-    STATE,
-    engrad_of,
-    is_engrad,
-    read_engrad,
-    side_files,
-    why_not_a_run,
-)
+from mlip.readers.codes.orca import files
 from mlip.readers.codes.scanning import UNCONVERGED
-from mlip.readers.lines import Lines, element_of, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.lines import Lines, element_of, open_lines, whole
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
+_START = rf"(?m)^ *\* O   R   C   A \*|^CARTESIAN COORDINATES \(ANGSTROEM\)|{files.ENGRAD_START}"
 _DUMMIES = ("DA", "X", "XX", "Xx", "-")
 _GRADIENT_ROW = re.compile(r"\s*(\d+)[^:]{0,12}:+(.*)", re.DOTALL)
 # These keywords say what to do and how hard to try, and not at which level of theory.
@@ -122,11 +115,11 @@ class _Output:
 
     def begin_job(self, number: int) -> None:
         self.end_step()
-        whole = "\n".join(self.input)
-        parts = re.split(r"\bnew_?step\b", whole)[1:] or whole.split("$new_job")
+        text = "\n".join(self.input)
+        parts = re.split(r"\bnew_?step\b", text)[1:] or text.split("$new_job")
         self.job = _Job(number, parts[number - 1] if 0 < number <= len(parts) else "")
         self.owes_gradient = any(re.fullmatch(r"\w*opt(?:ts|h)?|\w*grad", word) for word in self.job.keywords)
-        if state := STATE.search(self.job.text):  # methods such as xTB do not print it
+        if state := files.STATE.search(self.job.text):  # methods such as xTB do not print it
             self.state = {"charge": float(state[1]), "spin": float(state[2])}
 
     def last_evaluation(self, _: str) -> None:
@@ -138,18 +131,14 @@ class _Output:
         while len(words := (line := self.lines.following()).split()) >= 4 and "." in words[-1]:
             self.step.symbols.append("".join(words[:-3]))
             self.step.positions.append(self.lines.values(line.split(None, len(words) - 3)[-1], 3))
-        if not line.endswith("\n"):
-            raise UnfinishedStep()
-        self.unread = line
+        self.unread = whole(line)
 
     def nuclei(self, _: str) -> None:
         """Read the structure again, with the nuclear charges. Only these tell a ghost from an atom."""
         rows = []
         while (words := (line := self.lines.following()).split())[0].isdecimal() and len(words) > 5:
             rows.append(words)
-        if not line.endswith("\n"):
-            raise UnfinishedStep()
-        self.unread, elements = line, list(map(element_of, self.step.symbols))
+        self.unread, elements = whole(line), list(map(element_of, self.step.symbols))
         nuclei = [element_of(words[1]) if words[2].strip("0.") else None for words in rows]
         pairs = list(zip(elements, nuclei, strict=False))
         if elements and (len(elements) != len(nuclei) or any(nucleus not in (None, one) for one, nucleus in pairs)):
@@ -192,9 +181,7 @@ class _Output:
                 raise self.lines.error("an atom of the gradient is missing or repeated")
             rows.append(self.lines.values(row[2], 3))
             line = self.lines.following()
-        if not line.endswith("\n"):
-            raise UnfinishedStep()
-        self.unread = line
+        self.unread = whole(line)
         if self.step.symbols:
             (self.step.mp2_gradients if is_mp2 else self.step.gradients).append(self._on_atoms(rows))
 
@@ -249,12 +236,12 @@ _READERS = {reader.__name__: reader for reader in _STARTS}
 _MARK = re.compile("|".join(f"(?P<{reader.__name__}>{start})" for reader, start in _STARTS.items()))
 
 
-def read_orca(path: str, head_by: str) -> Iterator[RawFrame | NoFrame]:
-    if is_engrad(Path(path)):
-        yield read_engrad(Path(path))
+def read_orca(path: str, head_by: str) -> Steps:
+    if files.is_engrad(Path(path)):
+        yield files.read_engrad(Path(path))
         return
     with open_lines(path, "COORDINATES") as lines:
-        yield from frames_of(_Output(lines, engrad_of(Path(path))), head_by)
+        yield from frames_of(_Output(lines, files.engrad_of(Path(path))), head_by)
 
 
 def _why_unusable(job: _Job, step: _Step) -> NoFrame | None:
@@ -275,7 +262,7 @@ def _atoms(step: _Step) -> tuple[np.ndarray, np.ndarray]:
 
 def _gradient_in(engrad: Path | None, step: _Step) -> np.ndarray | None:
     """Return the gradient in the .engrad file, or None if the file is from another step or run."""
-    frame, (_, positions) = read_engrad(engrad) if engrad else None, _atoms(step)
+    frame, (_, positions) = files.read_engrad(engrad) if engrad else None, _atoms(step)
     if not isinstance(frame, RawFrame) or frame.positions.shape != positions.shape:
         return None
     is_in_place = np.abs(frame.positions * units.Bohr - positions).max() < molecular.SAME_PLACE
@@ -284,11 +271,11 @@ def _gradient_in(engrad: Path | None, step: _Step) -> np.ndarray | None:
 
 def _result(job: _Job, step: _Step, energy: float, state: dict[str, float]) -> Result:
     has_gradient = bool(step.gradients or step.mp2_gradients)
-    whole = step.gradients + ([] if step.has_correction else step.mp2_gradients)
-    is_clear = bool(whole) and all(np.allclose(whole[0], other, rtol=0, atol=1e-6, equal_nan=True) for other in whole)
-    arrays = {"forces": -whole[0] / units.Bohr} if is_clear else {}
+    totals = step.gradients + ([] if step.has_correction else step.mp2_gradients)
+    is_clear = bool(totals) and all(np.allclose(totals[0], one, rtol=0, atol=1e-6, equal_nan=True) for one in totals)
+    arrays = {"forces": -totals[0] / units.Bohr} if is_clear else {}
     if is_clear and step.is_constrained:
-        arrays["move_mask"] = whole[0].any(axis=1)
+        arrays["move_mask"] = totals[0].any(axis=1)
     level = job.level
     if step.excitation is not None and has_gradient:
         level += " excited state"
@@ -311,10 +298,9 @@ FORMAT = Format(
     "ORCA output and .engrad",
     read_orca,
     names=r".+\.engrad",
-    content=(molecular.NOT_PROSE, rf"(?m)^ *\* O   R   C   A \*|^CARTESIAN COORDINATES \(ANGSTROEM\)|{ENGRAD_START}"),
-    objection=why_not_a_run,
-    companions=side_files,
-    has_own_units=True,
+    content=(molecular.NOT_PROSE, _START),
+    objection=files.why_not_a_run,
+    companions=files.side_files,
     is_output=True,
     settings=("head_by",),
 )

@@ -87,12 +87,9 @@ class Incar:
 
     def is_under_a_field(self, frame: RawFrame, first: RawFrame | None) -> bool:
         """Return whether LCALCEPS has repeated the run's `first` frame under an electric field."""
-        return (
-            self.is_on("LCALCEPS")
-            and first is not None
-            and np.array_equal(frame.positions, first.positions)
-            and np.array_equal(frame.cell, first.cell)
-        )
+        if first is None or not self.is_on("LCALCEPS"):
+            return False
+        return np.array_equal(frame.positions, first.positions) and np.array_equal(frame.cell, first.cell)
 
     def usable_stress(self, stress: np.ndarray | None) -> dict[str, np.ndarray]:
         """Return the stress as an entry of a frame's info, unless it overflowed or only its trace holds (ISIF = 1)."""

@@ -5,14 +5,13 @@ columns, and on versions that print the energy before the forces.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from mlip.readers.codes.vasp import common as vasp
-from mlip.readers.lines import Lines, open_lines
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.lines import Lines, open_lines, whole
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _END_OF_STEP = "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"
 _TAGS = (
@@ -72,7 +71,7 @@ class _Run:
         self.has_energy_last = False  # versions up to 5.2.2 print the energy before the forces
         self.has_ended = False
 
-    def read(self, mark: re.Match[str], rest: str) -> Iterator[RawFrame | NoFrame]:
+    def read(self, mark: re.Match[str], rest: str) -> Steps:
         """Take in a marked line, and the block that it heads. `rest` is what follows the mark."""
         match mark.lastgroup:
             case "iteration":
@@ -124,9 +123,7 @@ class _Run:
                 tags.setdefault(mark["name"], mark["value"])
 
     def _numbers(self, text: str) -> np.ndarray:
-        if not text.endswith("\n"):
-            raise UnfinishedStep()
-        words = text.split()
+        words = whole(text).split()
         if self.atom_count and any(word.isdecimal() and float(word) > self.atom_count for word in words):
             words = re.findall(r"\d{1,4}?(?=(?:\d{4})*\b)", text[:1000])  # from 1,000 on, counts fill their columns
         self.counts = counts = [self.lines.atom_count(word) for word in words]
@@ -138,7 +135,7 @@ class _Run:
             raise self.lines.error("the ions per type do not fit the POTCAR lines and the number of ions above")
         return np.repeat(list(elements), counts)
 
-    def _iteration(self, ionic: str, electronic: int) -> Iterator[RawFrame | NoFrame]:
+    def _iteration(self, ionic: str, electronic: int) -> Steps:
         if self.step.energies:
             yield self._finish_step()
         if electronic == 1:  # whatever came since the last energy was a response calculation, or the header
@@ -161,7 +158,7 @@ class _Run:
             raise self.lines.error("the line of an atom is there twice")
         return table
 
-    def _energy(self, is_predicted: bool) -> Iterator[RawFrame | NoFrame]:
+    def _energy(self, is_predicted: bool) -> Steps:
         if self.step.energies:
             yield self._finish_step()
         self._expect("--")
@@ -180,7 +177,7 @@ class _Run:
             return line[found.end() :]
         raise self.lines.error(f"{line.strip()[:40]!r} is out of place") if line.endswith("\n") else UnfinishedStep()
 
-    def _end(self) -> Iterator[RawFrame | NoFrame]:
+    def _end(self) -> Steps:
         if self.step.energies:
             yield self._finish_step()
         elif not self.steps:
@@ -200,19 +197,17 @@ class _Run:
             return _NO_POSITIONS
         if step.cell is None:
             raise self.lines.error("the step has no lattice vectors")
-        positions, forces = step.table[:, :3].copy(), step.table[:, 3:].copy()
+        positions, arrays = step.table[:, :3].copy(), {"forces": step.table[:, 3:].copy()}
         info = step.energies | settings.usable_stress(step.stress) | settings.state(self.potentials, self.valences)
         why = settings.why_unconverged(step.iterations, step.changes) or step.verdict
-        frame = RawFrame(
-            self.numbers, positions, step.cell, np.ones(3, bool), info, {"forces": forces}, unconverged=why
-        )
+        frame = RawFrame(self.numbers, positions, step.cell, np.ones(3, bool), info, arrays, unconverged=why)
         if settings.is_under_a_field(frame, self.first):
             return vasp.UNDER_A_FIELD
         self.first = self.first or frame
         return frame
 
 
-def read_outcar(path: str) -> Iterator[RawFrame | NoFrame]:
+def read_outcar(path: str) -> Steps:
     with open_lines(path, _END_OF_STEP) as lines:
         run = _Run(lines)
         for line in map(str.lstrip, lines):
@@ -247,6 +242,5 @@ FORMAT = Format(
     names=r"(.+\.)?outcar",
     # What VASP prints to the screen may start with the version too, but lists no potentials.
     content=("", r"\A\s*(vasp\.\d|INCAR:)[\s\S]*\n *POTCAR: "),
-    has_own_units=True,
     is_output=True,
 )

@@ -21,7 +21,7 @@ from mlip.readers.codes.vasp import common as vasp
 from mlip.readers.compression import READ_ERRORS
 from mlip.readers.limits import MAX_LINE, open_text
 from mlip.readers.lines import element_of, parse_number
-from mlip.readers.raw import Format, NoFrame, RawFrame, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _KILOBAR = 1e-22 / 1.60217733e-19  # in eV/Å³, with VASP's own electron charge
 # Only these children of <modeling>, and of <calculation>, are built. Bands and projections can take gigabytes.
@@ -117,7 +117,7 @@ class _Run:
         self.steps = 0
         self.first: RawFrame | None = None
 
-    def read(self, section: Element) -> Iterator[RawFrame | NoFrame]:
+    def read(self, section: Element) -> Steps:
         match section.tag:
             case "incar" | "parameters":
                 # The first of each counts: the parameters of a response calculation have their own NELM.
@@ -167,7 +167,7 @@ class _Run:
         return frame
 
 
-def read_vasprun(path: str) -> Iterator[RawFrame | NoFrame]:
+def read_vasprun(path: str) -> Steps:
     run = _Run()
     with open_text(path, "energy>") as file:
         for section in _sections(file):
@@ -268,6 +268,5 @@ FORMAT = Format(
     read_vasprun,
     names=r".*vasprun.*\.xml",
     content=("", r"\A\s*(<[?!][^<>]*>\s*)*<modeling>"),
-    has_own_units=True,
     is_output=True,
 )
