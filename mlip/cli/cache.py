@@ -18,9 +18,7 @@ log = logging.getLogger(__name__)
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("mlip cache", description="List the data caches, or remove the stale ones.")
-    parser.add_argument(
-        "--prune", action="store_true", help="remove those whose source has changed or gone, and abandoned drafts"
-    )
+    parser.add_argument("--prune", action="store_true", help="remove the stale ones, and abandoned drafts")
     parser.add_argument("overrides", nargs="*", metavar="data.cache_dir=DIR")
     options = parser.parse_intermixed_args(arguments)
     root = cache_root(build_section("data", compose_data(options.overrides).values).cache_dir)
@@ -36,10 +34,10 @@ def main(arguments: Sequence[str]) -> None:
 
 def _show(root: Path, entries: list[CacheEntry]) -> None:
     print(_table(f"Caches in {root}", entries) if entries else f"There are no caches in {root}")
-    if stale := [entry for entry in entries if entry.state.is_stale]:
-        print(f"{_size(entries)} in all; `mlip cache --prune` would free {_size(stale)}")
-    elif entries:
-        print(f"{_size(entries)} in all; none is stale")
+    if entries:
+        stale = [entry for entry in entries if entry.state.is_stale]
+        outlook = f"`mlip cache --prune` would free {_size(stale)}" if stale else "none is stale"
+        print(f"{_size(entries)} in all; {outlook}")
 
 
 def _prune(root: Path, entries: list[CacheEntry]) -> None:

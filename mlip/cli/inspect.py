@@ -10,8 +10,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from mlip.audit.frames import shared_frames
-from mlip.audit.overview import summary_lines
-from mlip.audit.summary import frames_by_element, frames_by_state
+from mlip.audit.summary import frames_by_element, frames_by_state, summary_lines
 from mlip.config.fields import checked
 from mlip.config.overrides import compose_data, shipped
 from mlip.config.schema import DataConfig, ModelConfig, build_section
@@ -72,7 +71,6 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         }
         for index, (source, record) in enumerate(zip(dataset.sources, store.manifest["sources"], strict=True))
     ]
-    symbols = [chemical_symbols[element] for element in statistics.elements]
     labels = [label.name for label in LABELS if not label.is_optional or label.name in dataset.frames.labels]
     heads = {dataset.train.heads[head]: _describe_head(dataset, head) for head in statistics.references}
     return {
@@ -85,7 +83,7 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
         "reference_energies": next((head["reference_energies"] for head in heads.values()), {}),
         "heads": heads,
         "states": [state._asdict() | {"training_frames": n} for state, n in frames_by_state(dataset.train).items()],
-        "training_frames_by_element": dict(zip(symbols, frames_by_element(dataset.train).values(), strict=True)),
+        "training_frames_by_element": {chemical_symbols[z]: n for z, n in frames_by_element(dataset.train).items()},
         "energy_residual_rms": statistics.energy_residual_rms,
         "outliers": [{"frame": origin, "reason": reason} for origin, reason in dataset.outliers.listed()],
         "shared_frames": [

@@ -19,22 +19,14 @@ class FrameSource(Protocol):
     masks_fixed: bool  # whether its batches have `Batch.masked`
 
     def __len__(self) -> int: ...
-
     @property
-    def sizes(self) -> np.ndarray:
-        """Return each frame's number of atoms."""
-
+    def sizes(self) -> np.ndarray: ...  # each frame's number of atoms
     @property
-    def pairs(self) -> np.ndarray:
-        """Return each frame's number of neighbour pairs."""
-
+    def pairs(self) -> np.ndarray: ...  # each frame's number of neighbour pairs
     @property
-    def most_neighbors(self) -> np.ndarray:
-        """Return how many neighbours each frame's most crowded atom has."""
-
+    def most_neighbors(self) -> np.ndarray: ...  # how many neighbours each frame's most crowded atom has
     @property
-    def labels(self) -> list[str]:
-        """Return the names of the labels that any frame has."""
+    def labels(self) -> list[str]: ...  # the names of those that any frame has
 
     def labelled(self, quantity: str) -> np.ndarray:
         """Return for each frame how many atoms hold a value of `quantity`, or 0 or 1 if it is not per atom."""

@@ -12,7 +12,8 @@ from ase.data import chemical_symbols
 from scipy.sparse import csr_array
 
 from mlip.core.quantities import ALWAYS_BATCHED, FORCES, LABELS, QUANTITIES
-from mlip.data.cache.store import ARRAYS, Store
+from mlip.core.text import counted
+from mlip.data.cache.store import ARRAYS, IN_CONTENT_HASH, Store
 from mlip.data.frame_source import Indices
 
 if TYPE_CHECKING:
@@ -189,3 +190,15 @@ class Frames:
             if name != HEAD:
                 table[name] = column[rows]
         return table
+
+
+def set_digests(sets: Mapping[str, Frames]) -> dict[str, str]:
+    """Return what ranks compare to be sure that they hold the same frames, with keys that suit a message."""
+    digests = {
+        f"data ({name})": f"{counted(len(frames), 'frame')} with fingerprint {frames.fingerprint}"
+        for name, frames in sets.items()
+    }
+    for name, frames in sets.items():
+        further = [frames.digest(f"{label}_hash") for label in frames.labels if label not in IN_CONTENT_HASH]
+        digests[f"heads, states and further labels ({name})"] = "-".join([frames.conditions_fingerprint, *further])
+    return digests

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
 from mlip.audit.frames import audit_files
 from mlip.config.schema import DataConfig
@@ -67,15 +68,9 @@ def _without_sampling(config: DataConfig) -> DataConfig:
     return replace(config, batch_size=None, max_atoms=1, cache_dir=None, head_weights=left_out or None)
 
 
-def load_dataset(
-    config: DataConfig,
-    cutoff: float,
-    known_elements: Iterable[int] = (),
-    structures: Structures | None = None,
-    known: Conditions = NOTHING_KNOWN,
-) -> Dataset:
-    """Return the dataset that `prepare` gives, once it has passed `ready_to_train`."""
-    return ready_to_train(prepare(config, cutoff, structures, known=known), known_elements)
+def load_dataset(config: DataConfig, cutoff: float, known_elements: Iterable[int] = (), **options: Any) -> Dataset:
+    """Return the dataset that `prepare` gives with these `options`, once it has passed `ready_to_train`."""
+    return ready_to_train(prepare(config, cutoff, **options), known_elements)
 
 
 def ready_to_train(dataset: Dataset, known_elements: Iterable[int] = (), is_resumed: bool = False) -> Dataset:

@@ -10,7 +10,7 @@ import hashlib
 import io
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -35,6 +35,7 @@ KEPT_FILES = 64  # results and their locks, for one cache; the oldest make way
 
 _CODE = [CODE_DIGEST, sys.version, np.__version__, scipy.__version__, ase.__version__]
 # Loading builds no other classes than these, whatever a file says.
+_CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 _CLASSES = {one.__name__: one for one in (Survey, Splits, Outliers, Statistics, References, LoneAtom, Finding, Level)}
 
 P = ParamSpec("P")
@@ -51,31 +52,24 @@ class StoredResults:
         if self.store.is_temporary:
             return function(*arguments, **keywords)
         path = self.store.folder / PREPARED / _key([_CODE, self.store.manifest, function.__name__, arguments, keywords])
-        if (result := self._load(path)) is None:
-            with self._turn(path):
-                if (result := self._load(path)) is None:
-                    self._save(path, result := function(*arguments, **keywords))
-        return result
-
-    @contextlib.contextmanager
-    def _turn(self, path: Path) -> Iterator[None]:
-        """Wait for any process that is computing this result. Without the lock, the work is merely done twice."""
+        if (result := self._load(path)) is not None:
+            return result
         with contextlib.ExitStack() as held:
+            # Wait for any process that is computing the same. Without the lock, the work is merely done twice.
             with contextlib.suppress(OSError, Busy):
                 path.parent.mkdir(exist_ok=True)
                 held.enter_context(Lock(path.with_suffix(".lock")).acquire(self.timeout))
-            yield
+            if (result := self._load(path)) is None:
+                self._save(path, result := function(*arguments, **keywords))
+        return result
 
     def _load(self, path: Path) -> Any:
-        try:
+        with contextlib.suppress(OSError):
             content = path.read_bytes()
-        except OSError:
-            return None
-        if content[:32] != _checksum(path, payload := content[32:]):
-            return None
-        with np.load(io.BytesIO(payload), allow_pickle=False) as file:
-            arrays = dict(file)
-        return _decoded(json.loads(arrays["json"].tobytes()), arrays, self.store)
+            if content[:32] == _checksum(path, payload := content[32:]):
+                arrays = dict(np.load(io.BytesIO(payload), allow_pickle=False))
+                return _decoded(json.loads(arrays["json"].tobytes()), arrays, self.store)
+        return None
 
     def _save(self, path: Path, result: object) -> None:
         np.savez(payload := io.BytesIO(), **_as_arrays(result))
@@ -136,11 +130,8 @@ def _decoded(value: Any, arrays: dict[str, np.ndarray], store: Store) -> Any:
     if not isinstance(value, list):
         return value
     kind, parts = value[0], [_decoded(part, arrays, store) for part in value[1:]]
-    match kind:
-        case "array":
-            return arrays[parts[0]]
-        case "list" | "tuple" | "dict":
-            return {"list": list, "tuple": tuple, "dict": dict}[kind](parts)
-        case "Frames":
-            return Frames(store, *parts)
-    return _CLASSES[kind](*parts)
+    if kind == "array":
+        return arrays[parts[0]]
+    if kind == "Frames":
+        return Frames(store, *parts)
+    return _CONTAINERS[kind](parts) if kind in _CONTAINERS else _CLASSES[kind](*parts)

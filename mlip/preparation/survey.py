@@ -35,7 +35,12 @@ def survey(frames: Frames, sources: list[Source], config: DataConfig, cutoff: fl
     cleaning = clean(frames, config)
     splits = split_frames(cleaning, sources, config)
     if len(splits.unlabelled) == len(frames):
-        raise _no_labels(frames, config)
+        if record := next((one for one in frames.store.manifest["sources"] if one["unused"]), None):
+            raise UserError(f"no frame has a label. {record['name']}: {next(iter(record['unused']))}")
+        raise UserError(
+            f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "
+            "name the labels with data.energy_key and data.forces_key"
+        )
     findings = audit_frames(cleaning.wanted, sources, config, cutoff)
     is_misread = any(one.level == Level.FAIL and one.name not in config.accept for one in findings)
     if not is_misread:
@@ -76,12 +81,3 @@ def audit_frames(
         *of_units,
         *(() if has_wrong_lengths else audit.audit_cutoff(frames, cutoff, is_trained)),
     ]
-
-
-def _no_labels(frames: Frames, config: DataConfig) -> UserError:
-    if record := next((one for one in frames.store.manifest["sources"] if one["unused"]), None):
-        return UserError(f"no frame has a label. {record['name']}: {next(iter(record['unused']))}")
-    return UserError(
-        f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "
-        "name the labels with data.energy_key and data.forces_key"
-    )

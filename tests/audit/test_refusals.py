@@ -10,8 +10,8 @@ from ase.build import bulk
 from ase.constraints import FixAtoms
 
 import mlip
-from mlip.audit.overview import summary_lines
 from mlip.audit.plausibility import linear
+from mlip.audit.summary import summary_lines
 from mlip.cli.main import main
 from mlip.config.overrides import compose
 from mlip.config.schema import DataConfig

@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from mlip.cli.cache import main
 from mlip.data.cache.inventory import list_caches, remove
-from mlip.data.cache.reservations import reserve
 from mlip.data.cache.store import VERSION
+from mlip.data.cache.usage import reserve
 from mlip.preparation.evaluation_sets import load_sets
 from tests.data.samples import CUTOFF, config, crystals, read, write
 from tests.ranks import run
@@ -61,7 +61,7 @@ def test_the_list_gives_source_last_use_and_state_and_changes_nothing(tmp_path, 
 
 def test_a_stopped_run_keeps_its_cache_until_it_finishes(tmp_path):
     folder = cached(tmp_path / "data")
-    reserve(read(tmp_path / "data").store, tmp_path / "run")
+    reserve(read(tmp_path / "data").store.folder, tmp_path / "run")
     (tmp_path / "run" / "checkpoints" / "step-5").mkdir(parents=True)
     shutil.rmtree(tmp_path / "data")
     prune()
@@ -73,7 +73,7 @@ def test_a_stopped_run_keeps_its_cache_until_it_finishes(tmp_path):
 
 def test_frames_in_memory_can_be_reserved_and_leave_nothing(tmp_path, cache):
     (frames,) = load_sets(config("", {}), CUTOFF, FRAMES).sets.values()
-    reserve(frames.store, tmp_path)
+    reserve(frames.store.folder, tmp_path)
     assert not frames.store.folder.exists() and not os.listdir(cache)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from ase.constraints import FixAtoms, FixBondLength, FixCartesian, FixedPlane
 
-from mlip.audit.overview import summary_lines
+from mlip.audit.summary import summary_lines
 from mlip.preparation.prepare import load_dataset
 from tests.data.samples import CUTOFF, config, crystals, load, molecules, read, refusal, write
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ase import units
 
-from mlip.audit.overview import summary_lines
+from mlip.audit.summary import summary_lines
 from mlip.cli.main import main
 from mlip.core.conditions import MAX_VALUES, Conditions, State
 from mlip.data.mixture import Mixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mlip.audit.overview import summary_lines
+from mlip.audit.summary import summary_lines
 from mlip.config.schema import LossConfig
 from mlip.training.loss import BatchLoss
 from tests.data.samples import crystals, load, lone_atom, read, refusal, write

@@ -4,7 +4,7 @@ import pytest
 from ase import Atoms
 from ase.data import chemical_symbols
 
-from mlip.audit.overview import summary_lines
+from mlip.audit.summary import summary_lines
 from mlip.cli.inspect import run
 from mlip.config.schema import DataConfig
 from tests.data.samples import CUTOFF, labelled, load, molecules, write

@@ -16,7 +16,7 @@ from mlip.config.schema import DataConfig
 from mlip.core.errors import TrainingError, UserError
 from mlip.data.cache.convert import NO_ROOM, Conversion, no_room
 from mlip.data.cache.draft import new_draft, write_frames
-from mlip.data.cache.identity import Checksums, family_of, files_of, folder_of, stamp
+from mlip.data.cache.identity import Checksums, Stamps, family_of, files_of, folder_of, stamp
 from mlip.data.cache.integrity import Damaged, write_manifest
 from mlip.data.cache.store import Store
 from mlip.readers.sources import Source
@@ -27,20 +27,18 @@ log = logging.getLogger(__name__)
 
 STALL_TIMEOUT = 600.0  # seconds to wait for a build that makes no progress
 
-_ELSEWHERE = "data.cache_dir or MLIP_CACHE_DIR"
-
 
 def open_cache(sources: list[Source], config: DataConfig, cutoff: float, stall_timeout: float = STALL_TIMEOUT) -> Store:
     """Return the cache of these sources, built if need be. A build may make no progress for `stall_timeout` seconds."""
     if not sources[0].path:
         return _temporary_store(sources, Conversion(config, cutoff, stall_timeout))
     family = family_of(sources, config, cutoff)
-    with _explained(family.parent, _ELSEWHERE):
+    with _explained(family.parent, "data.cache_dir or MLIP_CACHE_DIR"):
         try:
             return _open_in_turn(sources, Conversion(config, cutoff, stall_timeout), family)
         except OSError:
             # In a folder that cannot be written, each process finds out for itself that a touched file is the same.
-            if store := _open_whole(folder_of(family, _checksums(sources, Checksums(family)))):
+            if store := _open_whole(folder_of(family, Checksums(family).of(_stamps(sources)))):
                 return store
             raise
 
@@ -58,13 +56,11 @@ def _temporary_store(sources: list[Source], conversion: Conversion) -> Store:
 
 def _open_in_turn(sources: list[Source], conversion: Conversion, family: Path) -> Store:
     """Wait until the cache is there or this process may build it, and meanwhile watch the process that is building."""
-    with _reading_data():
-        stamps = stamp(path for _, path in files_of(sources))
     owned, silence = OwnedFolder(family.parent, lock_name=f"{family.name}.lock"), Silence()
-    earlier_failure = read_note(family.with_suffix(".failed"))
+    stamps, earlier_failure = _stamps(sources), read_note(family.with_suffix(".failed"))
     for polls in itertools.count():
         checksums = Checksums(family)
-        if checksums.are_known(stamps) and (store := _open_whole(folder_of(family, checksums.of(stamps)))):
+        if not checksums.unknown(stamps) and (store := _open_whole(folder_of(family, checksums.of(stamps)))):
             return store
         family.parent.mkdir(parents=True, exist_ok=True)
         if owned.attempt():
@@ -88,11 +84,8 @@ def _as_builder(family: Path, owned: OwnedFolder, earlier_failure: str) -> Itera
     """Tell those who wait of progress and of failure, so that they report its error instead of each repeating it."""
     failure, pulse = family.with_suffix(".failed"), Pulse(family.with_suffix(".progress"))
     if (text := read_note(failure)) != earlier_failure:
-        try:
+        with contextlib.suppress(json.JSONDecodeError):  # it was removed, or cut short by a full disk
             record = json.loads(text)
-        except ValueError:  # removed, or cut short by a full disk
-            pass
-        else:
             raise (UserError if record["is_users"] else TrainingError)(record["message"])
     try:
         pulse.beat()
@@ -109,7 +102,7 @@ def _as_builder(family: Path, owned: OwnedFolder, earlier_failure: str) -> Itera
 
 def _open_or_build(sources: list[Source], conversion: Conversion, family: Path, owned: OwnedFolder) -> Store:
     remembered = Checksums(family)
-    checksums = _checksums(sources, remembered, conversion.progress)
+    checksums = remembered.of(_stamps(sources), conversion.progress)
     remembered.save()
     folder = folder_of(family, checksums)
     if folder.exists():
@@ -120,7 +113,7 @@ def _open_or_build(sources: list[Source], conversion: Conversion, family: Path, 
         owned.remove(folder)
     with new_draft(family, owned) as draft:
         manifest = write_frames(sources, conversion, draft)
-        if _checksums(sources, remembered, conversion.progress) != checksums:
+        if remembered.of(_stamps(sources), conversion.progress) != checksums:
             raise UserError(f"{conversion.config.path} changed while it was read; start again once it is fully written")
         write_manifest(draft, manifest | {"checksums": checksums})
         owned.publish(draft, folder)
@@ -134,19 +127,8 @@ def _open_whole(folder: Path) -> Store | None:
         return None
 
 
-def _checksums(
-    sources: list[Source], remembered: Checksums, progress: Callable[[], None] = lambda: None
-) -> dict[str, str]:
-    with _reading_data():
-        return remembered.of(stamp(path for _, path in files_of(sources)), progress)
-
-
-@contextlib.contextmanager
-def _reading_data() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"a data file cannot be read ({error}); check that it is whole and readable") from error
+def _stamps(sources: list[Source]) -> Stamps:
+    return stamp(path for _, path in files_of(sources))
 
 
 @contextlib.contextmanager

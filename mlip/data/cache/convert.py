@@ -80,14 +80,10 @@ class Tally:
         """Count a frame that was written."""
         for label, key in (*labels.keys, ("energy_unit", units.energy), ("length_unit", units.length)):
             self.used[f"{label}={key}"] += 1
-        for counter, entries in (
-            (self.left_out, labels.left_out),
-            (self.conventions, (*units.from_header, *labels.weight_keys)),
-            (self.doubts, filter(None, (*units.doubts, frame.lost))),
-            (self.contradictions, units.contradictions),
-        ):
-            for entry in entries:
-                counter[entry] += 1
+        self.left_out.update(labels.left_out)
+        self.conventions.update((*units.from_header, *labels.weight_keys))
+        self.doubts.update(filter(None, (*units.doubts, frame.lost)))
+        self.contradictions.update(units.contradictions)
         self.usual_units = self.usual_units or list(units.usual)
         for name, why in labels.unusable.items():
             self.unusable.setdefault(name, (self.read, why))

@@ -42,7 +42,7 @@ def write_frames(sources: list[Source], conversion: Conversion, draft: Path) -> 
     """Write every file but the manifest, which is returned."""
     with StoreWriter(draft) as writer:
         totals = _fill(writer, sources, conversion, draft)
-        for file in writer.files.values():
+        for file in writer.streams.values():
             file.flush()
             os.fsync(file.fileno())
             conversion.progress()

@@ -9,10 +9,11 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from mlip.config.schema import DataConfig
+from mlip.core.errors import UserError
 from mlip.core.quantities import FORMS, QUANTITIES
 from mlip.data.cache.integrity import chunks
 from mlip.data.cache.store import ROW, VERSION
@@ -29,6 +30,15 @@ READING_KEYS = (
 Stamps = dict[str, str]  # by a file's real path: its size and times
 
 
+@contextlib.contextmanager
+def _reading_data() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"a data file cannot be read ({error}); check that it is whole and readable") from error
+
+
+@_reading_data()
 def files_of(sources: list[Source]) -> list[tuple[str, str]]:
     """Return the source's name and the real path of each file that is read."""
     return [(source.name, str(path.resolve())) for source in sources for path in source.members()]
@@ -45,6 +55,7 @@ def folder_of(family: Path, checksums: dict[str, str]) -> Path:
     return family.with_name(f"{family.name}-{_digest(checksums)}")
 
 
+@_reading_data()
 def stamp(paths: Iterable[str]) -> Stamps:
     # ctime too, because `cp -p` and `rsync -t` can change a file and keep its size and mtime.
     return {path: f"{(stat := os.stat(path)).st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for path in paths}
@@ -59,12 +70,10 @@ class Checksums:
         with contextlib.suppress(OSError, ValueError, TypeError):  # they can always be computed again
             self.known = {path: (seen, checksum) for path, seen, checksum in json.loads(self.path.read_bytes())}
 
-    def are_known(self, stamps: Stamps) -> bool:
-        return not self._unknown(stamps)
-
+    @_reading_data()
     def of(self, stamps: Stamps, progress: Callable[[], None] = lambda: None) -> dict[str, str]:
         """Return the checksums by path. Only the files whose stamps are new are read."""
-        for path in self._unknown(stamps):
+        for path in self.unknown(stamps):
             digest = hashlib.sha256()
             for chunk in chunks(Path(path)):
                 digest.update(chunk)
@@ -76,7 +85,7 @@ class Checksums:
         with contextlib.suppress(OSError):
             self.path.write_text(json.dumps([(path, *entry) for path, entry in self.known.items()]))
 
-    def _unknown(self, stamps: Stamps) -> list[str]:
+    def unknown(self, stamps: Stamps) -> list[str]:
         return [path for path, now in stamps.items() if path not in self.known or self.known[path][0] != now]
 
 

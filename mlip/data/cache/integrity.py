@@ -1,6 +1,7 @@
 """Tell whether a cache's files still hold what was written."""
 
 import contextlib
+import functools
 import json
 import zlib
 from collections.abc import Iterator
@@ -62,10 +63,7 @@ def chunks(path: Path) -> Iterator[bytes]:
 
 
 def _crc_of_file(path: Path) -> int:
-    crc = 0
-    for chunk in chunks(path):
-        crc = zlib.crc32(chunk, crc)
-    return crc
+    return functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), chunks(path), 0)
 
 
 def _crc_of_json(value: dict[str, Any]) -> int:

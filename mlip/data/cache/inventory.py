@@ -1,7 +1,7 @@
 """List the caches in a folder, and remove the stale ones."""
 
 import contextlib
-import json
+import enum
 import os
 import re
 import shutil
@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlip.data.cache.identity import Checksums
+from mlip.core.errors import UserError
+from mlip.data.cache.identity import Checksums, files_of, stamp
 from mlip.data.cache.integrity import DAMAGE_MARK, MANIFEST, Damaged, check_files, read_manifest
-from mlip.data.cache.reservations import stopped_runs
-from mlip.data.cache.states import CacheState, source_state
 from mlip.data.cache.store import ARRAYS, PREPARED, VERSION
-from mlip.data.cache.usage import USE_FILE, readers_excluded
+from mlip.data.cache.usage import USE_FILE, readers_excluded, stopped_runs
+from mlip.readers.discovery.files import find_sources
 from mlip.system.locks import CLAIM_SUFFIX, Busy, Lock
 
 _FAMILY = r"(?P<family>v(?P<version>\d+)-[0-9a-f]{16}(?:[0-9a-f]{8})?)"
@@ -22,6 +22,25 @@ _FOLDER = re.compile(_FAMILY + r"(-[0-9a-f]{16}|(?P<draft>\.building-[0-9a-f]{8}
 _NOTE = re.compile(_FAMILY + rf"\.(lock|lock{CLAIM_SUFFIX}|failed|progress|checksums)")
 _ARRAY_FILES = {f"{name}.bin" for name in (*ARRAYS, "table")}
 _OTHER_CONTENT = re.compile(rf"{MANIFEST}|{USE_FILE}|{DAMAGE_MARK}|{PREPARED}|run-[0-9a-f]{{16}}|part-\d+(\.progress)?")
+
+
+class CacheState(enum.StrEnum):
+    CURRENT = "current"
+    IN_USE = "in use"
+    BUILDING = "being built"
+    RESERVED = "needed by a stopped run"
+    UNKNOWN = "cannot be checked"
+    FOREIGN = "holds other files"
+    OTHER_RELEASE = "of another release"
+    GONE = "source gone"
+    CHANGED = "source changed"
+    OUTDATED = "outdated"
+    DAMAGED = "damaged"
+    ABANDONED = "abandoned draft"
+
+    @property
+    def is_stale(self) -> bool:
+        return self.name in ("GONE", "CHANGED", "OUTDATED", "DAMAGED", "ABANDONED")
 
 
 @dataclass(frozen=True)
@@ -87,15 +106,17 @@ def _lock(path: Path) -> Lock:
 
 
 def _entry(folder: Path, name: re.Match[str]) -> CacheEntry:
-    size, source, runs = 0, "", []
+    size, runs, manifest = 0, [], {}
     try:
-        size, source, runs = _size(folder), _recorded(folder).get("path", ""), stopped_runs(folder)
-        state = _draft_state(folder) if name["draft"] else _cache_state(folder, int(name["version"]), runs)
+        size, runs = _size(folder), stopped_runs(folder)
+        with contextlib.suppress(Damaged):
+            manifest = read_manifest(folder)
+        state = _draft_state(folder) if name["draft"] else _cache_state(folder, int(name["version"]), manifest, runs)
         if state.is_stale and not all(map(_is_ours, folder.rglob("*"))):
             state = CacheState.FOREIGN
-    except OSError:
+    except (OSError, UserError):  # the cache, or its data, may not be looked at
         state = CacheState.UNKNOWN
-    return CacheEntry(folder, size, str(source), _last_use(folder), state, runs)
+    return CacheEntry(folder, size, str(manifest.get("path", "")), _last_use(folder), state, runs)
 
 
 def _size(folder: Path) -> int:
@@ -114,15 +135,6 @@ def _last_use(folder: Path) -> float:
         return folder.stat().st_mtime
 
 
-def _recorded(folder: Path) -> dict[str, Any]:
-    """Return the manifest without checking it, or an empty one if it cannot be parsed."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    return manifest if isinstance(manifest, dict) else {}
-
-
 def _is_ours(path: Path) -> bool:
     is_known = path.name in _ARRAY_FILES or bool(_OTHER_CONTENT.fullmatch(path.name)) or path.parent.name == PREPARED
     return is_known or path.name.startswith(".nfs")  # NFS keeps a removed file under such a name while it is open
@@ -136,21 +148,39 @@ def _draft_state(folder: Path) -> CacheState:
         return CacheState.BUILDING
 
 
-def _cache_state(folder: Path, version: int, runs: list[Path]) -> CacheState:
+def _cache_state(folder: Path, version: int, manifest: dict[str, Any], runs: list[Path]) -> CacheState:
     with readers_excluded(folder) as is_free:
         if not is_free:
             return CacheState.IN_USE
     if runs:
         return CacheState.RESERVED
-    if version > VERSION:
-        return CacheState.OTHER_RELEASE
-    if version < VERSION:
-        return CacheState.OUTDATED
+    if version != VERSION:
+        return CacheState.OUTDATED if version < VERSION else CacheState.OTHER_RELEASE
+    if not manifest:
+        return CacheState.DAMAGED
+    if _is_gone(manifest["path"]):
+        return CacheState.GONE
+    if _has_data_changed(manifest, Checksums(_family(folder))):
+        return CacheState.CHANGED
     try:
-        manifest = read_manifest(folder)
-        state = source_state(manifest, Checksums(_family(folder)))
-        if not state.is_stale:
-            check_files(folder, manifest)
+        check_files(folder, manifest)
     except Damaged:
         return CacheState.DAMAGED
-    return state
+    return CacheState.CURRENT
+
+
+def _has_data_changed(manifest: dict[str, Any], checksums: Checksums) -> bool:
+    if any(map(_is_gone, built_from := manifest["checksums"])):
+        return True
+    # Only a gain counts here: a search also passes over files that it may not read.
+    gained = set(files_of(find_sources(manifest["path"])[0])) - set(map(tuple, manifest["files"]))
+    return bool(gained) or checksums.of(stamp(built_from)) != built_from
+
+
+def _is_gone(path: str | Path) -> bool:
+    """Return whether nothing is at `path`. Raise for a path that may not be looked at, which is not the same."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False

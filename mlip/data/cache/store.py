@@ -79,36 +79,31 @@ ROW = np.dtype(
 _ROW_VALUES = operator.itemgetter(*ROW.names or ())
 
 
-class StoreWriter:
+class StoreWriter(contextlib.ExitStack):
     """A writer appends frames, or whole stores, to the files of a new store."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
-        self._closing = contextlib.ExitStack()  # closes every file, even if a full disk fails the first
-        self.files = {
-            name: self._closing.enter_context((folder / f"{name}.bin").open("wb", buffering=1 << 18))
-            for name in (*ARRAYS, "table")
-        }
-        self.crcs = dict.fromkeys(self.files, 0)  # of all that `absorb` wrote to each file
+        super().__init__()  # it closes every file, even if a full disk fails the first
+        paths = {name: folder / f"{name}.bin" for name in (*ARRAYS, "table")}
+        self.streams = {name: self.enter_context(path.open("wb", buffering=1 << 18)) for name, path in paths.items()}
+        self.crcs = dict.fromkeys(self.streams, 0)  # of all that `absorb` wrote to each file
         self.ends = dict.fromkeys(SPANS, 0)
-
-    def __enter__(self) -> "StoreWriter":
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with contextlib.suppress(OSError) if kind else contextlib.nullcontext():  # the first error is the one to tell
-            self._closing.close()
+            super().__exit__(None, None, None)
 
     def add(self, row: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         for name, (span, dtype) in ARRAYS.items():
             content = arrays[name].astype(dtype.base, copy=False).tobytes()
-            self.files[name].write(content)
+            self.streams[name].write(content)
             row[f"{span}s"], row[f"{name}_crc"] = len(arrays[name]), zlib.crc32(content)
         for span in SPANS:
             row[f"{span}_start"] = self.ends[span]
             self.ends[span] += row[f"{span}s"]
         row["crc"] = 0  # the row is not final until it is absorbed
-        self.files["table"].write(np.array(_ROW_VALUES(row), ROW).tobytes())
+        self.streams["table"].write(np.array(_ROW_VALUES(row), ROW).tobytes())
 
     def absorb(self, part: Path, source: int, first_frame: int, progress: Callable[[], None]) -> None:
         """Move the frames of another store to the end of this one."""
@@ -129,7 +124,7 @@ class StoreWriter:
         shutil.rmtree(part)
 
     def _append(self, name: str, content: bytes) -> None:
-        self.files[name].write(content)
+        self.streams[name].write(content)
         self.crcs[name] = zlib.crc32(content, self.crcs[name])
 
 

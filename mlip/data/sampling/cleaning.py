@@ -9,7 +9,7 @@ from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
 from mlip.core.text import counted, first_few
 from mlip.data.frames import Frames
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import scramble
 from mlip.data.sampling.outliers import Outliers, find_outliers
 
 
@@ -44,7 +44,8 @@ def clean(frames: Frames, config: DataConfig) -> Cleaning:
             notes.append(note)
     if config.config_type_weights:
         factors, note = _type_factors(frames, config.config_type_weights)
-        frames, unwanted = _with_weights(frames, factors), factors == 0
+        hashes = _rehashed(frames, factors != 1, factors.view(np.uint64))
+        frames, unwanted = frames.changed({"weight": frames.weights * factors, "content_hash": hashes}), factors == 0
         notes.append(note)
     if config.head_weights:
         is_zero = [config.head_weights.get(name) == 0 for name in frames.heads]
@@ -83,11 +84,9 @@ def _mask_zero_stress(frames: Frames, config: DataConfig) -> tuple[Frames, str] 
     is_zero = frames.has("stress") & ~frames.column("stress").any(axis=1) & (frames.pairs > 0)
     if "zero_stress" in config.accept or not is_zero.any():
         return None
-    columns = {
-        "has_stress": frames.has("stress") & ~is_zero,
-        "content_hash": _rehashed(frames, is_zero, np.ones(len(frames), np.uint64)),
-    }
-    return frames.changed(columns), f"Masked a stress of exactly zero in {counted(int(is_zero.sum()), 'frame')}"
+    hashes = _rehashed(frames, is_zero, np.ones(len(frames), np.uint64))
+    masked = frames.changed({"has_stress": frames.has("stress") & ~is_zero, "content_hash": hashes})
+    return masked, f"Masked a stress of exactly zero in {counted(int(is_zero.sum()), 'frame')}"
 
 
 def _type_factors(frames: Frames, weights: Mapping[str, float]) -> tuple[np.ndarray, str]:
@@ -103,14 +102,6 @@ def _type_factors(frames: Frames, weights: Mapping[str, float]) -> tuple[np.ndar
         entries.append(f"weighs {touched} by {weight:g}" if weight else f"leaves {touched} out of all sets")
     factors = np.array([1.0 if name is None else weights.get(name, 1.0) for name in names])[types]
     return factors, f"data.config_type_weights {', '.join(entries)}"
-
-
-def _with_weights(frames: Frames, factors: np.ndarray) -> Frames:
-    columns = {
-        "weight": frames.weights * factors,
-        "content_hash": _rehashed(frames, factors != 1, factors.view(np.uint64)),
-    }
-    return frames.changed(columns)
 
 
 def _rehashed(frames: Frames, touched: np.ndarray, change: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Draw validation and test frames from a pool, so that they are no close relatives of the frames that stay."""
+"""Draw held-out frames that are no close relatives of those that stay, and nested subsets for learning curves."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,8 +8,7 @@ import numpy as np
 from mlip.config.schema import DataConfig
 from mlip.core.text import counted
 from mlip.data.frames import Frames
-from mlip.data.sampling.groups import formula_identities, group_identities, is_mixed, kind_identities
-from mlip.data.sampling.hashing import digest, scramble
+from mlip.data.sampling.groups import digest, formula_identities, group_identities, is_mixed, kind_identities, scramble
 from mlip.data.sampling.trajectories import Trajectories, find_trajectories
 
 MAX_HELD_OUT = 5_000  # frames in a seeded validation or test set; more would cost time and add no precision
@@ -112,6 +111,23 @@ class Draw:
                 if held[carriers := trainable & (values == value)].all():
                     held &= group != group[carriers.argmax()]
         return np.isin(self.pool.rows, frames.rows[held])
+
+
+def subset(frames: Frames, size: int, seed: int) -> Frames:
+    """Return the first `size` frames of one seeded order, so that a larger subset holds every smaller one.
+
+    Frames of weight zero teach nothing, so they take no place in it.
+    """
+    frames = frames.select(frames.weights > 0)
+    draws = scramble(frames.column("geometry_hash") ^ np.uint64(digest(("subset", seed))))
+    order = np.lexsort((frames.column("content_hash"), draws))
+    # The first frame of each element and head leads, so that every subset can be validated on the same frames.
+    composition = frames.select(order).composition()
+    first_items = np.unique(composition.indices, return_index=True)[1]
+    leads = np.zeros(len(order), bool)
+    leads[np.searchsorted(composition.indptr, first_items, side="right") - 1] = True
+    leads[np.unique(frames.column("head")[order], return_index=True)[1]] = True
+    return frames.select(np.sort(np.concatenate([order[leads], order[~leads]])[:size]))
 
 
 def can_spare(frames: Frames, unwanted: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
-"""Tell which frames belong together, so that a split keeps them on one side."""
+"""Hash frames into groups that a split keeps together. Stopped runs depend on the values, so they must never change."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,10 +8,20 @@ import numpy as np
 from mlip.core.conditions import DIGITS
 from mlip.core.errors import UserError
 from mlip.data.frames import Frames
-from mlip.data.sampling.hashing import digest, scramble
 
 # A set is mixed from this many reduced formulas, in this many sets of elements. A binary alloy has three such sets.
 MIXED_FORMULAS, MIXED_SYSTEMS = 10, 4
+
+
+def digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8], "little")
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """Apply SplitMix64's finaliser. Unlike a NumPy generator's stream, it cannot change with a library's version."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
 
 
 def group_identities(frames: Frames, group_by: str | None) -> np.ndarray:

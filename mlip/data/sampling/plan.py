@@ -8,13 +8,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]
-Share = tuple[Indices, int]  # some frames, and the number of draws from them in an epoch
+Share = tuple[np.ndarray, int]  # some frames, and the number of draws from them in an epoch
 
 
-def default_batch_size(sizes: Indices) -> int:
+def default_batch_size(sizes: np.ndarray) -> int:
     """Return a size of about 64 atoms, since on a CPU many small steps learn fastest. The ranks must not count."""
     return max(1, round(64 / float(sizes.mean())))
 
@@ -28,21 +26,21 @@ class BatchPlan:
         self.batch_size = batch_size
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
-    def batch(self, step: int) -> Indices:
+    def batch(self, step: int) -> np.ndarray:
         """Return the indices of the frames that all ranks share in step `step`, counted from 0."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._order = epoch, self._drawn(np.random.default_rng([self.seed, epoch]))
         return self._order[position * self.batch_size : (position + 1) * self.batch_size]
 
-    def _drawn(self, random: np.random.Generator) -> Indices:
+    def _drawn(self, random: np.random.Generator) -> np.ndarray:
         if not self.shares:
             return random.permutation(self.frames)
         drawn = [np.resize(random.choice(group, min(n, len(group)), replace=False), n) for group, n in self.shares]
         return random.permutation(np.concatenate(drawn))
 
 
-def head_shares(heads: Indices, weights: Sequence[float]) -> list[Share]:
+def head_shares(heads: np.ndarray, weights: Sequence[float]) -> list[Share]:
     """Return a share for each head, given each frame's head and how often an epoch draws a frame of each."""
     groups = [np.flatnonzero(heads == index) for index in range(len(weights))]
     return [(group, max(1, round(w * len(group)))) for group, w in zip(groups, weights, strict=True) if len(group)]

@@ -12,9 +12,8 @@ from mlip.core.text import counted
 from mlip.data.frames import Frames
 from mlip.data.sampling import heads
 from mlip.data.sampling.cleaning import Cleaning
-from mlip.data.sampling.draw import Draw, can_spare
+from mlip.data.sampling.draw import Draw, can_spare, subset
 from mlip.data.sampling.groups import is_among
-from mlip.data.sampling.subsets import subset
 from mlip.readers.sources import Source, roles_of, set_names
 
 SHARED = "shared_frames"  # in `data.accept`, it lets a frame stay in several sets
@@ -81,7 +80,7 @@ def split_frames(cleaning: Cleaning, sources: list[Source], config: DataConfig) 
     train, valid, tests = _in_one_set(_Sets(draw.rest, valid, tests), cleaning, config, notes)
 
     if config.drop_outliers != "false":
-        notes.append(_outliers_note(cleaning, train, valid, tests, config))
+        notes.append(_outliers_note(cleaning, _Sets(train, valid, tests), config))
     train, valid, isolated = cleaning.kept(train), cleaning.kept(valid), cleaning.kept(frames.select(lone))
     tests = {name: kept for name, test in tests.items() if len(kept := cleaning.kept(test, is_test=True))}
     if config.train_size:
@@ -146,11 +145,9 @@ def _in_one_set(sets: _Sets, cleaning: Cleaning, config: DataConfig, notes: list
     return _Sets(train, without(valid, "validation", [trained], "training"), tests)
 
 
-def _outliers_note(
-    cleaning: Cleaning, train: Frames, valid: Frames, tests: dict[str, Frames], config: DataConfig
-) -> str:
-    of_train, of_valid = cleaning.dropped_outliers(train), cleaning.dropped_outliers(valid)
-    of_tests = sum(cleaning.dropped_outliers(test, is_test=True) for test in tests.values())
+def _outliers_note(cleaning: Cleaning, sets: _Sets, config: DataConfig) -> str:
+    of_train, of_valid = cleaning.dropped_outliers(sets.train), cleaning.dropped_outliers(sets.valid)
+    of_tests = sum(cleaning.dropped_outliers(test, is_test=True) for test in sets.tests.values())
     counts = f"{of_train:,} training, {of_valid:,} validation and {of_tests:,} test frames"
     return f"data.drop_outliers={config.drop_outliers} leaves out {counts}"
 

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.ndimage import correlate1d, median_filter
 
 from mlip.data.frames import Frames
-from mlip.data.sampling.groups import formula_identities
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import formula_identities, scramble
 
 # A step is measured against the way that REACH steps cover, as the median of SMOOTHED steps. That ratio is about 1
 # among independent frames, 0.35 in diffusion and 0.125 in smooth motion.

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -43,20 +43,19 @@ def find_sources(
         if not path or not root.exists():
             raise UserError(f"{path!r} does not exist; give --datadir a data file or a folder of them")
         entries = _entries(root, only)
-        companions = _companions(entries.values())
+        runs = {entry: found for entry, found in entries.values() if isinstance(found, Format)}
+        companions = {entry: tuple(sorted(set(found.companions(entry)) - {entry})) for entry, found in runs.items()}
     except READ_ERRORS as error:
         raise UserError(f"{path} cannot be read: {error}") from error
     parts = {part: PassedOver(f"of the same run as {run.name}") for run, paths in companions.items() for part in paths}
-    entries = {name: (entry, parts.get(entry, found)) for name, (entry, found) in entries.items()}
-    for name, (entry, found) in entries.items() if only else ():
-        if isinstance(found, Format) and name not in only:
-            entries[name] = entry, PassedOver("not among the files that were asked for")
-    sources = [
-        Source(str(entry), name, found, companions=companions.get(entry, ()))
-        for name, (entry, found) in entries.items()
-        if isinstance(found, Format)
-    ]
-    passed_over = {name: found for name, (_, found) in entries.items() if isinstance(found, PassedOver)}
+    sources, passed_over = [], {}
+    for name, (entry, found) in entries.items():
+        if isinstance(found := parts.get(entry, found), PassedOver):
+            passed_over[name] = found
+        elif only and name not in only:
+            passed_over[name] = PassedOver("not among the files that were asked for")
+        else:
+            sources.append(Source(str(entry), name, found, companions=companions[entry]))
     if not sources:
         # Predictions with no data beside them can only be meant as the data.
         own = [name for name, why in passed_over.items() if why.reason.startswith(PREDICTIONS)]
@@ -90,12 +89,6 @@ def _entries(root: Path, only: Collection[str]) -> dict[str, Entry]:
     repeated = repeated_files({path: found.name for path, found in entries if isinstance(found, Format)})
     entries = [(path, PassedOver(repeated[path]) if path in repeated else found) for path, found in entries]
     return {walk.name(path): (path, found) for path, found in _without_side_files(entries)}
-
-
-def _companions(entries: Iterable[Entry]) -> dict[Path, tuple[Path, ...]]:
-    """Return the other files of the same run, for each data file that has any."""
-    found = {path: known.companions(path) for path, known in entries if isinstance(known, Format)}
-    return {path: tuple(sorted(set(others) - {path})) for path, others in found.items() if others}
 
 
 @dataclass(frozen=True)
@@ -154,15 +147,12 @@ class _Walk:
         return self.folder(path)
 
 
-def _without_side_files(entries: list[Entry]) -> list[Entry]:
+def _without_side_files(entries: list[Entry]) -> Iterator[Entry]:
+    """Yield the entries, with no doubt about the side files in or just below the folder of a DFT code's output."""
     runs = {path.parent for path, found in entries if isinstance(found, Format) and found.is_output}
-    return [
-        (
-            path,
-            NOT_DATA if isinstance(found, PassedOver) and found.is_side_file and runs & {*path.parents[:3]} else found,
-        )
-        for path, found in entries
-    ]
+    for path, found in entries:
+        is_side_file = isinstance(found, PassedOver) and found.is_side_file and runs & {*path.parents[:3]}
+        yield path, NOT_DATA if is_side_file else found
 
 
 def _is_in_output_folder(root: Path, name: str) -> bool:

@@ -27,7 +27,12 @@ def recorded_datasets(model: ModelFile, overrides: Mapping[str, Any]) -> list[Da
     `overrides` are `data.*` keys. With `data.path` among them, the frames may be others than the run's.
     """
     dataset = _own_dataset(model, overrides)
-    _check(dataset, model)
+    if not (dataset.train.weights > 0).any():
+        raise UserError(f"{dataset.config.path} has no training frames; give --datadir those of the model")
+    for frames in filter(len, (dataset.train, dataset.valid)):
+        check_heads(frames, model.spec.conditions, "data.head=NAME")
+        if unknown := symbols(sorted(set(frames.elements) - set(model.spec.elements))):
+            raise UserError(f"{dataset.config.path} has {unknown}, which the model does not know; give its own frames")
     replay = recorded_replay(model, dataset.config)
     return [dataset, replay.numbered(dataset.conditions)] if replay else [dataset]
 
@@ -38,33 +43,20 @@ def _own_dataset(model: ModelFile, overrides: Mapping[str, Any]) -> Dataset:
     if "data.path" not in overrides and not os.path.exists(path := str(recorded.get("path") or "")):
         where = f"is no longer at {path}" if path else "was not read from a path"
         raise UserError(f"the model's training data {where}; give it with --datadir")
-
-    def is_the_runs(dataset: Dataset) -> bool:
-        return all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid"))
-
     config = build_section("data", settings | dict(overrides))
+    cutoff, known = model.spec.reach.cutoff, model.spec.conditions
     try:
-        dataset = prepare(config, model.spec.reach.cutoff, known=model.spec.conditions)
+        dataset = prepare(config, cutoff, known=known)
+        if all(dataset.named()[name].fingerprint == fingerprints.get(name) for name in ("train", "valid")):
+            return dataset
     except UserError:
-        if "data.path" not in overrides:
+        if "data.path" not in overrides:  # other files need not have the run's keys
             raise
-        dataset = None  # other files need not have the run's keys
-    if not (dataset and is_the_runs(dataset)):
-        difference = f"{config.path} does not give the training and validation frames of the model's run"
-        if "data.path" not in overrides:
-            raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
-        fitting = fitting_config(model, overrides)
-        config = replace(config, **{name: getattr(fitting, name) for name in READING})
-        dataset = prepare(config, model.spec.reach.cutoff, known=model.spec.conditions)
-        refuse(dataset.findings, config.accept)
-        log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
+    difference = f"{config.path} does not give the training and validation frames of the model's run"
+    if "data.path" not in overrides:
+        raise UserError(f"{difference} any more. To calibrate on what is there now, give it with --datadir")
+    fitting = fitting_config(model, overrides)
+    dataset = prepare(replace(config, **{name: getattr(fitting, name) for name in READING}), cutoff, known=known)
+    refuse(dataset.findings, config.accept)
+    log.warning("%s. If the model was trained on these validation frames, its uncertainty is too low", difference)
     return dataset
-
-
-def _check(dataset: Dataset, model: ModelFile) -> None:
-    if not (dataset.train.weights > 0).any():
-        raise UserError(f"{dataset.config.path} has no training frames; give --datadir those of the model")
-    for frames in filter(len, (dataset.train, dataset.valid)):
-        check_heads(frames, model.spec.conditions, "data.head=NAME")
-        if unknown := symbols(sorted(set(frames.elements) - set(model.spec.elements))):
-            raise UserError(f"{dataset.config.path} has {unknown}, which the model does not know; give its own frames")

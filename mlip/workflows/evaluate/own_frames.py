@@ -54,6 +54,5 @@ def own_sets(model: ModelFile, config: DataConfig, cutoff: float, known: Conditi
 def _changed_sets(dataset: Dataset, recorded: dict[str, str]) -> list[str]:
     found = {name: frames.fingerprint for name, frames in dataset.named().items()}
     # Test files that are intact remain a fair test, whatever became of the training files.
-    needed = {name for name in (*recorded, *found) if name.startswith("test")}
-    needed = needed or {"valid" if len(dataset.valid) else "train"}
+    needed = {name for name in (*recorded, *found) if name.startswith("test")} or set(dataset.reported)
     return sorted(name for name in needed if found.get(name) != recorded.get(name))

@@ -11,21 +11,19 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from mlip.audit.overview import summary_lines
-from mlip.audit.summary import frames_by_element
+from mlip.audit.summary import frames_by_element, summary_lines
 from mlip.config.schema import Config
 from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.quantities import CHARGES, DIPOLE
-from mlip.data.cache.reservations import reserve
+from mlip.data.cache.usage import reserve
 from mlip.data.dataset import Dataset
-from mlip.data.digests import set_digests
 from mlip.data.frame_source import WeightedSource
-from mlip.data.frames import Frames
+from mlip.data.frames import Frames, set_digests
 from mlip.data.mixture import mixed
 from mlip.data.reading import keys_present
+from mlip.data.sampling.draw import subset
 from mlip.data.sampling.plan import BatchPlan, default_batch_size, head_shares
-from mlip.data.sampling.subsets import subset
 from mlip.models.file.model_file import ModelFile
 from mlip.models.spec import ModelSpec
 from mlip.models.terms.ewald import NO_WIRES
@@ -67,7 +65,7 @@ class TrainingData:
 
     @cached_property
     def sampler(self) -> BatchPlan:
-        """Return a plan whose epochs have the run's own by head weight, and as many of each other dataset."""
+        """Return a plan whose epochs draw the run's own frames by head weight, and as many from each other dataset."""
         train, weights = self.dataset.train, self.dataset.head_weights
         shares = head_shares(train.column("head"), weights) if self.mixed_in or set(weights) != {1} else []
         own_draws = sum(draws for _, draws in shares)
@@ -135,7 +133,7 @@ class TrainingData:
     def reserve(self, run_folder: Path) -> None:
         """Keep `mlip cache --prune` from removing the data while the run can resume."""
         for dataset in self.datasets:
-            reserve(dataset.frames.store, run_folder)
+            reserve(dataset.frames.store.folder, run_folder)
 
     def log_summary(self) -> None:
         for line in summary_lines(self.dataset):
@@ -190,21 +188,17 @@ def _inherited(source: ModelFile, is_resumed: bool) -> list[Finding]:
     findings = stored(source.provenance)
     if is_resumed:  # only the start of a fine-tune can find these
         return [one for one in findings if one.name in (REPLAY_ZERO, INHERITED)]
-    failures = (one for one in findings if one.level == Level.FAIL)
-    return [
-        Finding(Level.CAUTION, f"The starting model had wrong labels. {one.text}", name=INHERITED) for one in failures
-    ]
+    failures = [f"The starting model had wrong labels. {one.text}" for one in findings if one.level == Level.FAIL]
+    return [Finding(Level.CAUTION, text, name=INHERITED) for text in failures]
 
 
 def _check_labels(config: Config, dataset: Dataset) -> None:
     """Refuse training frames whose labels all have no weight in the loss."""
     labels = dataset.train.labels
-    if any(config.loss.weight(name) for name in labels if name not in config.side_labels):
-        return
-    if all(name in config.side_labels for name in labels):
+    if not (fitted := [name for name in labels if name not in config.side_labels]):
         raise UserError(f"the training frames have only {' and '.join(labels)}; set loss.{labels[0]}=1 to train on it")
-    labels = [name for name in labels if name not in config.side_labels]
-    raise UserError(f"the training frames have only {' and '.join(labels)}, whose loss weight is 0; raise it")
+    if not any(map(config.loss.weight, fitted)):
+        raise UserError(f"the training frames have only {' and '.join(fitted)}, whose loss weight is 0; raise it")
 
 
 def _check_electrostatics(data: TrainingData) -> None:

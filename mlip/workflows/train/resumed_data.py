@@ -45,8 +45,9 @@ def resumed_data(record: Record, config: Config, prepared: Callable[[Collection[
     If all files do not give the run's frames, those that its split.json lists are tried. Frames that differ by the
     user's doing are returned all the same, since `check_resume` names that change.
     """
-    folder = RunFolder(str(config.run_dir))
-    split = _recorded_split(folder.path)
+    folder, split = RunFolder(str(config.run_dir)), {}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a run can resume without this file
+        split = _ranges_by_set_and_file(json.loads((folder.path / "split.json").read_bytes()))
     may_parse_differently = record.cache_version != READER_VERSION and _keeps_settings(record, config)
 
     def of_listed_files() -> Dataset | None:
@@ -80,13 +81,6 @@ def _keeps_settings(record: Record, config: Config) -> bool:
     before, now = record.settings, json.loads(json.dumps(dotted(config)))
     choosing = [key for key in now if key.startswith("data.") and key not in _NOT_CHOOSING]
     return all(before.get(key, now[key]) == now[key] for key in choosing)
-
-
-def _recorded_split(run_folder: Path) -> dict[tuple[str, str], str]:
-    """Return what split.json says, as `_ranges_by_set_and_file` does. A run can resume without that file."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return _ranges_by_set_and_file(json.loads((run_folder / "split.json").read_bytes()))
-    return {}
 
 
 def _ranges_by_set_and_file(split: dict[str, Any]) -> dict[tuple[str, str], str]:
