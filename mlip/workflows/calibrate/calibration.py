@@ -14,7 +14,7 @@ from mlip.core.text import counted
 from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
 from mlip.data.mixture import mixed
-from mlip.data.sampling.subsets import subset
+from mlip.data.sampling.draw import subset
 from mlip.graph.batch import Batch
 from mlip.models.file.model_file import ModelFile
 from mlip.models.uncertainty import features_of
