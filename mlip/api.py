@@ -11,7 +11,7 @@ from typing import Any
 from mlip.config.overrides import Request, compose, compose_data
 from mlip.config.schema import DataConfig, build_section
 from mlip.core.errors import Stopped, UserError
-from mlip.data.digests import set_digests
+from mlip.data.frames import set_digests
 from mlip.data.sampling.heads import commonest_head
 from mlip.evaluation import evaluate as evaluation
 from mlip.evaluation.output import prepare_output
@@ -105,9 +105,7 @@ def evaluate(
             checked = head or commonest_head(sets.values())
             options: dict[str, Any] = {"head": checked, "uncertainty": all(one.uncertainty for one in models)}
             calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype), **options)
-            return evaluation.evaluate(
-                calculator, sets, folder, world, config.max_atoms, checks, check_seconds=check_seconds, of_frames=found
-            )
+            return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, checks, check_seconds, found)
 
 
 def _sets(

@@ -64,6 +64,7 @@ def test_lists_in_a_thread_give_the_commands_model(lists, by_command, tmp_path):
     assert (model.path.parent / "metrics.json").read_text() == (by_command / "metrics.json").read_text()
 
 
+@pytest.mark.slow
 def test_one_list_is_split_as_one_file_is(tmp_path):
     ase.io.write("all.xyz", mixed_frames(20))
     frames = ase.io.read("all.xyz", ":")

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from mlip.cli.train import compose_jobs
-from mlip.core.errors import TrainingError, UserError, is_explained
+from mlip.core.errors import TrainingError, UserError, first_line, is_explained
 from mlip.core.version import __version__
 from mlip.system.launcher import detect_launch
 from mlip.system.log import show_messages
@@ -67,8 +67,7 @@ def _failure(error: Exception) -> CheckResult:
         return CheckResult("failed", str(error))
     trace = "".join(traceback.format_exception(error))
     print(trace, file=sys.stderr)
-    first_line = str(error).strip().partition("\n")[0]
-    message = f"{type(error).__name__}: {first_line}; report this with the output of --json"
+    message = f"{type(error).__name__}: {first_line(error)}; report this with the output of --json"
     return CheckResult("failed", message, {"traceback": trace})
 
 

@@ -41,9 +41,8 @@ def main(arguments: Sequence[str]) -> None:
     if strays := [word for word in options.words if "=" not in word and not word.startswith("~")]:
         raise UserError(f"cannot use {strays[0]!r} here; an override is text of the form KEY=VALUE")
     learn, words = split_learn_words(options.words)
-    (request,) = compose_jobs(
-        words + ([f"--config-dir={options.config_dir}"] if options.config_dir else []), options.datadir
-    )
+    flags = [f"--config-dir={options.config_dir}"] if options.config_dir else []
+    (request,) = compose_jobs(words + flags, options.datadir)
     if not request.values.get("data.path"):
         raise UserError("mlip learn needs labelled frames to begin with; give --datadir PATH")
     if not request.values.get("run_dir"):

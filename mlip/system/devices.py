@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from mlip.core.errors import UserError
+from mlip.core.errors import UserError, first_line
 from mlip.system.launcher import Launch
 from mlip.system.memory import is_out_of_memory
 
@@ -90,7 +90,7 @@ def _check_usable(device: torch.device, setting: str) -> None:
 
 
 def _cause_and_hint(device: torch.device, error: Exception) -> str:
-    said, cuda, driver = str(error).strip().partition("\n")[0], torch.version.cuda, driver_version()
+    said, cuda, driver = first_line(error), torch.version.cuda, driver_version()
     build = f"torch {torch.__version__}" + (f", built for CUDA {cuda}," if cuda else "")
     least = LEAST_DRIVERS.get(int(cuda.split(".")[0]), 0) if cuda else 0
     # The error speaks first: a data centre's old driver may be fit for a newer CUDA, by a compatibility package.

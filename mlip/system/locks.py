@@ -49,15 +49,14 @@ class Lock:
     """Use it as `with Lock(path).acquire(timeout): ...`, or call `attempt` in a loop of your own."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._silence, self._held = path, Silence(), contextlib.ExitStack()
+        self._file, self._silence, self._held = path, Silence(), contextlib.ExitStack()
         self._lease: SoftFileLease | None = None  # while the lock is held
         self._is_in_doubt = False  # whether the lease that kept the last attempt out has a live holder
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._lease = None
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._held.close()
 
     def acquire(self, timeout: float) -> Self:
@@ -69,20 +68,21 @@ class Lock:
             if not self._is_in_doubt and time.monotonic() >= deadline:
                 raise Busy
             if self._is_in_doubt and polls == round(5 / POLL_SECONDS):
-                log.info("Waiting up to %.0f s to see whether the holder of %s lives", SILENT_SECONDS, self.path)
+                log.info("Waiting up to %.0f s to see whether the holder of %s lives", SILENT_SECONDS, self._file)
             time.sleep(POLL_SECONDS)
         return self
 
     def attempt(self) -> bool:
         """Take the lock if it is free. Only attempts every POLL_SECONDS can see that a lease has fallen silent."""
         self._is_in_doubt = False
-        name = f"{self.path}{CLAIM_SUFFIX}"
+        name = f"{self._file}{CLAIM_SUFFIX}"
         lease = SoftFileLease(name, lease_duration=_NEVER, heartbeat_interval=BEAT_SECONDS, thread_local=False)
         with contextlib.ExitStack() as held:
-            held.callback(os.close, descriptor := os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+            held.callback(os.close, descriptor := os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))
             held.callback(_unlock, descriptor, lease)
             if not (self._take_flock(descriptor) and self._take_lease(lease)):
                 return False
+            held.callback(setattr, self, "_lease", None)
             self._lease, self._held = lease, held.pop_all()
         return True
 
@@ -93,7 +93,7 @@ class Lock:
 
     def _take_flock(self, descriptor: int) -> bool:
         try:  # whoever held it last may have removed the file
-            return try_flock(descriptor) and os.path.samestat(os.fstat(descriptor), self.path.stat())
+            return try_flock(descriptor) and os.path.samestat(os.fstat(descriptor), self._file.stat())
         except FileNotFoundError:
             return False
         except OSError:  # the file system has no flock, so the lease must do

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 from mlip.core.errors import TrainingError
 from mlip.system.atomic import naming, write_to_disk
@@ -15,7 +14,7 @@ class OwnershipLost(TrainingError):
     """The folder was removed, or another process has taken it over."""
 
 
-class OwnedFolder:
+class OwnedFolder(Lock):
     """A folder belongs to the process that holds its lock: `with folder.acquire(timeout): folder.write(...)`.
 
     A job can lose its folder at any moment: the user removes it, or the job is suspended and another takes over. So
@@ -23,22 +22,11 @@ class OwnedFolder:
     """
 
     def __init__(self, path: Path, lock_name: str = ".lock") -> None:
-        self.path, self._lock = path, Lock(path / lock_name)
-
-    def acquire(self, timeout: float) -> Self:
-        """Take the folder, which must exist. Raise `Busy` if a live process keeps it for `timeout` seconds."""
-        self._lock.acquire(timeout)
-        return self
-
-    def attempt(self) -> bool:
-        """Take the folder if it is free. Repeat this every POLL_SECONDS to take over from a silent owner."""
-        return self._lock.attempt()
-
-    def __enter__(self) -> Self:
-        return self
+        super().__init__(path / lock_name)
+        self.path = path
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        with self._lock:
+        with self._held:
             if isinstance(error, Exception):  # if the folder is lost, that is the better explanation
                 self._confirm()
 
@@ -88,7 +76,7 @@ class OwnedFolder:
             raise
 
     def _confirm(self) -> None:
-        if not self._lock.is_held:
+        if not self.is_held:
             raise OwnershipLost(
                 f"{self.path} was removed or moved while this job worked in it, or taken over while this job was "
                 "suspended, and may be another job's now; this job stops, and writes nothing more there"

@@ -1,4 +1,4 @@
-"""Turn SIGTERM, SIGUSR1, Ctrl-C and a closed terminal into a request to stop."""
+"""Turn SIGTERM, SIGUSR1, Ctrl-C and a closed terminal into a request to stop, and SIGALRM into a time limit."""
 
 import atexit
 import contextlib
@@ -113,6 +113,26 @@ def handled(is_command: bool) -> Iterator[StopRequest]:
         for number in numbers:
             restore.callback(signal.signal, number, signal.signal(number, request._handle))
         yield request
+
+
+class OutOfTime(BaseException):
+    """The time is up. This is no Exception, which a reader or a compiler would report as a fault of its own."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise OutOfTime in the block after so many seconds. It works in the main thread only."""
+
+    def interrupt(*_: object) -> None:
+        raise OutOfTime
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _ignore_all() -> None:

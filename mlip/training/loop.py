@@ -4,22 +4,51 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 from mlip.core.errors import StoppedTogether
+from mlip.data.frame_source import WeightedSource
 from mlip.models.file.model_file import ModelFile
 from mlip.optim.schedule import Schedule
+from mlip.scoring.scores import part_name
 from mlip.system.signals import stop_request
 from mlip.training.progress import Progress
 from mlip.training.trainer import NonFiniteLoss, Trainer
-from mlip.training.validator import Validator
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 300  # between checkpoints, unless trainer.checkpoint_every is set
 VALIDATION_GRACE = 5  # seconds; a longer validation gives way to a request to stop, and the resumed run repeats it
+
+
+@dataclass(frozen=True)
+class Validator:
+    """The loss is the weighted mean over the sources. The first gives the plain errors, and the others named ones."""
+
+    sources: Sequence[WeightedSource]
+
+    @property
+    def parts(self) -> list[str]:
+        """Return the names of the heads and further sources that have errors of their own."""
+        heads = self.sources[0].frames.head_names()
+        return [*(heads if len(heads) > 1 else ()), *(source.name for source in self.sources[1:])]
+
+    def validate(
+        self, trainer: Trainer, model: ModelFile, give_up: Callable[[], bool] = lambda: False
+    ) -> dict[str, float] | None:
+        """Return the loss and the errors by name, or None if any rank gave up."""
+        metrics, total = dict[str, float](), 0.0
+        for source in self.sources:
+            if (own := trainer.validate(model, source.frames, give_up)) is None:
+                return None
+            total += source.weight * own.pop("loss")
+            if source is not self.sources[0]:
+                own = {part_name(name, source.name): value for name, value in own.items() if "/" not in name}
+            metrics |= own
+        return {"loss": total / sum(source.weight for source in self.sources)} | metrics
 
 
 class Checkpointer(Protocol):
@@ -58,7 +87,7 @@ def fit(
     progress, observer = progress or Progress(), observer or Observer()
     validate_if_due = partial(_validate_if_due, trainer, schedule, validator, checkpointer, progress, observer)
     trainer.world.gather(None)  # only once all ranks are here may one of them wait for the others before it stops
-    with stop.postponed(), _leaving_a_model(trainer, checkpointer, progress), _timed(trainer, progress):
+    with stop.postponed(), _leaving_a_model(trainer, checkpointer, progress):
         origin, saved_at = time.monotonic() - progress.seconds, progress.seconds
         # The last stop may have left a validation undone.
         must_stop = not validate_if_due(schedule.factor(max(progress.step - 1, 0), progress.seconds))
@@ -76,8 +105,6 @@ def fit(
                 saved_at = progress.seconds
         if must_stop:
             raise StoppedTogether(f"stopped at step {progress.step} with a checkpoint saved")
-        if progress.spent(schedule) < 1:
-            log.info("Stopping early: no improvement in %d validations", progress.validations_since_best)
     return progress
 
 
@@ -119,24 +146,12 @@ def _validate_if_due(
 @contextlib.contextmanager
 def _leaving_a_model(trainer: Trainer, checkpointer: Checkpointer, progress: Progress) -> Iterator[None]:
     """Keep the last model if training ends, or diverges, before any validation has given a finite loss."""
-
-    def keep_last() -> None:
-        if not progress.has_best:
-            checkpointer.keep_best(trainer.model({}), progress.step)
-
+    divergence = None
     try:
         yield
-    except NonFiniteLoss:
-        keep_last()  # the step was not taken, so the average is still good
-        raise
-    keep_last()
-
-
-@contextlib.contextmanager
-def _timed(trainer: Trainer, progress: Progress) -> Iterator[None]:
-    first_step, first_seconds = progress.step, progress.seconds
-    yield
-    if steps := progress.step - first_step:
-        seconds = progress.seconds - first_seconds
-        waiting = 100 * trainer.passes.data_seconds / seconds
-        log.info("Took %d steps in %.1f s; waiting for data %.1f%%", steps, seconds, waiting)
+    except NonFiniteLoss as error:  # the step was not taken, so the average is still good
+        divergence = error
+    if not progress.has_best:
+        checkpointer.keep_best(trainer.model({}), progress.step)
+    if divergence:
+        raise divergence

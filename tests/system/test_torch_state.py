@@ -71,6 +71,7 @@ def test_the_hosts_torch_settings_change_no_digit(host, expected, tmp_path):
         assert_equal(use_everything(tmp_path), expected)
 
 
+@pytest.mark.slow
 def test_inside_hydra_both_configs_stay_their_own(expected, tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text("defaults: [schema, _self_]\nseed: 5\n")
     monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
@@ -118,6 +119,7 @@ def test_two_threads_train_while_the_host_draws_random_numbers(expected, tmp_pat
     assert (tmp_path / "a/first/train.log").read_text().count("Training:") == 1
 
 
+@pytest.mark.slow
 def test_loading_and_predicting_import_nothing_of_the_compiler():
     script = """
 import sys, ase, mlip

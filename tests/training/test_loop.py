@@ -13,10 +13,9 @@ from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
 from mlip.preparation.prepare import load_dataset
 from mlip.system.signals import handled
-from mlip.training.loop import Observer, fit
+from mlip.training.loop import Observer, Validator, fit
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
-from mlip.training.validator import Validator
 from tests.samples import difference
 
 TINY = {"model.width": 8, "model.cutoff": 4.0, "model.layers": 1, "optimizer.name": "adamw"}

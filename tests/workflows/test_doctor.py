@@ -17,7 +17,7 @@ from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from mlip.parallel.strategy import Strategy
 from mlip.parallel.world import World
-from mlip.workflows.doctor import compiler, folders, machine, sample, speed
+from mlip.workflows.doctor import folders, machine, sample, steps
 from mlip.workflows.doctor.folders import Folder, check_folder
 from tests.faults import Fault, finished, launched
 from tests.file_systems import flock_of, mount
@@ -80,7 +80,8 @@ def test_the_whole_command_with_its_defaults_prints_one_record(tmp_path):
     assert record["checks"]["speed"]["facts"]["atoms_per_second"] > 0 and not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", pytest.param("fsdp1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_two_ranks_match_one_process(layout, small_data, tmp_path):
     statuses, record = on_two_ranks(tmp_path, f"parallel={layout}", "--datadir", small_data)
     checks = {name: check["facts"] for name, check in record["checks"].items()}
@@ -216,7 +217,7 @@ def test_data_that_is_missing_or_slow_gives_way_to_the_shipped_frames(tmp_path, 
 @pytest.mark.parametrize(("name", "expected"), [("no-such-compiler", "cannot be run"), ("false", "failed on a small")])
 def test_a_compiler_that_does_not_work_is_a_warning(name, expected, monkeypatch):
     monkeypatch.setenv("CXX", name)
-    result = compiler.check_compiler(torch.device("cpu"), "auto")
+    result = machine.check_compiler(torch.device("cpu"), "auto")
     assert result.status == "warning" and expected in result.message and "CXX" in result.message
 
 
@@ -234,7 +235,7 @@ def test_a_driver_whose_gpu_torch_does_not_see_is_a_warning(monkeypatch):
 
 def test_the_advice_is_the_smallest_batch_that_is_nearly_the_fastest(monkeypatch):
     rates = {8: 1000, 16: 2000, 32: 3500, 64: 4000}
-    monkeypatch.setattr(speed, "_batch_sizes", lambda *_: list(rates))
-    monkeypatch.setattr(speed, "_rate", lambda _, size: speed.Rate(size, 8.0 * size, rates[size]))
-    _, advice = speed.check_speed(SimpleNamespace(world=World()), SimpleNamespace(is_shipped=False))
+    monkeypatch.setattr(steps, "_batch_sizes", lambda *_: list(rates))
+    monkeypatch.setattr(steps, "_rate", lambda _, size: steps.Rate(size, 8.0 * size, rates[size]))
+    _, advice = steps.check_speed(SimpleNamespace(world=World()), SimpleNamespace(is_shipped=False))
     assert advice == "Start from data.batch_size=32: 3,500 atoms a second, uncompiled."

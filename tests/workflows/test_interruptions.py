@@ -17,6 +17,7 @@ from tests.workflows.fit_only import FIT_ONLY
 pytestmark = pytest.mark.usefixtures("fit_only")
 
 ON_CPU = ["trainer.device=cpu", "trainer.checkpoint_every=1"]
+AT_END = "trainer.checkpoint_every=20"  # for a run that is not going to be stopped
 
 
 def stop_soon(ranks, rank, number, words, folder):
@@ -43,11 +44,13 @@ def test_resuming_mid_epoch_on_the_same_layout_is_bit_identical(strategy, ranks,
         "trainer.validate_every=4",
         "data.batch_size=3",
     ]
-    run_ranks(ranks, *FIT_ONLY, *arguments(small_data, tmp_path / "undisturbed", *settings), logs=tmp_path / "logs")
+    run_ranks(
+        ranks, *FIT_ONLY, *arguments(small_data, tmp_path / "undisturbed", *settings, AT_END), logs=tmp_path / "logs"
+    )
     words = arguments(small_data, tmp_path / "run", *settings)
     while stop_soon(ranks, ranks - 1, signal.SIGUSR1, words, tmp_path / "run") % 5 == 0:  # five steps an epoch
         pass
-    run_ranks(ranks, *FIT_ONLY, *words, logs=tmp_path / "logs")
+    run_ranks(ranks, *FIT_ONLY, *words, AT_END, logs=tmp_path / "logs")
     for name in ("model.safetensors", "checkpoints/step-20/model.safetensors"):
         assert (tmp_path / "run" / name).read_bytes() == (tmp_path / "undisturbed" / name).read_bytes()
 
@@ -55,11 +58,11 @@ def test_resuming_mid_epoch_on_the_same_layout_is_bit_identical(strategy, ranks,
 @pytest.mark.slow
 def test_fsdp1_on_two_then_fsdp2_on_three_then_one_process(small_data, tmp_path):
     settings = [*ON_CPU, "optimizer=adamw", "trainer.precision=float64", "trainer.max_steps=20"]
-    assert train(small_data, tmp_path / "undisturbed", *settings) == 0
+    assert train(small_data, tmp_path / "undisturbed", *settings, AT_END) == 0
     folder = tmp_path / "run"
     stop_soon(2, 0, signal.SIGTERM, arguments(small_data, folder, *settings, "parallel=fsdp1"), folder)
     stop_soon(3, 1, signal.SIGINT, arguments(small_data, folder, *settings, "parallel=fsdp2"), folder)
-    assert train(small_data, folder, *settings) == 0
+    assert train(small_data, folder, *settings, AT_END) == 0
     for name in (".", "checkpoints/step-20"):
         assert difference(weights(folder / name), weights(tmp_path / "undisturbed" / name)) < 1e-8
 

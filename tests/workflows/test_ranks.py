@@ -46,9 +46,8 @@ def uncertainties(run):
     return np.concatenate([atoms.arrays["MLIP_forces_uncertainty"] for atoms in frames])
 
 
-@pytest.mark.parametrize(
-    "layout", ["fsdp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "fsdp1"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 def test_two_ranks_give_the_rate_the_model_and_the_uncertainty_of_one(layout, command, one, tmp_path):
     words = command(two := tmp_path / "run", f"parallel={layout}")
     job = finished(words, words, logs=tmp_path)
@@ -64,6 +63,7 @@ def test_two_ranks_give_the_rate_the_model_and_the_uncertainty_of_one(layout, co
     np.testing.assert_allclose(uncertainties(two), uncertainties(one), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_ranks_that_mask_other_labels_are_refused(command, tmp_path):
     words = command(tmp_path / "run")
     job = finished(words, [*words, "data.mask_fixed_atoms=false", "data.accept=[fixed_zeros]"], logs=tmp_path)

@@ -110,6 +110,7 @@ def test_a_finished_run_says_so_and_changes_nothing(small_data, finished, capsys
     assert contents(finished) == before
 
 
+@pytest.mark.slow
 def test_the_uncertainty_and_the_report_are_the_same_after_a_stop_or_a_kill_before_the_report(
     small_data, stopped, fit_only, tmp_path
 ):

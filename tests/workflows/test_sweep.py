@@ -54,6 +54,7 @@ def test_a_folder_that_holds_another_run_is_found_before_the_first_job_starts(sm
     assert not (tmp_path / "0").exists()
 
 
+@pytest.mark.slow
 def test_the_table_has_the_validation_error_of_the_model_that_was_kept(small_data, fit_only, tmp_path, capsys):
     words = "trainer.max_steps=6", "trainer.validate_every=1", "trainer.best_margin=1", "optimizer.lr=0.3"
     assert train(small_data, tmp_path, "-m", "seed=0,1", *words) == 0
@@ -68,9 +69,8 @@ def test_a_job_may_start_from_an_earlier_ones_model(small_data, fit_only, tmp_pa
     assert "before fine-tuning" in (tmp_path / "1/train.log").read_text()
 
 
-@pytest.mark.parametrize(
-    "phase", ["report", *(pytest.param(name, marks=pytest.mark.slow) for name in ("building", "step", "evaluation"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["building", "step", "evaluation", "report"])
 def test_a_signal_stops_the_sweep_and_the_same_command_ends_it(phase, small_data, tmp_path):
     job = sweep(small_data, tmp_path, "seed=0,1", fault=Fault(phase, signal.SIGTERM))
     assert job.status() == 75

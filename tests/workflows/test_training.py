@@ -44,13 +44,14 @@ def test_the_shipped_data_trains_from_any_folder(fit_only, tmp_path, monkeypatch
     assert "\r" not in printed and "epoch 5" in printed and "Frames: train 225" in (folder / "train.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice",
     [
         "",
-        pytest.param("model=painn optimizer=muon", marks=pytest.mark.slow),
-        pytest.param("model=schnet optimizer=shampoo", marks=pytest.mark.slow),
-        pytest.param("optimizer=adamw trainer.precision=bf16 trainer.max_steps=300", marks=pytest.mark.slow),
+        "model=painn optimizer=muon",
+        "model=schnet optimizer=shampoo",
+        "optimizer=adamw trainer.precision=bf16 trainer.max_steps=300",
     ],
 )
 def test_energy_forces_and_stress_are_learned(choice, tmp_path):

@@ -180,9 +180,8 @@ def _reversed(label: Quantity, whose: str) -> Finding:
 
 
 def _scaled(label: Quantity, ratios: np.ndarray, whose: str) -> Finding:
-    text = (
-        f"the {label.noun} labels are about {np.nanmedian(ratios):.2g} times {whose}, so they are not in {label.unit}"
-    )
+    ratio = np.nanmedian(ratios)
+    text = f"the {label.noun} labels are about {ratio:.2g} times {whose}, so they are not in {label.unit}"
     return Finding(Level.FAIL, text, name=f"{label.name}_unit")
 
 

@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +25,19 @@ log = logging.getLogger(__name__)
 _OWN_NAMES = (MODEL_NAME, "checkpoints", "data", "alignment", "replaced", "rounds.csv", "rounds.png", "round-[0-9]*")
 
 
-@dataclass(frozen=True)
 class Round:
     """A round names its files, in the order in which they appear. Round 0 only trains."""
 
-    number: int
-    path: Path
-    selected: Path  # the loop's own copy of `to_label`, which the user may label in place
-    to_label: Path
-    labelled: Path  # for results from elsewhere
-    computed: LabelFolder  # for the calculator's
-    controls: LabelFolder  # for its labels of the user's frames, if the others are in doubt
-    findings: Path
-    summary: Path
-    new_frames: Path  # in the loop's data
-    run: RunFolder
+    def __init__(self, loop: Path, number: int) -> None:
+        self.number, self.path = number, (path := loop / f"round-{number}")
+        self.selected = path / ".selected.traj"  # the loop's own copy of `to_label`, which the user may label in place
+        self.to_label = path / "to_label.xyz"
+        self.labelled = path / "labelled"  # for results from elsewhere
+        self.computed = LabelFolder(path / "computed")  # for the calculator's
+        self.controls = LabelFolder(path / "computed" / "controls")  # for its labels of the user's frames
+        self.findings, self.summary = path / ".findings.json", path / ".summary.json"
+        self.new_frames = loop / "data" / f"train-round-{number}.traj"
+        self.run = RunFolder(path / "run")
 
     @property
     def is_trained(self) -> bool:
@@ -71,20 +68,7 @@ class LoopFolder(OwnedFolder):
         self.record, self.alignment = path / "learn.json", LabelFolder(path / "alignment")
 
     def round(self, number: int) -> Round:
-        path = self.path / f"round-{number}"
-        return Round(
-            number,
-            path,
-            selected=path / ".selected.traj",
-            to_label=path / "to_label.xyz",
-            labelled=path / "labelled",
-            computed=LabelFolder(path / "computed"),
-            controls=LabelFolder(path / "computed" / "controls"),
-            findings=path / ".findings.json",
-            summary=path / ".summary.json",
-            new_frames=self.data / f"train-round-{number}.traj",
-            run=RunFolder(path / "run"),
-        )
+        return Round(self.path, number)
 
     def trained_rounds(self) -> list[Round]:
         return list(itertools.takewhile(lambda one: one.is_trained, map(self.round, itertools.count())))

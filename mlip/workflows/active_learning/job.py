@@ -47,15 +47,13 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
             build_section("data", dotted({"data": of_results}))  # refuses a wrong value
             calculator = make_calculator(learn) if learn.calculator else None
             dataset = load_training_data(settings, None).dataset
-            head = _labelled_head(dataset)
+            head, identity = _labelled_head(dataset), _calculator_identity(learn)
+            labeller = Labeller(calculator, dataset.train.labels, folder, identity) if learn.calculator else None
             with claimed(folder, "at work"):
                 _begin_or_resume(folder, dataset, _recorded_settings(request, learn), defaults)
                 start_log(folder.path / "learn.log")
-                labeller = Labeller(calculator, dataset.train.labels, folder, _calculator_identity(learn))
                 device = settings.config.trainer.device
-                gathering = Gathering(
-                    folder, learn, dataset, head, labeller if learn.calculator else None, device, of_results
-                )
+                gathering = Gathering(folder, learn, dataset, head, labeller, device, of_results)
                 LearningLoop(folder, as_begun, learn, gathering, selector).run()
     except Stopped as stop:  # a round's training would name its own folder
         raise Stopped(f"{str(stop).partition(';')[0]}; the same command carries on") from None

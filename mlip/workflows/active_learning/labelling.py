@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.io.extxyz import read_extxyz
 
 from mlip.config.learning import LearnConfig
 from mlip.core.errors import Stopped, TrainingError, UserError, first_line
@@ -19,7 +20,7 @@ from mlip.core.text import printable
 from mlip.system.liveness import read_note
 from mlip.system.owned_folder import OwnedFolder
 from mlip.system.signals import stop_request
-from mlip.workflows.active_learning.structures import agree, as_xyz, read_first_of_xyz, with_labels
+from mlip.workflows.active_learning.structures import agree, as_xyz, with_labels
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +177,8 @@ class Labeller:
 
 def _read(file: Path) -> Atoms:
     try:
-        atoms = read_first_of_xyz(file)
+        with file.open(encoding="utf-8") as text:
+            atoms = next(read_extxyz(text, 0))
         return with_labels(atoms, atoms.calc.results)
     except Exception as error:  # a parser meets a damaged file with any error
         raise UserError(f"{file} is damaged ({_described(error)}); remove it to have it computed again") from error

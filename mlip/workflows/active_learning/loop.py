@@ -2,8 +2,10 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -11,27 +13,27 @@ from tqdm import tqdm
 
 from mlip.config.learning import LearnConfig
 from mlip.config.overrides import Request
+from mlip.config.schema import BUDGET, DEFAULT_EPOCHS
 from mlip.core.errors import TrainingError, UserError
 from mlip.core.findings import Level, accepting, logged, refuse, stored
 from mlip.core.text import counted
+from mlip.data.dataset import Dataset
+from mlip.data.sampling.plan import default_batch_size
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning.exploration import Exploration
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.history import History, RoundSummary
-from mlip.workflows.active_learning.round_settings import round_request
-from mlip.workflows.active_learning.structures import (
-    ORIGIN,
-    as_xyz,
-    bare_structure,
-    read_trajectory,
-)
+from mlip.workflows.active_learning.structures import ORIGIN, as_xyz, bare_structure, read_trajectory
 from mlip.workflows.train.run import run_training
 
 log = logging.getLogger(__name__)
 
 Selector = Callable[[Model, Iterable[Atoms], int], list[Atoms]]
+LEAST_STEPS = 400  # the default epochs on a handful of frames give a model that is of no use in dynamics
+# The other `data.*` keys say how to read, split and choose frames. They had their effect when the copy was made.
+_STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head_weights", "mask_fixed_atoms", "accept")
 
 
 @dataclass(frozen=True)
@@ -96,15 +98,13 @@ class LearningLoop:
 
     def _train(self, current: Round, earlier: Sequence[Round]) -> None:
         new_frames = sum(len(RoundSummary.of(one).taken) for one in (*earlier, current))
-        log.info(
-            "Round %d of %d: training, with %s", current.number, self.learn.rounds, counted(new_frames, "new label")
-        )
+        log.info(f"Round {current.number} of {self.learn.rounds}: training, with {counted(new_frames, 'new label')}")
         first, findings = self.gathering.first, list(self.gathering.findings([*earlier, current]))
         logged(findings)
         findings += [one for one in first.findings if one.level > Level.NOTE]  # the copy no longer shows some of them
         self.folder.make_folder(current.path)
         try:
-            run_training(round_request(self.request, first, new_frames, self.folder, current), None, True, findings)
+            run_training(_round_request(self.request, first, new_frames, self.folder, current), None, True, findings)
         except UserError as error:
             if not current.run.checkpoints.exists():
                 if current.number:  # the new labels may be what was refused
@@ -145,3 +145,22 @@ class LearningLoop:
             f"  2. Put the results in {current.labelled}, in any format that mlip reads and in any order.\n"
             "  3. Repeat this command. It goes on with the results that are there."
         )
+
+
+def _round_request(request: Request, first: Dataset, new_frames: int, folder: LoopFolder, current: Round) -> Request:
+    """Return the user's settings for the loop's copy of their data `first`, to which it has added `new_frames`."""
+    values: dict[str, Any] = {
+        key: value
+        for key, value in request.values.items()
+        if not key.startswith("data.") or key.removeprefix("data.") in _STILL_APPLY
+    }
+    # Every label that was paid for is trained on, so no further frames are held out.
+    values |= {"run_dir": str(current.run.path), "data.path": str(folder.data.resolve()), "data.valid_fraction": 0.0}
+    if weights := values.get("data.head_weights"):  # a head of weight 0 was not copied
+        values["data.head_weights"] = {name: weight for name, weight in weights.items() if weight} or None
+    if all(values.get(key) is None for key in BUDGET):
+        batch_size = first.config.batch_size or default_batch_size(first.train.sizes)
+        if DEFAULT_EPOCHS * math.ceil((len(first.train) + new_frames) / batch_size) < LEAST_STEPS:
+            values["trainer.max_steps"] = LEAST_STEPS
+            values.setdefault("trainer.validate_every", LEAST_STEPS // 20)
+    return replace(request, values=values)

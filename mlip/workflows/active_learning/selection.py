@@ -96,17 +96,11 @@ def _standardized(features: np.ndarray, elements: np.ndarray) -> np.ndarray:
     return standardized
 
 
-def _by_head(structures: Iterable[Atoms], model: Model) -> Iterator[tuple[str | None, list[Atoms]]]:
-    """Yield runs of structures of one head, which one call of the model can take."""
-    has_heads = len(model.heads) > 1
-    for head, run in itertools.groupby(structures, lambda atoms: atoms.info["head"] if has_heads else None):
-        yield head, list(run)
-
-
 def _candidates(model: Model, structures: Iterator[Atoms]) -> Iterator[Candidate]:
     while some := list(itertools.islice(structures, STRUCTURES_AT_ONCE)):
-        for head, run in _by_head(some, model):
-            yield from _of_run(model, run, head)
+        # One call of the model takes structures of one head.
+        for head, run in itertools.groupby(some, lambda atoms: atoms.info["head"] if len(model.heads) > 1 else None):
+            yield from _of_run(model, list(run), head)
 
 
 def _of_run(model: Model, run: list[Atoms], head: str | None) -> Iterator[Candidate]:

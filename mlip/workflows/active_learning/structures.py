@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
-from ase.io.extxyz import read_extxyz, write_extxyz
+from ase.io.extxyz import write_extxyz
 from ase.io.trajectory import TrajectoryReader, TrajectoryWriter
 from ase.stress import voigt_6_to_full_3x3_stress
 
@@ -118,11 +118,6 @@ def as_xyz(structures: Iterable[Atoms]) -> str:
         }
         write_extxyz(text, [written])
     return text.getvalue()
-
-
-def read_first_of_xyz(path: Path) -> Atoms:
-    with path.open(encoding="utf-8") as file:
-        return next(read_extxyz(file, 0))
 
 
 def write_trajectory(path: Path, structures: Iterable[Atoms]) -> None:

@@ -17,13 +17,11 @@ from mlip.system.cache_root import cache_root
 from mlip.system.devices import choose_device
 from mlip.system.launcher import Launch
 from mlip.system.signals import stop_request
-from mlip.workflows.doctor.compiler import check_compiler
 from mlip.workflows.doctor.folders import LEAST_ROOM, Folder, check_folder
-from mlip.workflows.doctor.machine import check_collective, check_driver, list_devices
+from mlip.workflows.doctor.machine import check_collective, check_compiler, check_driver, list_devices
 from mlip.workflows.doctor.report import CheckResult, Report, gravest
 from mlip.workflows.doctor.sample import TrialFrames, take_sample
-from mlip.workflows.doctor.speed import check_speed
-from mlip.workflows.doctor.steps import Trial, check_steps, layout
+from mlip.workflows.doctor.steps import Trial, check_speed, check_steps, layout
 from mlip.workflows.train.settings import Settings, checked_settings, shared_by_ranks
 
 TIMEOUT = 40.0  # seconds, in place of the default parallel.timeout

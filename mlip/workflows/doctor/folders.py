@@ -111,8 +111,7 @@ def _between_ranks(folder: Folder, result: CheckResult, outcomes: list[str], hos
     elif "unseen" in others:
         message = f"{result.message}\n{first('unseen')} has a folder of its own, and builds its own cache there"
     else:
-        message = (
-            f"{result.message}\nall ranks see it, and a lock keeps {'nodes' if len(set(hosts)) > 1 else 'them'} apart"
-        )
+        kept_apart = "nodes" if len(set(hosts)) > 1 else "them"
+        message = f"{result.message}\nall ranks see it, and a lock keeps {kept_apart} apart"
     facts = result.facts | {"lock_of_rank_0": {outcome: others.count(outcome) for outcome in sorted(set(others))}}
     return dataclasses.replace(result, status=status, message=message, facts=facts)

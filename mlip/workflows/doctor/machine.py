@@ -1,20 +1,29 @@
-"""Check the ranks' hosts and devices, the driver, and the network between them."""
+"""Check the ranks' hosts and devices, the driver, the network between them, and the compiler."""
 
 import os
 import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 
+from mlip.core.errors import first_line
 from mlip.core.text import Table, counted
 from mlip.parallel.world import World
 from mlip.system.devices import driver_version, other_accelerator
 from mlip.system.launcher import Launch
+from mlip.system.signals import OutOfTime, time_limit
 from mlip.workflows.doctor.report import CheckResult
 
 SHOWN_RANKS = 16
 SUM_BYTES_ON_CPU, SUM_BYTES_ON_GPU = 8 << 20, 64 << 20
 SLOW_NETWORK = 1.5e9  # bytes a second. A guess: above 10 Gbit/s Ethernet, and far below a GPU cluster's own network
+COMPILER_SECONDS = 20
+_OTHERWISE = "Until then training runs uncompiled, and more slowly"
 
 
 def list_devices(world: World, launch: Launch) -> CheckResult:
@@ -33,9 +42,8 @@ def check_driver(device: torch.device, wanted: str) -> CheckResult:
     build = f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "neither CUDA nor ROCm"
     facts = {"driver": driver, "cuda": cuda, "rocm": hip, "architectures": torch.cuda.get_arch_list()}
     if device.type == "cuda":
-        return CheckResult(
-            "ok", f"torch, built for {build}, runs on {f'driver {driver}' if driver else 'the GPU'}", facts
-        )
+        place = f"driver {driver}" if driver else "the GPU"
+        return CheckResult("ok", f"torch, built for {build}, runs on {place}", facts)
     if wanted == "cpu":
         return CheckResult("skipped", "trainer.device=cpu", facts)
     if kind := other_accelerator():
@@ -67,6 +75,50 @@ def check_collective(world: World, nodes: int) -> CheckResult:
         hint = "see with NCCL_DEBUG=INFO whether it fell back to sockets, and load the site's NCCL plugin"
         return CheckResult("warning", f"{message}, which is slow for a cluster; {hint}", facts)
     return CheckResult("ok", message, facts)
+
+
+def check_compiler(device: torch.device, wanted: str) -> CheckResult:
+    """Try the compiler on a few lines, as the model would take minutes. A job can do without, so it never fails."""
+    if wanted == "false":
+        return CheckResult("skipped", "trainer.compile=false")
+    try:
+        with time_limit(COMPILER_SECONDS):
+            return _try_triton(device) if device.type == "cuda" else _try_cpp()
+    except OutOfTime:
+        hint = "if the node is not just busy, put TMPDIR and TORCHINDUCTOR_CACHE_DIR on a local disk"
+        return CheckResult("warning", f"a few lines took more than {COMPILER_SECONDS} s to compile; {hint}")
+
+
+def _try_triton(device: torch.device) -> CheckResult:
+    values = torch.linspace(0, 1, 64, device=device)
+    try:
+        found = torch.compile(lambda x: x.sin() * 2, fullgraph=True)(values)
+        torch.testing.assert_close(found, values.sin() * 2)
+    except Exception as error:  # compilation fails in many ways
+        cause = first_line(error)
+        hint = "it needs the triton package that torch came with, a C compiler (CC) and Python's headers"
+        return CheckResult("warning", f"torch.compile failed on a small function ({cause}); {hint}. {_OTHERWISE}")
+    return CheckResult("ok", "torch.compile built a small function for the GPU")
+
+
+def _try_cpp() -> CheckResult:
+    """Ask of the compiler what Inductor does. Inductor itself spends over ten seconds on the smallest function."""
+    is_mac = sys.platform == "darwin"
+    compiler = os.environ.get("CXX", "clang++" if is_mac else "g++")
+    flags = ["-std=c++20", f"-I{sysconfig.get_path('include')}"]
+    flags += ["-c"] if is_mac else ["-fopenmp", "-shared", "-fPIC"]
+    hint = f"load or install g++ 10 or newer and Python's headers, or name another compiler in CXX. {_OTHERWISE}"
+    with tempfile.TemporaryDirectory(prefix="mlip-") as scratch:
+        Path(scratch, "probe.cpp").write_text("#include <Python.h>\nint probe() { return 0; }\n")
+        command = [compiler, *flags, f"{scratch}/probe.cpp", "-o", f"{scratch}/probe"]
+        try:
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        except OSError as error:
+            return CheckResult("warning", f"the C++ compiler {compiler} cannot be run ({error.strerror}); {hint}")
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
+        return CheckResult("warning", f"{compiler} failed on a small file ({cause.rpartition('error: ')[2]}); {hint}")
+    return CheckResult("ok", f"{compiler} builds C++20 with {'' if is_mac else 'OpenMP and '}Python's headers")
 
 
 def _describe(device: torch.device) -> dict[str, str]:

@@ -19,8 +19,8 @@ from mlip.readers.discovery.files import find_sources
 from mlip.readers.labels import head_name
 from mlip.readers.raw import NoFrame, RawFrame
 from mlip.readers.sources import Source
+from mlip.system.signals import OutOfTime, time_limit
 from mlip.workflows.doctor.report import CheckResult
-from mlip.workflows.doctor.time_limit import OutOfTime, time_limit
 
 MOST_FILES, MOST_ATOMS, SECONDS = 8, 8000, 10
 _SHIPPED = str(shipped("data/methanol"))

@@ -1,17 +1,19 @@
-"""Take a few real training steps in the job's layout, and compare them with those of one process."""
+"""Take a few real training steps: in the job's layout against one process, and for speed at several batch sizes."""
 
 import dataclasses
 import gc
+import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mlip.config.schema import Config, DataConfig, ParallelConfig
-from mlip.core.text import counted
-from mlip.data.dataset import NOTHING_KNOWN
+from mlip.core.text import Table, counted
 from mlip.data.sampling.plan import BatchPlan, default_batch_size
+from mlip.models.spec import ModelSpec
 from mlip.parallel.world import World
 from mlip.preparation.prepare import prepare
 from mlip.system.memory import OutOfMemory
@@ -27,6 +29,9 @@ FACTOR = 0.1  # of the optimizer's rate, as in a warm-up
 # Of the losses and of the weights' change, relative. A matrix optimizer magnifies rounding: on a CPU, the change has
 # differed by 0.02 in float32 and 0.15 in bf16 in sound layouts, and by over 0.5 where gradients were not added up.
 TOLERANCES = {"float64": (1e-6, 1e-3), "float32": (1e-3, 0.3), "bf16": (0.02, 0.45)}
+SECONDS = 12  # no batch size is begun that is expected to end later
+TIMED_STEPS = 5  # by default, one in five refreshes the preconditioner
+FAST_ENOUGH = 0.7  # of the best rate. A smaller batch learns more from each atom
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,8 @@ class Trial:
         self.config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, compile="false"))
         self.world = world
         whole = DataConfig(valid_fraction=0, test_fraction=0)
-        known = source.spec.conditions if source else NOTHING_KNOWN
-        dataset = prepare(whole, config.model.cutoff, {"train": sample.structures}, known=known)
+        spec = source.spec if source else ModelSpec.new(config.model, elements=())
+        dataset = prepare(whole, spec.reach.cutoff, {"train": sample.structures}, known=spec.conditions)
         self.frames = dataset.train
         self.model = adapted_model(source, config, [dataset], world)[0] if source else new_model(config, dataset)
         self.has_new_elements = source is not None and source.spec.elements != self.model.spec.elements
@@ -68,17 +73,16 @@ def check_steps(trial: Trial) -> CheckResult:
     config, ranks = trial.config, trial.world.size
     ours = _outcome(trial, is_alone=False)
     steps = f"{COMPARED_STEPS} uncompiled steps of {layout(config, ranks)}"
+    facts: dict[str, Any] = {"losses": ours.losses}
     if ranks == 1 and not config.parallel.is_fsdp:
-        return CheckResult("ok", f"{steps} gave finite losses and weights", {"losses": ours.losses})
+        return CheckResult("ok", f"{steps} gave finite losses and weights", facts)
     try:
         alone = _outcome(trial, is_alone=True)
     except OutOfMemory:
-        return CheckResult(
-            "ok", f"{steps} ran; the model is too large to compare with one process", {"losses": ours.losses}
-        )
+        return CheckResult("ok", f"{steps} ran; the model is too large to compare with one process", facts)
     of_losses = float(np.max(np.abs(np.subtract(ours.losses, alone.losses))) / (max(alone.losses) or 1))
     of_weights = float((ours.change - alone.change).norm() / alone.change.norm().clamp(min=1e-30))
-    facts = {"losses": ours.losses, "losses_alone": alone.losses, "loss_error": of_losses, "update_error": of_weights}
+    facts |= {"losses_alone": alone.losses, "loss_error": of_losses, "update_error": of_weights}
     errors = f"the losses by {of_losses:.0e} and in the updates by {of_weights:.0e}"
     for_losses, for_weights = TOLERANCES["bf16" if config.trainer.tf32 else config.precision]
     if of_losses <= for_losses and of_weights <= for_weights:
@@ -99,3 +103,64 @@ def _outcome(trial: Trial, is_alone: bool) -> _Outcome:
     after, before = trainer.model({}).tensors, trial.model.tensors
     changes = [(after[name].cpu().double() - before[name].cpu().double()).flatten() for name in sorted(before)]
     return _Outcome(losses, torch.cat(changes))
+
+
+@dataclass(frozen=True)
+class Rate:
+    batch_size: int
+    atoms_per_step: float
+    atoms_per_second: float
+
+
+def check_speed(trial: Trial, sample: TrialFrames) -> tuple[CheckResult, str]:
+    """Return the table of rates, and the advice that the report ends on."""
+    sizes, rates, start = _batch_sizes(trial, sample), list[Rate](), time.monotonic()
+    for size, following in zip(sizes, [*sizes[1:], 0], strict=True):
+        begun = time.monotonic()
+        rates.append(_rate(trial, size))
+        now = time.monotonic()
+        if max(trial.world.gather(now - start + (now - begun) * following / size)) > SECONDS:
+            break
+    best = max(rate.atoms_per_second for rate in rates)
+    chosen = next(rate for rate in rates if rate.atoms_per_second >= FAST_ENOUGH * best)
+    rows = [[f"{number:,.0f}" for number in dataclasses.astuple(rate)] for rate in rates]
+    title = "uncompiled, over all ranks" + ("; there was no time for larger batches" if sizes[len(rates) :] else "")
+    table = Table(title, [("data.batch_size", ""), ("atoms a step", ""), ("atoms a second", "")], rows, text_columns=0)
+    facts = dataclasses.asdict(chosen) | {"compiled": False, "rates": [dataclasses.asdict(rate) for rate in rates]}
+    is_open = chosen is rates[-1] and len(rates) < len(sizes)
+    advice = _advice(chosen, sample) + (" A larger batch may be faster." if is_open else "")
+    return CheckResult("ok", str(table), facts), advice
+
+
+def _batch_sizes(trial: Trial, sample: TrialFrames) -> list[int]:
+    """Return sizes that double until each rank has data.max_atoms, beyond which microbatches gain little speed."""
+    data, least = trial.config.data, trial.least_batch
+    most = trial.world.size * int(data.max_atoms / trial.frames.sizes.mean())
+    if sample.is_whole and not sample.is_shipped:
+        most = min(most, len(trial.frames))
+    sizes = {max(least, min(least << doublings, most)) for doublings in range(12)}
+    return sorted(sizes | ({data.batch_size} if data.batch_size and data.batch_size <= most else set()))
+
+
+def _rate(trial: Trial, batch_size: int) -> Rate:
+    trainer, world = trial.trainer(batch_size, 1 + TIMED_STEPS), trial.world
+
+    def clock() -> float:
+        world.sum(torch.zeros(1, device=world.device)).item()  # waits for the device, and for all ranks
+        return time.perf_counter()
+
+    trainer.step(0, FACTOR)  # the first one allocates the optimizer's state
+    start = clock()
+    for done in range(1, 1 + TIMED_STEPS):
+        trainer.step(done, FACTOR)
+    seconds = max(world.gather(clock() - start))
+    atoms = batch_size * float(trial.frames.sizes.mean())
+    return Rate(batch_size, atoms, atoms * TIMED_STEPS / seconds)
+
+
+def _advice(rate: Rate, sample: TrialFrames) -> str:
+    speed = f"{float(f'{rate.atoms_per_second:.2g}'):,.0f} atoms a second, uncompiled"
+    if sample.is_shipped:
+        size = f"about {rate.atoms_per_step:,.0f} atoms a step, which is data.batch_size={rate.batch_size}"
+        return f"Start from {size} for the shipped frames: {speed}."
+    return f"Start from data.batch_size={rate.batch_size}: {speed}."

@@ -12,9 +12,8 @@ from mlip.parallel.world import World
 from mlip.system.atomic import hint_for_writing
 from mlip.training.progress import Progress
 from mlip.training.trainer import Trainer
-from mlip.workflows.train.checkpoints import BEST_NAME, MANIFEST_NAME, STATE_NAME, checkpoint_folders
 from mlip.workflows.train.record import Record
-from mlip.workflows.train.run_folder import RunFolder
+from mlip.workflows.train.run_folder import BEST_NAME, MANIFEST_NAME, STATE_NAME, RunFolder
 from mlip.workflows.upgrades import CHECKPOINT_VERSION
 
 
@@ -68,7 +67,7 @@ class FolderCheckpointer:
         self._discard(path)
         self.folder.publish(draft, path)
         self.folder.remove(self.folder.unsaved)
-        for old in checkpoint_folders(path.parent)[kept:]:
+        for old in self.folder.checkpoint_folders()[kept:]:
             self._discard(old)
 
     def _discard(self, path: Path) -> None:

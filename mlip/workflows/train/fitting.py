@@ -1,55 +1,97 @@
-"""Build the trainer of a run, and fit it with the run's folder as the place for its checkpoints and metrics."""
+"""Build a run's trainer from its starting point, and fit it with the run's folder for checkpoints and metrics."""
 
 import logging
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
-from mlip.config.schema import Config
 from mlip.core.version import __version__
+from mlip.evaluation.tables import error_tables
+from mlip.inference.select import select_engine
+from mlip.models.file.model_file import read_model
+from mlip.models.potential import Potential
+from mlip.nn.layers import Role, parameter_roles
 from mlip.optim.schedule import Schedule
-from mlip.parallel.storage import load_slices
+from mlip.parallel.storage import load_slices, stored_names
 from mlip.parallel.world import World
+from mlip.scoring.scores import score_sets
 from mlip.system.allocator import tune_allocator
 from mlip.training.compiling import compile_if_wanted
-from mlip.training.loop import baseline, fit
+from mlip.training.loop import Validator, baseline, fit
 from mlip.training.progress import Progress
+from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import NonFiniteLoss, Trainer
-from mlip.training.validator import Validator
+from mlip.workflows.finetune.adaptation import adapted_model
+from mlip.workflows.finetune.rate import finetuning_rate
 from mlip.workflows.train.checkpointer import FolderCheckpointer
 from mlip.workflows.train.data import TrainingData
 from mlip.workflows.train.monitor import Monitor
 from mlip.workflows.train.record import Record
-from mlip.workflows.train.run_folder import RunFolder
-from mlip.workflows.train.starting_point import StartingPoint
+from mlip.workflows.train.run_folder import Checkpoint, RunFolder
+from mlip.workflows.train.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
+def starting_point(
+    settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, world: World
+) -> tuple[Potential, TrainingData]:
+    """Return the potential to train: the checkpoint's, or else that of `init_from`, or else a new one.
+
+    The data is returned too, since a new fine-tune adds its findings to it, and to its config the rate that it chose.
+    """
+    config, source, has_new_elements = data.config, settings.source, False
+    if checkpoint:
+        log.info("Resuming from %s", checkpoint.folder)
+        model = read_model(checkpoint.folder)
+        if config.finetune != "full":  # new elements have their tables trained, and only what is trained has an average
+            tables = [name for name, role in parameter_roles(model.potential()).items() if role is Role.TABLE]
+            has_new_elements = {f"average/{name}" for name in tables} <= stored_names(checkpoint.folder)
+    elif source:
+        model, findings = adapted_model(source, config, data.datasets, world)
+        has_new_elements = model.spec.elements != source.spec.elements
+        engine = select_engine(model, str(world.device), config.inference_precision)
+        before = score_sets(engine, data.tests, world, config.data.max_atoms)
+        log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
+        if settings.chooses_rate:  # it goes into the record, so a resume has it as if the user had given it
+            rate = finetuning_rate(engine, config, data.dataset, world)
+            config = replace(config, optimizer=replace(config.optimizer, lr=rate))
+        data = replace(data, config=config).with_findings(findings)
+    else:
+        model = new_model(config, data.dataset)
+    return trainable_potential(model, config, has_new_elements).to(world.device), data
+
+
 def fit_in_folder(
-    start: StartingPoint, data: TrainingData, record: Record, folder: RunFolder, world: World, is_command: bool
+    potential: Potential,
+    checkpoint: Checkpoint | None,
+    data: TrainingData,
+    record: Record,
+    folder: RunFolder,
+    world: World,
+    is_command: bool,
 ) -> None:
     """Train until the run is over, and leave its best model in the folder."""
-    config, potential = start.config, start.potential.to(world.device)
+    config = data.config
     world.on_main(lambda: folder.write_config(config))  # again, since a fine-tune may have chosen its rate
     schedule = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch)
     compiled = compile_if_wanted(potential, config, schedule, world)
     trainer = Trainer(config, potential, data.frames, data.sampler, world, compiled)
     if is_command and world.device.type == "cpu":
         tune_allocator(is_sharded=config.parallel.is_fsdp)
-    if start.checkpoint:
-        load_slices(start.checkpoint.folder, trainer.state())
     _describe(trainer, schedule)
 
     validator = Validator(data.validation())
-    checkpointer = FolderCheckpointer(folder, record, _provenance(config, data), world)
-    if start.checkpoint:
-        progress = start.checkpoint.progress
+    checkpointer = FolderCheckpointer(folder, record, _provenance(data), world)
+    if checkpoint:
+        load_slices(checkpoint.folder, trainer.state())
+        progress = checkpoint.progress
     else:
         progress = baseline(trainer, validator, checkpointer) if config.init_from else Progress()
     monitor = Monitor(folder, config.trainer, schedule, progress, validator.parts) if world.is_main else None
+    first_step, first_seconds = progress.step, progress.seconds
     try:
         fit(trainer, schedule, validator, checkpointer, progress, monitor)
     except NonFiniteLoss as error:
@@ -59,10 +101,17 @@ def fit_in_folder(
     finally:
         if monitor:
             monitor.close()
+    if progress.spent(schedule) < 1:
+        log.info("Stopping early: no improvement in %d validations", progress.validations_since_best)
+    if steps := progress.step - first_step:
+        seconds = progress.seconds - first_seconds
+        waiting = 100 * trainer.passes.data_seconds / seconds
+        log.info("Took %d steps in %.1f s; waiting for data %.1f%%", steps, seconds, waiting)
 
 
-def _provenance(config: Config, data: TrainingData) -> dict[str, Any]:
+def _provenance(data: TrainingData) -> dict[str, Any]:
     """Return what a model file says of its run. It has no layout, folder or time, so equal runs give equal files."""
+    config = data.config
     return {
         "mlip": __version__,
         "torch": str(torch.__version__),

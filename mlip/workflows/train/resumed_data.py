@@ -16,7 +16,6 @@ from mlip.core.text import counted, first_few
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.data.dataset import Dataset
 from mlip.readers.formats import READER_VERSION
-from mlip.workflows.train.checkpoints import checkpoint_folders
 from mlip.workflows.train.record import Record
 from mlip.workflows.train.run_folder import RunFolder
 
@@ -104,5 +103,5 @@ def _refusal(folder: RunFolder, changes: list[str]) -> UserError:
     return UserError(
         f"{folder.path} holds a different run. Its files have changed, or this version of mlip reads them differently "
         f"from the one that began it:{listed}\nFinish it with that version, or carry on in a new run_dir with "
-        f"init_from={checkpoint_folders(folder.checkpoints)[0]}"
+        f"init_from={folder.checkpoint_folders()[0]}"
     )

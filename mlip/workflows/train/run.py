@@ -10,28 +10,37 @@ from dataclasses import replace
 from mlip.config.overrides import Request
 from mlip.config.schema import Config, ParallelConfig, dotted
 from mlip.core.errors import Stopped
-from mlip.core.findings import Finding
-from mlip.models.file.model_file import read_model
+from mlip.core.findings import Finding, Level, stored
+from mlip.data.sampling.heads import commonest_head
+from mlip.evaluation.evaluate import evaluate
+from mlip.evaluation.label_audit.audit import audit_by_model
+from mlip.inference.select import select_engine
+from mlip.integrations.calculator import MLIPCalculator
+from mlip.models.file.model_file import ModelFile, read_model
 from mlip.optim.schedule import Schedule
 from mlip.parallel.agreement import check_agreement
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import World, join
+from mlip.readers.formats import READER_VERSION
 from mlip.readers.sources import Structures
 from mlip.system.launcher import detect_launch
 from mlip.system.log import StartLog, log_file
 from mlip.system.memory import explained
 from mlip.system.signals import stop_request
 from mlip.system.torch_state import tf32
-from mlip.workflows.train.checkpoints import Checkpoint, newest_checkpoint
+from mlip.workflows.calibrate.calibration import calibrated
 from mlip.workflows.train.data import TrainingData, load_training_data
-from mlip.workflows.train.finishing import audit, calibrate, report
-from mlip.workflows.train.fitting import fit_in_folder
+from mlip.workflows.train.fitting import fit_in_folder, starting_point
 from mlip.workflows.train.record import SOURCE_CHECKSUM, Record
-from mlip.workflows.train.run_folder import RunFolder, claimed, make_run_folder
+from mlip.workflows.train.run_folder import Checkpoint, RunFolder, claimed, make_run_folder
 from mlip.workflows.train.settings import Settings, checked_settings, shared_by_ranks
-from mlip.workflows.train.starting_point import starting_point
 
 log = logging.getLogger(__name__)
+
+_NO_PROGRESS = (
+    "No step beat the starting model on the validation frames, so that model is kept, with refitted "
+    "reference energies. Try a lower optimizer.lr, or more steps."
+)
 
 
 def run_training(
@@ -44,22 +53,21 @@ def run_training(
     with log_file() as start_log, ExitStack() as held:
         settings, data, world = _resolve(request, structures, findings, held)
         folder = RunFolder(world.on_main(lambda: make_run_folder(data.config.run_dir)))
-        config = replace(data.config, run_dir=str(folder.path))
-        record = record_of(config, settings, data)
+        data = replace(data, config=replace(data.config, run_dir=str(folder.path)))
+        record = record_of(settings, data)
         if world.on_main(lambda: _is_finished(folder, record, data)):
             log.info("The run in %s is finished; nothing was changed. A longer budget carries it on.", folder.path)
-            return config
-        held.enter_context(_with_hints(config))
-        checkpoint = world.on_main(lambda: _open(folder, config, record, data, held, start_log))
+            return data.config
+        held.enter_context(_with_hints(data.config))
+        checkpoint = world.on_main(lambda: _open(folder, record, data, held, start_log))
         data.log_summary()
         data.log_sampling(settings.weighted_labels)
 
-        start = starting_point(settings, config, data, checkpoint, world)
-        config, data = start.config, data.with_findings(start.findings)
-        record = record_of(config, settings, data)
+        potential, data = starting_point(settings, data, checkpoint, world)
+        record = record_of(settings, data)
         del settings  # or every rank would keep the whole model of `init_from` beside its shard
-        fit_in_folder(start, data, record, folder, world, is_command)
-        del start  # and so the trained potential, before the best model is built on its device
+        fit_in_folder(potential, checkpoint, data, record, folder, world, is_command)
+        del potential  # before the best model is built on its device
 
         best = world.on_main(lambda: read_model(folder.model))
         best = calibrate(best, data, world)
@@ -67,13 +75,39 @@ def run_training(
         world.on_main(lambda: folder.write_model(best))
         report(best, data, folder, world)
         log.info("Model: %s", folder.model)
-        return config
+        return data.config
 
 
-def record_of(config: Config, settings: Settings, data: TrainingData) -> Record:
+def calibrate(model: ModelFile, data: TrainingData, world: World) -> ModelFile:
+    """Return the model with an uncertainty."""
+    return calibrated(model, data.datasets, world, data.config.inference_precision)
+
+
+def audit(model: ModelFile, data: TrainingData, world: World) -> ModelFile:
+    """Return the model with all that is known of its labels and its training in its provenance."""
+    engine = select_engine(model, str(world.device), data.config.inference_precision)
+    # The model may date from before a resume, and so from a release that found less in the data.
+    findings = [*stored(model.provenance), *data.findings]
+    findings += audit_by_model(engine, data.dataset, world, data.config.data.max_atoms)
+    if not model.provenance["step"]:
+        findings.append(Finding(Level.CAUTION, _NO_PROGRESS, name="no_progress"))
+    by_text = {finding.text: finding.to_json() for finding in findings}
+    return replace(model, provenance={**model.provenance, "findings": list(by_text.values())})
+
+
+def report(model: ModelFile, data: TrainingData, folder: RunFolder, world: World) -> None:
+    """Evaluate the model on the test sets, and write the results, which mark the run as finished."""
+    log.info("Errors of the best model, from step %d:", model.provenance["step"])
+    head = commonest_head(data.tests.values()) if len(model.spec.conditions.heads) > 1 else None
+    device, dtype = str(world.device), data.config.inference_precision
+    calculator = MLIPCalculator(model, device=device, dtype=dtype, head=head, uncertainty=model.uncertainty is not None)
+    evaluate(calculator, data.tests, folder, world, data.config.data.max_atoms)
+
+
+def record_of(settings: Settings, data: TrainingData) -> Record:
     inputs = {SOURCE_CHECKSUM: settings.source_checksum} | data.inputs()
-    recorded = json.loads(json.dumps(dotted(config)))  # in the types that a checkpoint gives back
-    return Record(recorded, settings.preset, inputs, data.reader_version)
+    recorded = json.loads(json.dumps(dotted(data.config)))  # in the types that a checkpoint gives back
+    return Record(recorded, settings.preset, inputs, READER_VERSION)
 
 
 def _resolve(
@@ -95,7 +129,7 @@ def _resolve(
 
 def _is_finished(folder: RunFolder, record: Record, data: TrainingData) -> bool:
     """Return whether the folder holds this run with its budget spent. Refuse another run's results. Write nothing."""
-    if not folder.results.exists() or not (checkpoint := newest_checkpoint(folder.checkpoints)):
+    if not folder.results.exists() or not (checkpoint := folder.newest_checkpoint()):
         return False
     checkpoint.record.check_resume(record, data.labels, folder.path)
     schedule = Schedule.from_config(data.config.trainer, data.sampler.steps_per_epoch)
@@ -103,23 +137,18 @@ def _is_finished(folder: RunFolder, record: Record, data: TrainingData) -> bool:
 
 
 def _open(
-    folder: RunFolder,
-    config: Config,
-    record: Record,
-    data: TrainingData,
-    held: ExitStack,
-    start_log: StartLog,
+    folder: RunFolder, record: Record, data: TrainingData, held: ExitStack, to_log: StartLog
 ) -> Checkpoint | None:
     """Own the folder for as long as `held` lasts, and rewind it to the checkpoint that is returned, if it has one."""
     held.enter_context(claimed(folder, "training"))
     folder.check()
-    checkpoint = newest_checkpoint(folder.checkpoints, owner=folder)
+    checkpoint = folder.newest_checkpoint()
     if checkpoint and (changes := checkpoint.record.check_resume(record, data.labels, folder.path)):
         log.warning("the run carries on with other settings (%s)", "; ".join(changes))
     folder.rewind(checkpoint)
     data.reserve(folder.path)
-    start_log(folder.path / "train.log")
-    folder.write_config(config)
+    to_log(folder.path / "train.log")
+    folder.write_config(data.config)
     folder.write(folder.path / "split.json", json.dumps(data.dataset.split))
     return checkpoint
 

@@ -1,8 +1,12 @@
-"""A run keeps its files in one folder, which only rank 0 makes, owns and writes."""
+"""A run keeps its files and checkpoints in one folder, which only rank 0 writes. docs/formats.md has the layout."""
 
+import contextlib
 import itertools
+import json
+import logging
+import re
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import yaml
@@ -11,9 +15,14 @@ from mlip.config.schema import Config
 from mlip.core.errors import UserError
 from mlip.evaluation.output import RESULTS, refuse_foreign_files, remove_drafts
 from mlip.models.file.model_file import MODEL_NAME, ModelFile
+from mlip.parallel.storage import checksum
 from mlip.system.locks import Busy
 from mlip.system.owned_folder import OwnedFolder
-from mlip.workflows.train.checkpoints import BEST_NAME, Checkpoint, checkpoint_folders
+from mlip.training.progress import Progress
+from mlip.workflows.train.record import Record
+from mlip.workflows.upgrades import CHECKPOINT_VERSION, upgraded_checkpoint
+
+log = logging.getLogger(__name__)
 
 CLAIM_SECONDS = 3  # to wait for the folder, since a job that was just killed may take a moment to let go
 # How the files that a run writes beside its results begin, in any release. train.log is only ever appended to.
@@ -22,6 +31,15 @@ _RECORDS = {
     "split.json": rb'\{"seed": \d+, "group_by": ',
     "metrics.csv": rb"\W*step\W+epoch\W+seconds\W+lr\W+train_loss",
 }
+BEST_NAME, STATE_NAME, MANIFEST_NAME = "best.safetensors", "state.json", "manifest.json"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: Progress
+    record: Record
 
 
 def make_run_folder(run_dir: str | None) -> Path:
@@ -61,7 +79,7 @@ class RunFolder(OwnedFolder):
         """Refuse a folder in which training would destroy something. Write nothing."""
         if any(path.exists() and not path.is_dir() for path in (self.path, self.checkpoints)):
             raise UserError(f"cannot make the run folder {self.checkpoints} (a file is in the way); set run_dir")
-        if checkpoint_folders(self.checkpoints):  # then the records are the run's, even if they are damaged
+        if self.checkpoint_folders():  # then the records are the run's, even if they are damaged
             return refuse_foreign_files(self.path, RESULTS, "run_dir")
         has_begun = self.unsaved.exists() or (self.path / "train.log").exists()
         if self.model.exists() and not self.unsaved.exists():
@@ -73,10 +91,41 @@ class RunFolder(OwnedFolder):
             raise self._unresumable("results")
 
     def _unresumable(self, what: str) -> UserError:
-        return UserError(
-            f"{self.path} holds {what} but no checkpoint to resume from; choose a new run_dir "
-            "(init_from starts from a model)"
-        )
+        hint = "choose a new run_dir (init_from starts from a model)"
+        return UserError(f"{self.path} holds {what} but no checkpoint to resume from; {hint}")
+
+    def checkpoint_folders(self) -> list[Path]:
+        """Return the folders that are named like checkpoints, the newest first."""
+        folders = [path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+        return sorted(folders, key=lambda path: int(path.name[5:]), reverse=True)
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """Return the newest that is whole. The folder's owner also renames the damaged ones after it."""
+        damaged: dict[Path, str] = {}
+        for folder in self.checkpoint_folders():
+            try:
+                checkpoint = _read(folder)
+            except UserError:
+                raise
+            except _DAMAGE as error:
+                damaged[folder] = str(error)
+                continue
+            for bad, cause in damaged.items() if self.is_held else ():
+                log.warning("%s is damaged (%s); falling back to %s", bad, cause, folder.name)
+                self.remove(aside := bad.with_name(f"damaged-{bad.name}"))
+                self.publish(bad, aside)
+            return checkpoint
+        if causes := "; ".join(f"{folder.name}: {cause}" for folder, cause in damaged.items()):
+            hint = "restore one, or choose a new run_dir"
+            raise UserError(f"every checkpoint in {self.checkpoints} is damaged ({causes}); {hint}")
+        return None
+
+    def glance_at_newest(self) -> Checkpoint | None:
+        """Return the newest whose record and model are whole, which is cheap enough for every rank to find out."""
+        for folder in self.checkpoint_folders():
+            with contextlib.suppress(*_DAMAGE):  # which `newest_checkpoint` reports
+                return _read(folder, only=(STATE_NAME, MODEL_NAME))
+        return None
 
     def rewind(self, checkpoint: Checkpoint | None) -> None:
         """Put the model back to what it was at `checkpoint`, or make the folder ready for a new run."""
@@ -96,3 +145,17 @@ class RunFolder(OwnedFolder):
 
     def write_config(self, config: Config) -> None:
         self.write(self.path / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+
+
+def _read(folder: Path, only: tuple[str, ...] = ("",)) -> Checkpoint:
+    """Read a checkpoint, after checking those of its files whose names begin with one of `only`."""
+    manifest = json.loads((folder / MANIFEST_NAME).read_text())
+    if (version := manifest["format_version"]) > CHECKPOINT_VERSION:
+        limit = f"this mlip reads up to {CHECKPOINT_VERSION}"
+        raise UserError(f"{folder} has format version {version}, and {limit}; install a newer mlip")
+    for name, expected in manifest["checksums"].items():
+        path = folder / Path(name).name
+        if name.startswith(only) and (not path.is_file() or checksum(path) != expected):
+            raise ValueError(f"{name} is missing or does not match its checksum")
+    state = upgraded_checkpoint(json.loads((folder / STATE_NAME).read_text()), version, folder)
+    return Checkpoint(folder, Progress(**state["progress"]), Record(**state["record"]))

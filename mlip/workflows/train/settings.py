@@ -15,9 +15,8 @@ from mlip.optim.roles import check_mup
 from mlip.parallel.storage import checksum
 from mlip.system.devices import choose_device
 from mlip.system.launcher import Launch
-from mlip.workflows.train.checkpoints import Checkpoint, glance_at_newest
 from mlip.workflows.train.record import SOURCE_CHECKSUM, Record
-from mlip.workflows.train.run_folder import RunFolder
+from mlip.workflows.train.run_folder import Checkpoint, RunFolder
 from mlip.workflows.upgrades import UNKNOWN_PRESET
 
 log = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ def shared_by_ranks(config: Config) -> dict[str, Any]:
 
 def resolve(request: Request) -> Settings:
     values, run_dir = dict(request.values), request.values.get("run_dir")
-    checkpoint = glance_at_newest(RunFolder(run_dir).checkpoints) if run_dir else None
+    checkpoint = RunFolder(run_dir).glance_at_newest() if run_dir else None
     if checkpoint:
         values = _over_record(request, checkpoint.record)
     values.setdefault("data.path", str(shipped("data/methanol")))

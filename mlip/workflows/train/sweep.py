@@ -72,7 +72,7 @@ def _check_with_data(job: Request) -> None:
     settings = checked_settings(job, Launch())
     data = load_training_data(settings, None)
     if settings.record:
-        settings.record.check_resume(record_of(data.config, settings, data), data.labels, Path(job.values["run_dir"]))
+        settings.record.check_resume(record_of(settings, data), data.labels, Path(job.values["run_dir"]))
 
 
 @contextlib.contextmanager

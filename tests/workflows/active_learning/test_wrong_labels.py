@@ -121,6 +121,7 @@ def test_an_offset_is_mended_by_the_override_that_the_refusal_ends_with(learning
     assert_trained_on_true_labels(learning)
 
 
+@pytest.mark.slow
 def test_wrong_results_are_stopped_and_count_once_corrected(waiting, capsys):
     for mistake, name in MISTAKES.values():
         hand_in(waiting, **mistake)
@@ -188,6 +189,7 @@ def test_a_calculator_that_differs_a_little_reaches_the_report_and_the_verdict(l
         )
 
 
+@pytest.mark.slow
 def test_other_options_replace_the_labels_of_a_stopped_round_and_a_finished_one_can_be_redone(learning, capsys):
     zero = "learn.calculator_options.zero=0.01"
     assert learning.run("learn.calculator_options.faults={2:SIGTERM}", zero) == 75
@@ -203,6 +205,7 @@ def test_other_options_replace_the_labels_of_a_stopped_round_and_a_finished_one_
         assert atoms.get_potential_energy() == pytest.approx(true.get_potential_energy() + shift)
 
 
+@pytest.mark.slow
 def test_a_late_result_counts_in_a_later_rounds_folder_and_strays_are_counted(waiting, capsys):
     first = results(ase.io.read(waiting.folder / "round-1/to_label.xyz", ":"))
     ase.io.write(waiting.folder / "round-1/labelled/some.xyz", first[:3])
