@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlip.data.frames import Frames
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import scramble
 from mlip.data.sampling.outliers import find_outliers
 
 

@@ -3,7 +3,7 @@ import pytest
 from ase import Atoms
 from ase.build import bulk
 
-from mlip.audit.overview import summary_lines
+from mlip.audit.summary import summary_lines
 from mlip.config.schema import DataConfig
 from mlip.data.references import fit_reference_energies
 from mlip.preparation.prepare import load_dataset

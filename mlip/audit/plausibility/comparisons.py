@@ -12,8 +12,7 @@ from mlip.audit.plausibility.physics import GRADIENTS
 from mlip.audit.plausibility.sample import cosine, gathered, group_means, substances
 from mlip.config.schema import ENERGIES
 from mlip.core.findings import Level
-from mlip.data.sampling.groups import formula_identities, kind_identities
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import formula_identities, kind_identities, scramble
 from mlip.readers.units import ENERGY_UNITS
 
 RELATED, CLOSE = 0.55, 0.8  # cosines between labels and predictions

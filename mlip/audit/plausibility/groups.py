@@ -12,7 +12,7 @@ from mlip.core.quantities import ENERGY, FORCES, STRESS, Quantity
 from mlip.core.text import first_few
 from mlip.data.cache.build import open_cache
 from mlip.data.frames import Frames
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import scramble
 from mlip.readers.conventions import convention_of
 from mlip.readers.sources import Source, sources_in_memory
 from mlip.readers.units import LENGTH_UNITS, Convention, Units, units_from

@@ -3,8 +3,7 @@
 import numpy as np
 
 from mlip.data.frames import Frames
-from mlip.data.sampling.groups import formula_identities, kind_identities
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import formula_identities, kind_identities, scramble
 
 RUN = 4
 

@@ -12,7 +12,7 @@ from ase.data import covalent_radii
 from mlip.audit.plausibility.sample import cosine, gathered, group_means, in_runs, pair_vectors, shear, substances
 from mlip.core.quantities import in_voigt_order
 from mlip.data.frames import Frames
-from mlip.data.sampling.hashing import scramble
+from mlip.data.sampling.groups import scramble
 
 NOBLE_GASES = [2, 10, 18, 36, 54, 86]
 MOST_FRAMES, MOST_PAIRS = 200, 60_000  # the most that are read; large frames may take ten times the pairs
