@@ -14,8 +14,7 @@ from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.graph.neighbors import search_pairs
 from mlip.graph.slots import most_neighbors
 from mlip.readers.fixed import fixed_directions
-from mlip.readers.keys import is_label_key, spelling_of
-from mlip.readers.labels import Labels, head_name
+from mlip.readers.labels import Labels, head_name, is_label_key, spelling_of
 from mlip.readers.raw import RawFrame
 from mlip.readers.units import unit_keys
 

@@ -29,7 +29,6 @@ from mlip.models.spec import ModelSpec
 from mlip.models.terms.ewald import NO_WIRES
 from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.preparation.prepare import prepare, ready_to_train
-from mlip.readers.formats import READER_VERSION
 from mlip.readers.sources import Structures
 from mlip.workflows.finetune.replay import REPLAY, REPLAY_ZERO, REPLAYED, load_replay
 from mlip.workflows.train.resumed_data import data_inputs, resumed_data
@@ -97,11 +96,6 @@ class TrainingData:
     def labels(self) -> set[str]:
         """Return the labels of the run's own training and validation frames."""
         return {*self.dataset.train.labels, *self.dataset.valid.labels}
-
-    @property
-    def reader_version(self) -> int:
-        """Return what a checkpoint records to tell later whether the files are still parsed as they are now."""
-        return READER_VERSION
 
     def digests(self) -> dict[str, str]:
         """Return what the ranks compare to be sure that they hold the same frames."""

@@ -1,1 +1,0 @@
-from mlip.audit.summary import summary_lines as summary_lines

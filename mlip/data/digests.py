@@ -1,1 +1,0 @@
-from mlip.data.frames import set_digests as set_digests

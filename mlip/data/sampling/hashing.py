@@ -1,1 +1,0 @@
-from mlip.data.sampling.groups import scramble as scramble

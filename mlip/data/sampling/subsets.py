@@ -1,1 +1,0 @@
-from mlip.data.sampling.draw import subset as subset
