@@ -8,8 +8,8 @@ import torch
 
 import mlip
 from mlip.graph.batch import build_batch
+from mlip.inference.engine import System
 from mlip.inference.select import select_engine
-from mlip.inference.system import System
 from mlip.models.file.model_file import read_model
 from mlip.nn.spherical import Sphere
 from mlip.system.torch_state import full_precision, tf32

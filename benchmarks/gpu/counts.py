@@ -65,7 +65,7 @@ def compiled_pass(trainer: Trainer) -> int:
         torch.compiler.config.patch(force_disable_caches=True),
     ):
         compiled = CompiledPotential(potential, in_rows=True)
-        passes = Passes(trainer.config, potential.spec, trainer.strategy, trainer.frames, trainer.plan, compiled)
+        passes = Passes(trainer.config, trainer.strategy, trainer.frames, trainer.plan, compiled)
     trainer.strategy.keep_gradients()
     weights = passes.loss.weights(trainer.frames)
     with torch.profiler.profile() as profiled:

@@ -12,9 +12,18 @@ from torch import Tensor
 from mlip.core.errors import UserError
 from mlip.core.outputs import frame_results
 from mlip.core.quantities import CHARGE, FORCES, INPUTS, SPIN, Quantity
-from mlip.graph.ghosts import Ghosts
 from mlip.graph.neighbors import neighbor_pairs, periodic_volume
 from mlip.graph.slots import slot_tables
+
+
+@dataclass(frozen=True)
+class Ghosts:
+    """Describes a batch that holds a rank's own atoms, and after them the other ranks' that are their neighbours."""
+
+    owned: np.ndarray  # their indices in LAMMPS
+    foreign: np.ndarray  # likewise
+    all: int  # in LAMMPS, which has further ghosts, and may have atoms that the model leaves alone
+    exchange: Callable[[np.ndarray, bool], None]  # of [all, columns], in place; forward or back. All ranks call it
 
 
 @dataclass(frozen=True)

@@ -29,19 +29,22 @@ class Cutter:
 
     def cut(self, frames: Iterable[int]) -> list[Microbatch]:
         """Return the frames as micro-batches, in their order. A frame that is beyond the limits goes alone."""
-        pass_cost = PASS_COST_ON_CPU if self.device_type == "cpu" else PASS_COST_ON_GPU
         microbatches: list[Microbatch] = []
         atoms = most = needed = 0
         for frame in frames:
             size, neighbors = int(self.sizes[frame]), int(self.most_neighbors[frame])
             atoms, most, needed = atoms + size, max(most, neighbors), needed + size * neighbors
-            is_too_large = atoms * max(most, SLOTS_PER_ATOM) > self.max_atoms * SLOTS_PER_ATOM
-            is_wasteful = atoms * most - needed > WASTED_SHARE * needed + pass_cost
-            if not microbatches or is_too_large or is_wasteful:
+            if not microbatches or self._is_too_much(atoms, most, needed):
                 microbatches.append([])
                 atoms, most, needed = size, neighbors, size * neighbors
             microbatches[-1].append(int(frame))
         return microbatches
+
+    def _is_too_much(self, atoms: int, most: int, needed: int) -> bool:
+        """Judge so many atoms, which need `needed` slots in all and `most` for the most crowded."""
+        pass_cost = PASS_COST_ON_CPU if self.device_type == "cpu" else PASS_COST_ON_GPU
+        is_too_large = atoms * max(most, SLOTS_PER_ATOM) > self.max_atoms * SLOTS_PER_ATOM
+        return is_too_large or atoms * most - needed > WASTED_SHARE * needed + pass_cost
 
     def deal(self, batch: Counts, ranks: int) -> list[list[Microbatch]]:
         """Return each rank's micro-batches of a global batch, balanced by cost.
@@ -67,14 +70,5 @@ class Cutter:
 class RowCutter(Cutter):
     """Cuts for batches whose atoms take as many rows as they need. `most_neighbors` holds an atom's mean slots."""
 
-    def cut(self, frames: Iterable[int]) -> list[Microbatch]:
-        microbatches: list[Microbatch] = []
-        atoms = slots = 0
-        for frame in frames:
-            size, needed = int(self.sizes[frame]), int(self.sizes[frame] * self.most_neighbors[frame])
-            atoms, slots = atoms + size, slots + needed
-            if not microbatches or atoms > self.max_atoms or slots > self.max_atoms * SLOTS_PER_ATOM:
-                microbatches.append([])
-                atoms, slots = size, needed
-            microbatches[-1].append(int(frame))
-        return microbatches
+    def _is_too_much(self, atoms: int, most: int, needed: int) -> bool:
+        return atoms > self.max_atoms or needed > self.max_atoms * SLOTS_PER_ATOM

@@ -12,8 +12,7 @@ from scipy import sparse
 
 from mlip.core.outputs import DERIVATIVES, Results, output_of
 from mlip.graph.batch import Batch
-from mlip.inference.engine import Engine
-from mlip.inference.system import System
+from mlip.inference.engine import Engine, System
 from mlip.models.spec import ModelSpec
 from mlip.system.memory import capacity
 

@@ -11,8 +11,7 @@ import torch
 from mlip.core.conditions import Conditions
 from mlip.core.errors import UserError
 from mlip.core.outputs import Results
-from mlip.inference.engine import Capabilities, Engine
-from mlip.inference.system import System
+from mlip.inference.engine import Capabilities, Engine, System
 
 ZERO_GAP = 0.1  # eV/atom: members whose energies lie closer may have one zero, and differ by their errors
 SPREADS = {"energy_std": "energy", "forces_std": "forces"}  # standard deviations, with no Bessel correction

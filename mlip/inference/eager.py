@@ -9,9 +9,8 @@ import torch
 
 from mlip.core.outputs import USUAL, Results, output_of
 from mlip.graph.batch import Batch
-from mlip.inference.engine import Capabilities
-from mlip.inference.system import System
-from mlip.models.compile.attempt import try_compiling
+from mlip.inference.engine import Capabilities, System
+from mlip.models.compile.compiled import try_compiling
 from mlip.models.file.model_file import ModelFile
 from mlip.system.torch_state import full_precision, ordinary_torch
 

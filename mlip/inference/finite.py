@@ -16,10 +16,6 @@ class NotFinite(UserError):
     pass
 
 
-class CoincidentAtoms(NotFinite):
-    pass
-
-
 def check_finite(results: Mapping[str, Any] | np.ndarray, atoms: Atoms, place: str) -> None:
     """Refuse results that hold NaN or infinity, and say whether the structure or the model is at fault."""
     if all(np.isfinite(values).all() for values in (results.values() if isinstance(results, Mapping) else [results])):
@@ -27,5 +23,5 @@ def check_finite(results: Mapping[str, Any] | np.ndarray, atoms: Atoms, place: s
     pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 1.0)
     if distances.min(initial=NEAR) < NEAR:
         first, second = sorted(pairs[distances.argmin()])
-        raise CoincidentAtoms(f"{place}: atoms {first} and {second} coincide; move or remove one")
+        raise NotFinite(f"{place}: atoms {first} and {second} coincide; move or remove one")
     raise NotFinite(f"the model's results for {place} are not finite; try dtype='float64', or another model")

@@ -7,8 +7,7 @@ import numpy as np
 
 from mlip.core.outputs import ENERGY_UNCERTAINTY, FORCES_UNCERTAINTY, UNCERTAINTIES, Results
 from mlip.core.periodic_table import LAST_ELEMENT
-from mlip.inference.engine import Engine
-from mlip.inference.system import System
+from mlip.inference.engine import Engine, System
 from mlip.models.file.model_file import ModelFile
 from mlip.models.uncertainty import features_of
 

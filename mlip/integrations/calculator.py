@@ -102,7 +102,6 @@ class MLIPCalculator(Calculator):
         self.engine.capabilities.check_elements(structure.elements, "the structure")
         with explained(lambda: f"on a structure of {len(atoms):,} atoms; use a smaller one, {SMALLER_MODEL}"):
             found = self.engine.compute(structure, self._outputs | {"virials"} if needs_stresses else self._outputs)
-            virials = found.pop("virials").astype(float, copy=False) if "virials" in found else None
-            results = as_ase_results(frame_results(found, 0, slice(None), volume, any(atoms.pbc)), virials, volume)
+            results = as_ase_results(frame_results(found, 0, slice(None), volume, any(atoms.pbc)), volume)
         check_finite(results, atoms, "the structure")
         return results

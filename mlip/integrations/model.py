@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Iterable, Set
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,10 @@ from mlip.core.outputs import UNCERTAINTIES, USUAL
 from mlip.graph.batch import find_neighbors, join_structures
 from mlip.graph.microbatches import Cutter
 from mlip.graph.slots import most_neighbors
-from mlip.inference.engine import SMALLER_MODEL
+from mlip.inference.engine import SMALLER_MODEL, System
 from mlip.inference.finite import check_finite
 from mlip.inference.select import select_engine
 from mlip.inference.states import StateReader
-from mlip.inference.system import System
 from mlip.integrations.calculator import MLIPCalculator
 from mlip.integrations.structure import as_ase_results
 from mlip.models.file.model_file import ModelFile
@@ -57,20 +56,15 @@ class Model:
         """Return a dict for each structure, with the keys of the calculator's results. One `Atoms` gives one dict."""
         if uncertainty:
             self._file.needed_uncertainty()
-
-        def convert(found: dict[str, Any], volume: float) -> dict[str, Any]:
-            return as_ase_results(found, found.pop("virials"), volume)
-
-        return self._for_each(structures, USUAL | {"virials", *(UNCERTAINTIES if uncertainty else ())}, convert, head)
+        return self._for_each(structures, USUAL | {"virials", *(UNCERTAINTIES if uncertainty else ())}, head)
 
     def descriptors(self, structures: Atoms | Iterable[Atoms], *, head: str | None = None) -> Any:
         """Return for each structure the invariant features [atoms, width] from which its atoms' energies are read."""
-        return self._for_each(structures, {"descriptors"}, lambda found, _: found["descriptors"], head)
+        return self._for_each(structures, {"descriptors"}, head)
 
     def hessian(self, atoms: Atoms, *, head: str | None = None) -> np.ndarray:
         """Return the Hessian at a fixed cell, [3 * atoms, 3 * atoms] in eV/Å². Each row takes a backward pass."""
-        (rows,) = self._for_each([atoms], {"hessian"}, lambda found, _: found["hessian"], head)
-        return rows.reshape(3 * len(atoms), 3 * len(atoms))
+        return self._for_each([atoms], {"hessian"}, head)[0].reshape(3 * len(atoms), 3 * len(atoms))
 
     def calculator(
         self, *, compile: bool = False, head: str | None = None, uncertainty: bool = False
@@ -96,14 +90,8 @@ class Model:
             raise UserError(f"cannot write the model file {path} ({error})") from error
 
     @ordinary_torch()
-    def _for_each(
-        self,
-        structures: Atoms | Iterable[Atoms],
-        outputs: Set[str],
-        convert: Callable[[dict[str, Any], float], Any],
-        head: str | None,
-    ) -> Any:
-        """Compute the outputs in micro-batches, and `convert` each structure's, given its volume."""
+    def _for_each(self, structures: Atoms | Iterable[Atoms], outputs: Set[str], head: str | None) -> Any:
+        """Return each structure's results as ASE has them, or just the array if one output is asked for."""
         capabilities = self._engine.capabilities
         is_many = isinstance(structures, Iterable) and not isinstance(structures, Atoms)
         listed: list[Any] = list(structures) if is_many else [structures]
@@ -126,7 +114,10 @@ class Model:
                     batch = join_structures([listed[n] for n in indices], [lists[n] for n in microbatch])
                     batch = capabilities.conditioned(batch, head_index, [states[n] for n in indices])
                     by_frame = batch.split(self._engine.compute(System(batch), outputs))
-                    results += map(convert, by_frame, batch.volume.tolist())
+                if len(outputs) == 1:
+                    results += (found[name] for found in by_frame for name in outputs)
+                else:
+                    results += map(as_ase_results, by_frame, batch.volume.tolist())
             for index in run:
                 check_finite(results[index], listed[index], f"structure {index}")
         return results if is_many else results[0]

@@ -22,7 +22,7 @@ class Strategy:
     """
 
     def __init__(self, potential: Potential, world: World, shard_count: int = 1, root: nn.Module | None = None) -> None:
-        self.world, self.shard_count = world, shard_count
+        self.potential, self.world, self.shard_count = potential, world, shard_count
         roles = parameter_roles(potential)
         aside = potential.side_parameter_names() if isinstance(potential, Potential) else set()
         shapes = {name: parameter.shape for name, parameter in potential.named_parameters()}

@@ -1,6 +1,5 @@
 """Stream sets of frames through an engine, keeping a few numbers for each frame and a sample for the plots."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -16,9 +15,8 @@ from mlip.data.frames import Frames
 from mlip.data.references import knot_weights
 from mlip.graph.batch import Batch
 from mlip.graph.microbatches import Cutter
-from mlip.inference.engine import SMALLER_MODEL, Engine
-from mlip.inference.system import System
-from mlip.models.potential import Prediction
+from mlip.inference.engine import SMALLER_MODEL, Engine, System
+from mlip.models.potential import Potential, Prediction
 from mlip.parallel.world import World
 from mlip.scoring.metrics import METRICS, error_sums, expected_errors, frame_sums, metrics_of, uncertainty_metrics
 from mlip.scoring.predictions import as_xyz
@@ -30,21 +28,6 @@ _BY_FRAME = "sums", "energy", "finite", "spread", "expected"  # fields of `Score
 
 Sets = Mapping[str, Frames]
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Assessed:
-    """Holds what a rank makes of one batch; the fields are those of `Scores`."""
-
-    indices: list[int]
-    sums: np.ndarray
-    energy: np.ndarray
-    finite: np.ndarray
-    spread: np.ndarray
-    expected: np.ndarray
-    element_sums: np.ndarray
-    samples: dict[str, np.ndarray]
-    text: str
 
 
 @dataclass(frozen=True)
@@ -113,6 +96,24 @@ def gather_microbatches(
     return [of_ranks[index % world.size][index // world.size] for index in range(sum(map(len, of_ranks)))]
 
 
+@dataclass(frozen=True)
+class PotentialRunner:
+    """Runs a potential on frames that the ranks share, and gives each rank the whole result."""
+
+    potential: Potential
+    world: World
+    max_atoms: int
+
+    def joined(self, frames: FrameSource, work: Callable[[Batch], Sequence[torch.Tensor]]) -> list[np.ndarray]:
+        """Return each of the tensors that `work` makes of a batch, joined over all micro-batches."""
+
+        def on_device(_: list[int], batch: Batch) -> list[np.ndarray]:
+            return [one.cpu().numpy().copy() for one in work(batch.to(self.world.device))]  # a view would keep its base
+
+        found = gather_microbatches(on_device, frames, self.world, self.max_atoms, self.potential.spec.extras)
+        return [np.concatenate(parts) for parts in zip(*found, strict=True)]
+
+
 def predict(engine: Engine, batch: Batch) -> Prediction:
     """Return the labels that the engine predicts, and their uncertainty if it has one, in float64 on the CPU."""
     outputs = {name for name in engine.capabilities.outputs if output_of(name).quantity}
@@ -129,34 +130,40 @@ def score_sets(
     """
     for name, frames in sets.items():
         engine.capabilities.check_elements(frames.elements, f"the set {name}")
-    results = []
-    for name, frames in sets.items():
-        count = len(frames)
-        shapes = (count, len(METRICS), 3), (count,), (count, 2), (len(chemical_symbols), len(METRICS), 3)
-        sums, energy, spread, element_sums = map(np.zeros, shapes)
-        samples: dict[str, list[np.ndarray]] = {}
-        finite, expected = np.ones(count, bool), np.zeros((count, 2, 2))
-        assess = functools.partial(_assess, engine, name, frames, PLOTTED / len(sets), write is not None)
-        mine = map_microbatches(assess, frames, world, max_atoms, engine.capabilities.extras)
-        while parts := [part for part in world.gather(next(mine, None)) if part]:
-            for part in parts:
-                sums[part.indices], energy[part.indices] = part.sums, part.energy
-                spread[part.indices], finite[part.indices] = part.spread, part.finite
-                expected[part.indices] = part.expected
-                element_sums += part.element_sums
-                for quantity, values in part.samples.items():
-                    samples.setdefault(quantity, []).append(values)
-                if write:
-                    write(part.text)
-        joined = {quantity: np.concatenate(points) for quantity, points in samples.items()}
-        results.append(Scores(name, frames, sums, energy, finite, spread, element_sums, joined, expected))
-    return results
+    return [_score(engine, name, frames, PLOTTED / len(sets), world, max_atoms, write) for name, frames in sets.items()]
 
 
-def _assess(
-    engine: Engine, name: str, frames: Frames, plotted: float, with_text: bool, indices: list[int], batch: Batch
-) -> _Assessed:
-    prediction, spreads = predict(engine, batch), np.zeros((len(indices), 2))
+def _score(
+    engine: Engine, name: str, frames: Frames, plotted: float, world: World, max_atoms: int, write: Any
+) -> Scores:
+    def assess(indices: list[int], batch: Batch) -> tuple[list[int], dict[str, Any], str]:
+        prediction = predict(engine, batch)
+        text = as_xyz(name, frames, indices, batch, prediction) if write else ""
+        return indices, _fields(engine, frames, plotted, indices, batch, prediction), text
+
+    shapes = {"sums": (len(METRICS), 3), "energy": (), "spread": (2,), "expected": (2, 2)}
+    whole = {field: np.zeros((len(frames), *shape)) for field, shape in shapes.items()}
+    whole["finite"], element_sums = np.ones(len(frames), bool), np.zeros((len(chemical_symbols), len(METRICS), 3))
+    samples: dict[str, list[np.ndarray]] = {}
+    mine = map_microbatches(assess, frames, world, max_atoms, engine.capabilities.extras)
+    while parts := [part for part in world.gather(next(mine, None)) if part]:
+        for indices, found, text in parts:
+            for field in _BY_FRAME:
+                whole[field][indices] = found[field]
+            element_sums += found["element_sums"]
+            for label, points in found["samples"].items():
+                samples.setdefault(label, []).append(points)
+            if write:
+                write(text)
+    joined = {label: np.concatenate(points) for label, points in samples.items()}
+    return Scores(name, frames, element_sums=element_sums, samples=joined, **whole)
+
+
+def _fields(
+    engine: Engine, frames: Frames, plotted: float, indices: list[int], batch: Batch, prediction: Prediction
+) -> dict[str, Any]:
+    """Return one micro-batch's part of the fields of `Scores`."""
+    spreads = np.zeros((len(indices), 2))
     if "forces_std" in prediction:
         spreads[:, 0] = prediction["energy_std"].numpy()
         by_frame = prediction["forces_std"].norm(dim=1).split(batch.sizes.tolist())
@@ -178,12 +185,9 @@ def _assess(
         expected = len(points) * len(frames) / len(indices)
         samples[label.name] = points[random.random(len(points)) * expected < plotted]
 
-    text = as_xyz(name, frames, indices, batch, prediction) if with_text else ""
-    sums = frame_sums(prediction, batch).numpy()
-    energy, finite = prediction["energy"].numpy(), _is_finite(prediction, batch)
-    return _Assessed(
-        indices, sums, energy, finite, spreads, expected_errors(prediction, batch), element_sums.numpy(), samples, text
-    )
+    found = {"sums": frame_sums(prediction, batch).numpy(), "energy": prediction["energy"].numpy(), "spread": spreads}
+    found |= {"finite": _is_finite(prediction, batch), "expected": expected_errors(prediction, batch)}
+    return found | {"element_sums": element_sums.numpy(), "samples": samples}
 
 
 def _is_finite(prediction: Prediction, batch: Batch) -> np.ndarray:

@@ -1,21 +1,22 @@
 """Decide whether a run is compiled, and compile its model and its loss."""
 
+import dataclasses
 import logging
-from typing import TYPE_CHECKING
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mlip.config.schema import Config
 from mlip.core.errors import first_line
-from mlip.models.compile.attempt import try_compiling
-from mlip.models.potential import Potential
+from mlip.core.quantities import LABELS
+from mlip.graph.batch import Batch
+from mlip.models.compile.compiled import SIZES, CompiledPotential, try_compiling
+from mlip.models.potential import Potential, Prediction
+from mlip.models.spec import Tensors
 from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
 from mlip.system.torch_state import tf32
 from mlip.training.loss import BatchLoss, MicrobatchLoss
-
-if TYPE_CHECKING:  # slow to import
-    from mlip.models.compile.compiled import CompiledPotential
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ WORTH_STEPS, WORTH_SECONDS = 50_000, 1200
 
 def compile_if_wanted(
     potential: Potential, config: Config, schedule: Schedule, world: World
-) -> "CompiledPotential | None":
+) -> CompiledPotential | None:
     """Return the compiled potential for a `Trainer`, on all ranks or on none."""
     wanted = config.trainer.compile
     if wanted == "false" or (wanted == "auto" and (schedule.steps < WORTH_STEPS or schedule.seconds < WORTH_SECONDS)):
@@ -49,13 +50,45 @@ def compile_if_wanted(
     return compiled if all(succeeded) else None
 
 
-def loss_for(compiled: "CompiledPotential | None", loss: BatchLoss, has_masks: bool) -> MicrobatchLoss:
+def loss_for(compiled: CompiledPotential | None, loss: BatchLoss, has_masks: bool) -> MicrobatchLoss:
     """Return `loss.by_frame`, compiled if the potential is. A plugin's loss may not compile."""
     if compiled:
-        from mlip.training.compiled_loss import CompiledLoss  # slow to import
-
         try:
             return CompiledLoss(loss, compiled, has_masks)
         except Exception as error:
             log.warning("not compiling the loss, because it failed: %s", first_line(error))
     return loss.by_frame
+
+
+class CompiledLoss:
+    """Stands in for `BatchLoss.by_frame` on the padded batches of a compiled potential."""
+
+    def __init__(self, loss: BatchLoss, potential: CompiledPotential, has_masks: bool) -> None:
+        from mlip.models.compile.tracing import Compiled, results_of, trace  # slow to import
+
+        batch, device = potential.example, potential.example.numbers.device
+        label_weights = batch.weight[:, None] + torch.arange(len(LABELS), device=device)
+        masked = batch.numbers > batch.numbers.roll(1) if has_masks else None
+        self.example = batch = dataclasses.replace(batch, label_weights=label_weights, masked=masked)
+        prediction = {name: values.clone().requires_grad_() for name, values in potential.example_prediction.items()}
+        weights = torch.linspace(1, 2, len(loss.labels), dtype=torch.float64, device=device)
+
+        def by_frame(tensors: Tensors) -> Tensors:
+            predicted = {name: tensors[f"predicted {name}"] for name in prediction}
+            return {"losses": loss.by_frame(predicted, batch.with_tensors(tensors), tensors["loss weights"])}
+
+        def results(function: MicrobatchLoss) -> list[Tensor]:
+            losses = function(prediction, batch, weights)
+            return [losses, *torch.autograd.grad(losses.sum(), list(prediction.values()), materialize_grads=True)]
+
+        traced = trace(by_frame, _named(prediction, batch), SIZES, {"loss weights": weights})
+        self._graph = Compiled(traced, list(results_of(traced).values()), potential.backend)
+        potential.check(results(self), results(loss.by_frame))
+
+    def __call__(self, prediction: Prediction, batch: Batch, weights: Tensor) -> Tensor:
+        tensors = _named(prediction, batch) | {"loss weights": weights}
+        return self._graph(*(tensors[node.meta["name"]] for node in self._graph.inputs))[0]
+
+
+def _named(prediction: Prediction, batch: Batch) -> Tensors:
+    return batch.tensors() | {f"predicted {name}": values for name, values in prediction.items()}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,18 +15,11 @@ Named = dict[str, Tensor]
 Pass = Callable[[Named], Tensor]
 
 
-@dataclass(frozen=True)
-class _Recording:
-    graph: Any
-    inputs: Named  # the graph reads these very tensors, and writes `output`
-    output: Tensor
-
-
 class CudaGraphs:
     """Records and replays a pass. It must never wait for the device, and all that it touches must stay in place."""
 
     def __init__(self) -> None:
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings: dict[Hashable, tuple[Any, Named, Tensor]] = {}  # a graph, and the tensors that it uses
         self._stream = torch.cuda.Stream()
         # The graphs share their memory. That is safe because each output is copied before the next replay.
         self._pool = torch.cuda.graph_pool_handle()
@@ -40,12 +32,13 @@ class CudaGraphs:
     def run(self, function: Pass, inputs: Named) -> Tensor:
         """Return `function(inputs)`, which must be the same function each time."""
         shape = tuple(tensor.shape for tensor in inputs.values())
-        if recording := self._recordings.get(shape):
+        if shape in self._recordings:
+            graph, its_inputs, its_output = self._recordings[shape]
             for dtype in {tensor.dtype for tensor in inputs.values()}:  # a list of one dtype is one kernel
                 names = [name for name, tensor in inputs.items() if tensor.dtype == dtype]
-                torch._foreach_copy_([recording.inputs[name] for name in names], [inputs[name] for name in names])
-            recording.graph.replay()
-            return recording.output.clone()
+                torch._foreach_copy_([its_inputs[name] for name in names], [inputs[name] for name in names])
+            graph.replay()
+            return its_output.clone()
         if self._has_failed:
             return function(inputs)
         # The real pass comes first, on the stream that records: libraries set themselves up on their first call.
@@ -67,4 +60,4 @@ class CudaGraphs:
             self._has_failed = True
             log.warning("going on without CUDA graphs, because recording one failed: %s", first_line(error))
         else:
-            self._recordings[shape] = _Recording(graph, inputs, output)
+            self._recordings[shape] = graph, inputs, output

@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from mlip.data.frame_source import FrameSource, Sampler
 from mlip.graph.batch import Batch, send
 from mlip.graph.microbatches import Cutter, Microbatch
 from mlip.graph.padding import padded
-from mlip.models.spec import ModelSpec
+from mlip.models.compile.compiled import CompiledPotential
 from mlip.parallel.strategy import Strategy
 from mlip.system.memory import on_frames
 from mlip.system.torch_state import tf32
@@ -23,25 +22,16 @@ from mlip.training.cuda_graphs import CudaGraphs
 from mlip.training.loss import BatchLoss
 from mlip.training.shapes import Shapes
 
-if TYPE_CHECKING:  # slow to import
-    from mlip.models.compile.compiled import CompiledPotential
-
 log = logging.getLogger(__name__)
 
 
 class Passes:
     def __init__(
-        self,
-        config: Config,
-        spec: ModelSpec,
-        strategy: Strategy,
-        frames: FrameSource,
-        plan: Sampler,
-        compiled: "CompiledPotential | None",
+        self, config: Config, strategy: Strategy, frames: FrameSource, plan: Sampler, compiled: CompiledPotential | None
     ) -> None:
-        self.config, self.spec, self.strategy, self.frames, self.plan = config, spec, strategy, frames, plan
-        self.is_compiled = compiled is not None
-        self.world, self.loss = strategy.world, BatchLoss(config.loss, frames, spec.outputs)
+        self.config, self.strategy, self.frames, self.plan = config, strategy, frames, plan
+        self.spec, self.is_compiled = strategy.potential.spec, compiled is not None
+        self.world, self.loss = strategy.world, BatchLoss(config.loss, frames, self.spec.outputs)
         with tf32(config.trainer.tf32, self.world.device):  # torch would compile again under another setting
             self.microbatch_loss = loss_for(compiled, self.loss, frames.masks_fixed)
         self.cutter = Cutter(frames.sizes, frames.most_neighbors, config.data.max_atoms, self.world.device.type)

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from mlip.config.schema import Config
 from mlip.core.errors import TrainingError
 from mlip.data.frame_source import FrameSource, Sampler
 from mlip.graph.batch import Batch, send
+from mlip.models.compile.compiled import CompiledPotential
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
 from mlip.nn.lora import merge_adapters
@@ -27,9 +28,6 @@ from mlip.scoring.scores import map_microbatches, part_name
 from mlip.system.memory import explained
 from mlip.training.loss import BatchLoss
 from mlip.training.passes import Passes
-
-if TYPE_CHECKING:  # slow to import
-    from mlip.models.compile.compiled import CompiledPotential
 
 
 class NonFiniteLoss(TrainingError):
@@ -53,7 +51,7 @@ class Trainer:
         frames: FrameSource,
         plan: Sampler,
         world: World,
-        compiled: "CompiledPotential | None" = None,
+        compiled: CompiledPotential | None = None,
     ) -> None:
         self.config, self.potential, self.frames, self.plan, self.world = config, potential, frames, plan, world
         # What a model file holds beside the shards: persistent buffers, and the further names of tied weights.
@@ -65,7 +63,7 @@ class Trainer:
             self.strategy = _make_strategy(config, potential.train(), world, compiled or potential)
             self.optimizer = Optimizer(config.optimizer, self.strategy, potential.spec.width_ratio)
             self.average = MovingAverage(self.strategy.trainable, config.trainer.ema_decay)
-        self.passes = Passes(config, potential.spec, self.strategy, frames, plan, compiled)
+        self.passes = Passes(config, self.strategy, frames, plan, compiled)
 
     def step(
         self, done: int, factor: float, status: Callable[[], tuple[float, bool]] = lambda: (0, False)

@@ -55,7 +55,7 @@ def test_the_calculator_gives_what_it_gives_on_a_cpu(on_cpu):
 
 def test_compiled_and_replayed_steps_equal_uncompiled_ones(small_data, caplog, monkeypatch):
     if DEVICE == "cpu":  # other tests run Inductor there
-        monkeypatch.setattr("mlip.models.compile.attempt.BACKEND", "aot_eager")
+        monkeypatch.setattr("mlip.models.compile.compiled.BACKEND", "aot_eager")
 
     def trained(device, *overrides):
         config = read_config(

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from mlip import MLIPCalculator
-from mlip.inference.native import kernel
+from mlip.inference.native import tabulated
 from mlip.inference.native.compiler import CannotBuild, built, compiler
 from tests.inference.libraries import copy_of_cache, needs_compiler
 from tests.integrations.tiny import alloy, tiny_model
@@ -46,7 +46,7 @@ def test_without_a_compiler_only_a_build_with_the_same_options_is_used(answer, m
 
 def test_the_kernel_is_used_without_a_compiler_unless_it_is_damaged(tmp_path, monkeypatch, caplog):
     def runs_from_tables():
-        monkeypatch.setattr(kernel, "_kernel", functools.cache(kernel._kernel.__wrapped__))
+        monkeypatch.setattr(tabulated, "_kernel", functools.cache(tabulated._kernel.__wrapped__))
         calculator = MLIPCalculator(model, device="cpu")
         assert calculator.get_potential_energy(alloy()) == pytest.approx(exact, abs=1e-4)
         return bool(calculator.engine._tables)

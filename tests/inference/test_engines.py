@@ -13,11 +13,10 @@ from mlip.core.outputs import UNCERTAINTIES, USUAL, output_of
 from mlip.graph.batch import build_batch
 from mlip.inference import chunks
 from mlip.inference.eager import CompiledEngine, EagerEngine
-from mlip.inference.engine import Engine
+from mlip.inference.engine import Engine, System
 from mlip.inference.native.tables import Tables
 from mlip.inference.native.tabulated import TabulatedEngine
 from mlip.inference.select import select_engine
-from mlip.inference.system import System
 from mlip.inference.uncertainty import UncertaintyEngine
 from mlip.integrations.structure import NeighborLists, Structure
 from mlip.models.file.model_file import read_model
@@ -57,7 +56,7 @@ def file(tmp_path_factory):
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in ENGINES])
 def engine(request, file):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mlip.models.compile.attempt.BACKEND", "eager")  # the same graph, without Inductor's minute
+        patch.setattr("mlip.models.compile.compiled.BACKEND", "eager")  # the same graph, without Inductor's minute
         engine = ENGINES[request.param](file)
         yield engine if engine.capabilities.outputs >= UNCERTAINTIES else UncertaintyEngine(engine, file)
 

@@ -10,7 +10,7 @@ from ase import Atoms
 import mlip
 from mlip.core.registry import ARCHITECTURES
 from mlip.inference import chunks
-from mlip.inference.native import kernel
+from mlip.inference.native import tabulated
 from mlip.models.potential import Potential
 from tests.inference.libraries import needs_compiler
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
@@ -46,7 +46,7 @@ def model(conditioned_data, tmp_path_factory):
 @needs_compiler
 @pytest.mark.parametrize(("head", "charge"), [("a", 0), ("b", 1)])
 def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, charge, model, monkeypatch):
-    monkeypatch.setattr(kernel, "ATOMS_FOR_A_THREAD", 10)
+    monkeypatch.setattr(tabulated, "ATOMS_FOR_A_THREAD", 10)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     asked = {"head": head, "uncertainty": head == "b"}
     exact, calculator = mlip.load(model, "cpu", "float64"), mlip.MLIPCalculator(model, device="cpu", **asked)
@@ -79,7 +79,7 @@ def test_so_they_do_for_other_sizes(max_l, width, small_data, tmp_path):
 def test_without_a_compiler_the_network_itself_runs(model, monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("MLIP_CACHE_DIR", str(tmp_path))  # a kernel that is built would be used
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(kernel, "_kernel", functools.cache(kernel._kernel.__wrapped__))
+    monkeypatch.setattr(tabulated, "_kernel", functools.cache(tabulated._kernel.__wrapped__))
     calculator = mlip.MLIPCalculator(model, device="cpu", head="a")
     for atoms in structures():
         calculator.calculate(atoms)

@@ -16,8 +16,7 @@ from ase.io import read
 from mlip import MLIPCalculator, Model, evaluate
 from mlip.core.errors import UserError
 from mlip.graph.batch import build_batch
-from mlip.graph.neighbors import neighbor_pairs
-from mlip.graph.skin import SkinList
+from mlip.graph.neighbors import SkinList, neighbor_pairs
 from mlip.models.file.model_file import read_model
 from mlip.models.potential import Potential
 from tests.integrations.tiny import alloy, tiny_model

@@ -10,6 +10,7 @@ from mlip.nn.lora import add_adapters
 from tests.models.potentials import CUTOFF, geometries, make
 from tests.samples import difference
 
+BACKEND = "mlip.models.compile.compiled.BACKEND"
 SHAPES = Shape(9, 40, 200, 4), Shape(12, 30, 51, 16)
 GROUPS = geometries(), geometries()[4:6], geometries()[:1], geometries()[6:7]
 
@@ -47,10 +48,11 @@ def test_padding_changes_no_result(name):
     ("name", "in_rows", "backend"),
     [("tesseral", True, "inductor"), ("painn", False, "aot_eager")],
 )
-def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, in_rows, backend):
+def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, in_rows, backend, monkeypatch):
+    monkeypatch.setattr(BACKEND, backend)
     torch.compiler.reset()
     eager, potential = (make(name, layers=2).train() for _ in range(2))
-    compiled = CompiledPotential(potential, in_rows=in_rows, backend=backend)
+    compiled = CompiledPotential(potential, in_rows=in_rows)
     with torch.compiler.set_stance("fail_on_recompile"):
         for structures in GROUPS:
             for shape in SHAPES if in_rows else [None]:
@@ -59,25 +61,27 @@ def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, in_rows, b
 
 
 @pytest.mark.slow
-def test_adapters_reach_the_compiled_graph():
+def test_adapters_reach_the_compiled_graph(monkeypatch):
+    monkeypatch.setattr(BACKEND, "eager")
     torch.compiler.reset()
     potential = make("tesseral", layers=1).train()
     add_adapters(potential.backbone, 2)
     for name, parameter in potential.named_parameters():
         parameter.data += 0.1 * name.endswith("up")
     expected = results(potential, GROUPS[0])
-    compiled = CompiledPotential(potential, backend="eager")
+    compiled = CompiledPotential(potential)
     assert_same(results(potential, GROUPS[0], lambda batch: padded(batch, 1), compiled), expected)
 
 
 @pytest.mark.slow
-def test_a_graph_that_the_compiler_got_wrong_is_refused():
+def test_a_graph_that_the_compiler_got_wrong_is_refused(monkeypatch):
     def miscompile(graph, inputs):
         return lambda *arguments: [output * 1.01 for output in graph(*arguments)]
 
     torch.compiler.reset()
+    monkeypatch.setattr(BACKEND, miscompile)
     with pytest.raises(RuntimeError, match="does not give the model's energies and gradients"):
-        CompiledPotential(make("schnet", layers=1).train(), backend=miscompile)
+        CompiledPotential(make("schnet", layers=1).train())
 
 
 def test_code_that_fixes_a_size_is_refused_before_a_batch_of_another_size_meets_it():

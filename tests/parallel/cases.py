@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -83,12 +84,10 @@ QUICK = under(
     {"charges": "coulomb", "batch_size": 1, "model": "schnet"},
     given("soap"),
 )
-COMPILED = [
+COMPILED = [  # each takes a minute to trace
     Case("ddp", compiled="rows", model="schnet", layers=1, charges="side", max_atoms=10),
-    Case("fsdp1", wrap="root", compiled=True, model="schnet", layers=1),
-    Case("fsdp1", compiled=True, model="schnet", charges="coulomb", batch_size=1),
+    Case("fsdp1", compiled=True, model="schnet", layers=1, charges="coulomb", batch_size=1),
     Case("fsdp2", compiled="rows", max_atoms=10),
-    Case("fsdp2", compiled="rows", model="schnet", layers=1, charges="coulomb", max_atoms=10),
 ]
 ON_TWO = [
     *under(["ddp"], {"finetune": "readout", "charges": "side", "model": "painn"}, {"finetune": "lora", **BF16}),
@@ -152,7 +151,8 @@ def make_trainer(case, data, world):
     if case.compiled:
         torch.compiler.reset()
         units = sharding_units(potential, config.parallel) if config.parallel.is_fsdp else []
-        compiled = CompiledPotential(potential.to(world.device), USUAL, units, case.compiled == "rows", "aot_eager")
+        with mock.patch("mlip.models.compile.compiled.BACKEND", "aot_eager"):
+            compiled = CompiledPotential(potential.to(world.device), USUAL, units, case.compiled == "rows")
     return Trainer(config, potential, dataset.train, BatchPlan(len(dataset.train), case.batch_size, 0), world, compiled)
 
 

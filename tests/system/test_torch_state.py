@@ -126,7 +126,7 @@ import sys, ase, mlip
 path, atoms = "tests/fixtures/format-1/tesseral.safetensors", ase.Atoms("Cu2", [(0, 0, 0), (0, 0, 2)])
 model = mlip.load(path)
 model.predict(atoms), model.hessian(atoms), model.descriptors(atoms), mlip.MLIPCalculator(path).get_forces(atoms)
-print([name for name in ("torch._dynamo", "torch._inductor", "mlip.models.compile.compiled") if name in sys.modules])
+print([name for name in ("torch._dynamo", "torch._inductor", "mlip.models.compile.tracing") if name in sys.modules])
 """
     result = run([sys.executable, "-c", script], cwd=ROOT)
     assert result.stdout == "[]\n", result.stderr

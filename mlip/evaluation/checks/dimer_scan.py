@@ -10,8 +10,7 @@ from ase.data import covalent_radii
 
 from mlip.core.conditions import State
 from mlip.graph.batch import Batch, build_batch
-from mlip.inference.engine import Engine
-from mlip.inference.system import System
+from mlip.inference.engine import Engine, System
 
 Pair = tuple[int, int]  # atomic numbers
 

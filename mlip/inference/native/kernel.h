@@ -1,4 +1,4 @@
-// The whole interface of the native kernel. tables.py fills the model's arrays, and kernel.py makes the call.
+// The whole interface of the native kernel. tables.py fills the model's arrays, and tabulated.py makes the call.
 
 #pragma once
 #include <stdint.h>

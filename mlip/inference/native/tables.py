@@ -35,7 +35,7 @@ class Tables:
         grid = step * torch.arange(INTERVALS + 1, dtype=torch.float64).clamp(min=1e-3)[:, None]
         grids = [grid + shift * step for shift in (0, -NUDGE, NUDGE)]
         exported = [potential.export(elements, head, state, lengths) for lengths in grids]
-        arrays, self.width = exported[0], padded_width(spec.width)
+        arrays, self.width, self.max_l = exported[0], padded_width(spec.width), spec.arguments.max_l
         if arrays["version"] != EXPORT_VERSION or not arrays.keys() <= _KNOWN:  # it would leave a term out in silence
             raise NotImplementedError("the model exports other arrays than the kernel was written for")
         self.kind_of_number = np.zeros(LAST_ELEMENT + 1, np.int32)
@@ -47,13 +47,13 @@ class Tables:
         of_elements = self._padded(arrays["scalars"]), arrays["learned_offsets"], arrays["binding_energies"][:, None]
         pairs = np.ndindex(len(elements), len(elements))
         cubics = (self._cubics(*map(_functions, exported, grids, [pair] * 3)) for pair in pairs)
-        parts = self._weights(arrays, spec.arguments.max_l), [torch.cat(of_elements, 1)], cubics
+        parts = self._weights(arrays), [torch.cat(of_elements, 1)], cubics
         self._memory = [torch.cat([part.flatten().float() for part in group]) for group in parts]
         self.arguments = *(tensor.data_ptr() for tensor in self._memory), len(elements)  # the kernel's first four
 
-    def _weights(self, arrays: dict[str, Tensor], max_l: int) -> list[Tensor]:
+    def _weights(self, arrays: dict[str, Tensor]) -> list[Tensor]:
         """Return the fields of the kernel's `Weights`, in their order."""
-        axes, from_powers = map(torch.tensor, fewest_axes(max_l))
+        axes, from_powers = map(torch.tensor, fewest_axes(self.max_l))
         of_grid = arrays["to_grid"], arrays["from_grid"].T / len(axes)
         of_sphere = F.pad(axes.T, (0, 16 - len(axes))), from_powers, *of_grid
         *matrices, update = (self._padded(self._padded(arrays[name]).mT) for name in _MATRICES)

@@ -14,10 +14,9 @@ from ase.data import atomic_numbers
 from mlip.core.conditions import State
 from mlip.core.errors import UserError
 from mlip.graph.batch import build_batch
-from mlip.inference.engine import Engine
+from mlip.inference.engine import Engine, System
 from mlip.inference.select import select_engine
 from mlip.inference.states import StateReader
-from mlip.inference.system import System
 
 UNUSED = "NULL"  # as the element of a type that `pair_style hybrid` gives to another style
 UNIT_VOLUME = 1.0  # Å³. With it, an engine's stress is the virial that LAMMPS wants, also of a box that has no volume

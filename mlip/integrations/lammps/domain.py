@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from mlip.core.outputs import FORCES_UNCERTAINTY, Results
-from mlip.graph.batch import Batch
-from mlip.graph.ghosts import Ghosts
+from mlip.graph.batch import Batch, Ghosts
 from mlip.graph.rows import NeighborRows
-from mlip.inference.system import OwnedAtoms, SimulationFrame
+from mlip.inference.engine import OwnedAtoms, SimulationFrame
 from mlip.integrations.lammps.choice import UNIT_VOLUME, Choice
 
 _FROM_VOIGT = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2])

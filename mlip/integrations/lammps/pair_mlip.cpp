@@ -1,5 +1,5 @@
 // The part of `pair_style mlip` that must be a LAMMPS class. It hands each rank's atoms and neighbours to pair.py, and
-// tallies what comes back. build.py compiles it against the LAMMPS at hand.
+// tallies what comes back. pair.py also compiles it against the LAMMPS at hand.
 
 #include "atom.h"
 #include "comm.h"

@@ -24,9 +24,8 @@ from mlip.core.errors import TrainingError, UserError, exit_status
 from mlip.inference.native.compiler import CannotBuild
 from mlip.inference.select import select_engine
 from mlip.integrations.lammps import external
-from mlip.integrations.lammps.build import load_pair_style, mpich_files
 from mlip.integrations.lammps.commands import execute, execute_text, read_script, with_includes
-from mlip.integrations.lammps.pair import PairStyle
+from mlip.integrations.lammps.pair import PairStyle, load_pair_style, mpich_files
 from mlip.system.devices import choose_device, too_many_ranks
 from mlip.system.launcher import Launch
 

@@ -9,8 +9,7 @@ from mlip.config.fields import number
 from mlip.config.schema import ModelConfig
 from mlip.models.backbone import Backbone
 from mlip.models.spec import ModelSpec
-from mlip.nn.conditioning import conditioned
-from mlip.nn.layers import Linear, Role, mlp, mlp_readout
+from mlip.nn.layers import Linear, Role, conditioned, mlp, mlp_readout
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope, GaussianBasis
 

@@ -18,9 +18,8 @@ from mlip.config.fields import number
 from mlip.config.schema import MAX_WIDTH, ModelConfig
 from mlip.models.backbone import Backbone
 from mlip.models.spec import ModelSpec
-from mlip.nn.conditioning import conditioned
 from mlip.nn.elements import ElementBasis, ElementEmbedding
-from mlip.nn.layers import Linear, Readout, Role, mlp
+from mlip.nn.layers import Linear, Readout, Role, conditioned, mlp
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import BesselBasis, ContactBasis, Envelope
 from mlip.nn.spherical import DegreeLinear, Sphere

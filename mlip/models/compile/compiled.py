@@ -1,25 +1,29 @@
 """Compile a potential, from positions to forces and stress, into graphs that hold for all sizes of a batch."""
 
 import copy
-from collections.abc import Collection, Sequence
+import logging
+import time
+from collections.abc import Sequence, Set
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlip.core.errors import first_line
 from mlip.core.outputs import USUAL
 from mlip.core.quantities import ALWAYS_BATCHED, QUANTITIES
 from mlip.graph.batch import Batch
 from mlip.graph.padding import Shape, padded
-from mlip.models.compile.stages import Stages
-from mlip.models.compile.tracing import Backend, Named, trace
 from mlip.models.potential import Potential, Prediction
 
+BACKEND: Any = "inductor"
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "bf16": 0.2}  # of a compiled result against the eager one, relative
 # Of the example. These numbers occur nowhere in a model, or tracing would confuse them.
 FRAMES, ATOMS, SLOTS, PAIRS = 59, 61, 23, 673
 IN_ROWS = Shape(FRAMES, ATOMS, 127, 22)
 SIZES = FRAMES, ATOMS, SLOTS, PAIRS, IN_ROWS.rows, IN_ROWS.slots, IN_ROWS.rows * IN_ROWS.slots // 2
+log = logging.getLogger(__name__)
 
 
 class CompiledPotential(nn.Module):
@@ -30,15 +34,14 @@ class CompiledPotential(nn.Module):
     """
 
     def __init__(
-        self,
-        potential: Potential,
-        outputs: Collection[str] = USUAL,
-        units: Sequence[nn.Module] = (),
-        in_rows: bool = False,
-        backend: Backend = "inductor",
+        self, potential: Potential, outputs: Set[str] = USUAL, units: Sequence[nn.Module] = (), in_rows: bool = False
     ) -> None:
+        from mlip.models.compile.stages import Stages  # these are slow to import, and use torch's private hooks
+        from mlip.models.compile.tracing import trace
+
         super().__init__()
-        self.potential, self.outputs, self.in_rows, self.backend = potential, frozenset(outputs), in_rows, backend
+        self.potential, self.in_rows = potential, in_rows
+        self.backend = BACKEND
         self.example = batch = _example(potential, in_rows)
         twin = copy.deepcopy(potential).train()
         twin.reference_energies.zero_()  # they would hide a fault in the energies
@@ -48,12 +51,12 @@ class CompiledPotential(nn.Module):
         twin.prepare_for_tracing()
         own = dict(twin.named_parameters()) | dict(twin.named_buffers())
 
-        def predict(tensors: Named) -> Prediction:
+        def predict(tensors: dict[str, Tensor]) -> Prediction:
             # By way of a flat view, so that the graph itself lays each gradient out as its parameter is.
             state = {name: tensors[name].flatten().view(tensor.shape) for name, tensor in own.items()}
             return torch.func.functional_call(twin, state, (batch.with_tensors(tensors), outputs))
 
-        self._stages = Stages(trace(predict, batch.tensors(), SIZES, own), potential, units, backend)
+        self._stages = Stages(trace(predict, batch.tensors(), SIZES, own), potential, units, BACKEND)
         self._stages.install(twin)
         self.check(_results(self._stages(twin, batch.tensors()), twin), expected)
         self._stages.install(potential)
@@ -104,3 +107,17 @@ def _results(prediction: Prediction, potential: Potential) -> list[Tensor]:
     trainable = [parameter for parameter in potential.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(loss, trainable) if trainable else ()
     return [tensor.detach().double() for tensor in (*(prediction[name] for name in sorted(prediction)), *gradients)]
+
+
+def try_compiling(
+    potential: Potential, outputs: Set[str] = USUAL, units: Sequence[nn.Module] = (), in_rows: bool = False
+) -> CompiledPotential | None:
+    """Return a `CompiledPotential` with these arguments, or warn and return None."""
+    start = time.monotonic()
+    try:
+        compiled = CompiledPotential(potential, outputs, units, in_rows)
+    except Exception as error:  # no compiler, or any of the many ways in which compilation fails: eager still works
+        log.warning("not compiling, because it failed: %s", first_line(error))
+        return None
+    log.info("Compiled in %.0f s", time.monotonic() - start)
+    return compiled

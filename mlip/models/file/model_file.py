@@ -150,7 +150,7 @@ def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
 
 def _fault(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
     """Return what is wrong with `tensors`, compared with those of a new model in float32."""
-    if _shapes(tensors) != _shapes(expected):
+    if tensors.keys() != expected.keys() or any(tensors[name].shape != new.shape for name, new in expected.items()):
         return _MISFIT
     for name, new in expected.items():
         allowed = [new.dtype, torch.float64] if new.dtype == torch.float32 else [new.dtype]
@@ -159,7 +159,3 @@ def _fault(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str
         if not tensors[name].isfinite().all() and new.isfinite().all():  # a plugin's mask may hold inf by design
             return f"its tensor {name} holds NaN or inf"
     return None
-
-
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}

@@ -11,9 +11,8 @@ from mlip.core.outputs import ARCHITECTURE_KEYS
 from mlip.core.registry import ARCHITECTURES
 from mlip.models.geometry import Geometry
 from mlip.models.spec import ExportInputs, ModelSpec, Parts, Reach, Tensors, Term, TermInputs
-from mlip.nn.conditioning import Conditioning
 from mlip.nn.ghosts import on_owned_atoms
-from mlip.nn.layers import mlp_readout
+from mlip.nn.layers import Conditioning, mlp_readout
 from mlip.nn.radial import Envelope
 
 

@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,10 +18,11 @@ from mlip.data.mixture import mixed
 from mlip.data.sampling.draw import subset
 from mlip.graph.batch import Batch
 from mlip.models.file.model_file import ModelFile
+from mlip.models.potential import Potential
 from mlip.models.uncertainty import features_of
 from mlip.models.uncertainty_fit import Errors, fit_uncertainty
 from mlip.parallel.world import World
-from mlip.scoring.scores import gather_microbatches
+from mlip.scoring.scores import PotentialRunner
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +36,18 @@ def calibrated(model: ModelFile, datasets: Sequence[Dataset], world: World, prec
 
     The test frames are not touched.
     """
-    dataset = datasets[0]
-    runner = _Runner(model, world, precision, dataset.config.max_atoms)
+    dataset, potential = datasets[0], model.potential(precision, world.device)
+    runner = PotentialRunner(potential, world, dataset.config.max_atoms)
     training = sample(mixed([one.train for one in datasets]), TRAINING_ATOMS)
-    if not runner.has_descriptors(training):
+    smallest = training.batch([int(training.sizes.argmin())], model.spec.extras).to(world.device)
+    descriptors = potential(smallest, {"descriptors"}).get("descriptors")
+    if descriptors is None or descriptors.ndim != 2 or not descriptors.shape[1]:  # a plugin may leave them out
         log.warning("model=%s gives no descriptors, so the model gets no uncertainty", model.spec.arguments.name)
         return model
-    features, species = runner.features(training)
+    features, species = runner.joined(training, partial(_features, potential))
     valid = mixed([one.valid for one in datasets])
     held_out = sample(valid, HELD_OUT_ATOMS) if _can_calibrate(valid, training) else None
-    errors = runner.errors(held_out or sample(training, HELD_OUT_ATOMS))
+    errors = Errors(*runner.joined(held_out or sample(training, HELD_OUT_ATOMS), partial(_errors, potential)))
     if len(held_out or ()) < FEW_FRAMES:
         # A model can learn a few frames by heart, so its error is taken to be at least that of a mean of their forces.
         errors = errors.at_least((dataset.statistics.forces_rms or 0) / math.sqrt(len(species)))
@@ -91,41 +95,15 @@ def sample(frames: Frames, most_atoms: int) -> Frames:
     return frames.select(np.sort(order[is_taken]))
 
 
-class _Runner:
-    """Runs the model on all ranks, and puts the micro-batches back in order, so that no digit depends on the layout."""
+def _features(potential: Potential, batch: Batch) -> Sequence[Tensor]:
+    return features_of(potential(batch, {"descriptors"})["descriptors"]), potential.species_of_number[batch.numbers]
 
-    def __init__(self, model: ModelFile, world: World, precision: str, max_atoms: int) -> None:
-        self.potential, self.world, self.max_atoms = model.potential(precision, world.device), world, max_atoms
 
-    def has_descriptors(self, frames: Frames) -> bool:
-        """Return whether the model gives descriptors, which a plugin may leave out."""
-        batch = frames.batch([int(frames.sizes.argmin())], self.potential.spec.extras)
-        descriptors = self.potential(batch.to(self.world.device), {"descriptors"}).get("descriptors")
-        return descriptors is not None and descriptors.ndim == 2 and descriptors.shape[1] > 0
-
-    def features(self, frames: Frames) -> list[np.ndarray]:
-        """Return each atom's features, and its species."""
-
-        def of_microbatch(batch: Batch) -> Sequence[Tensor]:
-            descriptors = self.potential(batch, {"descriptors"})["descriptors"]
-            return features_of(descriptors), self.potential.species_of_number[batch.numbers]
-
-        return self._joined(frames, of_microbatch)
-
-    def errors(self, frames: Frames) -> Errors:
-        def of_microbatch(batch: Batch) -> Sequence[Tensor]:
-            found = self.potential(batch, {"energy", "forces", "descriptors"})
-            force = (found["forces"] - batch.values["forces"]).norm(dim=1).where(batch.scored(FORCES), torch.nan)
-            energy = (found["energy"] - batch.values["energy"]).abs().where(batch.scored(ENERGY), torch.nan)
-            species = self.potential.species_of_number[batch.numbers]
-            heads = torch.zeros_like(batch.sizes) if batch.head is None else batch.head
-            return features_of(found["descriptors"]), found["forces"], species, force, energy, heads, batch.sizes
-
-        return Errors(*self._joined(frames, of_microbatch))
-
-    def _joined(self, frames: Frames, work: Callable[[Batch], Sequence[Tensor]]) -> list[np.ndarray]:
-        def of_microbatch(_: list[int], batch: Batch) -> list[np.ndarray]:
-            return [one.cpu().numpy().copy() for one in work(batch.to(self.world.device))]  # a view would keep its base
-
-        found = gather_microbatches(of_microbatch, frames, self.world, self.max_atoms, self.potential.spec.extras)
-        return [np.concatenate(parts) for parts in zip(*found, strict=True)]
+def _errors(potential: Potential, batch: Batch) -> Sequence[Tensor]:
+    """Return the fields of `Errors`."""
+    found = potential(batch, {"energy", "forces", "descriptors"})
+    force = (found["forces"] - batch.values["forces"]).norm(dim=1).where(batch.scored(FORCES), torch.nan)
+    energy = (found["energy"] - batch.values["energy"]).abs().where(batch.scored(ENERGY), torch.nan)
+    species = potential.species_of_number[batch.numbers]
+    heads = torch.zeros_like(batch.sizes) if batch.head is None else batch.head
+    return features_of(found["descriptors"]), found["forces"], species, force, energy, heads, batch.sizes

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
 from mlip.models.transfer import copy_head, take_over
 from mlip.parallel.world import World
-from mlip.scoring.scores import gather_microbatches
+from mlip.scoring.scores import PotentialRunner
 from mlip.training.start import built, fill_missing_offsets, outputs_for, shift_offsets
 from mlip.workflows.finetune.replay import REPLAY_ZERO
 
@@ -51,7 +51,7 @@ def adapted_model(
     ).completed()
     potential = built(spec, config, world.device).eval()
     take_over(potential, source)
-    run = _Runner(potential, config.data.max_atoms, world)
+    run = PotentialRunner(potential, world, config.data.max_atoms)
     for head in range(len(old.conditions.heads), len(spec.conditions.heads)) if old.conditions.heads else ():
         _start_head(run, head, datasets, old.conditions.head_count)
 
@@ -65,40 +65,21 @@ def adapted_model(
     return ModelFile(spec, potential.cpu().state_dict(), {}), findings
 
 
-@dataclasses.dataclass(frozen=True)
-class _Runner:
-    """Measures the potential's errors. The ranks share the frames, and each gets the whole result."""
+def _force_error(run: PotentialRunner, frames: Frames, head: int) -> float:
+    """Return the absolute force error summed over all components, as if the frames were of this head."""
 
-    potential: Potential
-    max_atoms: int
-    world: World
+    def errors(batch: Batch) -> list[Tensor]:
+        forces = run.potential(dataclasses.replace(batch, head=torch.full_like(batch.sizes, head)))["forces"]
+        return [(forces - batch.values["forces"])[batch.scored(FORCES)].abs().sum()[None]]
 
-    def energy_errors(self, frames: Frames) -> np.ndarray:
-        def errors(batch: Batch) -> Tensor:
-            return batch.values["energy"] - self.potential(batch, {"energy"})["energy"]
-
-        return self._joined(frames, errors)
-
-    def force_error(self, frames: Frames, head: int) -> float:
-        """Return the absolute force error summed over all components, as if the frames were of this head."""
-
-        def errors(batch: Batch) -> Tensor:
-            forces = self.potential(dataclasses.replace(batch, head=torch.full_like(batch.sizes, head)))["forces"]
-            return (forces - batch.values["forces"])[batch.scored(FORCES)].abs().sum()[None]
-
-        return float(self._joined(frames, errors).sum())
-
-    def _joined(self, frames: Frames, work: Callable[[Batch], Tensor]) -> np.ndarray:
-        arguments = frames, self.world, self.max_atoms, self.potential.spec.extras
-        found = gather_microbatches(lambda _, batch: work(batch.to(self.world.device)).cpu().numpy(), *arguments)
-        return np.concatenate([np.zeros(0), *found])
+    return float(np.sum(run.joined(frames, errors)))
 
 
-def _start_head(run: _Runner, head: int, datasets: Sequence[Dataset], old_heads: int) -> None:
+def _start_head(run: PotentialRunner, head: int, datasets: Sequence[Dataset], old_heads: int) -> None:
     """Start a new head as a copy of the old one whose forces are nearest to its frames'."""
     frames = _sample(mixed([one.train for one in datasets]).of_head(head), COMPARED_FRAMES)
     names = datasets[0].conditions.heads
-    parent = int(np.argmin([run.force_error(frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
+    parent = int(np.argmin([_force_error(run, frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
     copy_head(run.potential, parent, head)
     log.info("Adding the head %s, which starts as %s", names[head], names[parent])
 
@@ -116,15 +97,17 @@ def _set_measured(potential: Potential, head: int, references: References, added
             reference_energies[index] = energy
 
 
-def _refit(run: _Runner, head: int, datasets: Sequence[Dataset], added: list[int], old: Conditions) -> list[Finding]:
+def _refit(
+    run: PotentialRunner, head: int, datasets: Sequence[Dataset], added: list[int], old: Conditions
+) -> list[Finding]:
     """Fit one head's offsets to the energy errors and not to the labels, so that the network keeps its share."""
     potential, findings = run.potential, []
     of_head = [one.train.of_head(head) for one in datasets]
     samples = [_sample(frames.select(frames.has("energy")), REFIT_FRAMES) for frames in of_head]
     if not any(map(len, samples)):
         return []
-    frames = mixed(samples)
-    errors, conditions = run.energy_errors(frames), potential.spec.conditions
+    frames, conditions = mixed(samples), potential.spec.conditions
+    (errors,) = run.joined(frames, lambda batch: [batch.values["energy"] - potential(batch, {"energy"})["energy"]])
     if len(conditions.states) > 1:
         was_seen = {Knot(axis, value) for state in old.states for axis, value in enumerate(state, HEAD_AXIS + 1)}
         is_old = np.array([knot in was_seen or not was_seen for knot in conditions.knots])
@@ -150,11 +133,11 @@ def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: l
     return float(abs(np.median(new) - np.median(replayed))) if len(new) and len(replayed) else 0.0
 
 
-def _judge_two_zeros(run: _Runner, head: int, dataset: Dataset, new: Frames, gap: float) -> list[Finding]:
+def _judge_two_zeros(run: PotentialRunner, head: int, dataset: Dataset, new: Frames, gap: float) -> list[Finding]:
     """Refuse a gap that the model's ignorance of the new frames cannot explain, since one head cannot fit two zeros."""
     new = _sample(new, COMPARED_FRAMES)
     typical_forces = 3 * new.labelled(FORCES.name).sum() * (forces_rms(new) or 0)
-    is_proved = gap > FOREIGN_GAP or run.force_error(new, head) < UNDERSTOOD * typical_forces
+    is_proved = gap > FOREIGN_GAP or _force_error(run, new, head) < UNDERSTOOD * typical_forces
     name = next(name for n in itertools.count() if (name := f"new{n or ''}") not in dataset.conditions.heads)
     text = (
         f"The model's energy error differs by {gap:.3g} eV/atom between the new frames and the replayed ones, so they "
