@@ -2,8 +2,7 @@
 
 from mlip.config.fields import number
 from mlip.config.schema import LossConfig, ModelConfig
-from mlip.models.backbone import Backbone
-from mlip.models.spec import ModelSpec
+from mlip.models.spec import Backbone, ModelSpec
 from mlip.nn.layers import Role
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope

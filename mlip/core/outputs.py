@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mlip.core.quantities import ENERGY, FORCES, QUANTITIES, Quantity
+from mlip.core.quantities import ENERGY, FORCES, QUANTITIES, Quantity, in_voigt_order
 
 FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY = "forces_uncertainty", "energy_uncertainty"
 UNCERTAINTIES = frozenset({FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY})
 USUAL = frozenset({"energy", "energies", "forces", "stress"})
 DERIVATIVES = frozenset({"forces", "stress", "virials"})
+TO_VOIGT = in_voigt_order(np.eye(9))  # as a product, which is the fastest way for many flattened virials
 
 Results = dict[str, np.ndarray]  # by output: [atoms or frames, ...], in eV and Å
 

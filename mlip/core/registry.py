@@ -51,7 +51,7 @@ class Registry:
 ARCHITECTURES = Registry(
     "architecture",
     "mlip.architectures",
-    "mlip.models.backbone:Backbone",
+    "mlip.models.spec:Backbone",
     {
         "tesseral": "mlip.models.architectures.tesseral:Tesseral",
         "painn": "mlip.models.architectures.painn:PaiNN",

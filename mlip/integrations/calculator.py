@@ -11,10 +11,9 @@ from mlip.core.outputs import UNCERTAINTIES, USUAL, frame_results
 from mlip.core.quantities import QUANTITIES
 from mlip.graph.neighbors import periodic_volume
 from mlip.inference.engine import SMALLER_MODEL
-from mlip.inference.finite import check_finite
 from mlip.inference.select import select_engine
 from mlip.inference.states import StateReader
-from mlip.integrations.structure import NeighborLists, Structure, as_ase_results
+from mlip.integrations.structure import NeighborLists, Structure, as_ase_results, check_finite
 from mlip.system.memory import explained
 from mlip.system.torch_state import ordinary_torch
 

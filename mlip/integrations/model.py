@@ -19,11 +19,10 @@ from mlip.graph.batch import find_neighbors, join_structures
 from mlip.graph.microbatches import Cutter
 from mlip.graph.slots import most_neighbors
 from mlip.inference.engine import SMALLER_MODEL, System
-from mlip.inference.finite import check_finite
 from mlip.inference.select import select_engine
 from mlip.inference.states import StateReader
 from mlip.integrations.calculator import MLIPCalculator
-from mlip.integrations.structure import as_ase_results
+from mlip.integrations.structure import as_ase_results, check_finite
 from mlip.models.file.model_file import ModelFile
 from mlip.system.memory import on_frames
 from mlip.system.torch_state import ordinary_torch

@@ -1,17 +1,21 @@
-"""Turn ASE's structures into systems, and an engine's results into ASE's."""
+"""Turn ASE's structures into systems, and an engine's results into ASE's, unless they are not finite."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 
 from mlip.core.conditions import State
-from mlip.core.quantities import in_voigt_order
+from mlip.core.errors import UserError
+from mlip.core.outputs import TO_VOIGT
 from mlip.graph.batch import Batch, join_structures
-from mlip.graph.neighbors import SKIN, SkinList
+from mlip.graph.neighbors import SKIN, SkinList, search_pairs
 from mlip.graph.rows import Images, NeighborRows
 from mlip.inference.engine import Capabilities, OwnedAtoms, SimulationFrame
+
+NEAR = 0.01  # Å: atoms this close are taken for the cause
 
 
 class NeighborLists:
@@ -48,5 +52,20 @@ class Structure(SimulationFrame):
 def as_ase_results(found: dict[str, Any], volume: float) -> dict[str, Any]:
     """Return one frame's results with ASE's `free_energy`, and with `stresses` in place of any `virials`."""
     virials = found.pop("virials", None)
-    stresses = {"stresses": in_voigt_order(virials.reshape(-1, 9)) / volume} if volume and virials is not None else {}
+    stresses = {"stresses": virials.reshape(-1, 9) @ TO_VOIGT / volume} if volume and virials is not None else {}
     return stresses | found | {"free_energy": found["energy"]}
+
+
+class NotFinite(UserError):
+    pass
+
+
+def check_finite(results: Mapping[str, Any] | np.ndarray, atoms: Atoms, place: str) -> None:
+    """Refuse results that hold NaN or infinity, and say whether the structure or the model is at fault."""
+    if all(np.isfinite(values).all() for values in (results.values() if isinstance(results, Mapping) else [results])):
+        return
+    pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 1.0)
+    if distances.min(initial=NEAR) < NEAR:
+        first, second = sorted(pairs[distances.argmin()])
+        raise NotFinite(f"{place}: atoms {first} and {second} coincide; move or remove one")
+    raise NotFinite(f"the model's results for {place} are not finite; try dtype='float64', or another model")

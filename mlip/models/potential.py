@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from mlip.core.conditions import State
 from mlip.core.outputs import DERIVATIVES, USUAL
 from mlip.graph.batch import Batch
-from mlip.models.backbone import Backbone
 from mlip.models.geometry import Geometry
-from mlip.models.spec import ExportInputs, ModelSpec, Parts, Tensors, Term, TermInputs
+from mlip.models.spec import Backbone, ExportInputs, ModelSpec, Parts, Tensors, Term, TermInputs
 from mlip.nn.layers import Layer
 from mlip.system.torch_state import Seeded
 

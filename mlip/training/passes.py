@@ -18,9 +18,8 @@ from mlip.parallel.strategy import Strategy
 from mlip.system.memory import on_frames
 from mlip.system.torch_state import tf32
 from mlip.training.compiling import loss_for
-from mlip.training.cuda_graphs import CudaGraphs
+from mlip.training.cuda_graphs import CudaGraphs, Shapes
 from mlip.training.loss import BatchLoss
-from mlip.training.shapes import Shapes
 
 log = logging.getLogger(__name__)
 

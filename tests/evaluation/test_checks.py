@@ -14,8 +14,7 @@ from ase.eos import EquationOfState
 from mlip import MLIPCalculator
 from mlip.core.findings import Level
 from mlip.evaluation.checks import dimers, dynamics
-from mlip.evaluation.checks.dimer_scan import ROUGH_STRIDE, scan
-from mlip.evaluation.checks.dimers import check_dimers, find_hole
+from mlip.evaluation.checks.dimers import ROUGH_STRIDE, check_dimers, find_hole, scan
 from mlip.evaluation.checks.dynamics import StructureMonitor, check_conservation, check_heating
 from mlip.evaluation.checks.eos import check_eos, fit_eos, volume_curve
 from mlip.evaluation.properties.shapes import has_vacuum

@@ -7,7 +7,7 @@ from mlip.config.schema import DataConfig
 from mlip.data.sampling.plan import BatchPlan
 from mlip.graph.padding import padded
 from mlip.preparation.evaluation_sets import load_sets
-from mlip.training.shapes import Shapes
+from mlip.training.cuda_graphs import Shapes
 from tests.samples import labelled, mixed_frames
 
 

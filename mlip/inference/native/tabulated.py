@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from mlip.core.conditions import State
-from mlip.core.outputs import Results
-from mlip.core.quantities import in_voigt_order
+from mlip.core.outputs import TO_VOIGT, Results
 from mlip.graph.rows import NeighborRows
 from mlip.inference.engine import Engine, SimulationFrame, System
 from mlip.inference.native.compiler import CannotBuild, built, compiler
@@ -27,7 +26,6 @@ from mlip.nn.spherical import Sphere
 MOST_ELEMENTS = 12  # each pair of them has a table
 MOST_WIDTH = 128
 WORTH_A_TABLE = 100  # atoms, where a model has so many elements that each structure may need a table of its own
-_TO_VOIGT = in_voigt_order(np.eye(9))
 log = logging.getLogger(__name__)
 
 ATOMS_FOR_A_THREAD, MOST_THREADS = 500, 16  # each thread has a copy of the results
@@ -65,7 +63,7 @@ class TabulatedEngine:
         descriptors = np.zeros((atoms, tables.width), np.float32) if "descriptors" in outputs else None
         virial = _run(tables, rows, kinds, descriptors)
         table[:atoms, 0] += tables.atom_energies.take(kinds[:atoms]) + tables.frame_energy / system.size
-        stress = virial[None] @ _TO_VOIGT / (system.volume or np.inf)
+        stress = virial[None] @ TO_VOIGT / (system.volume or np.inf)
         results = {"energies": table[:, 0], "forces": table[:, 1:4], "stress": stress}
         if "energy" in outputs:
             results["energy"] = table[:, 0].sum(keepdims=True)

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from mlip.config.fields import number
 from mlip.config.schema import ModelConfig
-from mlip.models.backbone import Backbone
-from mlip.models.spec import ModelSpec
+from mlip.models.spec import Backbone, ModelSpec
 from mlip.nn.layers import Linear, Role, conditioned, mlp, mlp_readout
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope, GaussianBasis

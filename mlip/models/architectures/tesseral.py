@@ -16,8 +16,7 @@ from torch.nn import functional as F
 
 from mlip.config.fields import number
 from mlip.config.schema import MAX_WIDTH, ModelConfig
-from mlip.models.backbone import Backbone
-from mlip.models.spec import ModelSpec
+from mlip.models.spec import Backbone, ModelSpec
 from mlip.nn.elements import ElementBasis, ElementEmbedding
 from mlip.nn.layers import Linear, Readout, Role, conditioned, mlp
 from mlip.nn.neighborhood import Neighborhood

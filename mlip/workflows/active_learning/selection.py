@@ -14,8 +14,8 @@ from ase import Atoms
 from scipy.spatial.distance import cdist
 
 from mlip.core.outputs import FORCES_UNCERTAINTY
-from mlip.inference.finite import NotFinite
 from mlip.integrations.model import Model
+from mlip.integrations.structure import NotFinite
 from mlip.models.uncertainty import features_of
 from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY
 
