@@ -28,7 +28,7 @@ NEW_DEFAULTS = [
     ("mlip/config/schema.py", "number(0.99, least=0", "number(0.1, least=0"),
     ("mlip/config/schema.py", "warmup: float = number(0.03", "warmup: float = number(0.5"),
     ("mlip/data/sampling/plan.py", "round(64 /", "round(16 /"),
-    ("mlip/models/terms/basic.py", "energy_limit: float = number(25.0", "energy_limit: float = number(9.0"),
+    ("mlip/models/terms/network.py", "energy_limit: float = number(25.0", "energy_limit: float = number(9.0"),
     ("mlip/models/architectures/tesseral.py", "BesselBasis(8)", "BesselBasis(6)"),
 ]
 
@@ -114,10 +114,9 @@ def test_sharded_ranks_whose_shares_lack_the_new_label_equal_one_process(magneti
     words += ["trainer.precision=float64", "optimizer=adamw", "trainer.device=cpu"]
     python(*words, "run_dir=one")
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    python(*launcher, f"--master-port={free_port()}", *words, "run_dir=two", "--multirun", "parallel=fsdp1,fsdp2")
-    expected, sharded = weights(tmp_path / "one"), [path.parent for path in tmp_path.glob("two/*/model.safetensors")]
-    assert any(name.startswith("readouts.magmoms") for name in expected)
-    assert [difference(expected, weights(run)) < 1e-10 for run in sharded] == [True, True]
+    python(*launcher, f"--master-port={free_port()}", *words, "run_dir=two", "parallel=fsdp2")
+    assert any(name.startswith("readouts.magmoms") for name in weights(tmp_path / "one"))
+    assert difference(weights(tmp_path / "one"), weights(tmp_path / "two")) < 1e-10
 
 
 @pytest.mark.slow

@@ -62,8 +62,7 @@ def _table(title: str, entries: list[CacheEntry]) -> Table:
     rows = []
     for entry in entries:
         last_use = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_use))
-        state = entry.state + (f" ({', '.join(map(str, entry.runs))})" if entry.runs else "")
-        rows.append([entry.folder.name, entry.source or "-", last_use, state, _size([entry])])
+        rows.append([entry.folder.name, entry.source or "-", last_use, entry.state, _size([entry])])
     return Table(title, columns, rows, text_columns=4)
 
 

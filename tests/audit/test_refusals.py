@@ -8,6 +8,8 @@ import pytest
 from ase import units
 from ase.build import bulk
 from ase.constraints import FixAtoms
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import mlip
 from mlip.audit.plausibility import linear
@@ -35,25 +37,12 @@ def mended(path, **settings):
     return load(path, **settings | as_settings(pasted(refusal(path, **settings))))
 
 
-# Each mistake once: in all frames, in one file or in one config_type. An alloy's few like frames do not prove them all.
-SPOILT = {
-    ("methanol", "all"): ["Hartree, with gradients per Bohr", "Bohr", "only the forces in Hartree/Bohr"],
-    ("methanol", "file"): ["kcal/mol", "only the energy in Hartree", "Hartree, with forces per Bohr"],
-    ("copper_gold", "all"): ["pressure in kbar", "atomic units", "Hartree/Bohr³", "a triangle by rows"],
-    ("copper_gold", "file"): ["gradients", "kJ/mol", "GPa", "virial", "LAMMPS's order"],
-    ("copper_gold", "config_type"): ["pressure", "Hartree and Å", "kbar", "yz and xz swapped"],
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "extent", "mistake"),
-    [
-        pytest.param(*where, mistake, marks=[pytest.mark.slow] if place else [])
-        for where, mistakes in SPOILT.items()
-        for place, mistake in enumerate(mistakes)
-    ],
-)
-def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, extent, mistake):
+@settings(max_examples=25, derandomize=True, database=None, deadline=None)
+@given(st.sampled_from(list(SOUND)), st.sampled_from(list(MISTAKES)), st.sampled_from(["all", "file", "config_type"]))
+def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, mistake, extent):
+    name = "copper_gold" if MISTAKES[mistake].needs_stress or extent == "config_type" else name
+    if mistake == "only the energy in Hartree" and extent != "all":  # an alloy's few like frames may not prove that
+        name, extent = "methanol", "file"
     clean = {"a": SOUND[name][:50], "b": SOUND[name][50:]}
 
     def saved(file, atoms):

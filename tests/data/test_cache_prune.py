@@ -11,7 +11,6 @@ from filelock import FileLock
 from mlip.cli.cache import main
 from mlip.data.cache.inventory import list_caches, remove
 from mlip.data.cache.store import VERSION
-from mlip.data.cache.usage import reserve
 from mlip.preparation.evaluation_sets import load_sets
 from tests.data.samples import CUTOFF, config, crystals, read, write
 from tests.ranks import run
@@ -59,21 +58,8 @@ def test_the_list_gives_source_last_use_and_state_and_changes_nothing(tmp_path, 
         assert all(part in line for part in (str(tmp_path / "data"), "2001-09-0", "source changed", " kB"))
 
 
-def test_a_stopped_run_keeps_its_cache_until_it_finishes(tmp_path):
-    folder = cached(tmp_path / "data")
-    reserve(read(tmp_path / "data").store.folder, tmp_path / "run")
-    (tmp_path / "run" / "checkpoints" / "step-5").mkdir(parents=True)
-    shutil.rmtree(tmp_path / "data")
-    prune()
-    assert folder.exists()
-    (tmp_path / "run" / "metrics.json").touch()
-    prune()
-    assert not folder.exists()
-
-
-def test_frames_in_memory_can_be_reserved_and_leave_nothing(tmp_path, cache):
+def test_frames_in_memory_leave_no_cache(cache):
     (frames,) = load_sets(config("", {}), CUTOFF, FRAMES).sets.values()
-    reserve(frames.store.folder, tmp_path)
     assert not frames.store.folder.exists() and not os.listdir(cache)
 
 

@@ -91,16 +91,13 @@ def test_a_run_keeps_the_files_that_an_earlier_release_chose(small_data, tmp_pat
     assert "train 28," in printed.out and "keeps the files that it began with" in printed.err
 
 
-def test_pruning_spares_the_cache_of_a_stopped_run(small_data, tmp_path, capsys):
-    data, caches = shutil.copytree(small_data, tmp_path / "data"), f"data.cache_dir={tmp_path / 'caches'}"
-    words = ["train", *arguments(data, tmp_path / "run", *BUDGET, caches)]
+def test_a_stopped_run_resumes_without_its_cache(small_data, finished, tmp_path):
+    caches, run = tmp_path / "caches", tmp_path / "run"
+    words = ["train", *arguments(small_data, run, *BUDGET, f"data.cache_dir={caches}")]
     assert faults.finished(words, logs=tmp_path, fault=faults.Fault("step", signal.SIGTERM)).status() == 75
-    shutil.rmtree(data)
-    assert main(["cache", "--prune", caches]) == 0
-    assert f"needed by a stopped run ({tmp_path / 'run'})" in capsys.readouterr().out
-    shutil.rmtree(tmp_path / "run")
-    assert main(["cache", "--prune", caches]) == 0
-    assert "1 cache and" in capsys.readouterr().out
+    shutil.rmtree(caches)
+    assert main(words) == 0
+    assert difference(weights(run), weights(finished)) == 0
 
 
 def test_a_finished_run_says_so_and_changes_nothing(small_data, finished, capsys):

@@ -13,7 +13,7 @@ from mlip.core.errors import UserError
 from mlip.data.cache.identity import Checksums, files_of, stamp
 from mlip.data.cache.integrity import DAMAGE_MARK, MANIFEST, Damaged, check_files, read_manifest
 from mlip.data.cache.store import ARRAYS, PREPARED, VERSION
-from mlip.data.cache.usage import USE_FILE, readers_excluded, stopped_runs
+from mlip.data.cache.usage import USE_FILE, readers_excluded
 from mlip.readers.discovery.files import find_sources
 from mlip.system.locks import CLAIM_SUFFIX, Busy, Lock
 
@@ -28,7 +28,6 @@ class CacheState(enum.StrEnum):
     CURRENT = "current"
     IN_USE = "in use"
     BUILDING = "being built"
-    RESERVED = "needed by a stopped run"
     UNKNOWN = "cannot be checked"
     FOREIGN = "holds other files"
     OTHER_RELEASE = "of another release"
@@ -52,7 +51,6 @@ class CacheEntry:
     source: str  # empty if it is not known
     last_use: float  # seconds since the epoch
     state: CacheState
-    runs: list[Path]  # the stopped runs that need it
 
 
 def list_caches(root: Path) -> list[CacheEntry]:
@@ -70,7 +68,7 @@ def remove(entry: CacheEntry) -> bool:
     folder = entry.folder
     with contextlib.suppress(Busy, FileNotFoundError), _lock(folder), readers_excluded(folder) as is_free:
         # Between the listing and the lock, a job may have built a new cache under the same name.
-        if is_free and not stopped_runs(folder) and _last_use(folder) == entry.last_use:
+        if is_free and _last_use(folder) == entry.last_use:
             (folder / MANIFEST).unlink(missing_ok=True)  # first, so that no reader opens what is half removed
             shutil.rmtree(folder)
             return True
@@ -106,17 +104,17 @@ def _lock(path: Path) -> Lock:
 
 
 def _entry(folder: Path, name: re.Match[str]) -> CacheEntry:
-    size, runs, manifest = 0, [], {}
+    size, manifest = 0, {}
     try:
-        size, runs = _size(folder), stopped_runs(folder)
+        size = _size(folder)
         with contextlib.suppress(Damaged):
             manifest = read_manifest(folder)
-        state = _draft_state(folder) if name["draft"] else _cache_state(folder, int(name["version"]), manifest, runs)
+        state = _draft_state(folder) if name["draft"] else _cache_state(folder, int(name["version"]), manifest)
         if state.is_stale and not all(map(_is_ours, folder.rglob("*"))):
             state = CacheState.FOREIGN
     except (OSError, UserError):  # the cache, or its data, may not be looked at
         state = CacheState.UNKNOWN
-    return CacheEntry(folder, size, str(manifest.get("path", "")), _last_use(folder), state, runs)
+    return CacheEntry(folder, size, str(manifest.get("path", "")), _last_use(folder), state)
 
 
 def _size(folder: Path) -> int:
@@ -148,12 +146,10 @@ def _draft_state(folder: Path) -> CacheState:
         return CacheState.BUILDING
 
 
-def _cache_state(folder: Path, version: int, manifest: dict[str, Any], runs: list[Path]) -> CacheState:
+def _cache_state(folder: Path, version: int, manifest: dict[str, Any]) -> CacheState:
     with readers_excluded(folder) as is_free:
         if not is_free:
             return CacheState.IN_USE
-    if runs:
-        return CacheState.RESERVED
     if version != VERSION:
         return CacheState.OUTDATED if version < VERSION else CacheState.OTHER_RELEASE
     if not manifest:

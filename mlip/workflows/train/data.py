@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from mlip.config.schema import Config
 from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.quantities import CHARGES, DIPOLE
-from mlip.data.cache.usage import reserve
 from mlip.data.dataset import Dataset
 from mlip.data.frame_source import WeightedSource
 from mlip.data.frames import Frames, set_digests
@@ -123,11 +121,6 @@ class TrainingData:
             "frames_by_head": {name: len(own.train.of_head(n)) for n, name in enumerate(own.conditions.heads)},
             "fingerprints": {name: frames.fingerprint for name, frames in own.named().items()},
         }
-
-    def reserve(self, run_folder: Path) -> None:
-        """Keep `mlip cache --prune` from removing the data while the run can resume."""
-        for dataset in self.datasets:
-            reserve(dataset.frames.store.folder, run_folder)
 
     def log_summary(self) -> None:
         for line in summary_lines(self.dataset):

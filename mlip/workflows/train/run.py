@@ -146,7 +146,6 @@ def _open(
     if checkpoint and (changes := checkpoint.record.check_resume(record, data.labels, folder.path)):
         log.warning("the run carries on with other settings (%s)", "; ".join(changes))
     folder.rewind(checkpoint)
-    data.reserve(folder.path)
     to_log(folder.path / "train.log")
     folder.write_config(data.config)
     folder.write(folder.path / "split.json", json.dumps(data.dataset.split))
