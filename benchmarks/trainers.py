@@ -9,7 +9,7 @@ from mlip.data.sampling.plan import BatchPlan, default_batch_size
 from mlip.optim.schedule import Schedule
 from mlip.parallel.world import World
 from mlip.preparation.prepare import load_dataset
-from mlip.system.allocator import keep_freed_memory, return_freed_memory
+from mlip.system.allocator import tune_allocator
 from mlip.training.compiling import compile_if_wanted
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import Trainer
@@ -31,5 +31,5 @@ def make_trainer(config: Config, world: World) -> Trainer:
     potential = trainable_potential(new_model(config, dataset), config).to(world.device)
     compiled = compile_if_wanted(potential, config, Schedule.from_config(config.trainer, plan.steps_per_epoch), world)
     trainer = Trainer(config, potential, dataset.train, plan, world, compiled)
-    (return_freed_memory if config.parallel.is_fsdp else keep_freed_memory)()
+    tune_allocator(config.parallel.is_fsdp)
     return trainer

@@ -26,7 +26,7 @@ from mlip.parallel.watchdog import watched
 from mlip.parallel.world import join
 from mlip.preparation.evaluation_sets import EvaluationSets, load_sets
 from mlip.readers.sources import Structures, sources_in_memory
-from mlip.scoring.states import check_states
+from mlip.scoring.scores import check_states
 from mlip.system.launcher import detect_launch
 from mlip.system.log import show_messages
 from mlip.system.signals import handled, stop_request

@@ -1,7 +1,8 @@
 """Report data that can be read but looks wrong. A failure stops a run before it trains."""
 
+import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from mlip.core.findings import Finding, Level
 from mlip.core.quantities import QUANTITIES
 from mlip.core.text import counted, first_few, printable
 from mlip.data.frames import Frames
-from mlip.data.sampling.groups import kind_identities
+from mlip.data.sampling.groups import is_among, kind_identities
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits
 from mlip.graph.neighbors import search_pairs
@@ -81,15 +82,13 @@ def _longer_cutoff(frames: Frames) -> float:
 
 def audit_reading(frames: Frames) -> Iterator[Finding]:
     """Count the frames that were skipped, and the labels that could not be used."""
-    records = frames.store.manifest["sources"]
+    records = frames.store.records
     if skipped := sum(record["skipped"] for record in records):
         examples = [f"{r['name']} frame {frame}: {why}" for r in records for frame, why in r["examples"]]
         text = f"Skipped {counted(skipped, 'invalid frame')} ({'; '.join(examples[:5])})"
         yield Finding(Level.NOTE, text, name="skipped")
-    steps, files = Counter[str](), _files_by_entry(frames, "unused")
-    for record in records:
-        steps.update(record["unused"])
-    for reason, count in steps.most_common(2 * SHOWN):
+    files = _files_by_entry(frames, "unused")
+    for reason, count in frames.store.total("unused").most_common(2 * SHOWN):
         text = f"Left out {counted(count, 'step')} of {first_few(files[reason], SHOWN)}: {printable(reason)}"
         yield Finding(Level.NOTE, text, name="left_out")
     for name, quantity in QUANTITIES.items():
@@ -115,7 +114,7 @@ def audit_keys(frames: Frames, keys: dict[str, list[str]]) -> Iterator[Finding]:
             yield Finding(Level.CAUTION, text, name="mixed_keys")
     periodic = frames.column("volume").any()
     for label, pattern in _LOOKS_LIKE.items():
-        for record in frames.store.manifest["sources"] if periodic or label != "stress" else []:
+        for record in frames.store.records if periodic or label != "stress" else []:
             used = {entry.split("=")[0].replace("virial", "stress") for entry in record["used"]}
             unused = [key for key in record["present"] if re.search(pattern, key.lower()) and "weight" not in key]
             if label not in used and unused:
@@ -241,25 +240,15 @@ def audit_lone_atoms(splits: Splits) -> Iterator[Finding]:
 
 def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:
     """Return the held-out frames that are also, with that head and state, in a set that shaped the model."""
-
-    def identities(frames: Frames) -> np.ndarray:
-        return frames.column("geometry_hash") ^ kind_identities(frames, DIGITS)
-
-    sets = list(splits.named().items())
-    shared = {}
-    for index, (first, seen) in enumerate(sets[:2]):
-        known = np.unique(identities(seen))
-        for second, frames in sets[index + 1 :] if len(known) else []:
-            hashes = identities(frames)
-            if (again := known[np.searchsorted(known, hashes) % len(known)] == hashes).any():
-                shared[first, second] = frames.select(again)
-    return shared
+    pairs = itertools.combinations(splits.named().items(), 2)
+    shared = {(a, b): held.select(is_among(held, [seen])) for (a, seen), (b, held) in pairs if a in ("train", "valid")}
+    return {names: frames for names, frames in shared.items() if len(frames)}
 
 
 def _files_by_entry(frames: Frames, counter: str) -> dict[str, list[str]]:
     """Return, for each entry in that counter of the cache's records, the files that have it."""
     files = defaultdict(list)
-    for record in frames.store.manifest["sources"]:
+    for record in frames.store.records:
         for entry in record[counter]:
             files[entry].append(record["name"])
     return files

@@ -1,6 +1,5 @@
 """Summarise a dataset, for a run's log and for `mlip inspect`, with what it hardly teaches or does not measure."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -113,7 +112,7 @@ def states_in_brief(train: Frames, keys: Mapping[str, list[str]]) -> Iterator[st
 
 
 def left_out_dipoles(frames: Frames) -> Iterator[str]:
-    if count := sum(record["left_out"].get(DIPOLE.name, 0) for record in frames.store.manifest["sources"]):
+    if count := frames.store.total("left_out")[DIPOLE.name]:
         yield (
             f"Left out the dipole of {counted(count, 'periodic or charged frame')}, "
             "where it depends on the branch or on the origin"
@@ -121,10 +120,7 @@ def left_out_dipoles(frames: Frames) -> Iterator[str]:
 
 
 def conventions_followed(frames: Frames) -> Iterator[str]:
-    keys: Counter[str] = Counter()
-    for record in frames.store.manifest["sources"]:
-        keys.update(record["conventions"])
-    if keys:
+    if keys := frames.store.total("conventions"):
         entries = [f"{key} on {counted(count, 'frame')}" for key, count in keys.most_common()]
         yield f"Units and weights that the frames give: {first_few(entries, 10)}"
 

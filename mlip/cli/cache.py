@@ -6,12 +6,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from tqdm import tqdm
+
 from mlip.config.overrides import compose_data
 from mlip.config.schema import build_section
 from mlip.core.errors import UserError
 from mlip.core.text import Table, counted
 from mlip.data.cache.inventory import CacheEntry, list_caches, remove, remove_notes
-from mlip.system.cache_root import cache_root
+from mlip.system.installation import cache_root
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,4 @@ def _table(title: str, entries: list[CacheEntry]) -> Table:
 
 
 def _size(entries: list[CacheEntry]) -> str:
-    size = sum(entry.size for entry in entries)
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    return f"{size / scale:,.1f} {unit}"
+    return tqdm.format_sizeof(sum(entry.size for entry in entries), "B")

@@ -31,8 +31,8 @@ def main(arguments: Sequence[str]) -> None:
     from mlip.models.file.model_file import read_model
     from mlip.parallel.world import World
     from mlip.system.devices import choose_device
-    from mlip.workflows.calibrate.calibration import calibrated
-    from mlip.workflows.calibrate.recorded_data import recorded_datasets
+    from mlip.workflows.calibration import calibrated
+    from mlip.workflows.evaluate.own_frames import recorded_datasets
 
     model, output = read_model(options.model), options.output.expanduser()
     _check_output(output, model.path)

@@ -69,7 +69,7 @@ def build_report(dataset: Dataset, cutoff: float) -> dict[str, Any]:
             "left_out": record["unused"],
             "sets": [name for name in sets if index in members[name]],
         }
-        for index, (source, record) in enumerate(zip(dataset.sources, store.manifest["sources"], strict=True))
+        for index, (source, record) in enumerate(zip(dataset.sources, store.records, strict=True))
     ]
     labels = [label.name for label in LABELS if not label.is_optional or label.name in dataset.frames.labels]
     heads = {dataset.train.heads[head]: _describe_head(dataset, head) for head in statistics.references}

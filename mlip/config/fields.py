@@ -72,7 +72,8 @@ def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
             return None
         kind, other = typing.get_args(kind)[:2]
         if isinstance(value, Mapping) and typing.get_origin(other) is dict:  # one value, or one for each scope
-            return {str(scope): _one(schema, name, item, prefix) for scope, item in value.items()}
+            items = {str(scope): str(item) if isinstance(item, Mapping) else item for scope, item in value.items()}
+            return {scope: checked(schema, name, item, prefix) for scope, item in items.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
         return build(typing.cast(type, kind), value, f"{prefix}{name}.", required=field_names(kind))
     # A subclass that only changes a default keeps its parent's limits.
@@ -83,10 +84,6 @@ def checked(schema: Any, name: str, value: Any, prefix: str = "") -> Any:
     except (KeyError, TypeError, ValueError, OverflowError):
         shown = text if len(text := str(value)) <= _SHOWN else f"{text[:_SHOWN]}..."
         raise UserError(f"{prefix}{name}={shown} is not possible; allowed: {_allowed(kind, limits)}") from None
-
-
-def _one(schema: Any, name: str, value: Any, prefix: str) -> Any:
-    return checked(schema, name, str(value) if isinstance(value, Mapping) else value, prefix)
 
 
 def _converted(kind: Any, value: Any) -> Any:

@@ -26,10 +26,6 @@ class Dataset(Splits):
     conditions: Conditions  # those known beforehand and those of the training frames, by which all heads are numbered
 
     @property
-    def warnings(self) -> list[str]:
-        return list(map(str, self.findings))
-
-    @property
     def reported(self) -> dict[str, Frames]:
         """Return the sets on which a model is judged: the test sets, or else the validation or the training frames."""
         return self.tests or ({"valid": self.valid} if self.valid else {"train": self.train})

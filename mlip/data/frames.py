@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +80,10 @@ class Frames:
         """Return the frames at these indices, or under this boolean mask."""
         rows = self.rows[np.asarray(indices, None if len(indices) else np.int64)]
         return Frames(self.store, rows, self.replaced, self.masks_fixed, self.heads)
+
+    def shuffled(self, most: int | None = None) -> "Frames":
+        """Return the frames, or at `most` so many, in a random order that is the same every time."""
+        return self.select(np.random.default_rng(0).permutation(len(self))[:most])
 
     def changed(self, columns: Mapping[str, np.ndarray], **others: Any) -> "Frames":
         """Return the same frames with further `replaced` columns, and perhaps with other `masks_fixed` or `heads`."""
@@ -182,6 +186,10 @@ class Frames:
         numbers, amounts = self.store.arrays["composition"][items].T
         shape = (len(self), len(chemical_symbols))
         return csr_array((amounts.astype(float), numbers.copy(), np.concatenate([[0], ends])), shape=shape)
+
+    def count_of(self, elements: Iterable[int]) -> np.ndarray:
+        """Return how many atoms of these elements each frame has."""
+        return self.composition()[:, list(elements)].sum(axis=1)
 
     def _table(self, indices: Indices) -> np.ndarray:
         rows = self.rows[np.asarray(indices, np.int64)]

@@ -1,6 +1,5 @@
 """Find the data files, and check that their cache holds what the settings name."""
 
-from collections import Counter
 from collections.abc import Collection
 
 from mlip.config.schema import OFF, DataConfig
@@ -14,7 +13,7 @@ from mlip.readers.conventions import DEFAULTS, is_in_scope
 from mlip.readers.discovery.files import find_sources
 from mlip.readers.discovery.recognition import PassedOver
 from mlip.readers.sources import Source, Structures, sources_in_memory
-from mlip.system.cache_root import cache_root
+from mlip.system.installation import cache_root
 
 
 def found_sources(
@@ -28,8 +27,7 @@ def found_sources(
 
 def usable_frames(store: Store, sources: list[Source], config: DataConfig) -> Frames:
     """Return all frames, with their heads' names. Refuse an empty cache, and a key or scope that no frame has."""
-    frames = Frames(store)
-    records = frames.store.manifest["sources"]
+    frames, records = Frames(store), store.records
     if not len(frames):
         if record := next((record for record in records if record["examples"]), None):
             frame, reason = record["examples"][0]
@@ -60,14 +58,11 @@ def _check_scopes(frames: Frames, config: DataConfig) -> None:
 
 def keys_present(frames: Frames) -> str:
     """Return a sentence that lists the keys in the files, for an error about a missing label."""
-    present = sorted({key for record in frames.store.manifest["sources"] for key in record["present"]})
+    present = sorted({key for record in frames.store.records for key in record["present"]})
     return f"The keys present are {', '.join(key[:60] for key in present[:60]) or 'none'}"
 
 
 def keys_used(frames: Frames) -> dict[str, list[str]]:
     """Return the keys and units that the files used, by label or kind of unit, the commonest first."""
-    used: Counter[str] = Counter()
-    for record in frames.store.manifest["sources"]:
-        used.update(record["used"])
-    pairs = [entry.split("=", 1) for entry, _ in used.most_common()]
+    pairs = [entry.split("=", 1) for entry, _ in frames.store.total("used").most_common()]
     return {name: [key for label, key in pairs if label == name] for name in (*FORMS, "energy_unit", "length_unit")}

@@ -56,7 +56,7 @@ def fit_reference_changes(
     So they move the other elements only where that explains much more, as it does for data from another DFT code.
     """
     counts = frames.composition()[:, list(elements)]
-    is_familiar = frames.composition()[:, list(added)].sum(axis=1) == 0
+    is_familiar = frames.count_of(added) == 0
     of_familiar = fit_reference_energies(frames.select(is_familiar), elements, errors[is_familiar])
     held = {element: change for element, change in zip(elements, of_familiar, strict=True) if element not in added}
     changes = fit_reference_energies(frames, elements, errors, pinned=held)
@@ -110,7 +110,7 @@ def fit_state_changes(
     """
     weights, elements, changes = knot_weights(frames, conditions), frames.elements, np.zeros(len(is_old))
     of_new = weights[:, np.flatnonzero(~is_old)].toarray()
-    is_familiar, has_added = ~of_new.any(axis=1), frames.composition()[:, list(added)].sum(axis=1) > 0
+    is_familiar, has_added = ~of_new.any(axis=1), frames.count_of(added) > 0
     of_familiar = fit_reference_energies(frames.select(is_familiar), elements, errors[is_familiar])
     rest = (errors - frames.composition()[:, list(elements)] @ of_familiar) / frames.sizes
     if (used := ~is_familiar & ~has_added & (frames.weights > 0)).any():

@@ -14,13 +14,7 @@ from mlip.core.findings import Finding, Level, stored
 from mlip.core.text import printable
 from mlip.data.frames import Frames
 from mlip.evaluation.breakdown.config_types import errors_by_type, judge_types
-from mlip.evaluation.breakdown.differences import (
-    CLEAR_GAP,
-    Differences,
-    difference_table,
-    energy_differences,
-    judge_differences,
-)
+from mlip.evaluation.breakdown.differences import CAPTION, difference_table, energy_differences, judge_differences
 from mlip.evaluation.breakdown.elements import Coverage
 from mlip.evaluation.breakdown.periodic import periodic_tables
 from mlip.evaluation.breakdown.slabs import Slab, judge_slabs, slab_table, surface_energies
@@ -123,7 +117,9 @@ def _conclude(
     types = [errors_by_type(part) for part in parts]
     differences = [group for part in parts for group in energy_differences(part)]
     uncertainty = Topic("Uncertainty", uncertainty_findings(models, parts), charts=uncertainty_charts(parts))
-    sections = [_differences_section(differences, slabs), uncertainty, _checks_section(checked)]
+    judged = [*judge_differences(differences), *judge_slabs(slabs)]
+    ordering = Topic("Energy differences", judged, [difference_table(differences), slab_table(slabs)], caption=CAPTION)
+    sections = [ordering, uncertainty, _checks_section(checked)]
     of_models = (one for model in models for one in stored(model.provenance))
     of_labels = list({one.text: one for one in (*of_frames, *of_models)}.values())
     findings = [*of_labels, *judge_errors(models, parts), *judge_types(types)]
@@ -156,15 +152,6 @@ def _labels_check(models: Sequence[ModelFile], findings: Sequence[Finding]) -> d
         return {}
     passed = Finding(Level.PASS, "No fault was found in the labels.")
     return {"labels": max(doubts, key=lambda one: one.level, default=passed)}
-
-
-def _differences_section(differences: Sequence[Differences], slabs: Sequence[Slab]) -> Topic:
-    caption = (
-        "Like frames share their config_type and composition. The spread is the RMS difference between two of them, "
-        f"and the RMSE is its error. The order is judged for pairs more than {1000 * CLEAR_GAP:g} meV/atom apart."
-    )
-    findings = [*judge_differences(differences), *judge_slabs(slabs)]
-    return Topic("Energy differences", findings, [difference_table(differences), slab_table(slabs)], caption=caption)
 
 
 def _checks_section(checked: Checks) -> Topic:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlip.data.frames import Frames
-from mlip.data.sampling.groups import scramble
+from mlip.data.sampling.groups import formula_identities
 from mlip.data.sampling.outliers import find_outliers
 
 
@@ -40,15 +40,8 @@ def substances(frames: Frames) -> np.ndarray:
     They share head, charge, spin and composition. Periodic frames need only the same shares of the elements, so that
     cells of any size are in one group.
     """
-    if not len(frames):
-        return np.zeros(0, np.int64)
-    composition = frames.composition()
-    counts, starts = composition.data.astype(np.uint64), composition.indptr[:-1]
     is_scalable = frames.column("pbc").any(1) & (frames.column("charge") == 0)
-    units = np.where(is_scalable, np.gcd.reduceat(counts, starts), np.uint64(1))
-    counts //= np.repeat(units, np.diff(composition.indptr))
-    formulas = np.add.reduceat(counts * scramble(composition.indices.astype(np.uint64) + np.uint64(1)), starts)
-    return group_numbers(formulas, is_scalable, *frames.conditions().T)
+    return group_numbers(formula_identities(frames), np.where(is_scalable, 0, frames.sizes), *frames.conditions().T)
 
 
 def energies_per_atom(frames: Frames) -> np.ndarray:
@@ -68,6 +61,6 @@ def read_together(sets: Sequence[Frames], known_elements: Sequence[int]) -> Fram
     """
     first, heads = sets[0], np.concatenate([np.unique(frames.column("head")) for frames in sets])
     whole = Frames(first.store, None, first.replaced, first.masks_fixed, first.heads)
-    is_known = whole.composition()[:, list(known_elements)].sum(axis=1) == whole.sizes
+    is_known = whole.count_of(known_elements) == whole.sizes
     usable = whole.select(is_known & (whole.weights > 0) & np.isin(whole.column("head"), heads))
     return usable.select(~np.isin(usable.rows, find_outliers(usable).frames.rows)) if len(usable) else usable

@@ -12,7 +12,7 @@ from ase.data import chemical_symbols
 from mlip.core.conditions import distinct_states
 from mlip.core.quantities import FORCES, LABELS
 from mlip.core.text import FEW_ELEMENTS, Table, printable
-from mlip.scoring.metrics import METRICS, metrics_of
+from mlip.scoring.metrics import METRICS, metrics_of, rmse_of
 from mlip.scoring.scores import Scores
 
 LISTED = 10  # frames in a list of the worst
@@ -123,7 +123,7 @@ def worst_frames(scores: Sequence[Scores]) -> list[Table]:
     tables = []
     has_many_elements = len({element for one in scores for element in one.frames.elements}) > FEW_ELEMENTS
     for label in LABELS:
-        ranked = _ranked(scores, [one.frame_rmse(label) for one in scores], LISTED)
+        ranked = _ranked(scores, [rmse_of(one.sums, label) for one in scores], LISTED)
         if not (worst := [(one.frames, index, error) for one, index, error, _ in ranked if error]):
             continue
         texts = {

@@ -23,9 +23,8 @@ HALO_SHARE = 0.6  # of a chunk's atoms, that are expected not to be its own
 
 def bytes_per_edge(spec: ModelSpec, precision: str) -> int:
     """Estimate the memory that a pass in torch takes."""
-    return (BYTES_PER_EDGE + BYTES_PER_CHANNEL * spec.width * spec.arguments.layers) * (
-        2 if precision == "float64" else 1
-    )
+    in_float32 = BYTES_PER_EDGE + BYTES_PER_CHANNEL * spec.width * spec.arguments.layers
+    return 2 * in_float32 if precision == "float64" else in_float32
 
 
 class ChunkedEngine:

@@ -61,10 +61,8 @@ class Potential(Layer):
         """
         if batch.owned is not None and self.spec.reach.needs_whole_frames:
             raise ValueError("this model needs whole frames")
-        keep_graph, has_derivatives = (
-            self.training or batch.positions.requires_grad,
-            not DERIVATIVES.isdisjoint(outputs),
-        )
+        keep_graph = self.training or batch.positions.requires_grad
+        has_derivatives = not DERIVATIVES.isdisjoint(outputs)
         with torch.set_grad_enabled(keep_graph or has_derivatives):
             geometry, found = self._terms(batch)
             energies = found["energies"] if batch.owned is None else found["energies"].where(batch.owned, 0)
@@ -94,10 +92,9 @@ class Potential(Layer):
         Beside the network's arrays there may be `atom_energies` [kinds], a `frame_energy`, and an atom's
         `pair_energies` with a neighbour at these `lengths`, [kinds, kinds, lengths, 1]. All are in eV.
         """
-        numbers, weights = torch.tensor(elements), self.spec.conditions.weights(np.array([(head, *state)]))
-        given = ExportInputs(
-            self.spec, numbers, self.species_of_number[numbers], head, torch.from_numpy(weights), lengths
-        )
+        numbers = torch.tensor(elements)
+        weights = torch.from_numpy(self.spec.conditions.weights(np.array([(head, *state)])))
+        given = ExportInputs(self.spec, numbers, self.species_of_number[numbers], head, weights, lengths)
         arrays: Tensors = {}
         for term, own in self._terms_and_parts():
             _add(arrays, term.export(given, own))

@@ -122,10 +122,8 @@ class ModelSpec:
 
     def completed(self) -> "ModelSpec":
         """Return the spec with the terms that it needs, without those that it must not have, and all in order."""
-        has, needs = (
-            {term.name: term for term in self.terms},
-            {name: term_class(name).is_needed(self) for name in TERMS},
-        )
+        has = {term.name: term for term in self.terms}
+        needs = {name: term_class(name).is_needed(self) for name in TERMS}
         names = (name for name, is_needed in needs.items() if is_needed or (is_needed is None and name in has))
         return replace(self, terms=tuple(has.get(name) or term_class(name)() for name in names))
 

@@ -81,10 +81,8 @@ def _ellipsoids(features: np.ndarray, species: np.ndarray, elements: int) -> tup
 def _examples(features: np.ndarray, species: np.ndarray, centers: np.ndarray) -> np.ndarray:
     """Return atoms drawn at random, less their center, [elements, examples, features]. The center fills any gaps."""
     count = min(MOST_EXAMPLES, EXAMPLES_IN_ALL // len(centers), np.bincount(species).max())
-    examples, order = (
-        np.zeros((len(centers), count, features.shape[1])),
-        np.random.default_rng(0).permutation(len(species)),
-    )
+    examples = np.zeros((len(centers), count, features.shape[1]))
+    order = np.random.default_rng(0).permutation(len(species))
     for one, center in enumerate(centers):
         drawn = order[species[order] == one][:count]
         examples[one, : len(drawn)] = features[drawn] - center

@@ -13,7 +13,7 @@ from mlip.core.text import counted
 from mlip.core.version import __version__
 from mlip.models.file.model_file import ModelFile
 from mlip.parallel.world import World
-from mlip.system.code_digest import CODE_DIGEST
+from mlip.system.installation import CODE_DIGEST
 
 
 def check_agreement(world: World, values: Mapping[str, Any], models: Sequence[ModelFile] = ()) -> None:

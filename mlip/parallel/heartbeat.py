@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from mlip.core.errors import EXPLAINED
 from mlip.parallel.rendezvous import Rendezvous
+from mlip.system.liveness import AwakeClock
 from mlip.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -48,18 +49,6 @@ class Verdict:
     def as_error(self, rank: int) -> BaseException:
         kind = next(kind for kind, status in EXPLAINED.items() if status == self.status)
         return kind(f"rank {rank} stops; first cause: {self.cause}")
-
-
-class AwakeClock:
-    """This clock leaves out any long gap between two readings, so that a suspended job wakes up unharmed."""
-
-    def __init__(self) -> None:
-        self.seconds, self.last = 0.0, time.monotonic()
-
-    def now(self) -> float:
-        now = time.monotonic()
-        self.seconds, self.last = self.seconds + min(now - self.last, 3 * BEAT), now
-        return self.seconds
 
 
 class Heartbeat(threading.Thread):

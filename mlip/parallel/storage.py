@@ -4,7 +4,6 @@ Each part is stored under `name@start`. A reader takes the elements that it need
 cover them, so state written on one layout loads on any other.
 """
 
-import os
 import warnings
 import zlib
 from collections import defaultdict
@@ -21,14 +20,7 @@ from torch.futures import Future
 
 from mlip.parallel.shards import Slice
 from mlip.parallel.world import World
-
-
-def checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            value = zlib.crc32(block, value)
-    return value
+from mlip.system.atomic import write_to_disk
 
 
 def save_slices(folder: Path, slices: Mapping[str, Slice], world: World) -> dict[str, int]:
@@ -85,10 +77,7 @@ class _Writer(dcp.FileSystemWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
         content = save({item.index.fqn: planner.resolve_data(item).to("cpu", copy=True) for item in plan.items})
-        with self.file.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        write_to_disk(self.file, content)
         written = (self.file.name, zlib.crc32(content))
         future: Future[list[WriteResult]] = Future()
         future.set_result([WriteResult(dcp.metadata.MetadataIndex(self.file.name), len(content), written)])

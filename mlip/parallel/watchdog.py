@@ -14,9 +14,10 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from mlip.core.errors import Stopped, exit_status, is_explained
-from mlip.parallel.heartbeat import BEAT, SUSPICION, AwakeClock, Heartbeat, Verdict
+from mlip.parallel.heartbeat import BEAT, SUSPICION, Heartbeat, Verdict
 from mlip.parallel.rendezvous import Rendezvous
 from mlip.system.launcher import Launch
+from mlip.system.liveness import AwakeClock
 from mlip.system.memory import is_out_of_memory
 from mlip.system.signals import stop_request
 

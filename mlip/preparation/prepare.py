@@ -99,7 +99,7 @@ def check_trainable(dataset: Dataset, known_elements: Iterable[int] = ()) -> Non
     for frames in (dataset.valid, *dataset.tests.values()):
         heads.check_heads(frames, dataset.conditions, "data.head=NAME")
         if unknown := sorted(set(frames.elements) - set(known)):
-            first = int(frames.composition()[:, unknown].sum(axis=1).nonzero()[0][0])
+            first = int(frames.count_of(unknown).nonzero()[0][0])
             hint = "Train on such frames too, or remove them"
             if set(unknown) & set(dataset.left_out.elements):
                 hint = f"Such frames were left out ({'; '.join(dataset.notes)}), so leave fewer out"

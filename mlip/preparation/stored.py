@@ -28,7 +28,7 @@ from mlip.data.statistics import References, Statistics
 from mlip.preparation.survey import Survey
 from mlip.readers.raw import Format
 from mlip.system.atomic import write_atomically
-from mlip.system.code_digest import CODE_DIGEST
+from mlip.system.installation import CODE_DIGEST
 from mlip.system.locks import Busy, Lock
 
 KEPT_FILES = 64  # results and their locks, for one cache; the oldest make way

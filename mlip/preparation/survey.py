@@ -35,7 +35,7 @@ def survey(frames: Frames, sources: list[Source], config: DataConfig, cutoff: fl
     cleaning = clean(frames, config)
     splits = split_frames(cleaning, sources, config)
     if len(splits.unlabelled) == len(frames):
-        if record := next((one for one in frames.store.manifest["sources"] if one["unused"]), None):
+        if record := next((one for one in frames.store.records if one["unused"]), None):
             raise UserError(f"no frame has a label. {record['name']}: {next(iter(record['unused']))}")
         raise UserError(
             f"{config.path or 'frames'}: no frame has an energy, forces or a stress. {keys_present(frames)}; "

@@ -9,6 +9,9 @@ import numpy as np
 
 from mlip.core.errors import UserError
 
+# ASE, pymatgen and fairchem give these names to a column of one or three flags an atom. The value means "fixed".
+FLAG_COLUMNS = {"move_mask": False, "selective_dynamics": False, "fixed": True}
+
 
 @dataclass(frozen=True)
 class RawFrame:
@@ -26,6 +29,16 @@ class RawFrame:
     unconverged: str = ""
     lost: str = ""  # a warning of a label that the file has and that cannot be used, with a hint
     is_predicted: bool = False  # mlip's own calculator gave its results
+
+    def fixed_directions(self) -> np.ndarray:
+        """Return a mask, `[atoms, 3]`, that is true where an atom could not move."""
+        atoms = len(self.numbers)
+        fixed = np.zeros((atoms, 3), bool)
+        for name, means_fixed in FLAG_COLUMNS.items():
+            flags = self.arrays.get(name)
+            if flags is not None and flags.dtype.kind in "biuf" and flags.shape in ((atoms,), (atoms, 1), (atoms, 3)):
+                fixed |= (flags.reshape(atoms, -1) != 0) == means_fixed
+        return fixed
 
 
 @dataclass(frozen=True)

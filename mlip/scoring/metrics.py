@@ -47,6 +47,12 @@ def metrics_of(sums: Any) -> dict[str, float]:
     return metrics
 
 
+def rmse_of(sums: np.ndarray, label: Quantity) -> np.ndarray:
+    """Return a label's RMSE in each row of `sums` [rows, metrics, 3], which is zero where it counts nothing."""
+    count, _, squared = sums[:, METRICS.index(label.metric)].T
+    return np.sqrt(squared / np.maximum(count, 1))
+
+
 def expected_errors(prediction: Prediction, batch: Batch) -> np.ndarray:
     """Return the error that the model expected and the true one, [frames, UNCERTAIN, 2]; NaN for what is not there.
 

@@ -8,14 +8,18 @@ import numpy as np
 import torch
 from ase.data import chemical_symbols
 
+from mlip.config.schema import OFF
+from mlip.core.conditions import State, distinct_states
 from mlip.core.outputs import output_of
-from mlip.core.quantities import ENERGY, LABELS, Quantity
+from mlip.core.quantities import ENERGY, LABELS
 from mlip.data.frame_source import FrameSource
 from mlip.data.frames import Frames
 from mlip.data.references import knot_weights
 from mlip.graph.batch import Batch
 from mlip.graph.microbatches import Cutter
 from mlip.inference.engine import SMALLER_MODEL, Engine, System
+from mlip.inference.states import is_learned, never_seen
+from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential, Prediction
 from mlip.parallel.world import World
 from mlip.scoring.metrics import METRICS, error_sums, expected_errors, frame_sums, metrics_of, uncertainty_metrics
@@ -57,11 +61,6 @@ class Scores:
             name = part_name(self.name, self.frames.heads[head])
             parts.append(replace(self, name=name, frames=self.frames.select(chosen), samples=samples, **of_frames))
         return parts if len(parts) > 1 else [self]
-
-    def frame_rmse(self, label: Quantity) -> np.ndarray:
-        """Return each frame's RMSE, which is zero where there is no label, or no weight."""
-        count, _, squared = self.sums[:, METRICS.index(label.metric)].T
-        return np.sqrt(squared / np.maximum(count, 1))
 
 
 def part_name(whole: str, part: str) -> str:
@@ -207,3 +206,20 @@ def reference_energy(engine: Engine, frames: Frames) -> np.ndarray:
     if offsets.of_knots is not None:
         by_head += knot_weights(frames, offsets.conditions) @ offsets.of_knots.T
     return by_head[np.arange(len(frames)), frames.column("head") if by_head.shape[1] > 1 else 0]
+
+
+def unlearned_frames(model: ModelFile, frames: Frames) -> np.ndarray:
+    """Return which frames are in a state that the model cannot answer for, [frames]. No lone atom is among them."""
+    states, places = distinct_states(frames.column("charge"), frames.column("spin"))
+    learned = np.array([[is_learned(model, state, odd, False) for odd in (0, 1)] for state in states], bool)
+    if learned.all():
+        return np.zeros(len(frames), bool)
+    protons = frames.composition() @ np.arange(len(chemical_symbols))
+    return ~learned[places, protons.astype(int) % 2] & ~frames.column("lone")
+
+
+def check_states(model: ModelFile, frames: Frames) -> None:
+    if len(unlearned := frames.select(unlearned_frames(model, frames))):
+        state = State(*(unlearned.column(name)[0] for name in State._fields))
+        hint = f"leave them out; if the keys mean something else, set data.charge_key={OFF} data.spin_key={OFF}"
+        raise never_seen(model, unlearned.origin(0), state, hint)

@@ -18,11 +18,6 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not tuned else None
 
 
-def tune_allocator(is_sharded: bool) -> None:
-    """Set the allocator up for training on a CPU."""
-    (return_freed_memory if is_sharded else keep_freed_memory)()
-
-
 def keep_freed_memory() -> None:
     """Keep freed memory in the process: faulting it in again from the kernel takes up to half of a step."""
     if glibc := _glibc():
@@ -30,8 +25,10 @@ def keep_freed_memory() -> None:
         glibc.mallopt(_MMAP_MAX, 0)
 
 
-def return_freed_memory() -> None:
-    """Give freed memory back, or the weights that FSDP frees would stay in the process as holes in the heap."""
-    if glibc := _glibc():
+def tune_allocator(is_sharded: bool) -> None:
+    """Set the allocator up for training on a CPU. The weights that FSDP frees must not stay as holes in the heap."""
+    if not is_sharded:
+        keep_freed_memory()
+    elif glibc := _glibc():
         glibc.mallopt(_MMAP_THRESHOLD, 1 << 20)
         glibc.malloc_trim(0)

@@ -1,8 +1,10 @@
-"""Write files so that they survive a kill or a full disk."""
+"""Write files so that they survive a kill or a full disk, and check later that they have."""
 
 import contextlib
 import errno
+import functools
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,6 +37,16 @@ def naming(path: Path) -> Iterator[None]:
         if error.errno and not error.filename:
             error.filename = str(path)
         raise
+
+
+def chunks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 18):
+            yield chunk
+
+
+def checksum(path: Path) -> int:
+    return functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), chunks(path), 0)
 
 
 def hint_for_writing(error: OSError) -> str:

@@ -70,12 +70,8 @@ def _gpu_of(wanted: str, launch: Launch | None, gpus: int, setting: str) -> torc
 
 @functools.cache
 def _warn_once(kind: str, setting: str) -> None:
-    log.warning(
-        "torch sees an accelerator of the kind %s, but mlip uses only CUDA GPUs, so it computes on the CPU; "
-        "to silence this, ask for the device cpu (%scpu)",
-        kind,
-        setting,
-    )
+    cause = f"torch sees an accelerator of the kind {kind}, but mlip uses only CUDA GPUs, so it computes on the CPU"
+    log.warning("%s; to silence this, ask for the device cpu (%scpu)", cause, setting)
 
 
 def _check_usable(device: torch.device, setting: str) -> None:

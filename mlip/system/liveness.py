@@ -7,7 +7,7 @@ import socket
 import time
 from pathlib import Path
 
-POLL_SECONDS = 0.2
+POLL_SECONDS, LONGEST_GAP = 0.2, 1.5
 
 
 def this_process() -> str:
@@ -40,17 +40,24 @@ def process_in(pulse: str) -> str:
     return pulse.partition("\n")[0] or "a process"
 
 
-class Silence:
-    """This measures how long a sign of progress, which is looked at every POLL_SECONDS, has stayed the same."""
+class AwakeClock:
+    """This clock leaves out any long gap between two readings, as when a scheduler suspends a whole job."""
 
     def __init__(self) -> None:
-        self.sign: object = None
-        self.seconds, self.last_look = 0.0, time.monotonic()
+        self.seconds, self.last = 0.0, time.monotonic()
+
+    def now(self) -> float:
+        now = time.monotonic()
+        self.seconds, self.last = self.seconds + min(now - self.last, LONGEST_GAP), now
+        return self.seconds
+
+
+class Silence(AwakeClock):
+    """This measures how long a sign of progress, which is looked at every POLL_SECONDS, has stayed the same."""
+
+    sign: object = None
 
     def observe(self, sign: object) -> float:
-        now = time.monotonic()
-        # A long gap means that the observer was suspended too, as a scheduler does to a whole job.
-        gap = min(now - self.last_look, 5 * POLL_SECONDS)
-        self.seconds = self.seconds + gap if sign == self.sign else 0.0
-        self.sign, self.last_look = sign, now
+        awake = self.now()
+        self.seconds, self.sign = awake if sign == self.sign else 0.0, sign
         return self.seconds

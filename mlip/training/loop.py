@@ -1,12 +1,10 @@
 """The training loop decides when to step, validate, save and stop."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 from mlip.core.errors import StoppedTogether
@@ -17,8 +15,6 @@ from mlip.scoring.scores import part_name
 from mlip.system.signals import stop_request
 from mlip.training.progress import Progress
 from mlip.training.trainer import NonFiniteLoss, Trainer
-
-log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 300  # between checkpoints, unless trainer.checkpoint_every is set
 VALIDATION_GRACE = 5  # seconds; a longer validation gives way to a request to stop, and the resumed run repeats it
@@ -83,9 +79,25 @@ def fit(
 
     Every decision is made from numbers that all ranks share, so they stay in step.
     """
-    config, stop = trainer.config.trainer, stop_request()
+    config, steps_per_epoch, stop = trainer.config.trainer, trainer.plan.steps_per_epoch, stop_request()
     progress, observer = progress or Progress(), observer or Observer()
-    validate_if_due = partial(_validate_if_due, trainer, schedule, validator, checkpointer, progress, observer)
+
+    def validate_if_due(factor: float) -> bool:
+        """Validate, and keep the model if it is the best. Return False if a request to stop cut that short."""
+        steps, every = progress.step - progress.validated_step, config.validate_every or steps_per_epoch
+        if not steps or (progress.step % every and progress.spent(schedule) < 1):
+            return True
+        deadline, model = time.monotonic() + VALIDATION_GRACE, trainer.model({})
+        metrics = validator.validate(trainer, model, lambda: time.monotonic() > deadline and stop.is_set())
+        if metrics is None:
+            return False
+        row = {"step": progress.step, "epoch": progress.step / steps_per_epoch, "seconds": progress.seconds}
+        row |= {"lr": factor * trainer.config.optimizer.lr, "train_loss": progress.loss_sum / steps}
+        if is_best := progress.add_validation(metrics["loss"], config.best_margin):
+            checkpointer.keep_best(model, progress.step)
+        observer.after_validation(row | {f"valid_{name}": value for name, value in metrics.items()}, is_best)
+        return True
+
     trainer.world.gather(None)  # only once all ranks are here may one of them wait for the others before it stops
     with stop.postponed(), _leaving_a_model(trainer, checkpointer, progress):
         origin, saved_at = time.monotonic() - progress.seconds, progress.seconds
@@ -115,32 +127,6 @@ def baseline(trainer: Trainer, validator: Validator, checkpointer: Checkpointer)
         return Progress()
     checkpointer.keep_best(model, 0)
     return Progress(best_loss=metrics["loss"])
-
-
-def _validate_if_due(
-    trainer: Trainer,
-    schedule: Schedule,
-    validator: Validator,
-    checkpointer: Checkpointer,
-    progress: Progress,
-    observer: Observer,
-    factor: float,
-) -> bool:
-    """Validate, and keep the model if it is the best. Return False if a request to stop cut the validation short."""
-    config, steps_per_epoch = trainer.config, trainer.plan.steps_per_epoch
-    steps, every = progress.step - progress.validated_step, config.trainer.validate_every or steps_per_epoch
-    if not steps or (progress.step % every and progress.spent(schedule) < 1):
-        return True
-    deadline, model = time.monotonic() + VALIDATION_GRACE, trainer.model({})
-    metrics = validator.validate(trainer, model, lambda: time.monotonic() > deadline and stop_request().is_set())
-    if metrics is None:
-        return False
-    row = {"step": progress.step, "epoch": progress.step / steps_per_epoch, "seconds": progress.seconds}
-    row |= {"lr": factor * config.optimizer.lr, "train_loss": progress.loss_sum / steps}
-    if is_best := progress.add_validation(metrics["loss"], config.trainer.best_margin):
-        checkpointer.keep_best(model, progress.step)
-    observer.after_validation(row | {f"valid_{name}": value for name, value in metrics.items()}, is_best)
-    return True
 
 
 @contextlib.contextmanager

@@ -87,10 +87,7 @@ class Trainer:
             self.passes.load(upcoming)  # while a GPU works through all of the above
             loss, seconds, stops, squared_norm, failures = torch.cat([numbers, self.optimizer.failures]).tolist()
             if not math.isfinite(loss + squared_norm):
-                culprits = [
-                    frame for frame, value in zip(mine, losses.tolist(), strict=True) if not math.isfinite(value)
-                ]
-                self._refuse(done + 1, indices, culprits)
+                self._refuse(done + 1, indices, np.compress(~losses.isfinite().cpu().numpy(), mine).tolist())
             self.optimizer.report(failures)
             self.optimizer.step(done + 1, factor, updates)
         self.average.update(done + 1)
@@ -105,9 +102,7 @@ class Trainer:
 
     def _refuse(self, step: int, indices: np.ndarray, culprits: list[int]) -> None:
         culprits = sorted(frame for of_rank in self.world.gather(culprits) for frame in of_rank) or sorted(indices)
-        names = ", ".join(self.frames.origin(frame) for frame in culprits[:10])
-        if len(culprits) > 10:
-            names += ", ..."
+        names = ", ".join(map(self.frames.origin, culprits[:10])) + (", ..." if culprits[10:] else "")
         raise NonFiniteLoss(
             f"the loss or its gradient is not finite at step {step}, on {names}. "
             "Check those frames, or lower optimizer.lr"

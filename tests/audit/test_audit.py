@@ -13,7 +13,18 @@ from mlip.config.schema import DataConfig
 from mlip.core.findings import Level
 from mlip.preparation.prepare import prepare
 from tests.audit.spoiling import PUBLIC, changed, needs_public_sets
-from tests.data.samples import CUTOFF, config, crystals, labelled, load, lone_atom, molecules, rekeyed, write
+from tests.data.samples import (
+    CUTOFF,
+    config,
+    crystals,
+    labelled,
+    load,
+    lone_atom,
+    molecules,
+    rekeyed,
+    warnings_of,
+    write,
+)
 from tests.paths import CASES, SHIPPED
 
 
@@ -52,7 +63,7 @@ def without(label, frames):
 
 
 def warnings(tmp_path, frames):
-    return surveyed(write(tmp_path / "a.xyz", frames)).warnings
+    return warnings_of(surveyed(write(tmp_path / "a.xyz", frames)))
 
 
 def surveyed(path):
@@ -129,7 +140,7 @@ def test_a_wrong_stress_in_perfect_crystals(tmp_path, factor, by_work, by_volume
 def test_only_the_wrong_file_is_named(tmp_path, copper):
     write(tmp_path / "right.xyz", computed(cells("Cu", 3.6, [0.11] * 20)))
     write(tmp_path / "wrong.xyz", changed(copper, stress=-1))
-    (warning,) = surveyed(tmp_path).warnings
+    (warning,) = warnings_of(surveyed(tmp_path))
     assert warning.startswith("wrong.xyz: ") and warning.endswith("'data.stress_sign={wrong.xyz:-1}'")
 
 
@@ -167,11 +178,11 @@ def test_sound_data_far_from_the_usual_gives_no_warning(tmp_path, name):
 @pytest.mark.parametrize("name", ["gradient", "hartree", "gpa"])
 def test_the_size_of_labels_gives_no_warning(name):
     dataset = load(CASES / f"false_{name}_warning.xyz")
-    assert dataset.warnings == [] and not len(dataset.outliers.frames)
+    assert warnings_of(dataset) == [] and not len(dataset.outliers.frames)
 
 
 def test_lone_atoms_with_another_energy_zero(tmp_path):
-    (warning,) = surveyed(CASES / "e0_other_zero.xyz").warnings
+    (warning,) = warnings_of(surveyed(CASES / "e0_other_zero.xyz"))
     assert "H, O lie 684.9 eV/atom above their lone atoms, such as e0_other_zero.xyz frame 12" in warning
     (warning,) = warnings(tmp_path, [*molecules(5), *(lone_atom(symbol, -1.0) for symbol in "CHO")])
     assert "below their lone atoms" in warning
@@ -212,8 +223,10 @@ def test_outliers_are_named_and_kept(tmp_path):
     frames[7].calc.results["energy"] = 0.0
     frames[9].calc.results["forces"][0, 0] = 500.0
     dataset = load(write(tmp_path / "a.xyz", frames))
-    assert "2 outliers" in dataset.warnings[0]
-    assert "a.xyz frame 7: energy 500 eV/atom from the fit; a.xyz frame 9: a force of 500 eV/Å" in dataset.warnings[0]
+    assert "2 outliers" in warnings_of(dataset)[0]
+    assert (
+        "a.xyz frame 7: energy 500 eV/atom from the fit; a.xyz frame 9: a force of 500 eV/Å" in warnings_of(dataset)[0]
+    )
     assert len(dataset.frames) == 30
 
 
@@ -221,7 +234,7 @@ def test_frames_in_both_train_and_test(tmp_path):
     frames = crystals(6)
     write(tmp_path / "train.xyz", frames[:4])
     write(tmp_path / "test.xyz", [frames[5], frames[3], frames[2]])
-    (warning,) = load(tmp_path, accept=["shared_frames"]).warnings
+    (warning,) = warnings_of(load(tmp_path, accept=["shared_frames"]))
     assert warning.startswith("train and test share 2 frames, such as test.xyz frame 1")
 
 

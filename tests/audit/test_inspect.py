@@ -6,7 +6,7 @@ import pytest
 from mlip.cli.inspect import run
 from mlip.config.schema import DataConfig
 from tests.audit.spoiling import PUBLIC, needs_public_sets
-from tests.data.samples import CUTOFF, crystals, load, molecules, write
+from tests.data.samples import CUTOFF, crystals, load, molecules, warnings_of, write
 
 
 def test_the_json_totals_are_in_converted_units(tmp_path, capsys):
@@ -70,4 +70,4 @@ def test_public_sets_load_with_no_override_and_no_warning(name, sizes):
     assert {name: len(frames) for name, frames in dataset.named().items()} == sizes
     assert (dataset.frames.has("energy") & dataset.frames.has("forces")).all()
     assert dataset.frames.has("stress").all() == (name == "silicon")
-    assert dataset.warnings == []
+    assert warnings_of(dataset) == []

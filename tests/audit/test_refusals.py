@@ -25,7 +25,7 @@ from mlip.preparation.prepare import load_dataset, prepare
 from mlip.readers.discovery.files import find_sources
 from mlip.readers.sources import sources_in_memory
 from tests.audit.spoiling import MISTAKES, PUBLIC, as_settings, changed, differences, needs_public_sets, pasted
-from tests.data.samples import CUTOFF, config, crystals, labelled, load, molecules, read, refusal, write
+from tests.data.samples import CUTOFF, config, crystals, labelled, load, molecules, read, refusal, warnings_of, write
 from tests.paths import CASES, SHIPPED
 from tests.samples import TINY, train, weights
 
@@ -54,7 +54,7 @@ def test_a_spoilt_set_is_refused_and_its_overrides_give_the_sound_one(name, mist
         load_dataset(DataConfig(), 5.0, structures=spoilt)
     after = load_dataset(DataConfig(**as_settings(pasted(str(caught.value)))), 5.0, structures=spoilt)
     assert differences(after.frames, Frames(open_cache(sources_in_memory(clean), DataConfig(), 5.0))) == []
-    assert after.warnings == []
+    assert warnings_of(after) == []
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_any_name_can_be_pasted(tmp_path, name):
     write(tmp_path / name, changed(SOUND["methanol"][:30], forces=-1))
     write(tmp_path / "other.xyz", SOUND["methanol"][30:])
     dataset = mended(tmp_path)
-    assert len(dataset.config.forces_sign) == 1 and dataset.warnings == []
+    assert len(dataset.config.forces_sign) == 1 and warnings_of(dataset) == []
 
 
 @pytest.mark.parametrize(

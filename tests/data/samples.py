@@ -98,3 +98,7 @@ def assert_same(frames, expected, tolerance=1e-7):
             np.testing.assert_allclose(
                 batch.values[label].numpy() - np.array(results.get(label, 0)), 0, rtol=0, atol=tolerance
             )
+
+
+def warnings_of(dataset):
+    return list(map(str, dataset.findings))

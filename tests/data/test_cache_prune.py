@@ -55,7 +55,7 @@ def test_the_list_gives_source_last_use_and_state_and_changes_nothing(tmp_path, 
     for _ in range(2):
         main([])
         (line,) = [line for line in capsys.readouterr().out.splitlines() if folder.name in line]
-        assert all(part in line for part in (str(tmp_path / "data"), "2001-09-0", "source changed", " kB"))
+        assert all(part in line for part in (str(tmp_path / "data"), "2001-09-0", "source changed", "kB"))
 
 
 def test_frames_in_memory_leave_no_cache(cache):

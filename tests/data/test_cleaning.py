@@ -7,7 +7,7 @@ from ase.constraints import FixAtoms, FixBondLength, FixCartesian, FixedPlane
 
 from mlip.audit.summary import summary_lines
 from mlip.preparation.prepare import load_dataset
-from tests.data.samples import CUTOFF, config, crystals, load, molecules, read, refusal, write
+from tests.data.samples import CUTOFF, config, crystals, load, molecules, read, refusal, warnings_of, write
 
 
 def rows(frames):
@@ -34,17 +34,17 @@ def test_test_frames_are_dropped_as_outliers_only_when_asked(tmp_path, caplog):
     write(tmp_path / "train.xyz", spoiled(molecules(20), 3, 7))
     write(tmp_path / "valid.xyz", spoiled(molecules(4, seed=1), 0))
     write(tmp_path / "test.xyz", spoiled(molecules(4, seed=2), 2))
-    assert "4 outliers kept in the data" in load(tmp_path).warnings[0]
+    assert "4 outliers kept in the data" in warnings_of(load(tmp_path))[0]
 
     dataset = load(tmp_path, drop_outliers=True)
     assert list(map(len, dataset.named().values())) == [18, 3, 4]
     assert dataset.split["left_out"] == {"train.xyz": "3,7", "valid.xyz": "0"}
     assert dataset.statistics.forces_rms < 1
     assert "data.drop_outliers=true leaves out 2 training, 1 validation and 0 test frames" in summary_lines(dataset)
-    assert dataset.warnings[0].startswith("1 outlier kept in the test frames (test.xyz frame 2")
+    assert warnings_of(dataset)[0].startswith("1 outlier kept in the test frames (test.xyz frame 2")
 
     dataset = load(tmp_path, drop_outliers="all")
-    assert (len(dataset.tests["test"]), dataset.warnings) == (3, [])
+    assert (len(dataset.tests["test"]), warnings_of(dataset)) == (3, [])
     assert "and 1 test frames" in dataset.notes[0]
     assert len(read(tmp_path / "train.xyz", drop_outliers=True)) == 20
     assert len(read(tmp_path / "train.xyz", drop_outliers="all")) == 18

@@ -11,7 +11,7 @@ from mlip.cli.main import main
 from mlip.core.conditions import MAX_VALUES, Conditions, State
 from mlip.data.mixture import Mixture
 from mlip.data.sampling.plan import BatchPlan, head_shares
-from tests.data.samples import crystals, load, lone_atom, molecules, read, refusal, write
+from tests.data.samples import crystals, load, lone_atom, molecules, read, refusal, warnings_of, write
 from tests.paths import CASES
 
 
@@ -47,7 +47,7 @@ def test_one_geometry_with_two_charges(capsys):
 )
 def test_the_usual_keys_need_no_setting(info, tmp_path):
     dataset = load(write(tmp_path / "train.xyz", tagged(molecules(), **info)))
-    assert dataset.conditions.states == (State(1, 2),) and not dataset.warnings
+    assert dataset.conditions.states == (State(1, 2),) and not warnings_of(dataset)
     assert "One state of charge and spin: charge=1 spin=2" in summary(dataset) and "2S+1" in summary(dataset)
 
 
@@ -64,8 +64,8 @@ def test_a_spin_that_contradicts_the_electrons_is_refused_with_a_mend_that_works
     warning = refusal(path)
     assert "in 6 frames, such as train.xyz frame 0, with 18 electrons" in warning and "data.unpaired_key" in warning
     mended = load(path, unpaired_key="spin")
-    assert mended.conditions.states == (State(0, 1), State(0, 3)) and not mended.warnings
-    assert not load(write(tmp_path / "metal/train.xyz", tagged(crystals(), spin=2.7))).warnings
+    assert mended.conditions.states == (State(0, 1), State(0, 3)) and not warnings_of(mended)
+    assert not warnings_of(load(write(tmp_path / "metal/train.xyz", tagged(crystals(), spin=2.7))))
 
 
 def test_two_charges_that_differ_are_refused_until_one_is_named(tmp_path):
@@ -87,9 +87,9 @@ def test_two_charges_that_differ_are_refused_until_one_is_named(tmp_path):
 )
 def test_a_key_that_means_something_else_gets_a_warning_and_an_error_only_if_named(info, name, tmp_path):
     path = write(tmp_path / "train.xyz", tagged(molecules(), **info))
-    (warning,) = load(path).warnings
+    (warning,) = warnings_of(load(path))
     assert "train.xyz frame 0" in warning and f"data.{name}_key=none" in warning
-    assert not load(path, **{f"{name}_key": "none"}).warnings
+    assert not warnings_of(load(path, **{f"{name}_key": "none"}))
     assert "train.xyz frame 0" in refusal(path, **{f"{name}_key": name})
 
 
@@ -112,7 +112,7 @@ def test_atomic_charges_that_miss_the_total_get_a_warning(tmp_path):
     frames = molecules(name="NH3")
     for atoms in frames:
         atoms.arrays["partial_charges"] = np.full(4, 0.25)
-    (warning,) = load(write(tmp_path / "train.xyz", frames)).warnings
+    (warning,) = warnings_of(load(write(tmp_path / "train.xyz", frames)))
     assert "do not sum to the total charge in 3 frames" in warning and "1.00 against 0" in warning
 
 
@@ -124,7 +124,9 @@ def two_levels(folder, **info):
 
 def test_heads_by_folder_have_references_of_their_own(tmp_path):
     dataset = load(two_levels(tmp_path, head="ignored"), head_by="folder", valid_fraction=0)
-    assert dataset.conditions.heads == ("dft", "exact") and not dataset.warnings and not len(dataset.outliers.frames)
+    assert (
+        dataset.conditions.heads == ("dft", "exact") and not warnings_of(dataset) and not len(dataset.outliers.frames)
+    )
     dft, exact = (dataset.statistics.references[head].energies for head in (0, 1))
     assert (dft[0], exact[0]) == (-13.0, -0.5)
     assert (dft @ [4, 1, 1], exact @ [4, 1, 1]) == pytest.approx((-3000, -9), abs=1)
@@ -142,7 +144,7 @@ def test_frames_that_name_no_head(tmp_path):
     assert "test.xyz frame 0 names no head, and the model has pbe, scan" in refusal(tmp_path)
     assert load(tmp_path, head="scan").tests["test"].head_names() == ["scan"]
     write(tmp_path / "test.xyz", tagged(molecules(2, 1), head="pbe"))
-    assert any("1 lone atom of no head that is trained" in warning for warning in load(tmp_path).warnings)
+    assert any("1 lone atom of no head that is trained" in warning for warning in warnings_of(load(tmp_path)))
     write(tmp_path / "test.xyz", tagged(molecules(2, 1), head="lda"))
     assert "has the head lda, which no training frame has" in refusal(tmp_path)
 

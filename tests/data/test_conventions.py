@@ -9,7 +9,7 @@ import torch
 from mlip.audit.summary import summary_lines
 from mlip.config.schema import LossConfig
 from mlip.training.loss import BatchLoss
-from tests.data.samples import crystals, load, lone_atom, read, refusal, write
+from tests.data.samples import crystals, load, lone_atom, read, refusal, warnings_of, write
 
 HARTREE, BOHR, KCAL, GPA, DEBYE = 27.211386, 0.52917721, 0.04336410, 1 / 160.21766, 0.20819433
 BOX = 'Lattice="5 0 0 0 5 0 0 0 5" stress="1 1 1 0 0 0"'
@@ -151,11 +151,11 @@ LOOKALIKES = {
 def test_what_looks_like_frames_is_named_with_its_mend(tmp_path, name):
     write(tmp_path / "a.xyz", crystals(3))
     (tmp_path / name).write_text(LOOKALIKES[name][0])
-    (warning,) = load(tmp_path).warnings
+    (warning,) = warnings_of(load(tmp_path))
     assert f"{name}: " in warning and LOOKALIKES[name][1] in warning
 
 
 def test_a_trajectory_of_cp2k_is_told_from_extended_xyz_whatever_its_name(tmp_path):
     assert scales(dimer(tmp_path, "energy=1", "a-pos-1.xyz"), energy_unit="Hartree")[0] == pytest.approx(HARTREE)
     (tmp_path / "pos.xyz").write_text("1\n i =    0, time =    0.000, E =  -0.4999999999\nH 0.0 0.0 0.0\n")
-    assert any(text.startswith("pos.xyz: looks like CP2K's") for text in load(tmp_path).warnings)
+    assert any(text.startswith("pos.xyz: looks like CP2K's") for text in warnings_of(load(tmp_path)))

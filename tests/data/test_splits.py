@@ -7,7 +7,7 @@ from mlip.config.schema import DataConfig
 from mlip.data.sampling import draw
 from mlip.preparation.evaluation_sets import load_sets
 from mlip.readers.sources import Source
-from tests.data.samples import CUTOFF, crystals, load, molecules, refusal, write
+from tests.data.samples import CUTOFF, crystals, load, molecules, refusal, warnings_of, write
 
 
 def origins(frames):
@@ -108,7 +108,7 @@ def test_groups_stay_together(tmp_path, group_by):
 def test_one_group_is_never_held_out(tmp_path):
     dataset = load(write(tmp_path / "a.xyz", molecules(20)), group_by="file")
     assert len(dataset.train) == 20
-    assert "too few groups" in dataset.warnings[0]
+    assert "too few groups" in warnings_of(dataset)[0]
 
 
 def test_a_folder_of_test_files_cannot_train_but_one_file_is_split(tmp_path):
@@ -151,7 +151,7 @@ def test_a_frame_in_several_files_is_in_one_set_and_the_test_set_stays_whole(tmp
     write(tmp_path / "valid.xyz", frames[19:26])
     write(tmp_path / "test.xyz", [*frames[25:], *frames[:2]])
     dataset = load(tmp_path)
-    assert sizes(dataset) == {"train": 17, "valid": 6, "test": 7} and not dataset.warnings
+    assert sizes(dataset) == {"train": 17, "valid": 6, "test": 7} and not warnings_of(dataset)
     assert dataset.split["left_out"] == {"train.xyz": "0-1,19-21", "valid.xyz": "6"}
     assert "Left 2 frames out of training, since a test set has the same" in dataset.notes
     accepted = load(tmp_path, accept=["shared_frames"])

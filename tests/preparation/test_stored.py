@@ -16,7 +16,18 @@ from mlip.data.frames import Frames
 from mlip.preparation import stored, survey
 from mlip.preparation.prepare import prepare
 from mlip.system.locks import Lock
-from tests.data.samples import CUTOFF, config, crystals, labelled, load, lone_atom, molecules, refusal, write
+from tests.data.samples import (
+    CUTOFF,
+    config,
+    crystals,
+    labelled,
+    load,
+    lone_atom,
+    molecules,
+    refusal,
+    warnings_of,
+    write,
+)
 from tests.faults import finished
 from tests.samples import arguments, train, write_conditioned_data
 
@@ -79,7 +90,7 @@ def test_a_refusal_is_repeated_word_for_word(tmp_path, steps):
     frames = [labelled(one, energy=one.get_potential_energy(), forces=-one.get_forces()) for one in molecules(40)]
     write(tmp_path / "a.xyz", frames)
     assert "data.forces_sign=-1" in refusal(tmp_path) == refusal(tmp_path) and steps == ["audit", "fit"]
-    assert load(tmp_path, accept=["forces_sign"]).warnings[0].endswith("data.accept lets this pass.")
+    assert warnings_of(load(tmp_path, accept=["forces_sign"]))[0].endswith("data.accept lets this pass.")
 
 
 def test_every_setting_is_in_the_key_but_those_of_sampling(data, steps, monkeypatch):
@@ -112,7 +123,7 @@ def test_the_files_passed_over_and_a_models_conditions_are_never_stale(tmp_path,
     shutil.copy(tmp_path / "a.xyz", tmp_path / "b.xyz")
     models = Conditions(), Conditions(("x", "y"), (State(),)), Conditions(("x",), (State(1, 2),))
     in_turn = [prepared(tmp_path, known=known) for known in models]
-    assert "duplicate" in in_turn[0].warnings[0] and in_turn[2].train.column("charge").all()
+    assert "duplicate" in warnings_of(in_turn[0])[0] and in_turn[2].train.column("charge").all()
     for known, dataset in zip(models, in_turn, strict=True):
         shutil.rmtree(dataset.frames.store.folder / "prepared")
         assert contents(prepared(tmp_path, known=known)) == contents(dataset)

@@ -8,7 +8,7 @@ import pytest
 from mlip.cli.inspect import build_report
 from mlip.cli.main import main
 from mlip.preparation.prepare import prepare
-from tests.data.samples import config
+from tests.data.samples import config, warnings_of
 from tests.paths import CASES
 
 EXPECTED = json.loads((CASES / "expected.json").read_text())
@@ -24,7 +24,7 @@ def energies(dataset):
 
 
 def warns(dataset, *words):
-    return any(all(word in warning for word in words) for warning in dataset.warnings)
+    return any(all(word in warning for word in words) for warning in warnings_of(dataset))
 
 
 def last_positions(dataset):
@@ -75,7 +75,7 @@ WHY = {
     "mixed_charge.xyz": lambda d: len(d.conditions.states) == 2 and says(d, "Charge and spin are inputs"),
     "castep_langevin": lambda d: d.frames.labels == ["energy"] and warns(d, "Langevin", ".castep file"),
     "castep_langevin_last": lambda d: d.frames.batch([1]).values["forces"].tolist() == [[1, 0, 0], [-1, 0, 0]],
-    "cp2k_bare_coord_xyz": lambda d: d.frames.store.names == ["wat-pos-1.xyz"] and not d.warnings,
+    "cp2k_bare_coord_xyz": lambda d: d.frames.store.names == ["wat-pos-1.xyz"] and not warnings_of(d),
     "cp2k_renamed_forces": lambda d: "same run" in d.passed_over["wat-nvt.force-frc-1.xyz"],
 }
 REFUSED = [name for name, expected in EXPECTED.items() if "refused" in expected]
@@ -102,4 +102,4 @@ def test_a_case_with_no_frame_is_refused_with_its_cause(name, capsys):
 def test_a_side_file_of_a_run_that_is_read_is_no_loss(tmp_path):
     run = shutil.copytree(CASES / "vasp_old_order", tmp_path / "run")
     (run / "XDATCAR").write_text("Si\n1\n5 0 0\n0 5 0\n0 0 5\nSi\n1\nDirect configuration= 1\n0 0 0\n")
-    assert prepare(config(run, {}), 5.0).warnings == []
+    assert warnings_of(prepare(config(run, {}), 5.0)) == []

@@ -15,7 +15,7 @@ from mlip.data.reading import found_sources
 from mlip.preparation.evaluation_sets import load_sets
 from mlip.readers.discovery import copies
 from tests.data.commands import run_commands
-from tests.data.samples import CUTOFF, config, crystals, load, lone_atom, molecules, refusal, write
+from tests.data.samples import CUTOFF, config, crystals, load, lone_atom, molecules, refusal, warnings_of, write
 from tests.ranks import python
 from tests.readers.writers.deepmd import write_deepmd
 
@@ -136,12 +136,12 @@ def test_training_and_evaluation_warn_and_leave_their_own_output_alone(tmp_path)
 
 def test_predictions_are_data_when_the_user_means_them(tmp_path):
     own = predictions(tmp_path / "predictions.xyz")
-    assert load(own).warnings == []
-    assert "which mlip wrote" in load(tmp_path).warnings[0]
+    assert warnings_of(load(own)) == []
+    assert "which mlip wrote" in warnings_of(load(tmp_path))[0]
     shutil.copy(own, tmp_path / "train.xyz")
     dataset = load(tmp_path)
     assert [source.name for source in dataset.sources] == ["train.xyz"]
-    assert "rename the file" in dataset.warnings[0]
+    assert "rename the file" in warnings_of(dataset)[0]
 
 
 def test_one_file_in_two_sets_is_read_twice(tmp_path):
@@ -171,7 +171,7 @@ def test_folders_of_arrays_count_once_and_other_data_in_them_is_named(tmp_path):
     write(system / "extra.xyz", crystals(2))
     dataset = load(tmp_path)
     assert [source.name for source in dataset.sources] == ["a", "c"]
-    assert "a/extra.xyz: in a folder that type.raw marks" in dataset.warnings[0]
+    assert "a/extra.xyz: in a folder that type.raw marks" in warnings_of(dataset)[0]
 
 
 def test_files_that_are_asked_for_are_read_even_if_they_are_copies_or_predictions(tmp_path):

@@ -56,7 +56,7 @@ class Group:
 
     @cached_property
     def _record(self) -> dict:
-        return self.members.store.manifest["sources"][self.members.column("source")[0]]
+        return self.members.store.records[self.members.column("source")[0]]
 
     def units(self, convention: Convention) -> Units:
         return units_from(tuple(self._record["usual_units"]), convention)

@@ -67,7 +67,7 @@ def length_evidence(group: Group) -> Iterator[Evidence]:
 
 def _condensed(frames: Frames) -> Frames:
     frames = frames.select(frames.sizes > 2)
-    return frames.select(frames.composition()[:, NOBLE_GASES].sum(axis=1) == 0)
+    return frames.select(frames.count_of(NOBLE_GASES) == 0)
 
 
 def _typical_bonds(frames: Frames) -> np.ndarray:

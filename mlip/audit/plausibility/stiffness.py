@@ -107,7 +107,7 @@ def _bonded(frames: Frames, is_wanted: np.ndarray, most: int) -> Frames:
     usable = np.flatnonzero(is_wanted & (BONDED[0] < ratios) & (ratios < BONDED[1]))
     sample = frames.select(in_runs(usable, most))
     sample = sample.select(np.sort(np.unique(sample.column("geometry_hash"), return_index=True)[1]))
-    return sample.select(2 * sample.composition()[:, NOBLE_GASES].sum(axis=1) < sample.sizes)
+    return sample.select(2 * sample.count_of(NOBLE_GASES) < sample.sizes)
 
 
 def _sample(frames: Frames) -> Frames:

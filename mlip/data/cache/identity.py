@@ -15,11 +15,11 @@ from pathlib import Path
 from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
 from mlip.core.quantities import FORMS, QUANTITIES
-from mlip.data.cache.integrity import chunks
 from mlip.data.cache.store import ROW, VERSION
 from mlip.readers.conventions import DEFAULTS
 from mlip.readers.sources import Source
-from mlip.system.cache_root import cache_root
+from mlip.system.atomic import chunks
+from mlip.system.installation import cache_root
 
 READING_KEYS = (
     *(f"{form}_key" for form in FORMS),

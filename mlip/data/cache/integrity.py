@@ -1,12 +1,12 @@
 """Tell whether a cache's files still hold what was written."""
 
 import contextlib
-import functools
 import json
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from mlip.system.atomic import checksum
 
 MANIFEST = "manifest.json"
 DAMAGE_MARK = "damaged"  # a file that says what was found
@@ -43,7 +43,7 @@ def check_files(folder: Path, manifest: dict[str, Any]) -> None:
     for name, size in manifest["bytes"].items():
         path, is_read = folder / name, is_small or name in _ALWAYS_CHECKED
         try:
-            if path.stat().st_size != size or (is_read and _crc_of_file(path) != manifest["crcs"][name]):
+            if path.stat().st_size != size or (is_read and checksum(path) != manifest["crcs"][name]):
                 raise Damaged(f"{name} has changed")
         except FileNotFoundError:  # scratch disks are purged file by file
             raise Damaged(f"{name} is missing") from None
@@ -54,16 +54,6 @@ def mark_damaged(folder: Path, finding: str) -> bool:
     with contextlib.suppress(OSError):  # on a full disk the mark may stay empty, and still counts
         (folder / DAMAGE_MARK).write_text(finding)
     return (folder / DAMAGE_MARK).exists()
-
-
-def chunks(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 18):
-            yield chunk
-
-
-def _crc_of_file(path: Path) -> int:
-    return functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), chunks(path), 0)
 
 
 def _crc_of_json(value: dict[str, Any]) -> int:

@@ -13,7 +13,6 @@ from mlip.core.quantities import FORMS, LABELS, QUANTITIES
 from mlip.data.cache.store import IN_CONTENT_HASH
 from mlip.graph.neighbors import search_pairs
 from mlip.graph.slots import most_neighbors
-from mlip.readers.fixed import fixed_directions
 from mlip.readers.labels import Labels, head_name, is_label_key, spelling_of
 from mlip.readers.raw import RawFrame
 from mlip.readers.units import unit_keys
@@ -57,7 +56,7 @@ def tabulate(
     weights = {f"{name}_weight": weight for name, weight in labels.label_weights.items()}
     if weights:  # only then: checkpoints hold the hashes of frames with no such weights
         scalars = np.append(scalars, list((_UNWEIGHTED | weights).values()))
-    fixed = fixed_directions(frame) & has["forces"]
+    fixed = frame.fixed_directions() & has["forces"]
     if not forces.all() and not fixed.any() and np.abs(forces.sum(axis=0)).max() > UNBALANCED:
         fixed[~forces.any(axis=1)] = True  # the file has lost the constraint, and kept its zeros
     row = {

@@ -6,6 +6,7 @@ import operator
 import os
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import numpy as np
 
 from mlip.core.errors import TrainingError
 from mlip.core.quantities import LABELS, QUANTITIES
-from mlip.data.cache.integrity import check_files, chunks, mark_damaged, read_manifest
+from mlip.data.cache.integrity import check_files, mark_damaged, read_manifest
 from mlip.data.cache.usage import hold
 from mlip.readers.formats import READER_VERSION
+from mlip.system.atomic import chunks
 
 LAYOUT_VERSION = 0  # raise it whenever the files below, or what a row says of a frame, change
 VERSION = LAYOUT_VERSION + READER_VERSION  # in a cache's name. Neither ever falls, so a change of either changes it
@@ -140,12 +142,17 @@ class Store:
         self.manifest = read_manifest(folder)
         check_files(folder, self.manifest)
         self.is_temporary = "checksums" not in self.manifest  # it holds frames from memory, and its folder is gone
-        self.names: list[str] = [source["name"] for source in self.manifest["sources"]]
+        self.records: list[dict[str, Any]] = self.manifest["sources"]  # what reading found in each source
+        self.names: list[str] = [record["name"] for record in self.records]
         self._maps = {name: _map(folder / f"{name}.bin") for name in ARRAYS}
         self.arrays = {name: np.frombuffer(self._maps[name], dtype) for name, (_, dtype) in ARRAYS.items()}
         self.table = np.frombuffer(_map(folder / "table.bin"), ROW)
         self._table_file = (folder / "table.bin").stat()
         self._row_bytes = _without_crc(self.table)
+
+    def total(self, counter: str) -> Counter[str]:
+        """Return one of the counters in the records, such as `used`, added up over all sources."""
+        return sum((Counter(record[counter]) for record in self.records), Counter())
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
         """Return a checked copy of these rows of the table."""

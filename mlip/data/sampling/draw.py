@@ -101,9 +101,8 @@ class Draw:
         held = np.isin(group, taken)
 
         # The model can only learn elements that training sees, so a rare element's first group stays in training.
-        composition = frames.composition()
         for element in set(frames.elements) - set(frames.select(trainable & ~held).elements):
-            carriers = trainable & (composition[:, [element]].toarray().ravel() > 0)
+            carriers = trainable & (frames.count_of([element]) > 0)
             if carriers.any() and held[carriers].all():
                 held &= group != group[carriers.argmax()]
         for values in frames.conditions().round().T:  # and so does that of a rare head, charge or spin

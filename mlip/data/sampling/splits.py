@@ -112,7 +112,7 @@ def _marked_as_test(frames: Frames, config: DataConfig) -> np.ndarray:
     """Return which frames have `set=test` in their info, as n2p2 marks them."""
     marked = np.zeros(len(frames), bool)
     if config.group_by == "auto" or SHARED not in config.accept:  # both set together keep the plain seeded split
-        has_key = np.array(["set" in record["present"] for record in frames.store.manifest["sources"]])
+        has_key = np.array(["set" in record["present"] for record in frames.store.records])
         for index in np.flatnonzero(has_key[frames.column("source")]).tolist():
             marked[index] = frames.info(index).get("set") == "test"
     return marked

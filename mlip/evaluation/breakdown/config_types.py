@@ -12,7 +12,7 @@ from mlip.data.statistics import forces_rms
 from mlip.evaluation.grouping import group_numbers, lowest_in_groups
 from mlip.evaluation.tables import milli, shortened
 from mlip.evaluation.verdict import FORCE_LIMITS, QUIET_FORCES, constant_error, grade
-from mlip.scoring.metrics import METRICS, metrics_of
+from mlip.scoring.metrics import METRICS, metrics_of, rmse_of
 from mlip.scoring.scores import Scores
 
 FEW_FRAMES = 5  # the error of fewer is partly chance, so it is judged one level more mildly
@@ -44,7 +44,7 @@ def errors_by_type(scores: Scores) -> list[TypeErrors]:
     own_rms = np.bincount(types, frames.column("force_squares")) / np.maximum(_label_sums(sums, FORCES)[0], 1)
     force_scale = np.maximum(np.sqrt(own_rms), max(forces_rms(frames) or 0.0, QUIET_FORCES))
     limits = {FORCES: FORCE_LIMITS} | {label: label.limits for label in LABELS if label.limits}
-    errors = {label: _rmse(sums, label) for label in limits}
+    errors = {label: rmse_of(sums, label) for label in limits}
     errors[FORCES] /= force_scale
     if offset := constant_error(scores):  # the set's own finding has reported the offset
         shifted = ((scores.energy[labelled] - frames.column("energy")) / frames.sizes - offset) ** 2
@@ -67,11 +67,6 @@ def errors_by_type(scores: Scores) -> list[TypeErrors]:
 def _label_sums(sums: np.ndarray, label: Quantity) -> np.ndarray:
     """Return a label's count, sum of |error| and sum of error², `[3, rows]`."""
     return sums[:, METRICS.index(label.metric)].T
-
-
-def _rmse(sums: np.ndarray, label: Quantity) -> np.ndarray:
-    count, _, squared = _label_sums(sums, label)
-    return np.sqrt(squared / np.maximum(count, 1))
 
 
 def judge_types(by_set: Sequence[Sequence[TypeErrors]]) -> list[Finding]:

@@ -24,6 +24,10 @@ MISSED_AT_REST, MISSED_IN_MOTION = 0.005, 0.01  # eV/atom: how far above the low
 CHANCE = 0.05  # this share of many groups may be out of order with no fault worth a caution
 PAIRED = 64  # frames of a group that are compared in pairs, spread evenly over its energies
 MOST_GROUPS = 1000  # the most groups of a set that are described
+CAPTION = (
+    "Like frames share their config_type and composition. The spread is the RMS difference between two of them, "
+    f"and the RMSE is its error. The order is judged for pairs more than {1000 * CLEAR_GAP:g} meV/atom apart."
+)
 
 
 @dataclass(frozen=True)

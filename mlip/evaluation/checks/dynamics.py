@@ -65,7 +65,7 @@ class StructureMonitor:
 
     def __init__(self, atoms: Atoms, kelvin: float) -> None:
         self.atoms, self.kelvin = atoms, kelvin
-        pairs, ratios = self._contacts()
+        pairs, ratios = contacts(self.atoms, BROKEN)
         bonds = pairs[ratios < BONDED]
         self.bonded_atoms = set(bonds.ravel().tolist())
         # A proton may hop, and a liquid or a surface may change its bonds; the skeleton of a molecule should not.
@@ -75,7 +75,7 @@ class StructureMonitor:
     def mishap(self) -> Finding | None:
         if not self.atoms.get_temperature() < 20 * self.kelvin:
             return Finding(Level.FAIL, "blew up")
-        pairs, ratios = self._contacts()
+        pairs, ratios = contacts(self.atoms, BROKEN)
         if ratios.min(initial=1) < COLLAPSED:
             return Finding(Level.FAIL, f"collapsed atoms {self._names(*pairs[ratios.argmin()])}")
         held = pairs[ratios < BROKEN]
@@ -85,13 +85,15 @@ class StructureMonitor:
             return Finding(Level.CAUTION, f"broke the bond of atoms {self._names(*min(broken))}")
         return None
 
-    def _contacts(self) -> tuple[np.ndarray, np.ndarray]:
-        atoms, radii = self.atoms, covalent_radii[self.atoms.numbers]
-        pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 2 * BROKEN * radii.max())
-        return np.sort(pairs, axis=1), distances / radii[pairs].sum(1)
-
     def _names(self, *indices: int) -> str:
         return " and ".join(f"{index} ({self.atoms.symbols[index]})" for index in indices)
+
+
+def contacts(atoms: Atoms, within: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return sorted pairs of atoms, and each one's distance over the sum of its covalent radii, up to `within`."""
+    radii = covalent_radii[atoms.numbers]
+    pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 2 * within * radii.max())
+    return np.sort(pairs, axis=1), distances / radii[pairs].sum(1)
 
 
 def timestep(atoms: Atoms) -> float:

@@ -1,7 +1,7 @@
 """Check the equation of state of a solid."""
 
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -16,8 +16,7 @@ SCALES = np.linspace(0.94, 1.06, 9)  # multiples of the relaxed volume
 VOLUME_LIMIT = 0.25  # a relaxation that changes the volume by more has left the data behind
 
 
-@dataclass(frozen=True)
-class EosFit:
+class EosFit(NamedTuple):
     volume: float  # Å³/atom
     bulk_modulus: float  # GPa
 

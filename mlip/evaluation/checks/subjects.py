@@ -44,8 +44,7 @@ def molecule_candidate(frames: Frames) -> int | None:
 def related_samples(frames: Frames, index: int) -> list[Sample]:
     """Return frames with the elements and the state of this one: those most likely to be near rest, and slabs."""
     one = frames.select([index])
-    counts = frames.composition()[:, list(one.elements)].sum(axis=1)
-    is_related = (counts == frames.sizes) & (frames.conditions() == one.conditions()).all(1)
+    is_related = (frames.count_of(one.elements) == frames.sizes) & (frames.conditions() == one.conditions()).all(1)
     frames = frames.select(is_related & (frames.sizes <= MOST_ATOMS))
     # Each size and composition takes its turn, or a large set's perfect cells would crowd its vacancies out.
     groups, chosen = group_numbers(substances(frames), frames.sizes), {cut.index for cut in find_cuts(frames)}

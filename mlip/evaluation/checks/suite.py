@@ -14,19 +14,11 @@ from ase.calculators.calculator import BaseCalculator
 from mlip.core.conditions import State
 from mlip.core.findings import Finding, Level
 from mlip.data.frames import Frames
+from mlip.evaluation.checks import property_checks
 from mlip.evaluation.checks.dimers import check_dimers
 from mlip.evaluation.checks.dynamics import check_conservation, check_heating
 from mlip.evaluation.checks.eos import check_eos
-from mlip.evaluation.checks.property_checks import (
-    MISHAPS,
-    OF_A_CRYSTAL,
-    Result,
-    Solid,
-    check_vibrations,
-    guarded,
-    of_mishap,
-    settle,
-)
+from mlip.evaluation.checks.property_checks import MISHAPS, OF_A_CRYSTAL, Result, Solid, guarded, of_mishap
 from mlip.evaluation.checks.subjects import STRAINED, as_sample, crystal_candidates, molecule_candidate, related_samples
 from mlip.evaluation.plots import Chart
 from mlip.evaluation.properties.crystal import idealized
@@ -34,8 +26,7 @@ from mlip.evaluation.properties.probe import Probe
 from mlip.evaluation.properties.shapes import has_vacuum
 from mlip.evaluation.tables import short_formula
 from mlip.integrations.calculator import MLIPCalculator
-from mlip.scoring.scores import Scores, reference_energy
-from mlip.scoring.states import unlearned_frames
+from mlip.scoring.scores import Scores, reference_energy, unlearned_frames
 from mlip.system.memory import explained
 
 log = logging.getLogger(__name__)
@@ -132,7 +123,7 @@ def _find_solid(frames: Frames, probe: Probe) -> tuple[Finding, Solid | None] | 
         probe.check_time()
         sample = as_sample(frames, index)
         if ideal := idealized(sample, probe):
-            finding, solid = settle(ideal, sample.origin, related_samples(frames, index), probe)
+            finding, solid = property_checks.settle(ideal, sample.origin, related_samples(frames, index), probe)
             # A crystal that the data has only under pressure need not exist without it.
             if solid or sample.stress is None or np.abs(sample.stress).max() < STRAINED:
                 return finding, solid
@@ -145,7 +136,7 @@ def check_molecule(calculator: BaseCalculator, frames: Frames, budget: TimeBudge
     start = as_sample(frames, index)
     probe = Probe(calculator, budget.allowed("vibrations"), start.atoms.info)
     with _starting_at(start.origin, start.atoms):
-        check = functools.partial(check_vibrations, start, related_samples(frames, index), probe)
+        check = functools.partial(property_checks.check_vibrations, start, related_samples(frames, index), probe)
         return {"vibrations": guarded("the vibrations", check)}
 
 

@@ -81,9 +81,7 @@ def surface_values(
 
 
 def _low_faces(crystal: Crystal) -> list[Miller]:
-    if crystal.number >= CUBIC:
-        return [(1, 0, 0), (1, 1, 0), (1, 1, 1)]
-    return [(0, 0, 1), (1, 0, 0), (1, 1, 0)]
+    return [(1, 0, 0), (1, 1, 0), (1, 1, 1)] if crystal.number >= CUBIC else [(0, 0, 1), (1, 0, 0), (1, 1, 0)]
 
 
 def _slabs(crystal: Crystal, miller: Miller, thickness: float) -> Iterator[Atoms]:

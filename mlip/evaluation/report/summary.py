@@ -1,7 +1,6 @@
 """Write the results for programs: verdict.json and metrics.json. docs/evaluation.md lists their keys."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,13 +59,5 @@ def _fields(record: object, *names: str) -> dict[str, Any]:
 
 
 def _as_json(content: Any) -> str:
-    return json.dumps(_finite(content), indent=1, allow_nan=False) + "\n"
-
-
-def _finite(content: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, by None."""
-    if isinstance(content, Mapping):
-        return {key: _finite(value) for key, value in content.items()}
-    if isinstance(content, list):
-        return [_finite(value) for value in content]
-    return None if isinstance(content, float) and not math.isfinite(content) else content
+    """Write NaN and infinity, which JSON lacks, as null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1) + "\n"

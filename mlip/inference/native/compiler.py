@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from mlip.system.atomic import write_atomically
-from mlip.system.cache_root import cache_root
+from mlip.system.installation import cache_root
 from mlip.system.locks import Busy, Lock
 
 log = logging.getLogger(__name__)

@@ -37,10 +37,8 @@ class Style:
         with contextlib.suppress(ValueError):
             numbers = {word: float(given[word]) for word in ("charge", "spin") if word in given}
             from_atoms = given.get("origin") == "atoms"
-            if (
-                2 * (len(numbers) + ("head" in given) + from_atoms) == len(words)
-                and np.isfinite([*numbers.values()]).all()
-            ):
+            understood = len(numbers) + ("head" in given) + from_atoms
+            if 2 * understood == len(words) and np.isfinite([*numbers.values()]).all():
                 return cls(given.get("head"), numbers.get("charge"), numbers.get("spin"), from_atoms)
         usage = "pair_style mlip [head NAME] [charge Q] [spin M] [origin atoms]"
         raise UserError(f"`pair_style mlip {' '.join(words)}` must be `{usage}`")

@@ -151,9 +151,8 @@ class _Coupling:
                 energies[present] = results["energies"] - self.choice.origins[types]
                 forces[present], virial = results["forces"], -results["stress"][0, _LAMMPS_ORDER]
                 if "virials" in self.outputs:
-                    virials[present] = -in_voigt_order(results["virials"].reshape(-1, 9).astype(float))[
-                        :, _LAMMPS_ORDER
-                    ]
+                    in_voigt = in_voigt_order(results["virials"].reshape(-1, 9).astype(float))
+                    virials[present] = -in_voigt[:, _LAMMPS_ORDER]
             self.lammps.fix_external_set_energy_peratom(FIX, energies.tolist())
             self.lammps.fix_external_set_virial_peratom(FIX, virials.tolist())
         self.lammps.fix_external_set_energy_global(FIX, energies.sum())

@@ -132,9 +132,8 @@ class PairStyle:
         self._check(choice, call, commands)
         # Only now is it known whether a fix watches, and a compiled graph gives descriptors either always or never.
         capabilities, watches = choice.engine.capabilities, bool(call.watches)
-        if (self._compiles and not instance.is_prepared) or (
-            watches and FORCES_UNCERTAINTY not in capabilities.outputs
-        ):
+        lacks_uncertainty = watches and FORCES_UNCERTAINTY not in capabilities.outputs
+        if lacks_uncertainty or (self._compiles and not instance.is_prepared):
             engine = self._open_engine(capabilities.files or choice.engine, compile=self._compiles, uncertainty=watches)
             choice = replace(choice, engine=engine)
         instance.choice, instance.is_prepared = choice, True

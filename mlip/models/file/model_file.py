@@ -46,10 +46,8 @@ class Offsets:
 
     def of_frames(self, batch: Batch) -> np.ndarray:
         """Return the sum over each frame's atoms, for a batch on the CPU. It leaves out the energy of the state."""
-        frame_of_atom, species = (
-            batch.frame_of_atom.numpy(),
-            (batch.numbers.numpy()[:, None] == self.elements).argmax(1),
-        )
+        frame_of_atom = batch.frame_of_atom.numpy()
+        species = (batch.numbers.numpy()[:, None] == self.elements).argmax(1)
         heads = 0 if batch.head is None else batch.head.numpy()[frame_of_atom]
         return np.bincount(frame_of_atom, self.of_elements[heads, species], len(batch.sizes))
 

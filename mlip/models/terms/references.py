@@ -22,9 +22,8 @@ class ReferenceEnergies(Term):
         return {"energies": given.geometry.of_elements(own["reference_energies"])}
 
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        return {
-            "atom_energies": own["reference_energies"].view(-1, len(given.spec.elements))[given.head, given.species]
-        }
+        by_head = own["reference_energies"].view(-1, len(given.spec.elements))
+        return {"atom_energies": by_head[given.head, given.species]}
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,9 @@ from mlip.core.errors import UserError
 from mlip.core.text import printable
 from mlip.readers.codes.vasp.pairs import repeated_files
 from mlip.readers.compression import READ_ERRORS
+from mlip.readers.discovery import recognition
 from mlip.readers.discovery.copies import find_copies
-from mlip.readers.discovery.recognition import (
-    NOT_DATA,
-    PREDICTIONS,
-    PassedOver,
-    classify,
-    format_of_folder,
-    own_predictions,
-    unreadable,
-)
+from mlip.readers.discovery.recognition import NOT_DATA, PREDICTIONS, PassedOver, classify, format_of_folder
 from mlip.readers.formats import FORMATS
 from mlip.readers.raw import Format, RawFrame
 from mlip.readers.sets import ase_files
@@ -131,7 +124,7 @@ class _Walk:
             except FileNotFoundError:  # removed since the folder was listed
                 continue
             except READ_ERRORS as error:
-                entries.append((path, unreadable(path, error)))
+                entries.append((path, recognition.unreadable(path, error)))
         return entries
 
     def _one(self, path: Path) -> list[Entry]:
@@ -139,7 +132,7 @@ class _Walk:
             return [(path, PassedOver("hidden"))]
         if not path.is_dir():
             found = classify(path)
-            return [(path, found if self.name(path) in self.asked_for else own_predictions(path) or found)]
+            return [(path, found if self.name(path) in self.asked_for else recognition.own_predictions(path) or found)]
         if again := self.entered.get(path.resolve()):
             return [(path, again)]
         if known := format_of_folder(path):

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian, FixedLine, FixedPlane, FixScaled
 
 from mlip.core.errors import UserError
 from mlip.core.quantities import LABELS
-from mlip.readers.fixed import FLAG_COLUMNS, move_mask
 from mlip.readers.labels import is_label_key
 from mlip.readers.limits import FREE_EXPANSION, MAX_DELETED_ROWS, check_expansion
-from mlip.readers.raw import Format, RawFrame
+from mlip.readers.raw import FLAG_COLUMNS, Format, RawFrame
 
 _PER_ATOM = {label.name: label.per_atom for label in LABELS} | {"free_energy": False}
 _OWN_CALCULATOR = "mlipcalculator"  # the calculator's name as ASE records it
@@ -35,7 +35,7 @@ def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
         if isinstance(value, list | np.ndarray) and len(value) == len(atoms) and "forc" in key.lower():
             arrays[key] = np.asarray(value)
     if atoms.constraints:
-        arrays["move_mask"] = move_mask(atoms)
+        arrays["move_mask"] = _move_mask(atoms)
     results = getattr(atoms.calc, "results", {})
     for key, per_atom in _PER_ATOM.items():
         store = arrays if per_atom else info
@@ -47,6 +47,17 @@ def from_atoms(atoms: Atoms, extra: dict[str, Any] | None = None) -> RawFrame:
     return RawFrame(
         atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, info, arrays, is_predicted=is_predicted
     )
+
+
+def _move_mask(atoms: Atoms) -> np.ndarray:
+    """Return where atoms may move, `[atoms, 3]`. Constraints on bonds or on the centre of mass fix no atom."""
+    moves = np.ones((len(atoms), 3), bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixCartesian | FixScaled):
+            moves[constraint.index] &= ~constraint.mask
+        elif isinstance(constraint, FixAtoms | FixedLine | FixedPlane):
+            moves[constraint.index] = False
+    return moves
 
 
 def without_labels(frame: RawFrame) -> RawFrame:

@@ -18,10 +18,9 @@ from ase.data import atomic_numbers, chemical_symbols
 from mlip.core.errors import UserError
 from mlip.graph.neighbors import MAX_ATOMS
 from mlip.readers.compression import READ_ERRORS, as_text, compression, open_bytes
-from mlip.readers.fixed import FLAG_COLUMNS
 from mlip.readers.limits import BLANK_PER_FRAME, MAX_BLANK, MAX_FRAME, MAX_LINE, MAX_VALUES, longest_atom_line
 from mlip.readers.lines import parse_number
-from mlip.readers.raw import Format, RawFrame
+from mlip.readers.raw import FLAG_COLUMNS, Format, RawFrame
 from mlip.readers.sets.xyz_comment import parse_comment
 
 _LONG_LINE = f"a line is beyond the limit of {MAX_LINE:,} characters"

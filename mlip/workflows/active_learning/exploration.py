@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms, units
-from ase.data import covalent_radii
 
 from mlip.core.errors import UserError
-from mlip.evaluation.checks.dynamics import has_vacuum, timestep
-from mlip.graph.neighbors import search_pairs
+from mlip.evaluation.checks.dynamics import contacts, has_vacuum, timestep
 from mlip.integrations.model import Model
 from mlip.workflows.active_learning.structures import ORIGIN
 
@@ -35,9 +33,9 @@ class Walker:
         self.is_free = np.ones((len(start), 1), bool)
         for constraint in start.constraints:
             self.is_free[constraint.index] = False
-        contacts = _nearest_contacts(start)
-        self.is_bonded = contacts < BONDED
-        self.closest = min(COLLAPSED, 0.85 * contacts.min())  # the data itself may be compressed
+        nearest = _nearest_contacts(start)
+        self.is_bonded = nearest < BONDED
+        self.closest = min(COLLAPSED, 0.85 * nearest.min())  # the data itself may be compressed
         self._disturb()
         self.velocities = self._thermal_velocities()
 
@@ -82,8 +80,8 @@ class Walker:
 
     def _is_sound(self) -> bool:
         """Return whether no atoms have collapsed or flown off, which would not be worth a DFT calculation."""
-        contacts = _nearest_contacts(self.atoms)
-        return bool(contacts.min() > self.closest and contacts[self.is_bonded].max(initial=0) < LOOSE)
+        nearest = _nearest_contacts(self.atoms)
+        return bool(nearest.min() > self.closest and nearest[self.is_bonded].max(initial=0) < LOOSE)
 
 
 @dataclass
@@ -127,8 +125,6 @@ class Exploration:
 
 def _nearest_contacts(atoms: Atoms) -> np.ndarray:
     """Return each atom's distance to its nearest neighbour over the sum of their covalent radii, up to LOOSE."""
-    radii = covalent_radii[atoms.numbers]
-    pairs, _, distances = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 2 * LOOSE * radii.max())
-    contacts = np.full(len(atoms), LOOSE)
-    np.minimum.at(contacts, pairs, (distances / radii[pairs].sum(axis=1))[:, None])
-    return contacts
+    (pairs, ratios), nearest = contacts(atoms, LOOSE), np.full(len(atoms), LOOSE)
+    np.minimum.at(nearest, pairs, ratios[:, None])
+    return nearest

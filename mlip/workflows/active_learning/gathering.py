@@ -21,18 +21,12 @@ from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning import checks, controls
+from mlip.workflows.active_learning import checks, controls, structures
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.history import RoundSummary
 from mlip.workflows.active_learning.labelling import Labeller
 from mlip.workflows.active_learning.returned import Labels, Returned, find_returned, with_scopes
-from mlip.workflows.active_learning.structures import (
-    UNCERTAINTY,
-    agree,
-    labelled_structure,
-    read_trajectory,
-    with_labels,
-)
+from mlip.workflows.active_learning.structures import agree, labelled_structure, read_trajectory, with_labels
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +156,8 @@ class Gathering:
         labels = dict(sorted(labels.items()))
         frames = list(labels.values())
         errors = np.linalg.norm(np.concatenate(self._compared(current, frames).differences(FORCES)), axis=1)
-        expected = np.average([one.info.get(UNCERTAINTY, np.nan) for one in frames], weights=list(map(len, frames)))
+        uncertainties = [one.info.get(structures.UNCERTAINTY, np.nan) for one in frames]
+        expected = np.average(uncertainties, weights=list(map(len, frames)))
         selected, answered = len(current.structures()), sum(number == current.number for number, _ in labels)
         self.folder.discard_last_training(current)
         self.folder.write_findings(current, findings)

@@ -65,7 +65,7 @@ def _check_output(output: Path) -> None:
 def _check_elements(pool: Sequence[Frames], model: ModelFile) -> None:
     for frames in pool:
         if unknown := sorted(set(frames.elements) - set(model.spec.elements)):
-            first = int(frames.composition()[:, unknown].sum(axis=1).nonzero()[0][0])
+            first = int(frames.count_of(unknown).nonzero()[0][0])
             raise UserError(
                 f"the pool has {symbols(unknown)}, first in {frames.origin(first)}, and the model knows only "
                 f"{symbols(model.spec.elements)}; label some such frames and train on them first, or remove them"

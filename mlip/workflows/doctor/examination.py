@@ -13,8 +13,8 @@ from mlip.parallel.agreement import check_agreement
 from mlip.parallel.watchdog import watched
 from mlip.parallel.world import World, join
 from mlip.system.allocator import tune_allocator
-from mlip.system.cache_root import cache_root
 from mlip.system.devices import choose_device
+from mlip.system.installation import cache_root
 from mlip.system.launcher import Launch
 from mlip.system.signals import stop_request
 from mlip.workflows.doctor.folders import LEAST_ROOM, Folder, check_folder

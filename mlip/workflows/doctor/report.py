@@ -63,23 +63,17 @@ class Report:
         if self._is_finished:
             return
         self._is_finished, seconds = True, round(time.monotonic() - self._start, 1)
-        if self.as_json:
-            checks = {check: dataclasses.asdict(result) for check, result in self.results.items()}
-            record = {"ok": not self.failed, "seconds": seconds, **self.about, "checks": checks, "advice": self.advice}
-            self._write(json.dumps(record, indent=1))
-            return
+        checks = {check: dataclasses.asdict(result) for check, result in self.results.items()}
+        record = {"ok": not self.failed, "seconds": seconds, **self.about, "checks": checks, "advice": self.advice}
+        self._say(json.dumps(record, indent=1), is_json=True)
         warnings = sum(result.status == "warning" for result in self.results.values())
         verdict = "Fit to train" + (f", with {counted(warnings, 'warning')}" if warnings else "")
         if self.failed:
             verdict = f"Not fit to train: see {', '.join(self.failed)}"
         self._say("\n".join(["", f"{verdict} (checked in {seconds:.0f} s).", *_wrapped(self.advice, _WIDTH)]))
 
-    def _say(self, text: str) -> None:
-        if not self.as_json:
-            self._write(text)
-
-    def _write(self, text: str) -> None:
-        if self.stream:
+    def _say(self, text: str, is_json: bool = False) -> None:
+        if self.stream and is_json == self.as_json:
             print(text, file=self.stream, flush=True)
 
 

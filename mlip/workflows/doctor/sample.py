@@ -43,9 +43,7 @@ def take_sample(config: DataConfig, cutoff: float) -> tuple[CheckResult, TrialFr
         result = CheckResult("failed", str(error))
     except OutOfTime:
         cause = f"the first frames of {config.path} took more than {SECONDS} s to find and read"
-        result = CheckResult(
-            "warning", f"{cause}, so the shipped ones stand in; give --datadir one small file of yours"
-        )
+        result = CheckResult("warning", f"{cause}, so the shipped ones stand in; give --datadir one small file")
     else:
         return _describe(sample, config.path), sample
     return result, _read(DataConfig(path=_SHIPPED), cutoff)

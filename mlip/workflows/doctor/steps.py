@@ -34,12 +34,6 @@ TIMED_STEPS = 5  # by default, one in five refreshes the preconditioner
 FAST_ENOUGH = 0.7  # of the best rate. A smaller batch learns more from each atom
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    losses: list[float]
-    change: Tensor  # of all weights, flat
-
-
 class Trial:
     """A trial makes trainers that all start from the same model. All ranks must do the same with it."""
 
@@ -71,18 +65,18 @@ class Trial:
 def check_steps(trial: Trial) -> CheckResult:
     """Return this rank's result. Each takes the steps of one process too, so none waits and each device is tried."""
     config, ranks = trial.config, trial.world.size
-    ours = _outcome(trial, is_alone=False)
+    losses, change = _outcome(trial, is_alone=False)
     steps = f"{COMPARED_STEPS} uncompiled steps of {layout(config, ranks)}"
-    facts: dict[str, Any] = {"losses": ours.losses}
+    facts: dict[str, Any] = {"losses": losses}
     if ranks == 1 and not config.parallel.is_fsdp:
         return CheckResult("ok", f"{steps} gave finite losses and weights", facts)
     try:
-        alone = _outcome(trial, is_alone=True)
+        losses_alone, change_alone = _outcome(trial, is_alone=True)
     except OutOfMemory:
         return CheckResult("ok", f"{steps} ran; the model is too large to compare with one process", facts)
-    of_losses = float(np.max(np.abs(np.subtract(ours.losses, alone.losses))) / (max(alone.losses) or 1))
-    of_weights = float((ours.change - alone.change).norm() / alone.change.norm().clamp(min=1e-30))
-    facts |= {"losses_alone": alone.losses, "loss_error": of_losses, "update_error": of_weights}
+    of_losses = float(np.max(np.abs(np.subtract(losses, losses_alone))) / (max(losses_alone) or 1))
+    of_weights = float((change - change_alone).norm() / change_alone.norm().clamp(min=1e-30))
+    facts |= {"losses_alone": losses_alone, "loss_error": of_losses, "update_error": of_weights}
     errors = f"the losses by {of_losses:.0e} and in the updates by {of_weights:.0e}"
     for_losses, for_weights = TOLERANCES["bf16" if config.trainer.tf32 else config.precision]
     if of_losses <= for_losses and of_weights <= for_weights:
@@ -97,12 +91,13 @@ def layout(config: Config, ranks: int) -> str:
     return f"{config.parallel.name.replace('auto', 'ddp')} on {counted(ranks, 'rank')}"
 
 
-def _outcome(trial: Trial, is_alone: bool) -> _Outcome:
+def _outcome(trial: Trial, is_alone: bool) -> tuple[list[float], Tensor]:
+    """Return the losses of the compared steps, and the change of all weights, flat."""
     trainer = trial.trainer(trial.least_batch, COMPARED_STEPS, is_alone)
     losses = [float(trainer.step(done, FACTOR).loss) for done in range(COMPARED_STEPS)]
     after, before = trainer.model({}).tensors, trial.model.tensors
     changes = [(after[name].cpu().double() - before[name].cpu().double()).flatten() for name in sorted(before)]
-    return _Outcome(losses, torch.cat(changes))
+    return losses, torch.cat(changes)
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _force_error(run: PotentialRunner, frames: Frames, head: int) -> float:
 
 def _start_head(run: PotentialRunner, head: int, datasets: Sequence[Dataset], old_heads: int) -> None:
     """Start a new head as a copy of the old one whose forces are nearest to its frames'."""
-    frames = _sample(mixed([one.train for one in datasets]).of_head(head), COMPARED_FRAMES)
+    frames = mixed([one.train for one in datasets]).of_head(head).shuffled(COMPARED_FRAMES)
     names = datasets[0].conditions.heads
     parent = int(np.argmin([_force_error(run, frames, old) for old in range(old_heads)])) if old_heads > 1 else 0
     copy_head(run.potential, parent, head)
@@ -103,7 +103,7 @@ def _refit(
     """Fit one head's offsets to the energy errors and not to the labels, so that the network keeps its share."""
     potential, findings = run.potential, []
     of_head = [one.train.of_head(head) for one in datasets]
-    samples = [_sample(frames.select(frames.has("energy")), REFIT_FRAMES) for frames in of_head]
+    samples = [frames.select(frames.has("energy")).shuffled(REFIT_FRAMES) for frames in of_head]
     if not any(map(len, samples)):
         return []
     frames, conditions = mixed(samples), potential.spec.conditions
@@ -121,13 +121,9 @@ def _refit(
     return findings
 
 
-def _sample(frames: Frames, most: int) -> Frames:
-    return frames.select(np.random.default_rng(0).permutation(len(frames))[:most])
-
-
 def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: list[int]) -> float:
     """Return by how many eV/atom the errors of the new frames, which come first, differ from the replayed ones'."""
-    is_comparable = (frames.composition()[:, added].sum(axis=1) == 0) & (frames.weights > 0)
+    is_comparable = (frames.count_of(added) == 0) & (frames.weights > 0)
     is_new = np.arange(len(frames)) < new_frames
     new, replayed = ((errors / frames.sizes)[is_comparable & side] for side in (is_new, ~is_new))
     return float(abs(np.median(new) - np.median(replayed))) if len(new) and len(replayed) else 0.0
@@ -135,7 +131,7 @@ def _compare_zeros(frames: Frames, errors: np.ndarray, new_frames: int, added: l
 
 def _judge_two_zeros(run: PotentialRunner, head: int, dataset: Dataset, new: Frames, gap: float) -> list[Finding]:
     """Refuse a gap that the model's ignorance of the new frames cannot explain, since one head cannot fit two zeros."""
-    new = _sample(new, COMPARED_FRAMES)
+    new = new.shuffled(COMPARED_FRAMES)
     typical_forces = 3 * new.labelled(FORCES.name).sum() * (forces_rms(new) or 0)
     is_proved = gap > FOREIGN_GAP or _force_error(run, new, head) < UNDERSTOOD * typical_forces
     name = next(name for n in itertools.count() if (name := f"new{n or ''}") not in dataset.conditions.heads)

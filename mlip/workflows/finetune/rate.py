@@ -24,8 +24,7 @@ BY_MODE = {"full": 1, "lora": 4, "readout": 16}  # fewer weights must each move 
 def finetuning_rate(start: Engine, config: Config, dataset: Dataset, world: World) -> float:
     """Return a rate that falls with the starting model's error, in halvings, so that rounding does not change it."""
     frames = dataset.frames.select(np.concatenate([dataset.train.rows, dataset.valid.rows]))
-    frames = frames.select(frames.weights > 0)
-    frames = frames.select(np.random.default_rng(0).permutation(len(frames))[:SAMPLED_FRAMES])
+    frames = frames.select(frames.weights > 0).shuffled(SAMPLED_FRAMES)
     metrics = score_sets(start, {"sample": frames}, world, config.data.max_atoms)[0].metrics()
     (model,) = start.capabilities.files
     error, finding = _relative_error(metrics, frames, dataset, learned_forces=model.spec.energy_scale)

@@ -7,9 +7,9 @@ from typing import Any
 
 from mlip.core.errors import TrainingError
 from mlip.models.file.model_file import MODEL_NAME, ModelFile
-from mlip.parallel.storage import checksum, save_slices
+from mlip.parallel.storage import save_slices
 from mlip.parallel.world import World
-from mlip.system.atomic import hint_for_writing
+from mlip.system.atomic import checksum, hint_for_writing
 from mlip.training.progress import Progress
 from mlip.training.trainer import Trainer
 from mlip.workflows.train.record import Record

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from ase.data import chemical_symbols
 
 from mlip.audit.summary import frames_by_element, summary_lines
@@ -15,6 +16,7 @@ from mlip.config.schema import Config
 from mlip.core.errors import UserError
 from mlip.core.findings import Finding, Level, stored
 from mlip.core.quantities import CHARGES, DIPOLE
+from mlip.core.version import __version__
 from mlip.data.dataset import Dataset
 from mlip.data.frame_source import WeightedSource
 from mlip.data.frames import Frames, set_digests
@@ -29,7 +31,7 @@ from mlip.parallel.heartbeat import LEAST_SILENCE
 from mlip.preparation.prepare import prepare, ready_to_train
 from mlip.readers.sources import Structures
 from mlip.workflows.finetune.replay import REPLAY, REPLAY_ZERO, REPLAYED, load_replay
-from mlip.workflows.train.resumed_data import data_inputs, resumed_data
+from mlip.workflows.train.record import data_inputs, resumed_data
 from mlip.workflows.train.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -109,10 +111,17 @@ class TrainingData:
         return data_inputs(self.config, self.dataset) | {REPLAYED: of_replay}
 
     def provenance(self) -> dict[str, Any]:
-        """Return what the model file says of its data."""
-        own, replay = self.dataset, self.mixed_in.get(REPLAY)
+        """Return what a model file says of its run. With no layout, folder or time, equal runs give equal files."""
+        config, own, replay = self.config, self.dataset, self.mixed_in.get(REPLAY)
         return {
-            "data": asdict(self.config.data) | {"cache_dir": None},
+            "mlip": __version__,
+            "torch": str(torch.__version__),
+            "seed": config.seed,
+            "precision": config.precision,
+            "optimizer": asdict(config.optimizer),
+            "loss": asdict(config.loss),
+            "init_from": config.init_from and {"model": config.init_from, "finetune": config.finetune},
+            "data": asdict(config.data) | {"cache_dir": None},
             REPLAY: replay and asdict(replay.config) | {"cache_dir": None},
             "keys": own.keys,
             "findings": [finding.to_json() for finding in self.findings],
@@ -122,12 +131,10 @@ class TrainingData:
             "fingerprints": {name: frames.fingerprint for name, frames in own.named().items()},
         }
 
-    def log_summary(self) -> None:
+    def log_summary(self, weighted_labels: Iterable[str]) -> None:
+        """Describe the data, and warn of `weighted_labels` that no frame has and of missing validation."""
         for line in summary_lines(self.dataset):
             log.info(line)
-
-    def log_sampling(self, weighted_labels: Iterable[str]) -> None:
-        """Log what an epoch mixes in, and warn of `weighted_labels` that no frame has and of missing validation."""
         if replay := self.mixed_in.get(REPLAY):
             drawn = f"{self.sampler.shares[-1][1]:,} of the {len(replay.train):,} training frames"
             log.info("Replay: each epoch also has %s of %s", drawn, self.config.replay)

@@ -2,12 +2,8 @@
 
 import logging
 import math
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
-import torch
-
-from mlip.core.version import __version__
 from mlip.evaluation.tables import error_tables
 from mlip.inference.select import select_engine
 from mlip.models.file.model_file import read_model
@@ -28,8 +24,7 @@ from mlip.workflows.finetune.rate import finetuning_rate
 from mlip.workflows.train.checkpointer import FolderCheckpointer
 from mlip.workflows.train.data import TrainingData
 from mlip.workflows.train.monitor import Monitor
-from mlip.workflows.train.record import Record
-from mlip.workflows.train.run_folder import Checkpoint, RunFolder
+from mlip.workflows.train.run_folder import Checkpoint
 from mlip.workflows.train.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -65,16 +60,10 @@ def starting_point(
 
 
 def fit_in_folder(
-    potential: Potential,
-    checkpoint: Checkpoint | None,
-    data: TrainingData,
-    record: Record,
-    folder: RunFolder,
-    world: World,
-    is_command: bool,
+    potential: Potential, checkpoint: Checkpoint | None, data: TrainingData, saver: FolderCheckpointer, is_command: bool
 ) -> None:
     """Train until the run is over, and leave its best model in the folder."""
-    config = data.config
+    config, folder, world = data.config, saver.folder, saver.world
     world.on_main(lambda: folder.write_config(config))  # again, since a fine-tune may have chosen its rate
     schedule = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch)
     compiled = compile_if_wanted(potential, config, schedule, world)
@@ -84,16 +73,15 @@ def fit_in_folder(
     _describe(trainer, schedule)
 
     validator = Validator(data.validation())
-    checkpointer = FolderCheckpointer(folder, record, _provenance(data), world)
     if checkpoint:
         load_slices(checkpoint.folder, trainer.state())
         progress = checkpoint.progress
     else:
-        progress = baseline(trainer, validator, checkpointer) if config.init_from else Progress()
+        progress = baseline(trainer, validator, saver) if config.init_from else Progress()
     monitor = Monitor(folder, config.trainer, schedule, progress, validator.parts) if world.is_main else None
     first_step, first_seconds = progress.step, progress.seconds
     try:
-        fit(trainer, schedule, validator, checkpointer, progress, monitor)
+        fit(trainer, schedule, validator, saver, progress, monitor)
     except NonFiniteLoss as error:
         if not folder.model.exists():
             raise
@@ -107,20 +95,6 @@ def fit_in_folder(
         seconds = progress.seconds - first_seconds
         waiting = 100 * trainer.passes.data_seconds / seconds
         log.info("Took %d steps in %.1f s; waiting for data %.1f%%", steps, seconds, waiting)
-
-
-def _provenance(data: TrainingData) -> dict[str, Any]:
-    """Return what a model file says of its run. It has no layout, folder or time, so equal runs give equal files."""
-    config = data.config
-    return {
-        "mlip": __version__,
-        "torch": str(torch.__version__),
-        "seed": config.seed,
-        "precision": config.precision,
-        "optimizer": asdict(config.optimizer),
-        "loss": asdict(config.loss),
-        "init_from": config.init_from and {"model": config.init_from, "finetune": config.finetune},
-    } | data.provenance()
 
 
 def _describe(trainer: Trainer, schedule: Schedule) -> None:

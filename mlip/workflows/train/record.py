@@ -1,15 +1,21 @@
-"""A run writes down its settings and inputs, so that a resume can be told from another run."""
+"""A run writes down its settings and inputs, so that a resume finds its frames, and is told from another run."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import contextlib
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlip.config.schema import BUDGET
+from mlip.config.schema import BUDGET, Config
 from mlip.core.errors import UserError
+from mlip.core.findings import Finding, Level
 from mlip.core.quantities import LABELS
+from mlip.data.cache.store import IN_CONTENT_HASH
+from mlip.data.dataset import Dataset
 
 SOURCE_CHECKSUM = "init_from (checksum)"
+_OWN_FILES = "The run keeps the files that it began with; a new run would read others, as mlip inspect shows"
 
 # Keys, or whole sections, that a resume may not change. With another loss, the best loss so far would mean nothing.
 REFUSE_IF_CHANGED = (
@@ -52,8 +58,44 @@ class Record:
         }
         refused = [text for key, text in changed.items() if key.startswith(REFUSE_IF_CHANGED) or key in self.inputs]
         if refused:
-            raise UserError(
-                f"{folder} holds a different run:\n  " + "\n  ".join(refused) + "\n"
-                "Undo that to resume it, or choose a new run_dir (init_from starts from its model)"
-            )
+            hint = "Undo that to resume it, or choose a new run_dir (init_from starts from its model)"
+            if self.cache_version != new.cache_version and changed.keys() & self.inputs:
+                hint += ". If the data is unchanged, this mlip reads it differently: finish with the one that began it"
+            raise UserError(f"{folder} holds a different run:\n  " + "\n  ".join(refused) + f"\n{hint}")
         return [text for key, text in changed.items() if key.startswith(WARN_IF_CHANGED)]
+
+
+def data_inputs(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """Return what tells the run's own frames from any others, under the keys that checkpoints hold."""
+    inputs = {
+        "training frames": len(dataset.train),
+        "validation frames": len(dataset.valid),
+        "data fingerprint": dataset.fingerprint,
+        "fingerprint of heads, charges and spins": dataset.conditions_fingerprint,
+    }
+    for label in LABELS:
+        if label.name not in IN_CONTENT_HASH and config.loss.weight(label.name):
+            digests = (frames.digest(f"{label.name}_hash") for frames in (dataset.train, dataset.valid))
+            inputs[f"{label.name} fingerprint"] = "-".join(digests)
+    return inputs
+
+
+def resumed_data(record: Record, config: Config, prepared: Callable[[Collection[str]], Dataset]) -> Dataset:
+    """Return the run's dataset. `prepared` gives the dataset of the files that it is handed, or of all for none.
+
+    If all files do not give the run's frames, those that its split.json lists are tried. If these do not either, the
+    frames of all files are returned, and `check_resume` names what has changed.
+    """
+
+    def is_recorded(dataset: Dataset) -> bool:
+        return all(record.inputs.get(key, now) == now for key, now in data_inputs(config, dataset).items())
+
+    with contextlib.suppress(UserError):
+        if is_recorded(dataset := prepared(())):
+            return dataset
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a run can resume without this file
+        split = json.loads(Path(str(config.run_dir), "split.json").expanduser().read_bytes())
+        sets = [*dict(split["tests"]).values(), *(files for name, files in split.items() if name != "tests")]
+        if is_recorded(own := prepared({file for files in sets if isinstance(files, dict) for file in files})):
+            return replace(own, findings=[Finding(Level.NOTE, _OWN_FILES, name="old_files"), *own.findings])
+    return prepared(())

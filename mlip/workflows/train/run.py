@@ -28,7 +28,8 @@ from mlip.system.log import StartLog, log_file
 from mlip.system.memory import explained
 from mlip.system.signals import stop_request
 from mlip.system.torch_state import tf32
-from mlip.workflows.calibrate.calibration import calibrated
+from mlip.workflows.calibration import calibrated
+from mlip.workflows.train.checkpointer import FolderCheckpointer
 from mlip.workflows.train.data import TrainingData, load_training_data
 from mlip.workflows.train.fitting import fit_in_folder, starting_point
 from mlip.workflows.train.record import SOURCE_CHECKSUM, Record
@@ -60,13 +61,12 @@ def run_training(
             return data.config
         held.enter_context(_with_hints(data.config))
         checkpoint = world.on_main(lambda: _open(folder, record, data, held, start_log))
-        data.log_summary()
-        data.log_sampling(settings.weighted_labels)
+        data.log_summary(settings.weighted_labels)
 
         potential, data = starting_point(settings, data, checkpoint, world)
-        record = record_of(settings, data)
+        saver = FolderCheckpointer(folder, record_of(settings, data), data.provenance(), world)
         del settings  # or every rank would keep the whole model of `init_from` beside its shard
-        fit_in_folder(potential, checkpoint, data, record, folder, world, is_command)
+        fit_in_folder(potential, checkpoint, data, saver, is_command)
         del potential  # before the best model is built on its device
 
         best = world.on_main(lambda: read_model(folder.model))

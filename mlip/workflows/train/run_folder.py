@@ -15,7 +15,7 @@ from mlip.config.schema import Config
 from mlip.core.errors import UserError
 from mlip.evaluation.output import RESULTS, refuse_foreign_files, remove_drafts
 from mlip.models.file.model_file import MODEL_NAME, ModelFile
-from mlip.parallel.storage import checksum
+from mlip.system.atomic import checksum
 from mlip.system.locks import Busy
 from mlip.system.owned_folder import OwnedFolder
 from mlip.training.progress import Progress

@@ -12,7 +12,7 @@ from mlip.core.errors import UserError
 from mlip.core.quantities import LABELS
 from mlip.models.file.model_file import MODEL_NAME, ModelFile, find_model, read_model
 from mlip.optim.roles import check_mup
-from mlip.parallel.storage import checksum
+from mlip.system.atomic import checksum
 from mlip.system.devices import choose_device
 from mlip.system.launcher import Launch
 from mlip.workflows.train.record import SOURCE_CHECKSUM, Record

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,7 +35,9 @@ class _Outcome:
 def run_sweep(jobs: Sequence[Request]) -> None:
     shared = set.intersection(*(set(job.words) for job in jobs))
     names = [" ".join(word for word in job.words if word not in shared) for job in jobs]
-    with stop_request().at_once():
+    with stop_request().at_once(), contextlib.ExitStack() as restore:
+        restore.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)  # each job will give the same warnings
         _check(jobs, names)
     outcomes = [_Outcome("not begun", job.values.get("run_dir") or "") for job in jobs]
     try:
@@ -56,12 +58,11 @@ def _check(jobs: Sequence[Request], names: Sequence[str]) -> None:
     for number, job in enumerate(jobs):
         source = job.values.get("init_from")
         try:
-            with _quiet():  # the job will give the same warnings
-                if source and any(Path(source).expanduser().resolve().is_relative_to(path) for path in folders):
-                    # An earlier job has yet to write that model, so only what does not depend on it can be checked.
-                    checked_settings(job.with_values({"init_from": None, "replay": None, "finetune": "full"}), Launch())
-                else:
-                    _check_with_data(job)
+            if source and any(Path(source).expanduser().resolve().is_relative_to(path) for path in folders):
+                # An earlier job has yet to write that model, so only what does not depend on it can be checked.
+                checked_settings(job.with_values({"init_from": None, "replay": None, "finetune": "full"}), Launch())
+            else:
+                _check_with_data(job)
         except UserError as error:
             raise UserError(f"job {number + 1} ({names[number]}): {error}. No job was started") from error
         if run_dir := job.values.get("run_dir"):
@@ -73,16 +74,6 @@ def _check_with_data(job: Request) -> None:
     data = load_training_data(settings, None)
     if settings.record:
         settings.record.check_resume(record_of(settings, data), data.labels, Path(job.values["run_dir"]))
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _run(job: Request) -> _Outcome:

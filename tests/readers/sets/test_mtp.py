@@ -5,7 +5,7 @@ import pytest
 from ase import Atoms
 
 from mlip.readers.discovery.files import find_sources
-from tests.data.samples import assert_same, labelled, load, read, refusal
+from tests.data.samples import assert_same, labelled, load, read, refusal, warnings_of
 from tests.readers.mishaps import check_damage, check_ways_of_saving, raw_frames, steps, write_files
 
 NAMES = {"element_names": ["O", "Si"]}
@@ -57,7 +57,9 @@ def test_the_elements_must_be_named(tmp_path):
 def test_the_older_stress_is_left_out_with_a_warning(tmp_path):
     dataset = load(cfg(tmp_path, CRYSTAL.replace("PlusStress", "Stress")), **NAMES)
     assert dataset.frames.labels == ["energy", "forces"]
-    assert any(text.startswith("a.cfg: the stress is not used") and "PlusStress" in text for text in dataset.warnings)
+    assert any(
+        text.startswith("a.cfg: the stress is not used") and "PlusStress" in text for text in warnings_of(dataset)
+    )
 
 
 def test_other_cfg_files_are_not_taken_for_it(tmp_path):

@@ -13,19 +13,10 @@ import numpy as np
 from ase import units
 
 from mlip.core.errors import UserError
+from mlip.readers.codes import scanning
 from mlip.readers.codes.abacus.dump import Dump
 from mlip.readers.codes.functionals import functional_info
-from mlip.readers.codes.scanning import (
-    GHOSTS,
-    UNCONVERGED,
-    Handler,
-    OutputRun,
-    RunScanner,
-    Step,
-    beside,
-    charge_info,
-    plain_name,
-)
+from mlip.readers.codes.scanning import UNCONVERGED, Handler, OutputRun, RunScanner, Step, beside
 from mlip.readers.lines import Lines, open_lines
 from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
@@ -131,9 +122,9 @@ class _Log(RunScanner):
             return None
         valences = np.repeat(run.valences, run.counts)
         if self.nelec:
-            return charge_info(valences, self.nelec + run.extra_electrons)
+            return scanning.charge_info(valences, self.nelec + run.extra_electrons)
         is_whole = run.occupations > 0.8 * valences.sum()  # a parallel run may print only some of its k-points
-        return charge_info(valences, round(run.occupations, 2)) if is_whole else None
+        return scanning.charge_info(valences, round(run.occupations, 2)) if is_whole else None
 
     def _stated_functional(self) -> dict[str, str]:
         """Take the functional from the INPUT, since only that says whether the one of the pseudopotentials holds."""
@@ -159,7 +150,7 @@ class _Log(RunScanner):
             numbers.append(self.element(row[1]))
             coordinates.append(self.lines.values(row[2], 4)[:3])  # the fourth shows that none was lost
             if "empty" in row[1]:
-                run.objection = GHOSTS
+                run.objection = scanning.GHOSTS
         run.numbers, run.coordinates = np.array(numbers), np.array(coordinates)
         run.is_direct, run.is_announced = is_direct, True
 
@@ -244,11 +235,11 @@ def _settings(log: Path) -> dict[str, str]:
 
 
 def _is_dump(path: Path) -> bool:
-    return plain_name(path).lower() == "md_dump"
+    return scanning.plain_name(path).lower() == "md_dump"
 
 
 def _side_files(path: Path) -> list[Path]:
-    is_other_log = re.fullmatch(r"running_(?!md).*\.log", plain_name(path).lower())
+    is_other_log = re.fullmatch(r"running_(?!md).*\.log", scanning.plain_name(path).lower())
     dump = None if _is_dump(path) or is_other_log else beside(path, "MD_dump")
     return list(filter(None, [dump, _input_of(path)]))
 

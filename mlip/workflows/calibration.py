@@ -81,7 +81,7 @@ def sample(frames: Frames, most_atoms: int) -> Frames:
     frames = subset(frames, CANDIDATES, 0)
     if frames.sizes.sum() <= most_atoms:
         return frames
-    frames = frames.select(np.random.default_rng(0).permutation(len(frames)))
+    frames = frames.shuffled()
     by_element, heads = frames.composition().tocsc(), frames.column("head")
     groups = np.split(by_element.indices, by_element.indptr[1:-1])
     groups += [np.flatnonzero(heads == head) for head in np.unique(heads)]

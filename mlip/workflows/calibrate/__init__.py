@@ -1,1 +1,0 @@
-"""Give a trained model its uncertainty."""
