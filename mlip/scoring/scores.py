@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -92,7 +93,7 @@ def gather_microbatches(
 ) -> list[T]:
     """Return the results of `map_microbatches` from all ranks, in the order of the frames, on every rank."""
     of_ranks = world.gather(list(map_microbatches(work, frames, world, max_atoms, extras)))
-    return [of_ranks[index % world.size][index // world.size] for index in range(sum(map(len, of_ranks)))]
+    return [result for turn in zip_longest(*of_ranks) for result in turn if result is not None]
 
 
 @dataclass(frozen=True)
