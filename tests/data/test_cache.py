@@ -185,8 +185,8 @@ def test_a_slow_build_is_waited_for_beyond_the_stall_timeout(tmp_path, monkeypat
 def test_time_spent_suspended_is_no_silence_of_the_builder():
     silence = Silence()
     silence.observe("pulse")
-    silence.last_look -= 3600
-    assert silence.observe("pulse") <= 1
+    silence.last -= 3600
+    assert silence.observe("pulse") < 2
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """What is said of a GPU that cannot be used, and of other accelerators. All the hardware here is pretended."""
 
+import logging
+
 import pytest
 import torch
 
@@ -8,7 +10,6 @@ from mlip.parallel.world import join
 from mlip.system import devices
 from mlip.system.devices import choose_device
 from mlip.system.launcher import Launch
-from mlip.workflows.train import sweep
 
 DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  Tue Jan  7 18:09:11 UTC 2025\nGCC version:  12.3.0\n"
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
@@ -68,7 +69,7 @@ def test_another_accelerator_gives_the_cpu_and_one_warning(kind, monkeypatch, ca
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     devices._warn_once.cache_clear()
-    with sweep._quiet():
+    with caplog.at_level(logging.ERROR, devices.log.name):  # as while a sweep checks its jobs
         choose_device("auto")
     assert choose_device("cpu").type == "cpu" and not caplog.messages
     assert choose_device("auto").type == choose_device("auto", Launch()).type == "cpu"

@@ -6,7 +6,6 @@ import ase.io
 import numpy as np
 import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
-from mlip.workflows.calibrate import calibration
 
 import mlip
 from mlip.cli.main import main
@@ -14,6 +13,7 @@ from mlip.config.schema import DataConfig
 from mlip.core.errors import Stopped
 from mlip.models.file.model_file import read_model
 from mlip.preparation.prepare import load_dataset
+from mlip.workflows import calibration
 from mlip.workflows.train import run
 from tests.ranks import ROOT
 from tests.samples import TINY, difference, labelled, mixed_frames, train, write_data

@@ -91,13 +91,13 @@ def test_a_run_keeps_the_files_that_an_earlier_release_chose(small_data, tmp_pat
     assert "train 28," in printed.out and "keeps the files that it began with" in printed.err
 
 
-def test_a_stopped_run_resumes_without_its_cache(small_data, finished, tmp_path):
+def test_a_stopped_run_resumes_without_its_cache(small_data, undisturbed, tmp_path):
     caches, run = tmp_path / "caches", tmp_path / "run"
     words = ["train", *arguments(small_data, run, *BUDGET, f"data.cache_dir={caches}")]
     assert faults.finished(words, logs=tmp_path, fault=faults.Fault("step", signal.SIGTERM)).status() == 75
     shutil.rmtree(caches)
     assert main(words) == 0
-    assert difference(weights(run), weights(finished)) == 0
+    assert difference(weights(run), weights(undisturbed)) == 0
 
 
 def test_a_finished_run_says_so_and_changes_nothing(small_data, finished, capsys):
