@@ -38,7 +38,8 @@ class BlockedPreconditioner:
     def updates(self, gradients: Sequence[Tensor], step: int) -> list[Tensor]:
         if not gradients:
             return []
-        stacks = [_stacked([gradients[block.matrix][block.region] for block in blocks]) for blocks in self.stacks]
+        groups = [[gradients[block.matrix][block.region] for block in blocks] for blocks in self.stacks]
+        stacks = [torch.stack(group) if len(group) > 1 else group[0].contiguous()[None] for group in groups]
         updates: dict[int, Tensor] = {}
         for blocks, stack in zip(self.stacks, self.method.update(stacks, step), strict=True):
             for block, update in zip(blocks, stack, strict=True):
@@ -56,10 +57,6 @@ class BlockedPreconditioner:
             for blocks, tensor in zip(self.stacks, tensors, strict=True)
             for index, block in enumerate(blocks)
         }
-
-
-def _stacked(blocks: list[Tensor]) -> Tensor:
-    return torch.stack(blocks) if len(blocks) > 1 else blocks[0].contiguous()[None]
 
 
 def check_blocks(config: OptimizerConfig, matrices: Sequence[Shard]) -> None:

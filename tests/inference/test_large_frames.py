@@ -63,8 +63,10 @@ def test_the_tables_give_what_the_network_does_while_atoms_and_cell_move(head, c
 
 
 @needs_compiler
-@pytest.mark.parametrize(("max_l", "width"), [(1, 3), (2, 20)])
-def test_so_they_do_for_other_sizes(max_l, width, small_data, tmp_path):
+@pytest.mark.parametrize(("max_l", "width", "registers"), [(1, 3, "AVX2"), (2, 20, "AVX512"), (3, 8, "DEFAULT")])
+def test_so_they_do_for_other_sizes_and_processors(max_l, width, registers, small_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: registers)
+    monkeypatch.setattr(tabulated, "_kernel", functools.cache(tabulated._kernel.__wrapped__))
     settings = [f"model.max_l={max_l}", f"model.width={width}", "model.base_width=8", "optimizer.lr=0.05"]
     assert train(small_data, tmp_path, "experiment=md", *settings, "trainer.max_steps=10") == 0
     exact, calculator = mlip.load(tmp_path, "cpu", "float64"), mlip.load(tmp_path, "cpu").calculator(uncertainty=True)

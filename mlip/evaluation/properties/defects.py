@@ -66,7 +66,8 @@ def surface_values(
     slabs = [sample for sample in samples if sample.energy is not None and has_vacuum(sample.atoms).sum() == 1]
     slabs = [slab for slab in slabs if slab.atoms.get_chemical_formula(empirical=True) == formula]
     oriented = [(slab, normal) for slab in slabs if (normal := slab_normal(crystal, slab.atoms)) is not None]
-    for miller in _low_faces(crystal):
+    faces = [(1, 0, 0), (1, 1, 0), (1, 1, 1)] if crystal.number >= CUBIC else [(0, 0, 1), (1, 0, 0), (1, 1, 0)]
+    for miller in faces:
         name, model = "({}{}{})".format(*miller), surface_energy(crystal, miller, calculator)
         direction = miller @ crystal.conventional.cell.reciprocal()
         family = crystal.rotations @ direction / np.linalg.norm(direction)
@@ -78,10 +79,6 @@ def surface_values(
             yield Value(name, "J/m²", model, data, as_data, _source(lowest, bulk))
         else:
             yield Value(name, "J/m²", model)
-
-
-def _low_faces(crystal: Crystal) -> list[Miller]:
-    return [(1, 0, 0), (1, 1, 0), (1, 1, 1)] if crystal.number >= CUBIC else [(0, 0, 1), (1, 0, 0), (1, 1, 0)]
 
 
 def _slabs(crystal: Crystal, miller: Miller, thickness: float) -> Iterator[Atoms]:

@@ -1,7 +1,7 @@
 // The energy of a Tesseral model of one layer and its derivatives, atom by atom, from the arrays of tables.py.
 // It follows `Block.updated` and the term `Network`, and the tests hold it to autograd's results.
 //
-// The compiler is given WIDTH (the channels, padded to a power of two), MAX_L, POINTS (of the grid) and INTERVALS.
+// The compiler is given WIDTH (the channels, padded to a power of two), MAX_L, POINTS (of the grid), INTERVALS and REGISTER.
 
 #include "kernel.h"
 
@@ -12,9 +12,23 @@
 constexpr int DEGREES = MAX_L + 1, COMPONENTS = DEGREES * DEGREES, INVARIANTS = MAX_L + 3;
 enum { DENSITY, PAIR_ENERGY, CLOSENESS, REPULSION };    // an edge's further functions; the last is times its length
 
-typedef float Channels __attribute__((vector_size(4 * WIDTH), aligned(4)));
-typedef float Further __attribute__((vector_size(4 * 4), aligned(4)));
-typedef float Axes __attribute__((vector_size(4 * 16), aligned(4)));
+// This holds floats in parts that each fit a register. GCC keeps a wider vector in memory, which is far slower.
+template <int COUNT> struct Vector {
+  static constexpr int LANES = std::min(COUNT, REGISTER), PARTS = COUNT / LANES;
+  typedef float Part __attribute__((vector_size(4 * LANES), aligned(4)));
+  Part parts[PARTS];
+  Vector() = default;
+  Vector(float each) { for (Part &part : parts) part = each - Part{}; }
+  float &operator[](int n) { return ((float *) parts)[n]; }
+  float operator[](int n) const { return ((const float *) parts)[n]; }
+  Vector &operator+=(const Vector &y) { return *this = *this + y; }
+  friend Vector operator+(const Vector &x, const Vector &y) { Vector z; for (int n = 0; n < PARTS; n++) z.parts[n] = x.parts[n] + y.parts[n]; return z; }
+  friend Vector operator-(const Vector &x, const Vector &y) { Vector z; for (int n = 0; n < PARTS; n++) z.parts[n] = x.parts[n] - y.parts[n]; return z; }
+  friend Vector operator*(const Vector &x, const Vector &y) { Vector z; for (int n = 0; n < PARTS; n++) z.parts[n] = x.parts[n] * y.parts[n]; return z; }
+};
+typedef Vector<WIDTH> Channels;
+typedef Vector<4> Further;
+typedef Vector<16> Axes;
 typedef Channels Features[COMPONENTS];
 typedef Channels Matrix[WIDTH];    // by input
 
@@ -32,11 +46,11 @@ struct Element { Channels scalars; float offset, binding; };
 struct Cubic { Channels messages[4]; Further further[4]; };    // by power
 struct Edge { Channels message, slope; Further further, further_slope; Axes lower_powers, powers; float direction[3], length; int target; };
 
-template <class Vector> static inline float sum(const Vector &values)
+template <int COUNT> static inline float sum(const Vector<COUNT> &values)
 {
   float total = 0;
 #pragma omp simd reduction(+ : total)
-  for (int n = 0; n < int(sizeof(Vector) / 4); n++) total += ((const float *) &values)[n];
+  for (int n = 0; n < COUNT; n++) total += values[n];
   return total;
 }
 
@@ -85,7 +99,7 @@ static float energy_of(const Weights &w, const Element &element, const Features 
   const float bound = 1 / std::sqrt(1 + w.mean_of_invariants * sum(squares));
   const Channels hidden = bound * unbounded + w.bias;
   for (int n = 0; n < WIDTH; n++) sigmoid[n] = 1 / (1 + std::exp(-hidden[n]));
-  const float learned = sum<Channels>(w.readout * features[0] + w.readout_of_hidden * hidden * sigmoid);
+  const float learned = sum(w.readout * features[0] + w.readout_of_hidden * hidden * sigmoid);
   if (descriptors) *descriptors = features[0] + times(w.update, hidden * sigmoid) + w.update_bias;
   const float share = std::tanh((learned + further[PAIR_ENERGY] + element.offset) * w.energy_scale / w.energy_limit);
   const float unswitched = element.binding + w.energy_limit * share;
@@ -94,7 +108,7 @@ static float energy_of(const Weights &w, const Element &element, const Features 
   // The same steps, backward.
   const float by_learned = bonded * w.energy_scale * (1 - share * share);
   const Channels by_hidden = by_learned * w.readout_of_hidden * sigmoid * (1 + hidden * (1 - sigmoid));
-  const float by_squares = -sum<Channels>(by_hidden * unbounded) * bound * bound * bound * w.mean_of_invariants;
+  const float by_squares = -sum(by_hidden * unbounded) * bound * bound * bound * w.mean_of_invariants;
   Channels by_invariants[INVARIANTS], by_scale = {};
   for (int n = 0; n < INVARIANTS; n++) by_invariants[n] = bound * times(w.back_hidden[n], by_hidden) + by_squares * invariants[n];
   for (int p = 0; p < POINTS; p++) {    // each of the three factors becomes the derivative by it
@@ -140,7 +154,7 @@ static inline void look_up(const Weights &w, const Cubic *table, Edge &edge)
   edge.slope = per_length * (m[1] + x * (2 * m[2] + 3 * x * m[3]));
   edge.further_slope = per_length * (f[1] + x * (2 * f[2] + 3 * x * f[3]));
   const Axes base = 1 + w.axes[0] * edge.direction[0] + w.axes[1] * edge.direction[1] + w.axes[2] * edge.direction[2];
-  edge.lower_powers = MAX_L == 1 ? 0 * base + 1 : MAX_L == 2 ? base : base * base;
+  edge.lower_powers = MAX_L == 1 ? Axes(1) : MAX_L == 2 ? base : base * base;
   edge.powers = edge.lower_powers * base;
 }
 
@@ -191,8 +205,8 @@ void mlip_compute(const float *weights, const float *of_elements, const float *c
       for (int n = 0; n < WIDTH; n++) by_powers += by_channel[n] * edge.message[n], along += by_channel[n] * edge.slope[n];
       const Axes by_base = by_powers * edge.lower_powers * MAX_L;
       const float inverse = 1 / edge.length, *u = edge.direction;
-      const float by_u[3] = {sum<Axes>(by_base * w.axes[0]), sum<Axes>(by_base * w.axes[1]), sum<Axes>(by_base * w.axes[2])};
-      const float by_length = sum<Axes>(along * edge.powers) + sum<Further>(by_further * edge.further_slope) +
+      const float by_u[3] = {sum(by_base * w.axes[0]), sum(by_base * w.axes[1]), sum(by_base * w.axes[2])};
+      const float by_length = sum(along * edge.powers) + sum(by_further * edge.further_slope) +
           (edge.further_slope[REPULSION] - edge.further[REPULSION] * inverse) * inverse;
       const float radial = by_length - (by_u[0] * u[0] + by_u[1] * u[1] + by_u[2] * u[2]) * inverse;
       double *theirs = results + int64_t(targets[edge.target]) * columns;

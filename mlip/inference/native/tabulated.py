@@ -23,11 +23,11 @@ from mlip.models.file.model_file import ModelFile
 from mlip.models.spec import ModelSpec
 from mlip.nn.spherical import Sphere
 
+log = logging.getLogger(__name__)
+
 MOST_ELEMENTS = 12  # each pair of them has a table
 MOST_WIDTH = 128
 WORTH_A_TABLE = 100  # atoms, where a model has so many elements that each structure may need a table of its own
-log = logging.getLogger(__name__)
-
 ATOMS_FOR_A_THREAD, MOST_THREADS = 500, 16  # each thread has a copy of the results
 
 
@@ -108,6 +108,7 @@ def _run(tables: Tables, rows: NeighborRows, kinds: np.ndarray, descriptors: np.
 def _kernel(width: int, max_l: int) -> Any:
     """Return the kernel for a model of these sizes, or None where it cannot be built."""
     sizes = {"WIDTH": width, "MAX_L": max_l, "POINTS": len(Sphere(max_l).to_grid), "INTERVALS": INTERVALS}
+    sizes["REGISTER"] = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)  # in floats
     flags = ["-O3", "-fno-math-errno", "-fopenmp-simd", *(f"-D{name}={size}" for name, size in sizes.items())]
     # For this very processor, so the nodes of a cluster share a build only if they have the same instructions.
     description = Path("/proc/cpuinfo")
