@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -5,9 +6,18 @@ import pytest
 
 # The models here are tiny: more threads only add overhead, and would change the order of sums.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Torch keeps many objects alive. Searching them for cycles as often as Python does takes a twentieth of a run.
+gc.set_threshold(50_000)
 # Under nohup, the processes that the tests start would ignore SIGHUP too. They do not inherit a handler.
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Start with the files that have slow tests, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

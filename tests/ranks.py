@@ -1,6 +1,7 @@
 """Real processes on loopback, with a timeout."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import runpy
@@ -83,6 +84,7 @@ class WarmPython:
 
 
 def _be_python(words, stdout, stderr, env, cwd, before):
+    gc.freeze()  # or a collection would copy all the memory that was inherited
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)

@@ -2,11 +2,9 @@ import copy
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from ase import Atoms
 from ase.build import fcc111, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
@@ -18,7 +16,6 @@ from mlip.core.errors import UserError
 from mlip.graph.batch import build_batch
 from mlip.graph.neighbors import SkinList, neighbor_pairs
 from mlip.models.file.model_file import read_model
-from mlip.models.potential import Potential
 from tests.integrations.tiny import alloy, tiny_model
 
 
@@ -37,23 +34,6 @@ def test_forces_and_stress_are_derivatives_of_the_energy(model):
     assert np.abs(atoms.get_forces()).max() > 1e-3
     np.testing.assert_allclose(atoms.get_forces(), calculate_numerical_forces(atoms, 1e-4), atol=1e-6)
     np.testing.assert_allclose(atoms.get_stress(), calculate_numerical_stress(atoms, 1e-5), atol=1e-6)
-
-
-@pytest.mark.slow
-def test_a_calculator_that_inductor_compiled_gives_the_same_results_at_any_size(tmp_path, caplog):
-    """The graph calls the long-range sum of electrostatics, which stays outside it."""
-    torch.compiler.reset()
-    model = tiny_model(tmp_path / "model.safetensors", layers=1, electrostatics=True)
-    eager, compiled = (MLIPCalculator(model, dtype="float64", compile=wanted) for wanted in (False, True))
-    assert "not compiling" not in caplog.text
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for atoms in (alloy(), alloy().repeat((2, 1, 3)), molecule("H2O"), Atoms("O")):
-            eager.calculate(atoms)
-            with mock.patch.object(Potential, "forward", None):
-                compiled.calculate(atoms)
-            # The stresses come last: asking for them repeats the calculation uncompiled.
-            for name, expected in sorted(eager.results.items(), key=lambda item: item[0] == "stresses"):
-                np.testing.assert_allclose(compiled.get_property(name, atoms), expected, rtol=0, atol=1e-10)
 
 
 def test_a_model_is_a_path_a_string_or_a_folder(model):

@@ -1,12 +1,22 @@
+"""Padding and compiling change no result. The tests of Inductor share this file, and so its prepared C++ headers."""
+
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
+from ase import Atoms
+from ase.build import molecule
 
+from mlip import MLIPCalculator
 from mlip.core.registry import ARCHITECTURES
 from mlip.graph.batch import build_batch
 from mlip.graph.padding import Shape, padded
 from mlip.models.compile.compiled import CompiledPotential
 from mlip.models.compile.tracing import trace
+from mlip.models.potential import Potential
 from mlip.nn.lora import add_adapters
+from tests.integrations.tiny import alloy, tiny_model
 from tests.models.potentials import CUTOFF, geometries, make
 from tests.samples import difference
 
@@ -58,6 +68,23 @@ def test_one_compiled_graph_gives_eager_gradients_for_any_shape(name, in_rows, b
             for shape in SHAPES if in_rows else [None]:
                 found = results(potential, structures, lambda batch, shape=shape: padded(batch, 1, shape), compiled)
                 assert_same(found, results(eager, structures))
+
+
+@pytest.mark.slow
+def test_a_calculator_that_inductor_compiled_gives_the_same_results_at_any_size(tmp_path, caplog):
+    """The graph calls the long-range sum of electrostatics, which stays outside it."""
+    torch.compiler.reset()
+    model = tiny_model(tmp_path / "model.safetensors", layers=1, electrostatics=True)
+    eager, compiled = (MLIPCalculator(model, dtype="float64", compile=wanted) for wanted in (False, True))
+    assert "not compiling" not in caplog.text
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for atoms in (alloy(), alloy().repeat((2, 1, 3)), molecule("H2O"), Atoms("O")):
+            eager.calculate(atoms)
+            with mock.patch.object(Potential, "forward", None):
+                compiled.calculate(atoms)
+            # The stresses come last: asking for them repeats the calculation uncompiled.
+            for name, expected in sorted(eager.results.items(), key=lambda item: item[0] == "stresses"):
+                np.testing.assert_allclose(compiled.get_property(name, atoms), expected, rtol=0, atol=1e-10)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tests.samples import difference, train, weights
 )
 def test_coordinates_stay_flat_with_mup_and_grow_without(model, optimizer):
     arguments = [f"model={model}", f"optimizer={optimizer}", "model.layers=2"]
-    with_mup, without = (relative_sizes(arguments, World(), mup, widths=(32, 256)) for mup in (True, False))
+    with_mup, without = (relative_sizes(arguments, World(), mup, (32, 256), seeds=3) for mup in (True, False))
     assert all(0.5 < ratio < 2 for _, ratio in with_mup.values()), with_mup
     assert without["output change"][1] > 2, without
 
