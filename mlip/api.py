@@ -1,10 +1,14 @@
 """These are the functions of the Python API. docs/api.md describes them."""
 
+import filecmp
+import functools
 import itertools
 import logging
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,7 @@ from mlip.core.errors import Stopped, UserError
 from mlip.data.frames import set_digests
 from mlip.data.sampling.heads import commonest_head
 from mlip.evaluation import evaluate as evaluation
+from mlip.evaluation.checks.suite import run_checks
 from mlip.evaluation.output import prepare_output
 from mlip.inference.committee import shared_conditions
 from mlip.inference.select import model_files
@@ -47,8 +52,8 @@ def load(path: Location, device: str = "auto", dtype: str = "float32") -> Model:
 
 
 @ordinary_torch()
-def train(frames: Frames, *overrides: str) -> Model:
-    """Train as `train.py` does with these overrides, and return the best model.
+def train(frames: Frames, *overrides: str, init_from: Model | Location | None = None) -> Model:
+    """Train as `train.py` does with these overrides, and return the best model. It fine-tunes `init_from`, if given.
 
     frames: a path, a list of `Atoms`, or a dict of such lists under `train`, `valid` and `test*`.
     """
@@ -61,7 +66,9 @@ def train(frames: Frames, *overrides: str) -> Model:
     request, structures = _with_frames(compose(overrides), frames)
     show_messages()
     try:
-        with handled(is_command=False):
+        with handled(is_command=False), ExitStack() as held:
+            if init_from is not None:
+                request = request.with_values({"init_from": str(_on_disk(init_from, held))})
             config = run_training(request, structures, is_command=False)
     except Stopped as stop:
         raise KeyboardInterrupt(str(stop)) from None
@@ -79,16 +86,20 @@ def evaluate(
     dtype: str | None = None,
     check_seconds: float | None = None,
     head: str | None = None,
+    check_temperature: float | None = None,
 ) -> evaluation.Evaluation:
     """Return the errors by set and the verdict, as `mlip evaluate` finds them. Write files only into `output`.
 
     model: a `Model` or a path; several are a committee. frames: as for `train`, with any names; by default the test
     frames of the model's run. overrides: `data.KEY=VALUE`. device, dtype: as for `load`; by default the `Model`'s.
     check_seconds: the time for all `checks` together; 180 by default. head: that of the frames that name none.
+    check_temperature: that of the hot particle in K; by default it suits the material.
     """
     show_messages()
     if check_seconds is not None and not (checks and check_seconds > 0):
         raise UserError("--check-seconds needs a time above 0, and --checks")
+    if check_temperature is not None and not (checks and 0 < check_temperature < float("inf")):
+        raise UserError("--check-temperature needs a temperature above 0 K, and --checks")
     request, structures = _with_frames(compose_data(overrides), frames)
     device, dtype = device or getattr(model, "device", "auto"), dtype or getattr(model, "dtype", "float32")
     launch, folder = detect_launch(os.environ), None if output is None else Path(output).expanduser()
@@ -105,7 +116,16 @@ def evaluate(
             checked = head or commonest_head(sets.values())
             options: dict[str, Any] = {"head": checked, "uncertainty": all(one.uncertainty for one in models)}
             calculator = MLIPCalculator(models, device=str(world.device), dtype=str(dtype), **options)
-            return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, checks, check_seconds, found)
+            check = functools.partial(run_checks, seconds=check_seconds, kelvin=check_temperature) if checks else None
+            return evaluation.evaluate(calculator, sets, folder, world, config.max_atoms, check, found)
+
+
+def _on_disk(model: Model | Location, held: ExitStack) -> Location:
+    """Return a model's path. If a `Model`'s own file has moved or changed, a copy lasts as long as `held` does."""
+    if not isinstance(model, Model):
+        return model
+    model.save(copy := Path(held.enter_context(tempfile.TemporaryDirectory(prefix="mlip-")), "in-memory.safetensors"))
+    return model.path if model.path and model.path.is_file() and filecmp.cmp(model.path, copy, False) else copy
 
 
 def _sets(

@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,6 +98,19 @@ def test_ctrl_c_saves_and_the_same_call_carries_on(lists, by_command, tmp_path, 
     for _ in range(2):  # the second finds it finished
         assert mlip.train(lists, *SHORT, "run_dir=run").elements == ("Cu", "Au")
     assert difference(weights(tmp_path / "run"), weights(by_command)) == 0
+
+
+def test_fine_tuning_starts_from_a_path_or_a_model_whose_file_may_have_changed(lists, by_command, tmp_path):
+    mlip.load(by_command).save("start.safetensors")
+    model, words = mlip.load("start.safetensors"), ("finetune=lora", "optimizer.lr=0.01", "trainer.max_steps=2")
+    tuned = mlip.train(lists, *words, "run_dir=in_place", init_from=model)
+    assert str(model.path) in (tuned.path.parent / "config.yaml").read_text()
+    shutil.copy(tuned.path, model.path)
+    for _ in range(2):  # the second finds the run finished, though the model's copy has another place
+        mlip.train(lists, *words, "run_dir=changed", init_from=model)
+    mlip.train(lists, *words, "run_dir=by_path", init_from=by_command)
+    assert [difference(weights(tmp_path / run), weights(tuned.path.parent)) for run in ("changed", "by_path")] == [0, 0]
+    assert difference(weights(by_command), weights(tuned.path.parent)) > 0
 
 
 def test_frames_that_share_a_calculator_are_refused():

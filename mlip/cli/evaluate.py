@@ -23,6 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--head", metavar="NAME", help="the head for frames that name none, and for the checks")
     add("--checks", action="store_true", help="add dimer curves, dynamics, and a crystal's or molecule's properties")
     add("--check-seconds", type=float, metavar="S", help="the time for all checks together (default: 180)")
+    add("--check-temperature", type=float, metavar="K", help="that of the hot particle (default: by the material)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if there is one")
     add("--dtype", choices=("float32", "float64"), default="float32", help="default: float32")
     options = parser.parse_intermixed_args(arguments)
@@ -33,5 +34,5 @@ def main(arguments: Sequence[str]) -> None:
     from mlip.api import evaluate  # torch takes seconds to import
 
     keep_freed_memory()
-    names = "output", "checks", "check_seconds", "device", "dtype", "head"
+    names = "output", "checks", "check_seconds", "check_temperature", "device", "dtype", "head"
     evaluate(paths, options.datadir, *overrides, **{name: getattr(options, name) for name in names})

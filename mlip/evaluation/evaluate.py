@@ -19,7 +19,7 @@ from mlip.evaluation.breakdown.elements import Coverage
 from mlip.evaluation.breakdown.periodic import periodic_tables
 from mlip.evaluation.breakdown.slabs import Slab, judge_slabs, slab_table, surface_energies
 from mlip.evaluation.checks.property_checks import value_table
-from mlip.evaluation.checks.suite import Checks, run_checks
+from mlip.evaluation.checks.suite import Checks
 from mlip.evaluation.grouping import read_together
 from mlip.evaluation.output import draft_in, publish
 from mlip.evaluation.report.page import Topic, render_report
@@ -56,13 +56,12 @@ def evaluate(
     output: Path | OwnedFolder | None,
     world: World,
     max_atoms: int,
-    checks: bool = False,
-    check_seconds: float | None = None,
+    checks: Callable[[MLIPCalculator, Sequence[Scores], Frames], Checks] | None = None,
     of_frames: Sequence[Finding] = (),
 ) -> Evaluation:
     """Score the sets and judge the model. All ranks call this, and rank 0 writes into `output`, if it is given.
 
-    `of_frames` is what reading the sets found.
+    `checks` runs the physical checks, as `run_checks` does. `of_frames` is what reading the sets found.
     """
     folder, owner = (output.path, output) if isinstance(output, OwnedFolder) else (output, None)
 
@@ -74,7 +73,7 @@ def evaluate(
         return score_sets(calculator.engine, {"slabs": frames}, world, max_atoms)[0].energy
 
     def check() -> Checks:
-        return run_checks(calculator, scores, related(), check_seconds) if checks else _UNCHECKED
+        return checks(calculator, scores, related()) if checks else _UNCHECKED
 
     with contextlib.ExitStack() as stack:
         draft = file = None

@@ -45,9 +45,9 @@ class Chart:
     x_label: str
     y_label: str
     series: dict[str, np.ndarray]  # name: [points, 2]; at most as many as there are colours
-    kind: Literal["line", "log", "parity", "errors", "bands"] = "line"
+    kind: Literal["line", "log", "parity", "errors", "bands", "path"] = "line"
     y_limits: tuple[float, float] | None = None
-    x_ticks: Sequence[tuple[float, str]] = ()  # the special points of a band structure
+    x_ticks: Sequence[tuple[float, str]] = ()  # the special points of a band structure, or of a path
 
     def image(self) -> str:
         """Return the chart as a PNG in a data URI."""
@@ -60,8 +60,7 @@ class Chart:
             axes = figure.add_axes((0.235, 0.16, 0.705, 0.78), xlabel=self.x_label, ylabel=self.y_label)
             axes.spines[["top", "right"]].set_visible(False)
             axes.locator_params(nbins=5)
-            draw = self._draw_bands if self.kind == "bands" else self._draw
-            draw(axes)
+            {"bands": self._draw_bands, "path": self._draw_path}.get(self.kind, self._draw)(axes)
             png = io.BytesIO()
             figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
         return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
@@ -74,6 +73,18 @@ class Chart:
         axes.set_xticks(*zip(*self.x_ticks, strict=True))
         axes.grid(axis="x", color="#dddddd")
         axes.margins(x=0)
+
+    def _draw_path(self, axes: Any) -> None:
+        """Draw the first series, and against an axis on the right any uncertainty and its limit."""
+        axes.set_position((0.18, 0.16, 0.65, 0.78))
+        energy, *errors = self.series.values()
+        axes.plot(*energy.T, "o" if self.x_ticks else "o-", color=COLORS[0])
+        axes.set_xticks(*(zip(*self.x_ticks, strict=True) if self.x_ticks else [(0, 0.5, 1)]))
+        if errors:
+            right = axes.twinx()
+            right.plot(*errors[0].T, "x" if self.x_ticks else "x:", color=COLORS[1])
+            right.plot(*errors[1].T, "--", color=COLORS[2], linewidth=0.9)
+            right.set(ylabel="expected force error (eV/Å)", ylim=(0, None))
 
     def _draw(self, axes: Any) -> None:
         series = [points[np.isfinite(points).all(1)] for points in self.series.values()]

@@ -15,6 +15,7 @@ from mlip import MLIPCalculator
 from mlip.cli.main import main
 from mlip.config.schema import DataConfig
 from mlip.evaluation.checks import suite as checks
+from mlip.evaluation.checks.subjects import resting_sample
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.parallel.world import World
 from mlip.preparation.evaluation_sets import load_sets
@@ -229,6 +230,8 @@ def test_mistakes_get_exit_2_and_write_nothing(here, five_steps, capsys):
         "a.safetensors": "does not record its data",
         "data.max_atoms=5": "no MODEL",
         "a.safetensors --checks --check-seconds nan": "a time above 0",
+        "a.safetensors --checks --check-temperature -5": "a temperature above 0 K",
+        "a.safetensors --check-temperature 900": "above 0 K, and --checks",
         "a.safetensors --datadir data seed=1": "takes data.KEY=VALUE",
         "a.safetensors --datadir methane.xyz": "the set methane has C, which the model does not know",
         "a.safetensors --datadir data --output a.safetensors": "cannot write in",
@@ -251,6 +254,10 @@ def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, ca
     assert "Dynamics began at test_alloy.xyz frame" in text
 
 
+def test_a_model_knows_whether_its_lone_atoms_are_labels_to_judge_its_cohesion_by(five_steps):
+    assert not read_model(five_steps).offsets().has_lone_atoms
+
+
 def test_an_accurate_model_whose_checks_ran_out_of_time_has_not_passed(here, monkeypatch):
     monkeypatch.setattr(checks, "SECONDS", 0.0)
     atoms, calculator = molecule("H2O"), MLIPCalculator(tiny_model(Path("water.safetensors"), elements=(1, 8)))
@@ -258,7 +265,8 @@ def test_an_accurate_model_whose_checks_ran_out_of_time_has_not_passed(here, mon
     evaluation = mlip.evaluate("water.safetensors", [atoms], checks=True)
     assert evaluation.verdict == "Accurate on these frames; the physical checks are incomplete"
     assert evaluation.level == "caution"
-    assert evaluation.checks == {"dimers": "pass"} | dict.fromkeys(("vibrations", "nve", "heating"), "incomplete")
+    unfinished = "vibrations", "cohesion", "separation", "nve", "heating"
+    assert evaluation.checks == {"dimers": "pass"} | dict.fromkeys(unfinished, "incomplete")
 
 
 def test_the_checks_start_from_a_frame_that_could_be_stable(here):
@@ -272,3 +280,5 @@ def test_the_checks_start_from_a_frame_that_could_be_stable(here):
     sets = load_sets(DataConfig("starts.xyz"), calculator.engine.capabilities.reach.cutoff).sets
     starts = checks.starting_frames(calculator, scores.score_sets(calculator.engine, sets, World(), 1000))
     assert [origin[-1] for origin, _ in starts] == ["2", "3", "0", "1"]
+    assert resting_sample(sets["starts"].select([0, 2, 3])).origin.endswith("2")
+    assert resting_sample(sets["starts"].select([0])) is None

@@ -17,7 +17,7 @@ from ase.vibrations import Vibrations
 from mlip.config.schema import DataConfig
 from mlip.core.findings import Level
 from mlip.evaluation.checks import property_checks
-from mlip.evaluation.checks.suite import TimeBudget, check_crystal, check_molecule
+from mlip.evaluation.checks.suite import Suite, check_crystal, check_molecule
 from mlip.evaluation.properties.crystal import Crystal, at_rest, idealized
 from mlip.evaluation.properties.defects import surface_energy, surface_values, vacancy_energy, vacancy_value
 from mlip.evaluation.properties.elastic import elastic_tensor, elastic_values
@@ -59,6 +59,12 @@ def as_frames(samples, folder):
         one.atoms.arrays["REF_forces"] = one.forces
     write(folder / "frames.xyz", [one.atoms for one in samples])
     return load_sets(DataConfig(str(folder / "frames.xyz")), 4.0).sets["frames"]
+
+
+def results_of(check, frames, calculator=None):
+    suite = Suite(calculator or EMT(), 10_000)
+    check(suite, frames)
+    return suite.results
 
 
 @pytest.fixture(scope="module")
@@ -271,10 +277,10 @@ def test_a_molecule_may_lie_across_the_boundary_of_its_box():
 def test_a_molecule_that_disagrees_with_its_data_gets_a_caution(tmp_path):
     resting = minimum(molecule("N2"), EMT())
     frames = as_frames([sample(disturbed(resting, seed, rattle=0.01), 2.0) for seed in range(6)], tmp_path)
-    finding, _ = check_molecule(EMT(), frames, TimeBudget(1000))["vibrations"]
+    finding, _ = results_of(check_molecule, frames)["vibrations"]
     assert finding.level == Level.CAUTION
     assert "For “mode 1”, the data's frames give" in finding.text
-    assert check_crystal(EMT(), frames, TimeBudget(1000)) == {}
+    assert results_of(check_crystal, frames) == {}
 
 
 def test_an_unstable_crystal_fails_if_the_data_has_it(monkeypatch):
@@ -295,10 +301,10 @@ def test_an_unstable_crystal_fails_if_the_data_has_it(monkeypatch):
 
 def test_checks_that_run_out_of_time_or_blow_up_do_not_pass(copper, tmp_path, monkeypatch):
     frames = as_frames([sample(copper.conventional.copy())], tmp_path)
-    monkeypatch.setattr(TimeBudget, "allowed", lambda _, check: 1000 if check == "crystal" else -1)
-    levels = {name: finding.level for name, (finding, _) in check_crystal(EMT(), frames, TimeBudget(0)).items()}
+    monkeypatch.setattr(Suite, "allowed", lambda _, check: 1000 if check == "crystal" else -1)
+    levels = {name: finding.level for name, (finding, _) in results_of(check_crystal, frames).items()}
     assert levels == {"crystal": Level.PASS} | dict.fromkeys(property_checks.OF_A_CRYSTAL, Level.INCOMPLETE)
-    finding, _ = check_crystal(LinearCombinationCalculator([EMT()], [np.nan]), frames, TimeBudget(0))["crystal"]
+    finding, _ = results_of(check_crystal, frames, LinearCombinationCalculator([EMT()], [np.nan]))["crystal"]
     assert (finding.level, "blew up" in finding.text) == (Level.FAIL, True)
 
 
@@ -307,7 +313,7 @@ def test_an_ordered_alloy_passes_all_checks_against_its_own_labels(tmp_path):
     cube = bulk("Cu", a=3.71, cubic=True)
     cube.symbols[0] = "Au"
     samples = [sample(disturbed(cube.repeat(2), seed, rattle=0.03, strain=0.01), 1.0) for seed in range(8)]
-    results = check_crystal(EMT(), as_frames(samples, tmp_path), TimeBudget(10_000))
+    results = results_of(check_crystal, as_frames(samples, tmp_path))
     assert [finding.level for finding, _ in results.values()] == [Level.PASS] * 5
     assert "AuCu3 (Pm-3m)" in results["crystal"][0].text and "mean over the elements" in results["vacancy"][0].text
     for value in results["elastic"][0].values:

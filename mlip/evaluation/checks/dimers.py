@@ -90,18 +90,16 @@ def check_dimers(
         how_far = f"time ran out after {len(dimers):,} of {len(pairs):,} pairs"
     elif is_rough and scan_in_time(sorted(pairs, key=lambda pair: dimers[pair].rank())[:SCANNED_IN_FULL], 1):
         how_far = "time ran out in the closer scan of the worst pairs"
-    ranked, offsets = sorted(dimers.values(), key=Dimer.rank), engine.capabilities.offsets
-    finding = _finding(ranked, has_lone_atoms=bool(offsets and offsets.has_lone_atoms))
-    return cut_short(finding, how_far) if how_far else finding, _charts(ranked)
+    ranked = sorted(dimers.values(), key=Dimer.rank)
+    return cut_short(_finding(ranked), how_far) if how_far else _finding(ranked), _charts(ranked)
 
 
-def _finding(ranked: Sequence[Dimer], has_lone_atoms: bool) -> Finding:
+def _finding(ranked: Sequence[Dimer]) -> Finding:
     count = counted(len(ranked), "element pair")
     holes = [(dimer, dimer.curve[dimer.hole, 0]) for dimer in ranked if dimer.hole is not None]
     values = [Value("holes", "pairs", len(holes))]
     if not holes:
-        caveat = "" if has_lone_atoms else " With no lone atoms in training, their depths mean little."
-        return Finding(Level.PASS, f"No holes in the dimer curves of {count}.{caveat}", values)
+        return Finding(Level.PASS, f"No holes in the dimer curves of {count}.", values)
     listed = ", ".join(f"{dimer.name} at {distance:.2f} Å" for dimer, distance in holes[:NAMED])
     if len(holes) > NAMED:
         # Where pairs are too many to name, their elements say which frames to add.

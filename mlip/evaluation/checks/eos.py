@@ -47,9 +47,8 @@ def volume_curve(atoms: Atoms, seconds: float) -> tuple[np.ndarray, bool]:
     for relaxed in optimizer(cell, logfile=None).irun(fmax=0.002, steps=300):
         if relaxed or time.monotonic() > deadline or not abs(atoms.get_volume() / start - 1) < VOLUME_LIMIT:
             break
-    curve = []
+    curve, scaled = [], atoms.copy()
     for scale in SCALES:
-        scaled = atoms.copy()
         scaled.set_cell(atoms.cell * scale ** (1 / 3), scale_atoms=True)
         curve.append((scaled.get_volume(), atoms.calc.get_potential_energy(scaled)))
     return np.array(curve) / len(atoms), bool(relaxed)

@@ -23,7 +23,7 @@ from mlip.evaluation.verdict import cut_short
 SOFT_PHONON, SOFT_VIBRATION = -0.2, -50.0  # THz and cm⁻¹: a mode is imaginary below this, and merely soft above
 ERROR_LIMIT = 0.2  # the allowed error, as a share of the data's value
 SMALL_ERRORS = {"GPa": 10.0, "THz": 0.5, "eV": 0.2, "J/m²": 0.1, "cm⁻¹": 50.0}  # errors that are always allowed
-DIGITS = {"GPa": 1, "cm⁻¹": 0, "Å": 3}  # decimals by unit; other units get 2
+DIGITS = {"GPa": 1, "cm⁻¹": 0, "Å": 3, "eV/atom": 3}  # decimals by unit; other units get 2
 CONFIRMING_FRAMES = 3  # so many frames show that a crystal exists, and is not the chance symmetry of one frame
 NAMED = 9  # the most values that a sentence lists
 
@@ -80,7 +80,7 @@ def settle(ideal: Crystal, origin: str, samples: Sequence[Sample], probe: Probe)
         of_data = np.linalg.norm(crystal.conventional.cell @ (np.eye(3) + resting.strain), axis=1)
         source = f"{resting.sample.origin}, which has no stress"
         values = [Value("abc"[n], "Å", lengths[n], of_data[n], source=source) for n in distinct]
-    text = f"The crystal of {origin} is {crystal.name}, and relaxes to {_listed(values)}."
+    text = f"The crystal of {origin} is {crystal.name}, and relaxes to {listed(values)}."
     return Finding(Level.PASS, text, values), Solid(crystal, samples, matches)
 
 
@@ -91,8 +91,8 @@ def check_elastic(solid: Solid, probe: Probe) -> Result:
         corrected = {value.name: value.model - value.error for value in values if value.data is not None}
         data_agrees = len(corrected) == len(values) and not is_stable(crystal, list(corrected.values()))
         data_agrees |= any(corrected.get(f"C{n}{n}", 0) < 0 for n in range(1, 7))  # unstable whatever the rest are
-        return solid.unstable(f"some strain lowers its energy, with {_listed(values)}", values, data_agrees), []
-    return _compared(f"Elastic constants: {_listed(values)}.", values), []
+        return solid.unstable(f"some strain lowers its energy, with {listed(values)}", values, data_agrees), []
+    return _compared(f"Elastic constants: {listed(values)}.", values), []
 
 
 def check_phonons(solid: Solid, probe: Probe) -> Result:
@@ -131,17 +131,11 @@ def check_vacancy(solid: Solid, probe: Probe) -> Result:
 def check_surfaces(solid: Solid, probe: Probe) -> Result:
     values = list(surface_values(solid.crystal, solid.matches, solid.samples, probe))
     if min(value.model for value in values) < 0:
-        return solid.unstable(f"cleaving it lowers its energy, with {_listed(values)}", values), []
-    return _compared(f"Surface energies: {_listed(values)}.", values), []
+        return solid.unstable(f"cleaving it lowers its energy, with {listed(values)}", values), []
+    return _compared(f"Surface energies: {listed(values)}.", values), []
 
 
-# Under each check's name stand the words for what it computes, and its function.
-OF_A_CRYSTAL = {
-    "elastic": ("the elastic constants", check_elastic),
-    "phonons": ("the phonons", check_phonons),
-    "vacancy": ("the vacancy", check_vacancy),
-    "surfaces": ("the surfaces", check_surfaces),
-}
+OF_A_CRYSTAL = dict(elastic=check_elastic, phonons=check_phonons, vacancy=check_vacancy, surfaces=check_surfaces)
 
 
 def check_vibrations(start: Sample, samples: Sequence[Sample], probe: Probe) -> Result:
@@ -164,7 +158,7 @@ def _compared(text: str, values: Sequence[Value]) -> Finding:
     return Finding(Level.CAUTION, f"{text} For “{worst.name}”, the data's frames give {both}.", values)
 
 
-def _listed(values: Sequence[Value]) -> str:
+def listed(values: Sequence[Value]) -> str:
     pairs = ", ".join(f"{value.name} = {_number(value.model, value.unit)}" for value in values[:NAMED])
     return f"{pairs} {values[0].unit}{', and more' if values[NAMED:] else ''}"
 
@@ -190,7 +184,7 @@ def value_table(findings: dict[str, Finding]) -> Table:
         [check, value.name, value.source, value.unit]
         + [_number(number, value.unit) for number in (value.model, value.data, value.model_as_data)]
         for check, finding in findings.items()
-        if check in ("crystal", *OF_A_CRYSTAL, "vibrations")
+        if check not in ("dimers", "equation_of_state", "cluster", "nve", "heating")
         for value in finding.values
     ]
     texts = [("check", ""), ("property", ""), ("the data's value is from", ""), ("unit", "")]

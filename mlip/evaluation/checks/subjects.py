@@ -41,6 +41,12 @@ def molecule_candidate(frames: Frames) -> int | None:
     return next((n for n in itertools.islice(ordered, MOST_SEARCHED) if has_vacuum(frames.atoms(n)).all()), None)
 
 
+def resting_sample(frames: Frames) -> Sample | None:
+    """Return the lowest frame of the commonest substance that is neither an ion nor under pressure."""
+    usable = (frames.column("charge") == 0) & ~(np.abs(frames.column("stress")).max(1) > STRAINED)
+    return next((as_sample(frames, members[0]) for members in _by_substance(frames, usable)), None)
+
+
 def related_samples(frames: Frames, index: int) -> list[Sample]:
     """Return frames with the elements and the state of this one: those most likely to be near rest, and slabs."""
     one = frames.select([index])

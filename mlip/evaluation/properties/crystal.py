@@ -64,6 +64,12 @@ class Crystal:
         repeats = np.ceil(width / self.conventional.cell.lengths())
         return np.rint(repeats[:, None] * self.primitive.cell.scaled_positions(self.conventional.cell)).astype(int)
 
+    def supercell(self, width: float) -> Atoms:
+        """Return that cell's atoms, of which the first are those of the primitive cell."""
+        from ase.build import make_supercell  # slow to import
+
+        return make_supercell(self.primitive, self.supercell_matrix(width), order="cell-major")
+
 
 def idealized(sample: Sample, calculator: BaseCalculator) -> Crystal | None:
     """Return the most symmetric crystal that the frame can be a disturbed copy of; None for a liquid or random alloy.

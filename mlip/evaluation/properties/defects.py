@@ -26,22 +26,19 @@ def vacancy_energy(crystal: Crystal, calculator: BaseCalculator, width: float = 
 
     In a compound it is the mean over the elements by their shares, which alone needs no chemical potentials.
     """
-    from ase.build import make_supercell  # slow to import
-
-    primitive, remainders = crystal.primitive, dict[int, float]()
-    whole = make_supercell(primitive, crystal.supercell_matrix(width), order="cell-major")
+    primitive, whole, remainders = crystal.primitive, crystal.supercell(width), dict[int, float]()
     for site in crystal.sites:
         damaged, element = nudged(whole), primitive.numbers[site]
         del damaged[site]
         energy = relaxed(damaged, calculator, FMAX).get_potential_energy()
         remainders[element] = min(energy, remainders.get(element, np.inf))
     mean = np.mean([remainders[element] for element in primitive.numbers])
-    return float(mean - (len(whole) - 1) * _per_atom(primitive, calculator))
+    return float(mean - (len(whole) - 1) * energy_per_atom(primitive, calculator))
 
 
 def vacancy_value(crystal: Crystal, matches: Sequence[Match], calculator: BaseCalculator) -> Value:
     """Return the model's vacancy energy and, for an element, the data's from its lowest frame with one vacancy."""
-    model, bulk = vacancy_energy(crystal, calculator), _lowest_bulk(matches)
+    model, bulk = vacancy_energy(crystal, calculator), lowest_bulk(matches)
     damaged = [match.sample for match in matches if match.vacancies and match.sample.energy is not None]
     if not (bulk and damaged) or len(set(crystal.primitive.numbers)) > 1:
         return Value("vacancy", "eV", model)
@@ -54,7 +51,7 @@ def surface_energy(crystal: Crystal, miller: Miller, calculator: BaseCalculator,
     """Return the mean energy of the two faces of the cheapest cut, in J/m². Atoms relax, but do not reconstruct."""
     cheapest = min(_slabs(crystal, miller, thickness), key=calculator.get_potential_energy)
     slab = relaxed(cheapest, calculator, FMAX)
-    excess = slab.get_potential_energy() - len(slab) * _per_atom(crystal.primitive, calculator)
+    excess = slab.get_potential_energy() - len(slab) * energy_per_atom(crystal.primitive, calculator)
     return float(excess / (2 * surface_area(slab)) / J_PER_M2)
 
 
@@ -62,7 +59,7 @@ def surface_values(
     crystal: Crystal, matches: Sequence[Match], samples: Sequence[Sample], calculator: BaseCalculator
 ) -> Iterator[Value]:
     """Yield the energies of three low-index faces, each beside that of the data's lowest slab with that face."""
-    bulk, formula = _lowest_bulk(matches), crystal.primitive.get_chemical_formula(empirical=True)
+    bulk, formula = lowest_bulk(matches), crystal.primitive.get_chemical_formula(empirical=True)
     slabs = [sample for sample in samples if sample.energy is not None and has_vacuum(sample.atoms).sum() == 1]
     slabs = [slab for slab in slabs if slab.atoms.get_chemical_formula(empirical=True) == formula]
     oriented = [(slab, normal) for slab in slabs if (normal := slab_normal(crystal, slab.atoms)) is not None]
@@ -94,7 +91,7 @@ def _slabs(crystal: Crystal, miller: Miller, thickness: float) -> Iterator[Atoms
         yield surface(shifted, miller, layers, vacuum=VACUUM, periodic=True)
 
 
-def _lowest_bulk(matches: Sequence[Match]) -> Sample | None:
+def lowest_bulk(matches: Sequence[Match]) -> Sample | None:
     whole = [match.sample for match in matches if not match.vacancies and match.sample.energy is not None]
     return min(whole, key=_label_per_atom, default=None)
 
@@ -104,7 +101,7 @@ def _label_per_atom(sample: Sample) -> float:
     return sample.energy / len(sample.atoms)
 
 
-def _per_atom(atoms: Atoms, calculator: BaseCalculator) -> float:
+def energy_per_atom(atoms: Atoms, calculator: BaseCalculator) -> float:
     return calculator.get_potential_energy(atoms) / len(atoms)
 
 
@@ -114,7 +111,7 @@ def _excess(sample: Sample, bulk: Sample) -> float:
 
 
 def _predicted_excess(sample: Sample, bulk: Sample, calculator: BaseCalculator) -> float:
-    return len(sample.atoms) * (_per_atom(sample.atoms, calculator) - _per_atom(bulk.atoms, calculator))
+    return len(sample.atoms) * (energy_per_atom(sample.atoms, calculator) - energy_per_atom(bulk.atoms, calculator))
 
 
 def _source(*samples: Sample) -> str:

@@ -22,11 +22,10 @@ class BlewUp(Exception):
 class Probe(Calculator):
     """A probe passes structures on to `calculator`, each with the same `info`, until its `seconds` are over."""
 
-    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
-
     def __init__(self, calculator: BaseCalculator, seconds: float, info: dict[str, Any]) -> None:
         super().__init__()
         self.calculator, self.deadline, self.info = calculator, time.monotonic() + seconds, info
+        self.implemented_properties = [*calculator.implemented_properties, "free_energy"]
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
