@@ -13,7 +13,7 @@ from mlip.audit.plausibility.lone_atoms import check_energy_zero
 from mlip.audit.plausibility.mends import overrides_between, with_wanted
 from mlip.audit.plausibility.sample import gathered, pair_vectors, spread_over
 from mlip.config.schema import MAX_CUTOFF, OFF, DataConfig
-from mlip.core.conditions import DIGITS
+from mlip.core.conditions import DIGITS, LoneAtom
 from mlip.core.findings import Finding, Level
 from mlip.core.quantities import QUANTITIES
 from mlip.core.text import counted, first_few, printable
@@ -225,7 +225,7 @@ def audit_splits(splits: Splits, config: DataConfig) -> Iterator[Finding]:
         yield Finding(Level.CAUTION, text, name="shared_frames")
 
 
-def audit_lone_atoms(splits: Splits) -> Iterator[Finding]:
+def audit_lone_atoms(splits: Splits, known: list[LoneAtom], config: DataConfig) -> Iterator[Finding]:
     lone = splits.isolated.select(splits.isolated.has("energy"))
     kinds = kind_identities(lone, DIGITS) + lone.composition().indices.astype(np.uint64)
     energies = lone.column("energy")
@@ -234,8 +234,9 @@ def audit_lone_atoms(splits: Splits) -> Iterator[Finding]:
             origin = lone.origin(int(np.where(kinds == kind, energies, np.inf).argmin()))
             text = f"Lone atoms of one element differ by {spread:.3g} eV; the lowest, {origin}, is the reference"
             yield Finding(Level.NOTE, text, name="lone_atoms_differ")
-    for head in np.unique(lone.column("head")):
-        yield from check_energy_zero(lone.of_head(head), splits.train.of_head(head))
+    for head in sorted({atom.head for atom in known}):
+        of_head = [atom for atom in known if atom.head == head]
+        yield from check_energy_zero(of_head, lone.of_head(head), splits.train.of_head(head), config)
 
 
 def shared_frames(splits: Splits) -> dict[tuple[str, str], Frames]:

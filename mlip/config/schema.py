@@ -54,6 +54,7 @@ class ModelConfig:
     cutoff: float = number(5.0, above=0.001, below=MAX_CUTOFF)
     base_width: int | None = number(None, least=1, most=MAX_WIDTH)
     electrostatics: bool = field(default=False, kw_only=True)
+    cohesion: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class DataConfig(_Keys):
     drop_outliers: str = one_of("false", "false", "true", "all")  # "true" spares the test frames
     mask_fixed_atoms: bool = False
     use_lone_atoms: bool = True
+    lone_atom_energies: dict[str, float] | None = number(None, above=-1e12)  # by symbol, in the unit of the energies
     config_type_weights: dict[str, float] | None = number(None, least=0)
     head_by: str = "head"
     head: str | None = None  # of the frames that name none; a run fills it in

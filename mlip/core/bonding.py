@@ -17,6 +17,6 @@ _ROWS = [max(number - 1, 0) if number <= len(_TABLE) else number - 33 for number
 COHESIVE_ENERGIES = _TABLE[_ROWS, 0]  # eV/atom, from the element at 0 K to lone atoms
 DIMER_ENERGIES = _TABLE[_ROWS, 1]  # eV, to part two atoms
 BONDS = _TABLE[_ROWS, 2]  # Å, between neighbours in the solid, or of a single bond
-NEIGHBORS = _TABLE[_ROWS, 3]  # how many such bonds an atom has; 12 for every close-packed or bcc metal
+NEIGHBORS = _TABLE[_ROWS, 3]  # how many such bonds an atom has; 12 for most bcc metals too, whose next six are near
 ELECTRONEGATIVITIES = _TABLE[_ROWS, 4]  # Pauling's
 VALENCES = _TABLE[_ROWS, 5]  # the usual one in compounds; 0 for a noble gas

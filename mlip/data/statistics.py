@@ -35,8 +35,8 @@ class Statistics:
     mean_atoms: float
 
 
-def compute_statistics(train: Frames, isolated: Frames, conditions: Conditions) -> Statistics:
-    lone = [atom for atom in _lone_atoms(isolated, conditions) if atom.element in train.elements]
+def compute_statistics(train: Frames, lone: list[LoneAtom], conditions: Conditions) -> Statistics:
+    lone = [atom for atom in lone if atom.element in train.elements]
     references, residuals = {}, [np.zeros(0)]
     for head in range(conditions.head_count):
         if len(frames := train.of_head(head)):
@@ -53,14 +53,6 @@ def compute_statistics(train: Frames, isolated: Frames, conditions: Conditions) 
         mean_neighbors=float(2 * train.pairs.sum() / max(train.sizes.sum(), 1)),
         mean_atoms=float(train.sizes.sum() / max(len(train), 1)),
     )
-
-
-def _lone_atoms(isolated: Frames, conditions: Conditions) -> list[LoneAtom]:
-    """Return one lone atom for each head, element and state: the lowest, which is the ground state."""
-    lone = isolated.select(isolated.has("energy") & (isolated.column("head") < conditions.head_count))
-    columns = lone.column("head"), lone.composition().indices, *map(lone.column, ("charge", "spin", "energy"))
-    atoms = sorted(map(LoneAtom._make, zip(*(column.tolist() for column in columns), strict=True)), reverse=True)
-    return sorted({atom[:-1]: atom for atom in atoms}.values())
 
 
 def _references(frames: Frames, lone: list[LoneAtom], conditions: Conditions) -> References:

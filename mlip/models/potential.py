@@ -13,6 +13,7 @@ from mlip.core.outputs import DERIVATIVES, USUAL
 from mlip.graph.batch import Batch
 from mlip.models.geometry import Geometry
 from mlip.models.spec import Backbone, ExportInputs, ModelSpec, Parts, Tensors, Term, TermInputs
+from mlip.models.terms.cohesion import Cohesion
 from mlip.nn.layers import Layer
 from mlip.system.torch_state import Seeded
 
@@ -25,7 +26,9 @@ class Potential(Layer):
 
     backbone: Backbone
     reference_energies: Tensor  # [elements], or [heads, elements] if there are several; eV, float64
-    binding_energies: Tensor  # the same; zero unless a lone atom fixed the element's reference energy
+    binding_energies: Tensor  # the same: what an atom gains in a typical training frame, or zero if that is not known
+    usual_binding: Tensor  # [elements]; this and the next only with the term `Cohesion`
+    reach: Tensor
     state_energies: Tensor  # [heads, knots], likewise; only with several states
     species_of_number: Tensor
 
@@ -73,9 +76,17 @@ class Potential(Layer):
             found.pop(name, None)
         return found if keep_graph else {name: values.detach() for name, values in found.items()}
 
+    @torch.no_grad()
+    def bound(self, batch: Batch) -> Tensor:
+        """Return the `bound` of the term `Cohesion`, [atoms] in float64, without running the network."""
+        ((term, own),) = ((term, own) for term, own in self._terms_and_parts() if isinstance(term, Cohesion))
+        return term.bound(self._geometry(batch, torch.float64), self.spec.cutoff, own)[0]
+
+    def _geometry(self, batch: Batch, dtype: torch.dtype) -> Geometry:
+        return Geometry(batch, self.species_of_number[batch.numbers], self.spec.reach.cutoff, dtype, self.is_traced)
+
     def _terms(self, batch: Batch) -> tuple[Geometry, Tensors]:
-        species = self.species_of_number[batch.numbers]
-        geometry = Geometry(batch, species, self.spec.reach.cutoff, self.dtype, self.is_traced)
+        geometry = self._geometry(batch, self.dtype)
         given = TermInputs(self.spec, geometry, {}, self.precision == "bf16", self.side_outputs)
         for term, own in self._terms_and_parts():
             _add(given.earlier, term(given, own))

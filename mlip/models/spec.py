@@ -17,6 +17,7 @@ from mlip.nn.neighborhood import Neighborhood
 # The terms by their names in a model file, in the order of their sum.
 TERMS = {
     "network": "mlip.models.terms.network:Network",
+    "cohesion": "mlip.models.terms.cohesion:Cohesion",
     "references": "mlip.models.terms.references:ReferenceEnergies",
     "repulsion": "mlip.models.terms.repulsion:Repulsion",
     "state_energies": "mlip.models.terms.references:StateEnergies",

@@ -14,6 +14,7 @@ from mlip.data.frames import Frames
 from mlip.data.reading import keys_present, keys_used
 from mlip.data.sampling.cleaning import clean
 from mlip.data.sampling.heads import foreign_lone_atoms, unseen
+from mlip.data.sampling.lone_atoms import lone_atoms
 from mlip.data.sampling.outliers import Outliers
 from mlip.data.sampling.splits import Splits, split_frames
 from mlip.data.statistics import Statistics, compute_statistics
@@ -53,13 +54,14 @@ def survey(frames: Frames, sources: list[Source], config: DataConfig, cutoff: fl
 def fit(surveyed: Survey, config: DataConfig, conditions: Conditions) -> tuple[Statistics, list[Finding]]:
     """Return the statistics for a model with these heads and states, and the findings that depend on them."""
     splits = surveyed.splits.numbered(conditions)
+    lone = lone_atoms(splits.isolated, config, keys_used(splits.frames)["energy_unit"], conditions)
     findings = [
         *audit.audit_splits(splits, config),
-        *(() if surveyed.is_misread else audit.audit_lone_atoms(splits)),
+        *(() if surveyed.is_misread else audit.audit_lone_atoms(splits, lone, config)),
         *unseen({"valid": surveyed.splits.valid, **surveyed.splits.tests}, conditions),
         *foreign_lone_atoms(splits.isolated, conditions),
     ]
-    return compute_statistics(splits.train, splits.isolated, conditions), findings
+    return compute_statistics(splits.train, lone, conditions), findings
 
 
 def audit_frames(

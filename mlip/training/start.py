@@ -1,9 +1,7 @@
 """Build the potential that a run starts from, and choose which of its weights are trained."""
 
 import contextlib
-from collections.abc import Collection
 
-import numpy as np
 import torch
 
 from mlip.config.schema import Config
@@ -11,8 +9,6 @@ from mlip.core.conditions import with_lone_atoms
 from mlip.core.errors import UserError
 from mlip.core.quantities import CHARGES, DIPOLE, QUANTITIES
 from mlip.data.dataset import Dataset
-from mlip.data.references import fit_reference_energies
-from mlip.data.statistics import Statistics
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
 from mlip.models.spec import ModelSpec
@@ -20,6 +16,7 @@ from mlip.nn.layers import Role, parameter_roles
 from mlip.nn.lora import add_adapters
 from mlip.system.memory import capacity, explained
 from mlip.system.torch_state import Seeded
+from mlip.training.offsets import fill_missing_offsets, fit_binding
 
 WEIGHED_FROM = 10**7  # width² × layers. A smaller model is built sooner than it is weighed
 
@@ -42,11 +39,7 @@ def new_model(config: Config, dataset: Dataset) -> ModelFile:
         potential.offsets_of(head)[0][places] = torch.from_numpy(references.energies)
         if len(spec.conditions.states) > 1:
             potential.state_energies[head] = torch.from_numpy(references.state_energies)
-        if references.pinned:
-            frames = dataset.train.of_head(head)
-            changes, binding = np.zeros(len(spec.elements)), references.residuals(frames, spec.conditions)
-            changes[places] = fit_reference_energies(frames, references.elements, binding, robust=True)
-            shift_offsets(potential, head, changes, references.pinned)
+    fit_binding(potential, dataset, config.data.max_atoms)
     fill_missing_offsets(potential, statistics, spec.elements)
     return ModelFile(spec, potential.state_dict(), {})
 
@@ -71,23 +64,6 @@ def outputs_for(config: Config, dataset: Dataset) -> tuple[str, ...]:
     if DIPOLE.name in wanted or config.model.electrostatics:
         wanted.append(CHARGES.name)
     return tuple(name for name in dict.fromkeys(wanted) if QUANTITIES[name].from_descriptors)
-
-
-def shift_offsets(potential: Potential, head: int, changes: np.ndarray, pinned: Collection[int]) -> None:
-    """Move a head's offsets by `changes` [elements], but not the energies of the `pinned` elements' lone atoms."""
-    reference_energies, binding_energies = potential.offsets_of(head)
-    for index, (element, change) in enumerate(zip(potential.spec.elements, changes, strict=True)):
-        (binding_energies if element in pinned else reference_energies)[index] += change
-
-
-def fill_missing_offsets(potential: Potential, statistics: Statistics, elements: Collection[int]) -> None:
-    """Give a head whose frames lack one of these elements the offsets of the first head that has it."""
-    for element in elements:
-        index = potential.spec.elements.index(element)
-        owners = [head for head, references in statistics.references.items() if element in references.elements]
-        for head in set(range(potential.spec.conditions.head_count)) - set(owners):
-            for mine, theirs in zip(potential.offsets_of(head), potential.offsets_of(owners[0]), strict=True):
-                mine[index] = theirs[index]
 
 
 def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool = False) -> Potential:

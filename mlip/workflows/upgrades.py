@@ -37,7 +37,9 @@ _BEFORE_THE_KEY: Json = {
     "data.mask_fixed_atoms": False,
     "data.use_lone_atoms": True,
     "data.keep_unconverged": False,
+    "data.lone_atom_energies": None,
     "model.electrostatics": False,
+    "model.cohesion": False,
     "trainer.best_margin": 0.0,
 }
 

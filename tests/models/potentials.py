@@ -21,6 +21,7 @@ def make(name, precision="float64", layers=3):
     potential = Potential(spec, precision).eval()
     potential.reference_energies.copy_(torch.tensor([-13.6, -1030.0, -2040.0, -1e6]))
     potential.binding_energies.copy_(torch.tensor([-2.0, -6.0, -3.0, 0.0]))
+    potential.reach[1] = 0.2
     generator = torch.Generator().manual_seed(0)
     for parameter in potential.parameters():  # biases start at zero, which would hide their mistakes
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)

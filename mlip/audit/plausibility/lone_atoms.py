@@ -6,9 +6,12 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from mlip.audit.plausibility.sample import spread_over
+from mlip.config.schema import DataConfig
+from mlip.core.conditions import LoneAtom
 from mlip.core.findings import Finding, Level
 from mlip.core.text import symbols
 from mlip.data.frames import Frames
+from mlip.data.sampling.lone_atoms import KEY
 
 MOST_FRAMES = 10_000
 # These are in eV/atom. Tungsten binds most strongly, by 9 eV, and by some more against an atom computed without spin.
@@ -17,13 +20,12 @@ CRUSHED = 0.7  # a pair over its covalent radii, below which a frame may have an
 RELAXATION = 1.0  # Å over which a frame's forces might lower its energy
 
 
-def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[Finding]:
+def check_energy_zero(known: list[LoneAtom], lone: Frames, frames: Frames, config: DataConfig) -> Iterator[Finding]:
     """Compare the lone atoms and the frames of one head. Ions are left out: an ionisation energy can have any size."""
-    lone = lone.select(lone.has("energy") & (lone.column("charge") == 0))
-    if not len(lone):
+    if not (known := [atom for atom in known if not atom.charge]):
         return
     references = np.full(len(chemical_symbols), np.inf)
-    np.minimum.at(references, lone.composition().indices, lone.column("energy"))
+    np.minimum.at(references, [atom.element for atom in known], [atom.energy for atom in known])
     is_usable = frames.has("energy") & (frames.column("charge") == 0) & (frames.column("shortest_ratio") > CRUSHED)
     frames = frames.select(spread_over(np.flatnonzero(is_usable & (frames.weights > 0)), MOST_FRAMES))
     frames = frames.select(np.isfinite(frames.composition() @ references))
@@ -38,13 +40,17 @@ def check_energy_zero(lone: Frames, frames: Frames) -> Iterator[Finding]:
             suspects[element] = float(np.median(above[having]))
     if suspects:
         gap = max(suspects.values(), key=abs)
-        example = lone.origin(int(np.isin(lone.composition().indices, list(suspects)).argmax()))
+        if any(chemical_symbols[element] in (config.lone_atom_energies or ()) for element in suspects):
+            example, mend = f"those of {KEY}", f"{KEY}=null"
+        else:
+            example = lone.origin(int(np.isin(lone.composition().indices, list(suspects)).argmax()))
+            mend = "data.use_lone_atoms=false"
         text = (
             f"The frames with {symbols(suspects)} lie {abs(gap):,.1f} eV/atom {'above' if gap > 0 else 'below'} their "
             f"lone atoms, such as {example}, which no bonding explains, so the lone atoms seem to have another energy "
             "zero; compute them with the same code and settings, or have the reference energies fitted without them"
         )
-        yield Finding(Level.FAIL, text, name="lone_atom_zero", mend=("data.use_lone_atoms=false",))
+        yield Finding(Level.FAIL, text, name="lone_atom_zero", mend=(mend,))
 
 
 def _strain_energies(frames: Frames) -> np.ndarray:

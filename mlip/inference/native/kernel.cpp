@@ -1,5 +1,5 @@
 // The energy of a Tesseral model of one layer and its derivatives, atom by atom, from the arrays of tables.py.
-// It follows `Block.updated` and the term `Network`, and the tests hold it to autograd's results.
+// It follows `Block.updated` and the terms `Network` and `Cohesion`, and the tests hold it to autograd's results.
 //
 // The compiler is given WIDTH (the channels, padded to a power of two), MAX_L, POINTS (of the grid), INTERVALS and REGISTER.
 
@@ -10,7 +10,8 @@
 #include <vector>
 
 constexpr int DEGREES = MAX_L + 1, COMPONENTS = DEGREES * DEGREES, INVARIANTS = MAX_L + 3;
-enum { DENSITY, PAIR_ENERGY, CLOSENESS, REPULSION };    // an edge's further functions; the last is times its length
+// An edge's further functions. The repulsion is times the edge's length.
+enum { DENSITY, PAIR_ENERGY, CLOSENESS, REPULSION, BONDS, STRENGTH };
 
 // This holds floats in parts that each fit a register. GCC keeps a wider vector in memory, which is far slower.
 template <int COUNT> struct Vector {
@@ -27,13 +28,14 @@ template <int COUNT> struct Vector {
   friend Vector operator*(const Vector &x, const Vector &y) { Vector z; for (int n = 0; n < PARTS; n++) z.parts[n] = x.parts[n] * y.parts[n]; return z; }
 };
 typedef Vector<WIDTH> Channels;
-typedef Vector<4> Further;
+typedef Vector<8> Further;
 typedef Vector<16> Axes;
 typedef Channels Features[COMPONENTS];
 typedef Channels Matrix[WIDTH];    // by input
 
 struct Weights {    // all that begin with `back_` are transposed
   float cutoff, message_scale, density_scale, mean_of_invariants, energy_limit, energy_scale, steepness;
+  float cohesion_steepness, onset;    // zero in a model without that term
   Axes axes[3];
   float from_powers[COMPONENTS][COMPONENTS], to_grid[POINTS][COMPONENTS], from_grid[POINTS][COMPONENTS];
   Matrix mix[DEGREES], left[DEGREES], right[DEGREES], hidden[INVARIANTS];
@@ -42,7 +44,7 @@ struct Weights {    // all that begin with `back_` are transposed
   Matrix update;    // this and its bias are needed only for the descriptors
   Channels update_bias;
 };
-struct Element { Channels scalars; float offset, binding; };
+struct Element { Channels scalars; float offset, binding, bond_scale, bond_exponent, reach; };
 struct Cubic { Channels messages[4]; Further further[4]; };    // by power
 struct Edge { Channels message, slope; Further further, further_slope; Axes lower_powers, powers; float direction[3], length; int target; };
 
@@ -69,6 +71,26 @@ static inline Channels combined(const float (&shares)[COMPONENTS], const Feature
 }
 
 static constexpr int degree(int component) { return (component > 0) + (component > 3) + (component > 8); }
+
+// Returns an atom's energy from what the network `learned`, and sets its derivatives by that and by the sums that bind.
+static inline float bound_energy(const Weights &w, const Element &element, const Further &further, float learned,
+                                 float &by_learned, Further &by_further)
+{
+  if (!w.onset) {
+    by_learned = element.binding ? std::tanh(w.steepness * further[CLOSENESS]) : 1;
+    by_further[CLOSENESS] = (element.binding + learned) * w.steepness * (1 - by_learned * by_learned);
+    return by_learned * (element.binding + learned);
+  }
+  const float count = further[BONDS], per_bond = element.bond_scale * std::pow(count + w.onset, element.bond_exponent);
+  const float filled = count * per_bond, cube = filled * filled * filled, levelling = 1 / (1 + cube * filled);
+  const float factor = per_bond * std::sqrt(std::sqrt(levelling)), bound = further[STRENGTH] * factor;
+  by_learned = std::tanh(w.cohesion_steepness * bound + element.reach * further[CLOSENESS]);
+  const float by_opening = learned * (1 - by_learned * by_learned), by_bound = element.binding + by_opening * w.cohesion_steepness;
+  by_further[CLOSENESS] = by_opening * element.reach;
+  by_further[STRENGTH] = by_bound * factor;
+  by_further[BONDS] = by_bound * bound * levelling * (element.bond_exponent / (count + w.onset) - cube * per_bond);
+  return bound * element.binding + by_learned * learned;
+}
 
 // Returns an atom's energy from the sums over its edges. `by_X` is the energy's derivative by X. `descriptors` may be null.
 static float energy_of(const Weights &w, const Element &element, const Features &sums, const Further &further,
@@ -102,8 +124,8 @@ static float energy_of(const Weights &w, const Element &element, const Features 
   const float learned = sum(w.readout * features[0] + w.readout_of_hidden * hidden * sigmoid);
   if (descriptors) *descriptors = features[0] + times(w.update, hidden * sigmoid) + w.update_bias;
   const float share = std::tanh((learned + further[PAIR_ENERGY] + element.offset) * w.energy_scale / w.energy_limit);
-  const float unswitched = element.binding + w.energy_limit * share;
-  const float bonded = element.binding ? std::tanh(w.steepness * further[CLOSENESS]) : 1;
+  float bonded;
+  const float energy = bound_energy(w, element, further, w.energy_limit * share, bonded, by_further);
 
   // The same steps, backward.
   const float by_learned = bonded * w.energy_scale * (1 - share * share);
@@ -136,9 +158,7 @@ static float energy_of(const Weights &w, const Element &element, const Features 
   }
   by_further[DENSITY] = -sum(by_scale) * scale * damping * damping * w.density_scale / 2;
   by_further[PAIR_ENERGY] = by_learned;
-  by_further[CLOSENESS] = unswitched * w.steepness * (1 - bonded * bonded);
-  by_further[REPULSION] = 0;
-  return bonded * unswitched;
+  return energy;
 }
 
 // Fills in an edge from its length and direction, and the table of its two elements.
@@ -178,7 +198,7 @@ void mlip_compute(const float *weights, const float *of_elements, const float *c
       count += edge.length < w.cutoff * w.cutoff;
     }
     Features sums = {}, by_sums;
-    Further further = {}, by_further;
+    Further further = {}, by_further = {};
     float repulsion = 0;
     for (int e = 0; e < count; e++) {
       Edge &edge = edges[e];

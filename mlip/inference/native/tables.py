@@ -17,10 +17,11 @@ from mlip.nn.spherical import fewest_axes
 EXPORT_VERSION = 1  # of the arrays that the kernel was written for
 INTERVALS = 512  # up to the cutoff. In each, a function is a cubic
 NUDGE = 1e-5  # of an interval, for the slopes by finite differences
+FURTHER = 8  # functions of an edge beside its message, padded
 _MATRICES = "mix", "left", "right", "hidden", "update"
 _KNOWN = {*_MATRICES, "version", "block_constants", "energy_constants", "to_grid", "from_grid", "hidden_bias"}
 _KNOWN |= {"update_bias", "readout", "scalars", "learned_offsets", "binding_energies", "edge_functions", "closeness"}
-_KNOWN |= {"pair_energies", "atom_energies", "frame_energy"}
+_KNOWN |= {"pair_energies", "atom_energies", "frame_energy", "bond_functions", "gates", "cohesion_constants"}
 
 
 def padded_width(width: int) -> int:
@@ -45,9 +46,10 @@ class Tables:
         self.frame_energy = float(arrays.get("frame_energy", 0))
 
         of_elements = self._padded(arrays["scalars"]), arrays["learned_offsets"], arrays["binding_energies"][:, None]
+        gates = arrays.get("gates", torch.zeros(len(elements), 3))
         pairs = np.ndindex(len(elements), len(elements))
         cubics = (self._cubics(*map(_functions, exported, grids, [pair] * 3)) for pair in pairs)
-        parts = self._weights(arrays), [torch.cat(of_elements, 1)], cubics
+        parts = self._weights(arrays), [torch.cat([*of_elements, gates], 1)], cubics
         self._memory = [torch.cat([part.flatten().float() for part in group]) for group in parts]
         self.arguments = *(tensor.data_ptr() for tensor in self._memory), len(elements)  # the kernel's first four
 
@@ -58,7 +60,8 @@ class Tables:
         of_sphere = F.pad(axes.T, (0, 16 - len(axes))), from_powers, *of_grid
         *matrices, update = (self._padded(self._padded(arrays[name]).mT) for name in _MATRICES)
         vectors = map(self._padded, (arrays["hidden_bias"], arrays["readout"], arrays["readout"] @ arrays["update"]))
-        numbers, transposed = (arrays["block_constants"], arrays["energy_constants"]), (one.mT for one in matrices)
+        numbers = (arrays.get(f"{name}_constants", torch.zeros(2)) for name in ("block", "energy", "cohesion"))
+        transposed = (one.mT for one in matrices)
         return [*numbers, *of_sphere, *matrices, *transposed, *vectors, update, self._padded(arrays["update_bias"])]
 
     def _cubics(self, here: Tensor, below: Tensor, above: Tensor) -> Tensor:
@@ -66,14 +69,15 @@ class Tables:
         slopes = (above - below) / (2 * NUDGE)
         rise, first, second = here.diff(dim=0), slopes[:-1], slopes[1:]
         cubics = torch.stack([here[:-1], first, 3 * rise - 2 * first - second, first + second - 2 * rise], 1)
-        return torch.cat([self._padded(cubics[..., :-4]).flatten(1), cubics[..., -4:].flatten(1)], 1)
+        return torch.cat([self._padded(cubics[..., :-FURTHER]).flatten(1), cubics[..., -FURTHER:].flatten(1)], 1)
 
     def _padded(self, values: Tensor) -> Tensor:
         return F.pad(values, (0, self.width - values.shape[-1]))
 
 
 def _functions(arrays: dict[str, Tensor], lengths: Tensor, pair: tuple[int, ...]) -> Tensor:
-    """Return the functions of an edge from an atom of one kind to a neighbour of another, [lengths, width + 4]."""
+    """Return the functions of an edge from one kind of atom to another, [lengths, width + FURTHER]."""
     # Times the length, the repulsion stays finite.
     repulsion = lengths * (arrays["pair_energies"][pair] if "pair_energies" in arrays else 0)
-    return torch.cat([arrays["edge_functions"][pair], arrays["closeness"], repulsion], 1)
+    bonds = arrays["bond_functions"][pair] if "bond_functions" in arrays else torch.zeros(len(lengths), 2)
+    return F.pad(torch.cat([arrays["edge_functions"][pair], arrays["closeness"], repulsion, bonds], 1), (0, 2))

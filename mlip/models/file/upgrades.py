@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 4  # that new files get
+FORMAT_VERSION = 5  # that new files get
 
 Metadata = dict[str, Any]
 
 
 def upgraded(metadata: Metadata, version: int) -> Metadata:
     """Return the metadata of a file of this `version` as today's format has it."""
-    for upgrade in (_from_format_1, _from_format_2)[version - 1 :]:  # format 4 only added tensors
+    for upgrade in (_from_format_1, _from_format_2, dict, _from_format_4)[version - 1 :]:  # 4 only added tensors
         metadata = upgrade(metadata)
     return metadata
 
@@ -37,3 +37,8 @@ def _from_format_2(metadata: Metadata) -> Metadata:
     """Add empty conditions, since those models took no notice of heads, charge or spin."""
     arguments = {"electrostatics": False} | metadata["arguments"]
     return metadata | {"arguments": arguments, "conditions": {"heads": [], "states": [], "lone_atoms": []}}
+
+
+def _from_format_4(metadata: Metadata) -> Metadata:
+    """Switch off the term for cohesion, which those models lack."""
+    return metadata | {"arguments": {"cohesion": False} | metadata["arguments"]}

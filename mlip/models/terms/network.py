@@ -23,10 +23,11 @@ def offset_table(spec: ModelSpec) -> Tensor:
 
 @dataclass(frozen=True)
 class Network(Term):
-    """Gives each atom `bonded * (binding + learned)`, where `learned` is the backbone's output in eV.
+    """Gives each atom `learned`, the backbone's output in eV, which the term `Cohesion` then binds.
 
-    Where the data gave a lone atom's energy, that is the reference, and `bonded` rises from 0 to 1 as neighbours
-    come within the cutoff. Otherwise the reference is a fit to bound atoms, `binding` is 0 and `bonded` is 1.
+    Without that term it gives `bonded * (binding + learned)`. Where the data gave a lone atom's energy, that is the
+    reference, and `bonded` rises from 0 to 1 as neighbours come within the cutoff. Otherwise the reference is a fit to
+    bound atoms, `binding` is 0 and `bonded` is 1.
     """
 
     name = "network"
@@ -55,9 +56,11 @@ class Network(Term):
         with torch.autocast(geometry.species.device.type, torch.bfloat16, given.in_bf16, cache_enabled=False):
             outputs = _learned(given, own, conditions)
 
+        share_of_limit = torch.tanh(outputs["energies"].to(geometry.dtype) * (spec.energy_scale / self.energy_limit))
+        if spec.arguments.cohesion:
+            return outputs | {"energies": self.energy_limit * share_of_limit}
         binding = geometry.of_elements(own["binding_energies"]).to(geometry.dtype)
         bonded = self.bonded(geometry, spec.cutoff).where(binding != 0, 1)
-        share_of_limit = torch.tanh(outputs["energies"].to(geometry.dtype) * (spec.energy_scale / self.energy_limit))
         return outputs | {"energies": bonded * torch.add(binding, share_of_limit, alpha=self.energy_limit)}
 
     def bonded(self, geometry: Geometry, cutoff: float) -> Tensor:
@@ -71,11 +74,12 @@ class Network(Term):
 
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         spec, conditions = given.spec, own["conditioning"](given.knot_weights) if "conditioning" in own else None
-        return own["backbone"].export(given.species, conditions, given.lengths) | {
+        arrays = own["backbone"].export(given.species, conditions, given.lengths) | {
             "energy_constants": torch.tensor([self.energy_limit, spec.energy_scale, self.switch_steepness]),
             "binding_energies": own["binding_energies"].view(-1, len(spec.elements))[given.head, given.species],
-            "closeness": self.switch_envelope((given.lengths / spec.cutoff).square()),
         }
+        closeness = self.switch_envelope((given.lengths / spec.cutoff).square())
+        return arrays if spec.arguments.cohesion else arrays | {"closeness": closeness}
 
 
 def _learned(given: TermInputs, own: Parts, conditions: Tensor | None) -> Tensors:

@@ -16,7 +16,13 @@ from mlip.models.file.model_file import MODEL_NAME
 from mlip.system.liveness import read_note
 from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.labelling import LabelFolder
-from mlip.workflows.active_learning.structures import as_xyz, labelled_structure, read_trajectory, write_trajectory
+from mlip.workflows.active_learning.structures import (
+    as_xyz,
+    labelled_structure,
+    lone_structure,
+    read_trajectory,
+    write_trajectory,
+)
 from mlip.workflows.train.run_folder import RunFolder
 from mlip.workflows.upgrades import LOOP_VERSION, upgraded_loop
 
@@ -126,7 +132,8 @@ class LoopFolder(OwnedFolder):
 
     def copy_data(self, dataset: Dataset) -> None:
         """Copy each set into a file of its own, so that no later draw can move a test frame into training."""
-        sets = {"train": [dataset.train, dataset.isolated], "valid": [dataset.valid]}
+        lone = [] if dataset.config.lone_atom_energies else [dataset.isolated]
+        sets = {"train": [dataset.train, *lone], "valid": [dataset.valid]}
         for number, (name, frames) in enumerate(dataset.tests.items()):
             name = (name if name.startswith("test") else f"test-{name}").replace("/", "-")
             sets[f"{name}-{number}" if name in sets else name] = [frames]
@@ -136,6 +143,9 @@ class LoopFolder(OwnedFolder):
                 if any(map(len, parts)):
                     structures = (labelled_structure(frames, index) for frames in parts for index in range(len(frames)))
                     self.write_trajectory(draft / f"{name}.traj", structures)
+            if dataset.config.lone_atom_energies:  # as frames, since the copy has other units than the setting
+                atoms = (lone_structure(atom, dataset.conditions) for atom in dataset.statistics.lone_atoms)
+                self.write_trajectory(draft / "train-lone-atoms.traj", atoms)
 
     def write_trajectory(self, path: Path, structures: Iterable[Atoms]) -> None:
         with self.drafting(path) as draft:

@@ -115,6 +115,7 @@ def _begin_or_resume(folder: LoopFolder, dataset: Dataset, settings: dict[str, A
 def _fingerprint(dataset: Dataset) -> str:
     sets = [*dataset.named().values(), dataset.isolated]
     digests = "".join(frames.fingerprint + frames.conditions_fingerprint for frames in sets if len(frames))
+    digests += str(dataset.config.lone_atom_energies or "")
     return hashlib.sha256(digests.encode()).hexdigest()[:16]
 
 

@@ -15,7 +15,7 @@ from ase.io.extxyz import write_extxyz
 from ase.io.trajectory import TrajectoryReader, TrajectoryWriter
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from mlip.core.conditions import DEFAULT_HEAD
+from mlip.core.conditions import DEFAULT_HEAD, Conditions, LoneAtom
 from mlip.core.quantities import ENERGY, FORCES, INPUTS, LABELS, STRESS
 from mlip.core.text import printable
 from mlip.data.frames import Frames
@@ -70,6 +70,11 @@ def labelled_structure(frames: Frames, index: int, needs_state: bool = False) ->
             atoms.info[label.forms[0].weight_key] = weight
     (values,) = batch.split({label.name: batch.values[label.name] for label in LABELS if batch.has[label.name][0]})
     return with_labels(atoms, values)
+
+
+def lone_structure(atom: LoneAtom, conditions: Conditions) -> Atoms:
+    info = {"head": conditions.heads[atom.head], "charge": atom.charge, "spin": atom.spin}
+    return with_labels(Atoms([atom.element], info=info), {ENERGY.name: atom.energy})
 
 
 def with_labels(atoms: Atoms, labels: Mapping[str, Any]) -> Atoms:

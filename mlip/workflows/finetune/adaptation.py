@@ -24,7 +24,8 @@ from mlip.models.potential import Potential
 from mlip.models.transfer import copy_head, take_over
 from mlip.parallel.world import World
 from mlip.scoring.scores import PotentialRunner
-from mlip.training.start import built, fill_missing_offsets, outputs_for, shift_offsets
+from mlip.training.offsets import bind_elements, fill_missing_offsets, shift_offsets
+from mlip.training.start import built, outputs_for
 from mlip.workflows.finetune.replay import REPLAY_ZERO
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def adapted_model(
     before = potential.reference_energies.clone()
     for head, references in statistics.references.items():
         _set_measured(potential, head, references, added)
+    if spec.arguments.cohesion:
+        bind_elements(potential, dataset, added, config.data.max_atoms)
     heads = range(spec.conditions.head_count)
     findings = [finding for head in heads for finding in _refit(run, head, datasets, added, old.conditions)]
     fill_missing_offsets(potential, statistics, added)

@@ -21,7 +21,7 @@ _OWN_FILES = "The run keeps the files that it began with; a new run would read o
 REFUSE_IF_CHANGED = (
     *("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_"),
     *("data.train_size", "data.drop_outliers", "data.mask_fixed_atoms", "data.accept"),
-    *("data.config_type_weights", "data.head_weights", "data.head_by"),
+    *("data.config_type_weights", "data.head_weights", "data.head_by", "data.lone_atom_energies"),
     *("data.charge_key", "data.spin_key", "data.unpaired_key", "data.dipole_key", "data.charges_key"),
 )
 # Keys that a resume may change, with a warning. The rest do not bear on the result, or only through the inputs.

@@ -1,0 +1,129 @@
+"""Cohesion binds atoms about as nature does, from the lone atom up to the bulk, where the frames do not say how."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip.config.fields import number
+from mlip.core import bonding
+from mlip.models.geometry import Geometry
+from mlip.models.spec import ExportInputs, ModelSpec, Parts, Reach, Tensors, Term, TermInputs
+from mlip.models.terms.network import offset_table
+from mlip.nn.neighborhood import Neighborhood
+from mlip.nn.radial import Envelope
+
+# These shape a new model's tables, which its file then holds. They suit measured energies of atomisation. Of two values,
+# the first is for covalent bonds and the second for those between metals. A covalent bond counts in full over all the
+# lengths that it has in a molecule, so the network has no force of this term to cancel there.
+SOFTNESS = 0.13, 0.22  # √Å: a bond of length d fades over this times √d
+LATE = 3.0, 1.0  # it is half gone so many such lengths beyond d
+FULL = 0.82, 0.65  # what each of an element's usual neighbours counts towards saturation
+IN_DIMER = 1.3, 1.1  # what the short bond of a dimer counts
+METALLIC = 7  # an element with so many neighbours is a metal
+POLAR_SHORTENING = 0.09  # Å for each unit of electronegativity (Schomaker and Stevenson, 1941)
+IONIC = 0.83  # eV for each valence and squared unit of electronegativity, after Pauling
+LEAST_EXPONENT = 0.6
+SATURATED = 1.15  # of the cohesive energy
+
+
+@dataclass(frozen=True)
+class Cohesion(Term):
+    """Turns the network's energy of an atom into `bound * binding + gate * learned`.
+
+    `bound` is 0 for a lone atom and about 1 in the training frames. It grows as a power of a smooth count of the atom's
+    bonds, as in second-moment potentials, levels off at the element's usual count, and is greater for polar bonds.
+    It only attracts, and never by much more than the cohesive energy, so it makes no hole and leaves dense matter to
+    the network.
+
+    `gate` is `tanh(steepness * bound)`, so the network fades with the bonds and none of its guesses shapes a parting
+    atom's curve. Where the frames show such atoms, the element's `reach` keeps the gate open up to the cutoff.
+    """
+
+    name = "cohesion"
+    steepness: float = number(3.0, above=0, most=1000)
+    onset: float = number(0.3, above=0, most=1000)  # the count of bonds below which `bound` is linear in it
+    envelope: Envelope = Envelope(power=8.0, order=2.0)
+
+    @classmethod
+    def is_needed(cls, spec: ModelSpec) -> bool:
+        return spec.arguments.cohesion
+
+    def reach_in(self, spec: ModelSpec) -> Reach:
+        return Reach(spec.cutoff, depth=1)
+
+    def new_parts(self, spec: ModelSpec) -> Parts:
+        elements = np.array(spec.elements, int)
+        return {
+            "binding_energies": offset_table(spec),  # the same tensor as `Network` has
+            "bonds": torch.from_numpy(_bonds(elements)),
+            "saturation": torch.from_numpy(self._saturation(elements, spec.cutoff)),
+            "usual_binding": torch.from_numpy(bonding.COHESIVE_ENERGIES[elements]),  # eV, at which `bound` is 1
+            "reach": torch.zeros(len(elements), dtype=torch.float64),
+        }
+
+    def __call__(self, given: TermInputs, own: Parts) -> Tensors:
+        geometry = given.geometry
+        bound, closeness = self.bound(geometry, given.spec.cutoff, own)
+        binding, reach = (geometry.of_elements(own[name]).to(geometry.dtype) for name in ("binding_energies", "reach"))
+        gate = torch.tanh(self.steepness * bound + reach * closeness)
+        return {"energies": bound * binding + (gate - 1) * given.earlier["energies"]}
+
+    def bound(self, geometry: Geometry, cutoff: float, own: Parts) -> tuple[Tensor, Tensor]:
+        """Return each atom's binding over its element's `usual_binding`, and a smooth count of all its neighbours."""
+        edges, species = geometry.neighborhood, geometry.species
+        pairs = edges.to_rows(species)[:, None] * len(own["bonds"]) + Neighborhood.of_neighbors(edges, species)
+        bonds = (table.to(geometry.dtype).take(pairs) for table in own["bonds"].unbind(-1))
+        of_edges = self._of_edges(torch.linalg.vector_norm(edges.edge_vectors, dim=-1), cutoff, *bonds)
+        closeness, count, strength = (edges.to_atoms(values.sum(1)) for values in of_edges)
+        scale, exponent = own["saturation"].to(geometry.dtype)[species].unbind(1)
+        per_bond = scale * (count + self.onset) ** exponent
+        levelling = (1 + (count * per_bond) ** 4) ** -0.25
+        return strength * per_bond * levelling / own["usual_binding"].to(geometry.dtype)[species], closeness
+
+    def export(self, given: ExportInputs, own: Parts) -> Tensors:
+        bonds = own["bonds"][given.species][:, given.species, None].unbind(-1)
+        closeness, counts, strengths = self._of_edges(given.lengths[:, 0], given.spec.cutoff, *bonds)
+        strengths = strengths / own["usual_binding"][given.species, None, None]
+        return {
+            "closeness": closeness[:, None],
+            "bond_functions": torch.stack([counts, strengths], -1),  # [kinds, kinds, lengths, 2]
+            "gates": torch.cat([own["saturation"], own["reach"][:, None]], 1)[given.species],
+            "cohesion_constants": torch.tensor([self.steepness, self.onset]),
+        }
+
+    def _of_edges(self, lengths: Tensor, cutoff: float, *bonds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return how much of a neighbour each edge is, how much of a bond, and the latter times the bond's energy."""
+        (offsets, rates, energies), closeness = bonds, self.envelope((lengths / cutoff).square())
+        counts = torch.sigmoid(offsets - rates * lengths) * closeness
+        return closeness, counts, counts * energies
+
+    def _saturation(self, elements: np.ndarray, cutoff: float) -> np.ndarray:
+        """Return `a` and `b` [elements, 2], such that n bonds fill `a * n * (n + onset) ** b` of an atom.
+
+        That is 1 at its usual count, and in a dimer the share of the cohesive energy that was measured.
+        """
+        within_cutoff = self.envelope(torch.from_numpy(bonding.BONDS[elements] / cutoff).square()).numpy()
+        of_neighbor, in_dimer = (np.take(two, bonding.NEIGHBORS[elements] >= METALLIC) for two in (FULL, IN_DIMER))
+        full = of_neighbor * bonding.NEIGHBORS[elements] * within_cutoff.clip(min=0.05)
+        share = (bonding.DIMER_ENERGIES / 2 / bonding.COHESIVE_ENERGIES)[elements].clip(min=1e-3)
+        steps = np.log((in_dimer + self.onset) / (full.clip(min=1.5) + self.onset))
+        exponent = np.where(full > 1.5, np.log(share * full / in_dimer) / steps, -1).clip(LEAST_EXPONENT - 1, 0)
+        return np.stack([(full + self.onset) ** -exponent / full, exponent], 1)
+
+
+def _bonds(elements: np.ndarray) -> np.ndarray:
+    """Return `a`, `b` and `e` for an atom and a neighbour, [elements, elements, 3].
+
+    At a length r their bond counts `sigmoid(a - b * r)`. An atom that such bonds saturate is bound by `e` eV.
+    """
+    own, other = elements[:, None], elements[None]
+    is_inert = bonding.VALENCES[own] * bonding.VALENCES[other] == 0
+    polarity = np.where(is_inert, 0, np.abs(bonding.ELECTRONEGATIVITIES[own] - bonding.ELECTRONEGATIVITIES[other]))
+    length = (bonding.BONDS[own] + bonding.BONDS[other]) / 2 - POLAR_SHORTENING * polarity
+    energy = bonding.COHESIVE_ENERGIES[own] + IONIC / 2 * bonding.VALENCES[own] * polarity**2
+    energy = np.where(is_inert, np.minimum(energy, bonding.COHESIVE_ENERGIES[other]), energy)
+    is_metallic = np.minimum(bonding.NEIGHBORS[own], bonding.NEIGHBORS[other]) >= METALLIC
+    rate = 1 / (np.take(SOFTNESS, is_metallic) * np.sqrt(length))
+    return np.stack([np.take(LATE, is_metallic) + rate * length, rate, SATURATED * energy], -1)
