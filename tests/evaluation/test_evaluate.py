@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import molecule
 from ase.calculators.emt import EMT
 from ase.io import read, write
@@ -254,8 +255,22 @@ def test_checks_appear_in_the_report_and_keep_to_their_time(here, five_steps, ca
     assert "Dynamics began at test_alloy.xyz frame" in text
 
 
-def test_a_model_knows_whether_its_lone_atoms_are_labels_to_judge_its_cohesion_by(five_steps):
-    assert not read_model(five_steps).offsets().has_lone_atoms
+@pytest.mark.parametrize(
+    ("words", "source"),
+    [
+        ([], "a rough guide"),  # the frames have a lone atom of copper only
+        (["data.lone_atom_energies={Au:3.8}"], "the data's lone atoms give"),
+        (["data.lone_atom_energies={Au:3.8}", "data.use_lone_atoms=false"], "a rough guide"),
+    ],
+)
+def test_cohesion_is_judged_by_lone_atoms_only_if_the_model_took_them_all(tmp_path, monkeypatch, words, source):
+    monkeypatch.setattr(checks.Suite, "allowed", lambda _, check: 100 if check == "cohesion" else -1)
+    monkeypatch.setattr("mlip.evaluation.plots.Chart.image", lambda chart: "")
+    dimers = [Atoms("CuAu", [(0, 0, 0), (0, 0, 2.2 + n / 20)]) for n in range(6)]
+    frames = [labelled(atoms, ["energy", "forces"]) for atoms in (*dimers, Atoms("Cu"))]
+    model = mlip.train(frames, *words, f"run_dir={tmp_path}", "trainer.max_steps=1", "model.width=8")
+    (text,) = (text for _, text in mlip.evaluate(model, frames, checks=True).findings if "is bound by" in text)
+    assert source in text
 
 
 def test_an_accurate_model_whose_checks_ran_out_of_time_has_not_passed(here, monkeypatch):

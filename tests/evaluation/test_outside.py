@@ -232,7 +232,8 @@ def test_each_check_runs_only_where_it_applies(copper, tmp_path):
     def checks_of(atoms, is_crystal=True):
         start = Sample("here", atoms)
         solid = settle(Crystal.of(atoms), "here", [start], probe())[1] if is_crystal else None
-        check_outside(suite := Suite(EMT(), 0), known, solid, start, 500)
+        (suite := Suite(EMT(), 0)).run("cohesion", check_cohesion, start, False)
+        check_outside(suite, known, solid, start, 500)
         assert list(suite.results) == [name for name in SHARES if name in suite.results]
         return " ".join(suite.results)
 

@@ -1,7 +1,7 @@
 """Turn the computed properties of a crystal or a molecule into findings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -173,9 +173,8 @@ def _dispersion_chart(crystal: Crystal, path: Dispersion, of_data: np.ndarray) -
     curves = [np.column_stack([[*path.distances, np.nan], [*branch, np.nan]]) for branch in path.frequencies.T]
     ticks = [(path.distances[index], name) for index, name in path.labels.items()]
     dots = np.column_stack([np.repeat([at for at, _ in ticks], of_data.shape[1]), of_data.ravel()])
-    chart = Chart(f"Phonons of {crystal.name}", "wave vector", "frequency (THz)", {"model": np.concatenate(curves)})
-    series = chart.series | ({"data": dots} if np.isfinite(of_data).any() else {})
-    return replace(chart, series=series, kind="bands", x_ticks=ticks)
+    series = {"model": np.concatenate(curves)} | ({"data": dots} if np.isfinite(of_data).any() else {})
+    return Chart(f"Phonons of {crystal.name}", "wave vector", "frequency (THz)", series, "bands", x_ticks=ticks)
 
 
 def value_table(findings: dict[str, Finding]) -> Table:

@@ -12,6 +12,7 @@ from mlip.evaluation.breakdown.slabs import find_cuts
 from mlip.evaluation.grouping import energies_per_atom, force_sizes, group_numbers, ranks_in_groups, substances
 from mlip.evaluation.properties.samples import Sample
 from mlip.evaluation.properties.shapes import has_vacuum
+from mlip.models.file.model_file import ModelFile
 
 MOST_SEARCHED = 1000  # the most frames in each search
 SUBSTANCES, FRAMES_OF_EACH = 10, 3  # how many are tried in the search for a crystal
@@ -45,6 +46,13 @@ def resting_sample(frames: Frames) -> Sample | None:
     """Return the lowest frame of the commonest substance that is neither an ion nor under pressure."""
     usable = (frames.column("charge") == 0) & ~(np.abs(frames.column("stress")).max(1) > STRAINED)
     return next((as_sample(frames, members[0]) for members in _by_substance(frames, usable)), None)
+
+
+def has_lone_atoms(model: ModelFile, frames: Frames, sample: Sample) -> bool:
+    """Return whether the model's lone atoms of the sample's elements are the user's, by a setting or these frames."""
+    lone = frames.select(frames.column("lone") & np.isin(frames.column("energy"), model.tensors["reference_energies"]))
+    given = model.recorded("data").get("lone_atom_energies") or {}
+    return all(atom.symbol in given or atom.number in lone.elements for atom in sample.atoms)
 
 
 def related_samples(frames: Frames, index: int) -> list[Sample]:

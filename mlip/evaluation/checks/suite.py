@@ -95,6 +95,8 @@ def run_checks(
     check_molecule(suite, related)
     if start := (lowest_bulk(solid.matches) or solid.matches[0].sample) if solid else subjects.resting_sample(related):
         with _starting_at(start.origin, start.atoms):
+            has_lone_atoms = all(subjects.has_lone_atoms(file, related, start) for file in known.files)
+            suite.run("cohesion", cohesion.check_cohesion, start, has_lone_atoms, state=start.atoms.info)
             check_outside(suite, known, solid, start, kelvin)
     if starts:
         origin, atoms = starts[0][0], _large_enough(starts[0][1])
@@ -148,12 +150,11 @@ def check_molecule(suite: Suite, frames: Frames) -> None:
 
 
 def check_outside(suite: Suite, known: Capabilities, solid: Solid | None, start: Sample, kelvin: float | None) -> None:
-    """Run those checks far from the data that apply to the frame `start`, and to its crystal if it has one."""
+    """After the check of cohesion, run the others far from the data that apply to the frame `start` or its crystal."""
     from mlip.evaluation.checks.paths import SLIPS, Paths  # slow to import
 
     atoms, state, ball = start.atoms, start.atoms.info, solid and cohesion.particle(solid.crystal)
-    suite.run("cohesion", cohesion.check_cohesion, start, known.offsets and known.offsets.has_lone_atoms, state=state)
-    found = suite.results["cohesion"][0].values
+    found = suite.results["cohesion"][0].values  # its last is the reference
     reference = found[-1].model if found else COHESIVE_ENERGIES[atoms.numbers].mean()
     if ball or (has_vacuum(atoms).all() and len(atoms) <= MOST_ATOMS):
         suite.run("separation", cohesion.check_separation, ball or atoms, not ball, reference, state=state)

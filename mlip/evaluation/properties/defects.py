@@ -115,8 +115,5 @@ def _predicted_excess(sample: Sample, bulk: Sample, calculator: BaseCalculator) 
 
 
 def _source(*samples: Sample) -> str:
-    def named(sample: Sample) -> str:
-        is_moving = sample.forces is not None and np.abs(sample.forces).max() > MOVING
-        return f"{sample.origin} (not relaxed)" if is_moving else sample.origin
-
-    return " against ".join(map(named, samples))
+    moving = [one.origin for one in samples if one.forces is not None and np.abs(one.forces).max() > MOVING]
+    return " against ".join(f"{one.origin} (not relaxed)" if one.origin in moving else one.origin for one in samples)

@@ -33,10 +33,6 @@ class Match:
     vacancies: int
 
     @property
-    def largest_strain(self) -> float:
-        return float(np.abs(np.linalg.eigvalsh(self.strain)).max())
-
-    @property
     def is_at_rest(self) -> bool:
         stress = self.sample.stress
         return not self.vacancies and self.rattle < STILL and stress is not None and np.abs(stress).max() < UNSTRESSED

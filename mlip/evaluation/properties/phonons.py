@@ -75,8 +75,8 @@ class Phonons:
         """
         near = [match for match in matches if match.sample.forces is not None and not match.vacancies]
         near = [match for match in near if LEAST_RATTLE < match.rattle < MOST_RATTLE]
-        near = sorted((match for match in near if match.largest_strain < MOST_STRAIN), key=lambda match: match.rattle)
-        near = near[:MOST_FRAMES]
+        near = [match for match in near if np.linalg.norm(match.strain, 2) < MOST_STRAIN]
+        near = sorted(near, key=lambda match: match.rattle)[:MOST_FRAMES]
         errors = [(one.sample.forces - self.calculator.get_forces(one.sample.atoms)) @ one.rotation for one in near]
         found = [self._corrected(wave_vector, near, errors) for wave_vector in wave_vectors]
         return np.array(found), len(near)
