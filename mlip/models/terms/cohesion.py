@@ -14,9 +14,9 @@ from mlip.models.terms.network import offset_table
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope
 
-# These shape a new model's tables, which its file then holds. They suit measured energies of atomisation. Of two values,
-# the first is for covalent bonds and the second for those between metals. A covalent bond counts in full over all the
-# lengths that it has in a molecule, so the network has no force of this term to cancel there.
+# These shape a new model's tables, which its file then holds. They suit measured energies of atomisation. Of two
+# values, the first is for covalent bonds and the second for those between metals. A covalent bond counts in full over
+# all the lengths that it has in a molecule, so the network has hardly a force of this term to cancel there.
 SOFTNESS = 0.13, 0.22  # √Å: a bond of length d fades over this times √d
 LATE = 3.0, 1.0  # it is half gone so many such lengths beyond d
 FULL = 0.82, 0.65  # what each of an element's usual neighbours counts towards saturation
