@@ -109,6 +109,7 @@ def test_the_faults_of_a_separation_curve():
 
     sound = 4.5 * (1 - np.exp(-2 * PULLS)) ** 2
     assert judge_pull("H", sound, 2.24) == (Level.PASS, "")
+    assert judge_pull("Mo", 6.5 * (1 - np.exp(-((PULLS / 2) ** 3))), 6.8) == (Level.PASS, "")  # steepest at 1.7 Å
     for curve, level, words in [
         (sound / 20, Level.FAIL, "too easily"),
         (sound / 9, Level.CAUTION, "too easily"),

@@ -24,7 +24,7 @@ COHESION_LIMITS, PULL_LIMITS = (0.25, 0.45), (0.5, 0.7)  # misses beyond that, o
 FORMATION = 4.5  # eV/atom: no compound binds more than this beyond its elements
 PULLS = np.linspace(0, 7, 57)  # Å
 HOLE, BARRIER = 0.2, 1.0  # eV below a curve's start, and above its end
-FAR, STEEP = 1.5, 2.0  # Å and eV/Å: a bond that is stretched so far pulls ever less, so more than this is a cliff
+FAR, STEEP = 1.5, 2.0  # Å and eV/Å: a cliff lies so far out, is so steep, and twice as steep as anything nearer
 PARTICLE_ATOMS, PARTICLE_STEPS = 169, 1250
 HOT, TOO_HOT = 0.025, 0.035  # kT over the cohesive energy: a particle's usual heat, and one at which real ones boil
 VOLATILE = 1.0  # eV/atom: DFT may give an element with less cohesion only a fraction of it
@@ -102,7 +102,7 @@ def judge_pull(name: str, energies: np.ndarray, expected: float) -> tuple[Level,
         return Level.FAIL, f" {name} falls to {-energies.min():.2f} eV below its start."
     if (level := grade(1 - (energies[-1] + SLACK) / max(expected, SLACK), PULL_LIMITS)) > Level.PASS:
         return level, f" {name} comes off too easily for an atom that is bound by about {expected:.1f} eV."
-    if slopes[is_far].max() > max(STEEP, slopes[~is_far].max()):
+    if slopes[is_far].max() > max(STEEP, 2 * slopes[~is_far].max()):
         return Level.CAUTION, f" {name} meets a cliff of {slopes[is_far].max():.1f} eV/Å far from its place."
     if energies.max() > energies[-1] + BARRIER:
         return Level.CAUTION, f" {name} passes a barrier of {energies.max() - energies[-1]:.1f} eV above its end."
