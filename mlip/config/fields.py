@@ -16,7 +16,7 @@ from mlip.core.errors import UserError
 T = TypeVar("T")
 
 _CONVERTERS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode, str: StringNode}
-_WORDS = {bool: "true, false", int: "a whole number", float: "a number", str: "text"}
+_WORDS: dict[Any, str] = {bool: "true, false", int: "a whole number", float: "a number", str: "text", Any: "anything"}
 _COMPARISONS = {"of at least": operator.ge, "above": operator.gt, "below": operator.lt, "at most": operator.le}
 _SHOWN = 100  # characters of a value in a message
 
@@ -92,6 +92,8 @@ def _converted(kind: Any, value: Any) -> Any:
         return container(_converted(arguments[0], item) for item in value)
     if container is dict and isinstance(value, Mapping):
         return {_converted(arguments[0], key): _converted(arguments[1], item) for key, item in value.items()}
+    if kind is Any:
+        return value
     if value is None:
         raise ValueError(value)
     return _CONVERTERS[kind]().validate_and_convert(value)

@@ -3,22 +3,21 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from mlip.config.fields import build, number
 from mlip.config.overrides import explained_errors, for_hydra
+from mlip.config.schema import CalculatorConfig
 from mlip.core.errors import UserError
 
 _OPTIONS = "calculator_options"
 
 
 @dataclass(frozen=True)
-class LearnConfig:
-    calculator: str | None = None  # an import path
-    calculator_options: dict[str, Any] = field(default_factory=dict)
+class LearnConfig(CalculatorConfig):
     rounds: int = number(5, least=0, most=10_000)
     frames: int = number(20, least=1, most=100_000)
     temperature: float = number(600.0, above=0, most=100_000)

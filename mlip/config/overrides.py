@@ -97,7 +97,8 @@ def for_hydra(word: str) -> str:
         if key == "loss" or any(name in PLUGGABLE[key].names() for name in names):
             return f"{key}.name={value}"
     section, _, name = key.partition(".")
-    if section in PLUGGABLE and name and name not in _KEYS[section]:
+    is_option = key.startswith("teacher.calculator_options.")
+    if is_option or (section in PLUGGABLE and name and name not in _KEYS[section]):
         key = f"++{key}"
     is_text = value not in ("", "null") and not set(value) & set(",'\"") and not value.endswith("\\")
     if is_text and (key in _PATHS or not _parses(word)):

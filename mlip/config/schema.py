@@ -23,6 +23,7 @@ MAX_WIDTH, MAX_LAYERS, MAX_CUTOFF = 16_384, 256, 20
 # within what a float can hold.
 ENDLESS = 1e30
 OFF = "none"  # as `data.head_by`, or as the key of an optional quantity: it is not read
+AUTO = "auto"  # as `replay`: a fine-tune finds or makes the frames itself
 BY_FOLDER = "folder"  # as `data.head_by`
 
 ENERGIES, LENGTHS = ("eV", "kcal/mol", "kJ/mol", "Hartree", "Rydberg"), ("Angstrom", "Bohr")
@@ -177,11 +178,17 @@ class TrainerConfig:
 
 
 @dataclass(frozen=True)
+class CalculatorConfig:
+    calculator: str | None = None  # an import path
+    calculator_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Config:
     run_dir: str | None = None
     seed: int = number(0, least=0, below=2**63)
     init_from: str | None = None
-    replay: str | None = None
+    replay: str | None = AUTO
     finetune: str = one_of("full", "full", "readout", "lora")
     lora_rank: int = number(8, least=1, most=ENDLESS)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -190,6 +197,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    teacher: CalculatorConfig = field(default_factory=CalculatorConfig)
 
     @property
     def precision(self) -> str:
@@ -219,8 +227,10 @@ class Config:
             raise UserError("parallel.mixed_precision=true computes in bf16; allowed trainer.precision: float32, bf16")
         if self.finetune != "full" and self.init_from is None:
             raise UserError(f"finetune={self.finetune} needs a model to start from; set init_from=MODEL")
-        if self.replay is not None and self.init_from is None:
+        if self.replay not in (None, AUTO) and self.init_from is None:
             raise UserError("replay is for frames that a trained model must not forget; set init_from=MODEL")
+        if self.teacher.calculator_options and not self.teacher.calculator:
+            raise UserError("teacher.calculator_options needs a calculator; set teacher.calculator to its import path")
         if not any(getattr(self.loss, label.name) for label in LABELS):
             weights = ", ".join(f"loss.{label.name}" for label in LABELS if not label.is_optional)
             raise UserError(f"{weights} are all 0; at least one must be above 0")

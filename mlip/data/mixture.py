@@ -42,7 +42,7 @@ class Mixture(Frames):
 
     def origin(self, index: int) -> str:
         ((part, (place,)),) = self._runs([index])
-        return part.origin(place) + ("" if part is self.parts[0] else " of replay")
+        return part.origin(place) + ("" if part is self.parts[0] else " of those mixed in")
 
     def column(self, name: str) -> np.ndarray:
         return self._in_order(np.concatenate([part.column(name) for part in self._by_part()]))

@@ -41,6 +41,8 @@ _BEFORE_THE_KEY: Json = {
     "model.electrostatics": False,
     "model.cohesion": False,
     "trainer.best_margin": 0.0,
+    "replay": None,
+    "teacher.calculator": None,
 }
 
 

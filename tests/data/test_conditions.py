@@ -218,4 +218,4 @@ def test_frames_of_two_caches_batch_as_those_of_one(tmp_path):
         assert found.keys() == expected.keys() and all(found[name].equal(expected[name]) for name in expected)
     assert (mixed.composition() != whole.composition()).nnz == 0
     assert mixed.labelled("stress").tolist() == whole.labelled("stress").tolist()
-    assert (mixed.origin(0), mixed.origin(1)) == ("1.xyz frame 1 of replay", "0.xyz frame 0")
+    assert (mixed.origin(0), mixed.origin(1)) == ("1.xyz frame 1 of those mixed in", "0.xyz frame 0")

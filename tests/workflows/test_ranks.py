@@ -1,4 +1,6 @@
-"""Two ranks equal one process in a run that fine-tunes on dirty data, with replay, and calibrates."""
+"""Two ranks equal one process in a run that fine-tunes on dirty data, with replay, and calibrates; or has a teacher."""
+
+from collections import Counter
 
 import ase.io
 import numpy as np
@@ -10,6 +12,7 @@ from mlip.models.file.model_file import read_model
 from tests.faults import finished
 from tests.samples import arguments, difference, weights
 from tests.workflows.alloys import alloys
+from tests.workflows.teachers import taught_by
 
 DIRTY = ["data.mask_fixed_atoms=true", "data.config_type_weights={odd:3,even:1}", "data.drop_outliers=true"]
 EXACT = ["trainer.max_steps=6", "trainer.precision=float64", "trainer.device=cpu", "data.max_atoms=6"]
@@ -69,3 +72,32 @@ def test_ranks_that_mask_other_labels_are_refused(command, tmp_path):
     job = finished(words, [*words, "data.mask_fixed_atoms=false", "data.accept=[fixed_zeros]"], logs=tmp_path)
     assert job.statuses() == [2, 2]
     assert "data.mask_fixed_atoms: rank 0 has True" in job.log() and "data (test): rank 0" in job.log()
+
+
+@pytest.fixture(scope="module")
+def taught(alloy_model, tmp_path_factory):
+    """Return the command of a fine-tune with a teacher and no named replay, and the folder of its run on one rank."""
+    data = tmp_path_factory.mktemp("taught")
+    ase.io.write(data / "train.xyz", alloys("Cu3Au")[:3])
+
+    def command(folder, *more, **options):
+        settings = f"init_from={alloy_model}", *taught_by(**options), *EXACT, *more
+        return ["train", *arguments(data / "train.xyz", folder, *settings)]
+
+    assert main(command(data / "one")) == 0
+    return command, data / "one"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_two_ranks_share_a_teachers_work_and_give_the_model_of_one(layout, taught, tmp_path):
+    (command, one), two, calls = taught, tmp_path / "run", tmp_path / "calls"
+    words = command(two, f"parallel={layout}", calls=calls)
+    job = finished(words, words, logs=tmp_path)
+    assert job.statuses() == [0, 0], job.log()
+    fewer, more = sorted(Counter(calls.read_text().split()).values())
+    assert 10 < fewer <= more <= fewer + 2
+    for kind in ("teacher", "replay"):
+        assert next(two.glob(f"{kind}-*.traj")).read_bytes() == next(one.glob(f"{kind}-*.traj")).read_bytes()
+    assert difference(weights(two / "checkpoints/step-6"), weights(one / "checkpoints/step-6")) < 1e-8
+    np.testing.assert_allclose(validation(two), validation(one), rtol=1e-7)

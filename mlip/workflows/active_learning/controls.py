@@ -11,7 +11,7 @@ from mlip.core.errors import UserError
 from mlip.core.quantities import ENERGY, FORCES, STRESS
 from mlip.data.frames import Frames
 from mlip.workflows.active_learning.labelling import LabelFolder, Labeller
-from mlip.workflows.active_learning.structures import bare_structure, labelled_structure, with_labels
+from mlip.workflows.teaching.structures import bare_structure, labelled_structure, with_labels
 
 FOR_CHECK, FOR_ALIGNMENT = 2, 50  # frames, and a few more for each element that those lack
 

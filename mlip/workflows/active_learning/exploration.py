@@ -9,7 +9,7 @@ from ase import Atoms, units
 from mlip.core.errors import UserError
 from mlip.evaluation.checks.dynamics import contacts, has_vacuum, timestep
 from mlip.integrations.model import Model
-from mlip.workflows.active_learning.structures import ORIGIN
+from mlip.workflows.teaching.structures import ORIGIN
 
 LEAST_WALKERS = 8
 WALKERS_AT_ONCE = 32  # small structures cost much less in one call than in a call each

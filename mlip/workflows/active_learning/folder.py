@@ -16,7 +16,7 @@ from mlip.models.file.model_file import MODEL_NAME
 from mlip.system.liveness import read_note
 from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.labelling import LabelFolder
-from mlip.workflows.active_learning.structures import (
+from mlip.workflows.teaching.structures import (
     as_xyz,
     labelled_structure,
     lone_structure,
@@ -148,8 +148,7 @@ class LoopFolder(OwnedFolder):
                 self.write_trajectory(draft / "train-lone-atoms.traj", atoms)
 
     def write_trajectory(self, path: Path, structures: Iterable[Atoms]) -> None:
-        with self.drafting(path) as draft:
-            write_trajectory(draft, structures)
+        write_trajectory(self, path, structures)
 
     def write_findings(self, current: Round, findings: Iterable[Finding]) -> None:
         self.write(current.findings, json.dumps({"findings": [one.to_json() for one in findings]}))

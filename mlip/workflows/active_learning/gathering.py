@@ -21,12 +21,13 @@ from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning import checks, controls, structures
+from mlip.workflows.active_learning import checks, controls
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.history import RoundSummary
 from mlip.workflows.active_learning.labelling import Labeller
 from mlip.workflows.active_learning.returned import Labels, Returned, find_returned, with_scopes
-from mlip.workflows.active_learning.structures import agree, labelled_structure, read_trajectory, with_labels
+from mlip.workflows.teaching import structures
+from mlip.workflows.teaching.structures import agree, labelled_structure, read_trajectory, with_labels
 
 log = logging.getLogger(__name__)
 

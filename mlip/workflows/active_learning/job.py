@@ -21,9 +21,10 @@ from mlip.system.launcher import detect_launch
 from mlip.system.log import log_file
 from mlip.workflows.active_learning.folder import LoopFolder
 from mlip.workflows.active_learning.gathering import Gathering
-from mlip.workflows.active_learning.labelling import Labeller, make_calculator
+from mlip.workflows.active_learning.labelling import Labeller
 from mlip.workflows.active_learning.loop import LearningLoop, Selector
 from mlip.workflows.active_learning.selection import select
+from mlip.workflows.teaching.calculators import make_calculator
 from mlip.workflows.train.data import load_training_data
 from mlip.workflows.train.run_folder import claimed
 from mlip.workflows.train.settings import checked_settings
@@ -45,7 +46,7 @@ def run_learning(request: Request, learn: LearnConfig, selector: Selector = sele
         with log_file() as start_log:
             settings = checked_settings(as_begun.with_values({"run_dir": None}), detect_launch(os.environ))
             build_section("data", dotted({"data": of_results}))  # refuses a wrong value
-            calculator = make_calculator(learn) if learn.calculator else None
+            calculator = make_calculator(learn, "learn") if learn.calculator else None
             dataset = load_training_data(settings, None).dataset
             head, identity = _labelled_head(dataset), _calculator_identity(learn)
             labeller = Labeller(calculator, dataset.train.labels, folder, identity) if learn.calculator else None

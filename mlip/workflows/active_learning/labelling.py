@@ -2,49 +2,26 @@
 
 import contextlib
 import logging
-import pkgutil
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ase import Atoms
 from ase.io.extxyz import read_extxyz
 
-from mlip.config.learning import LearnConfig
-from mlip.core.errors import Stopped, TrainingError, UserError, first_line
-from mlip.core.quantities import CHARGES, DIPOLE, ENERGY, FORCES, QUANTITIES, STRESS
-from mlip.core.text import printable
+from mlip.core.errors import Stopped, TrainingError, UserError
+from mlip.core.quantities import FORCES
 from mlip.system.liveness import read_note
 from mlip.system.owned_folder import OwnedFolder
 from mlip.system.signals import stop_request
-from mlip.workflows.active_learning.structures import agree, as_xyz, with_labels
+from mlip.workflows.teaching.calculators import computed_labels, described
+from mlip.workflows.teaching.structures import agree, as_xyz, with_labels
 
 log = logging.getLogger(__name__)
 
 MOST_DEATHS = 3  # of the job while it labels one frame. After those, the frame is taken for the cause
-
-
-def make_calculator(config: LearnConfig) -> Any:
-    place, example = f"learn.calculator={config.calculator}", "ase.calculators.emt.EMT"
-    try:
-        factory = pkgutil.resolve_name(str(config.calculator))
-    except Exception as error:  # the user's module may raise anything
-        raise UserError(
-            f"{place} cannot be imported ({_described(error)}); give a path such as {example}. "
-            "For a module of your own, put its folder in PYTHONPATH"
-        ) from error
-    if not callable(factory):
-        raise UserError(f"{place} is not a class or a function; give one that makes a calculator, such as {example}")
-    try:
-        calculator = factory(**config.calculator_options)
-    except Exception as error:
-        raise UserError(f"{place} cannot be made ({_described(error)}); check learn.calculator_options") from error
-    if not hasattr(calculator, "get_forces"):
-        raise UserError(f"{place} gives a {type(calculator).__name__}, which is not an ASE calculator with forces")
-    return calculator
 
 
 @dataclass(frozen=True)
@@ -128,7 +105,7 @@ class Labeller:
         try:
             if len(earlier.splitlines()) >= MOST_DEATHS:
                 raise RuntimeError(f"the job died {MOST_DEATHS} times while it labelled this frame")
-            labels = self._computed(atoms)
+            labels = computed_labels(self.calculator, atoms, self.wanted)
         except Stopped:
             self.owner.remove(begun)
             raise
@@ -136,7 +113,7 @@ class Labeller:
             if stop_request().is_set():  # a scheduler signals the DFT code too, and that is no fault of the frame
                 self.owner.remove(begun)
                 stop_request().raise_if_set()
-            failure = _described(error)
+            failure = described(error)
             self.owner.write(folder.file(index, ".failed"), f"{failure}\n\n{traceback.format_exc()}")
             with contextlib.suppress(Exception):  # so that the next frame does not start from the wreck
                 self.calculator.reset()
@@ -152,28 +129,6 @@ class Labeller:
         self.owner.remove(begun)
         return failure
 
-    def _computed(self, structure: Atoms) -> dict[str, Any]:
-        atoms, labels = structure.copy(), dict[str, Any]()
-        atoms.set_constraint()  # or fixed atoms would get no force
-        atoms.calc = self.calculator
-        # The stress first: a calculation that gives it also gives the forces, but not the other way round.
-        with stop_request().at_once():
-            if atoms.pbc.any() and atoms.cell.rank == 3:
-                labels |= self._if_offered(STRESS.name, atoms.get_stress)
-            labels |= {FORCES.name: atoms.get_forces(), ENERGY.name: atoms.get_potential_energy()}
-            labels |= self._if_offered(CHARGES.name, atoms.get_charges)
-            if not atoms.pbc.any():
-                labels |= self._if_offered(DIPOLE.name, atoms.get_dipole_moment)
-        # With smearing, the forces are the gradient of the free energy.
-        if (free_energy := getattr(self.calculator, "results", {}).get("free_energy")) is not None:
-            labels[ENERGY.name] = free_energy
-        return {name: _checked(name, values, len(labels[FORCES.name])) for name, values in labels.items()}
-
-    def _if_offered(self, name: str, compute: Callable[[], Any]) -> dict[str, Any]:
-        with contextlib.suppress(NotImplementedError):
-            return {name: compute()} if name in self.wanted else {}
-        return {}
-
 
 def _read(file: Path) -> Atoms:
     try:
@@ -181,17 +136,4 @@ def _read(file: Path) -> Atoms:
             atoms = next(read_extxyz(text, 0))
         return with_labels(atoms, atoms.calc.results)
     except Exception as error:  # a parser meets a damaged file with any error
-        raise UserError(f"{file} is damaged ({_described(error)}); remove it to have it computed again") from error
-
-
-def _checked(name: str, values: Any, atoms: int) -> Any:
-    quantity, array = QUANTITIES[name], np.asarray(values, float)
-    if array.shape != (shape := (atoms, *quantity.shape) if quantity.per_atom else quantity.shape):
-        raise ValueError(f"the calculator's {name} has the shape {array.shape}, and must have {shape}")
-    if not np.isfinite(array).all():
-        raise ValueError(f"the calculator gave NaN or inf as the {quantity.noun}")
-    return array if shape else float(array)
-
-
-def _described(error: BaseException) -> str:
-    return printable(f"{type(error).__name__}: {first_line(error)[:300]}")
+        raise UserError(f"{file} is damaged ({described(error)}); remove it to have it computed again") from error

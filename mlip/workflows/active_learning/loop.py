@@ -25,7 +25,7 @@ from mlip.workflows.active_learning.exploration import Exploration
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.history import History, RoundSummary
-from mlip.workflows.active_learning.structures import ORIGIN, as_xyz, bare_structure, read_trajectory
+from mlip.workflows.teaching.structures import ORIGIN, as_xyz, bare_structure, read_trajectory
 from mlip.workflows.train.run import run_training
 
 log = logging.getLogger(__name__)

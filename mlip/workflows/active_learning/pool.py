@@ -16,8 +16,8 @@ from mlip.models.file.model_file import ModelFile, read_model
 from mlip.preparation.evaluation_sets import load_sets
 from mlip.system.atomic import write_atomically
 from mlip.workflows.active_learning.selection import select
-from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY, as_xyz, bare_structure
 from mlip.workflows.evaluate.run_settings import fitting_config
+from mlip.workflows.teaching.structures import ORIGIN, UNCERTAINTY, as_xyz, bare_structure
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ from mlip.data.cache.build import open_cache
 from mlip.data.frames import Frames
 from mlip.data.reading import found_sources, keys_used
 from mlip.graph.neighbors import search_pairs
-from mlip.workflows.active_learning.structures import REACH, agree, labelled_structure
+from mlip.workflows.teaching.structures import REACH, agree, labelled_structure
 
 TOLERANCE = 2e-3  # of their features: positions with four decimals pass, and a move of 0.02 Å does not
 

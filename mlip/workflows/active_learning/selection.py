@@ -17,7 +17,7 @@ from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.integrations.model import Model
 from mlip.integrations.structure import NotFinite
 from mlip.models.uncertainty import features_of
-from mlip.workflows.active_learning.structures import ORIGIN, UNCERTAINTY
+from mlip.workflows.teaching.structures import ORIGIN, UNCERTAINTY
 
 log = logging.getLogger(__name__)
 

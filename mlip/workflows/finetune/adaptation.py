@@ -38,9 +38,12 @@ UNDERSTOOD = 0.2  # the mean force error, over the forces' RMS, of a model that 
 
 
 def adapted_model(
-    source: ModelFile, config: Config, datasets: Sequence[Dataset], world: World
+    source: ModelFile, config: Config, datasets: Sequence[Dataset], world: World, keeps_zero: bool = False
 ) -> tuple[ModelFile, list[Finding]]:
-    """Return the model to start from, and what was found on the way. The run's own dataset comes first."""
+    """Return the model to start from, and what was found on the way. The run's own dataset comes first.
+
+    With `keeps_zero`, bound atoms of the old elements keep their energies in the old heads.
+    """
     dataset = datasets[0]
     statistics, old = dataset.statistics, source.spec
     added = [element for element in statistics.elements if element not in old.elements]
@@ -57,12 +60,16 @@ def adapted_model(
         _start_head(run, head, datasets, old.conditions.head_count)
 
     before = potential.reference_energies.clone()
+    of_bound = [torch.add(*potential.offsets_of(head)) for head in range(old.conditions.head_count * keeps_zero)]
     for head, references in statistics.references.items():
         _set_measured(potential, head, references, added)
     if spec.arguments.cohesion:
         bind_elements(potential, dataset, added, config.data.max_atoms)
     heads = range(spec.conditions.head_count)
     findings = [finding for head in heads for finding in _refit(run, head, datasets, added, old.conditions)]
+    for head, energies in enumerate(of_bound):
+        moves = (torch.add(*potential.offsets_of(head)) - energies).cpu().numpy() * np.isin(spec.elements, old.elements)
+        shift_offsets(potential, head, -moves, fit.pinned if (fit := statistics.references.get(head)) else ())
     fill_missing_offsets(potential, statistics, added)
     spec = dataclasses.replace(spec, conditions=_with_moved_lone_atoms(potential, before, dataset))
     return ModelFile(spec, potential.cpu().state_dict(), {}), findings

@@ -19,7 +19,6 @@ from mlip.workflows.upgrades import upgraded_data_settings
 log = logging.getLogger(__name__)
 
 REPLAY = "replay"  # names the replayed frames in metrics, in test sets and in a model's provenance
-REPLAYED = "replay fingerprint"  # a key of `Record.inputs`
 REPLAY_ZERO = "replay_zero"  # the finding that new and replayed frames count energies from different zeros
 _OF_THE_NEW_FRAMES = ("head", "head_weights", "config_type_weights", "train_size", "lone_atom_energies")
 

@@ -4,6 +4,10 @@ import logging
 import math
 from dataclasses import replace
 
+from ase import Atoms
+
+from mlip.config.schema import AUTO
+from mlip.core.findings import Finding, Level
 from mlip.evaluation.tables import error_tables
 from mlip.inference.select import select_engine
 from mlip.models.file.model_file import read_model
@@ -11,7 +15,6 @@ from mlip.models.potential import Potential
 from mlip.nn.layers import Role, parameter_roles
 from mlip.optim.schedule import Schedule
 from mlip.parallel.storage import load_slices, stored_names
-from mlip.parallel.world import World
 from mlip.scoring.scores import score_sets
 from mlip.system.allocator import tune_allocator
 from mlip.training.compiling import compile_if_wanted
@@ -20,24 +23,32 @@ from mlip.training.progress import Progress
 from mlip.training.start import new_model, trainable_potential
 from mlip.training.trainer import NonFiniteLoss, Trainer
 from mlip.workflows.finetune.adaptation import adapted_model
-from mlip.workflows.finetune.rate import finetuning_rate
+from mlip.workflows.finetune.rate import chosen_settings
+from mlip.workflows.teaching.structures import write_trajectory
+from mlip.workflows.teaching.teacher import TEACHER, teacher_frames
 from mlip.workflows.train.checkpointer import FolderCheckpointer
-from mlip.workflows.train.data import TrainingData
+from mlip.workflows.train.data import TrainingData, read_kept
+from mlip.workflows.train.keeping import is_own_data, known_frames
 from mlip.workflows.train.monitor import Monitor
 from mlip.workflows.train.run_folder import Checkpoint
 from mlip.workflows.train.settings import Settings
 
 log = logging.getLogger(__name__)
 
+FINDING = "MLIP_finding"  # a key of `info`, in the first of the structures that a run has made
+
 
 def starting_point(
-    settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, world: World
+    settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, saver: FolderCheckpointer
 ) -> tuple[Potential, TrainingData]:
     """Return the potential to train: the checkpoint's, or else that of `init_from`, or else a new one.
 
-    The data is returned too, since a new fine-tune adds its findings to it, and to its config the rate that it chose.
+    The data is returned too, since a new run may add frames and findings to it, and to its config what it chose.
     """
     config, source, has_new_elements = data.config, settings.source, False
+    world = saver.world
+    if config.teacher.calculator and not checkpoint:
+        data = _taught(data, saver)
     if checkpoint:
         log.info("Resuming from %s", checkpoint.folder)
         model = read_model(checkpoint.folder)
@@ -46,17 +57,41 @@ def starting_point(
             has_new_elements = {f"average/{name}" for name in tables} <= stored_names(checkpoint.folder)
     elif source:
         model, findings = adapted_model(source, config, data.datasets, world)
+        if config.replay == AUTO and not is_own_data(source, data):
+            known, finding = known_frames(source, model, data, world)
+            data = _with_made(data, finding, known, saver)
+            model = adapted_model(source, config, [data.dataset], world, keeps_zero=True)[0] if known else model
         has_new_elements = model.spec.elements != source.spec.elements
         engine = select_engine(model, str(world.device), config.inference_precision)
         before = score_sets(engine, data.tests, world, config.data.max_atoms)
         log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
-        if settings.chooses_rate:  # it goes into the record, so a resume has it as if the user had given it
-            rate = finetuning_rate(engine, config, data.dataset, world)
-            config = replace(config, optimizer=replace(config.optimizer, lr=rate))
+        steps = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch).steps if data.judged else math.inf
+        # The choices go into the record, so a resume has them as if the user had given them.
+        config = chosen_settings(engine, config, data.dataset, world, steps, settings.to_choose)
         data = replace(data, config=config).with_findings(findings)
     else:
         model = new_model(config, data.dataset)
     return trainable_potential(model, config, has_new_elements).to(world.device), data
+
+
+def _taught(data: TrainingData, saver: FolderCheckpointer) -> TrainingData:
+    path, world = saver.folder.path / saver.record.kept_file(TEACHER), saver.world
+    if made := world.on_main(lambda: read_kept(path) if path.exists() else []):  # it died before any checkpoint
+        finding = Finding(Level.NOTE, made[0].info[FINDING], name=TEACHER)
+    else:
+        made, finding = teacher_frames(data.config, data.dataset.train, world)
+    return _with_made(data, finding, made, saver)
+
+
+def _with_made(data: TrainingData, finding: Finding, made: list[Atoms], saver: FolderCheckpointer) -> TrainingData:
+    """Mix in the structures under their finding's name, if there are any, and write them where a resume finds them."""
+    log.log(logging.INFO if finding.level == Level.NOTE else logging.WARNING, "%s", finding)
+    if made:
+        made[0].info[FINDING] = finding.text
+        path = saver.folder.path / saver.record.kept_file(finding.name)
+        saver.world.on_main(lambda: write_trajectory(saver.folder, path, made))
+        data = data.with_structures(finding.name, made)
+    return data.with_findings([finding])
 
 
 def fit_in_folder(
@@ -64,7 +99,7 @@ def fit_in_folder(
 ) -> None:
     """Train until the run is over, and leave its best model in the folder."""
     config, folder, world = data.config, saver.folder, saver.world
-    world.on_main(lambda: folder.write_config(config))  # again, since a fine-tune may have chosen its rate
+    world.on_main(lambda: folder.write_config(config))  # again, since a fine-tune may have chosen some settings
     schedule = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch)
     compiled = compile_if_wanted(potential, config, schedule, world)
     trainer = Trainer(config, potential, data.frames, data.sampler, world, compiled)

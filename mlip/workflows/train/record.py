@@ -1,6 +1,7 @@
 """A run writes down its settings and inputs, so that a resume finds its frames, and is told from another run."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ _OWN_FILES = "The run keeps the files that it began with; a new run would read o
 REFUSE_IF_CHANGED = (
     *("model.", "loss.", "seed", "finetune", "lora_rank", "data.batch_size", "optimizer.name", "optimizer.block_"),
     *("data.train_size", "data.drop_outliers", "data.mask_fixed_atoms", "data.accept"),
-    *("data.config_type_weights", "data.head_weights", "data.head_by", "data.lone_atom_energies"),
+    *("data.config_type_weights", "data.head_weights", "data.head_by", "data.lone_atom_energies", "teacher."),
     *("data.charge_key", "data.spin_key", "data.unpaired_key", "data.dipole_key", "data.charges_key"),
 )
 # Keys that a resume may change, with a warning. The rest do not bear on the result, or only through the inputs.
@@ -39,6 +40,12 @@ class Record:
     preset: str | None  # the shipped experiment that the command named
     inputs: dict[str, Any]  # fingerprints of the data and the starting model
     cache_version: int  # says how the data's files were read; 0 if that is not known
+
+    def kept_file(self, name: str) -> str:
+        """Return the name of the file for frames that the run makes itself. Another run would get another name."""
+        identity = [self.settings[key] for key in ("seed", "teacher.calculator", "teacher.calculator_options")]
+        identity += [self.inputs[key] for key in ("data fingerprint", "fingerprint of heads, charges and spins")]
+        return f"{name}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]}.traj"
 
     def check_resume(self, new: "Record", labels: Collection[str], folder: Path) -> list[str]:
         """Refuse `new` if it is another run. Return its changes that are allowed, but bear on the result.

@@ -63,8 +63,9 @@ def run_training(
         checkpoint = world.on_main(lambda: _open(folder, record, data, held, start_log))
         data.log_summary(settings.weighted_labels)
 
-        potential, data = starting_point(settings, data, checkpoint, world)
-        saver = FolderCheckpointer(folder, record_of(settings, data), data.provenance(), world)
+        saver = FolderCheckpointer(folder, record, {}, world)
+        potential, data = starting_point(settings, data, checkpoint, saver)
+        saver = replace(saver, record=record_of(settings, data), provenance=data.provenance())
         del settings  # or every rank would keep the whole model of `init_from` beside its shard
         fit_in_folder(potential, checkpoint, data, saver, is_command)
         del potential  # before the best model is built on its device

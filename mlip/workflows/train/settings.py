@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from mlip.config.overrides import Request, shipped
-from mlip.config.schema import BUDGET, Config, ModelConfig, build_config, build_section, dotted, foreign_keys
+from mlip.config.schema import AUTO, BUDGET, Config, ModelConfig, build_config, build_section, dotted, foreign_keys
 from mlip.core.errors import UserError
 from mlip.core.quantities import LABELS
 from mlip.models.file.model_file import MODEL_NAME, ModelFile, find_model, read_model
@@ -15,6 +15,7 @@ from mlip.optim.roles import check_mup
 from mlip.system.atomic import checksum
 from mlip.system.devices import choose_device
 from mlip.system.launcher import Launch
+from mlip.workflows.finetune.rate import CHOSEN
 from mlip.workflows.train.record import SOURCE_CHECKSUM, Record
 from mlip.workflows.train.run_folder import Checkpoint, RunFolder
 from mlip.workflows.upgrades import UNKNOWN_PRESET
@@ -33,12 +34,16 @@ _GROUPS = (BUDGET, ("trainer.precision", "parallel.mixed_precision"))
 class Settings:
     config: Config
     preset: str | None  # the shipped experiment that the command named
-    record: Record | None  # of the run that is resumed
+    checkpoint: Checkpoint | None  # of the run that is resumed
     # With `init_from`: that model or, on a resume, the checkpoint's, which has its architecture and its elements.
     source: ModelFile | None
     source_checksum: int | None  # of the file that the run began with
-    chooses_rate: bool  # a new fine-tune does, unless the user gives one
+    to_choose: frozenset[str]  # the keys that a new fine-tune chooses, which are those that the user does not give
     weighted_labels: tuple[str, ...]  # those to which this command's own words give a loss weight above 0
+
+    @property
+    def record(self) -> Record | None:
+        return self.checkpoint.record if self.checkpoint else None
 
 
 def checked_settings(request: Request, launch: Launch) -> Settings:
@@ -65,7 +70,7 @@ def resolve(request: Request) -> Settings:
     if checkpoint:
         values = _over_record(request, checkpoint.record)
     values.setdefault("data.path", str(shipped("data/methanol")))
-    if values.get("replay"):  # a resume may start in another folder
+    if values.get("replay") not in (None, "", AUTO):  # a resume may start in another folder
         values["replay"] = os.path.abspath(os.path.expanduser(values["replay"]))
     source, source_checksum = _source(values["init_from"], checkpoint) if values.get("init_from") else (None, None)
     # A preset may be meant for another architecture, and the rest of it still applies.
@@ -74,11 +79,10 @@ def resolve(request: Request) -> Settings:
         del values[key]
     config = build_config(_with_architecture_of(source, values, request) if source else values)
     check_mup(config.model, config.optimizer)
-    chooses_rate = bool(source) and not checkpoint and "optimizer.lr" not in values.keys() - request.preset_keys
+    to_choose = CHOSEN - (values.keys() - request.preset_keys)
     typed = (label.name for label in LABELS if f"loss.{label.name}" in request.typed)
     weighted = tuple(label for label in typed if getattr(config.loss, label))
-    record = checkpoint.record if checkpoint else None
-    return Settings(config, request.preset, record, source, source_checksum, chooses_rate, weighted)
+    return Settings(config, request.preset, checkpoint, source, source_checksum, to_choose, weighted)
 
 
 def _source(init_from: str, checkpoint: Checkpoint | None) -> tuple[ModelFile, int]:

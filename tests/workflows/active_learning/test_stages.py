@@ -13,7 +13,7 @@ from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.exploration import LEAST_WALKERS, Exploration
 from mlip.workflows.active_learning.labelling import MOST_DEATHS, LabelFolder, Labeller
 from mlip.workflows.active_learning.returned import find_returned
-from mlip.workflows.active_learning.structures import bare_structure, labelled_structure, with_labels
+from mlip.workflows.teaching.structures import bare_structure, labelled_structure, with_labels
 from tests.data.samples import crystals, read, write
 from tests.readers.writers.vasp import outcar
 from tests.samples import labelled

@@ -13,7 +13,7 @@ import mlip
 from mlip.core.findings import Finding, Level, stored
 from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning import checks
-from mlip.workflows.active_learning.structures import with_labels
+from mlip.workflows.teaching.structures import with_labels
 from tests.paths import FIXTURES
 from tests.samples import labelled
 from tests.workflows.active_learning.calculators import Mistaken, spoilt

@@ -20,6 +20,7 @@ from mlip.core.quantities import ENERGY, FORCES, INPUTS, LABELS, STRESS
 from mlip.core.text import printable
 from mlip.data.frames import Frames
 from mlip.graph.neighbors import search_pairs
+from mlip.system.owned_folder import OwnedFolder
 
 # Keys of `info`. No reader takes them for a label.
 ORIGIN = "MLIP_origin"
@@ -125,13 +126,14 @@ def as_xyz(structures: Iterable[Atoms]) -> str:
     return text.getvalue()
 
 
-def write_trajectory(path: Path, structures: Iterable[Atoms]) -> None:
+def write_trajectory(owner: OwnedFolder, path: Path, structures: Iterable[Atoms]) -> None:
     """Write ASE's own format, which unlike XYZ keeps every digit, and text that looks like a number."""
-    with TrajectoryWriter(path, "w", master=True) as writer:
-        for atoms in structures:
-            writer.write(atoms)
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    with owner.drafting(path) as draft:
+        with TrajectoryWriter(draft, "w", master=True) as writer:
+            for atoms in structures:
+                writer.write(atoms)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
 
 
 def read_trajectory(path: Path) -> list[Atoms]:

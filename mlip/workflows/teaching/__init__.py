@@ -1,0 +1,1 @@
+"""Make frames that a data set lacks, and have a calculator label them."""
