@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,21 +23,19 @@ FOREIGN = 0.4  # the relative error from which a model needs the whole rate
 FOREIGN_ENERGY = 0.08  # the same, as an energy RMSE in eV/atom
 MOST_HALVINGS = 6
 STEPS_TO_REGAIN = 500  # a shorter run cannot mend what the whole rate does to the old frames
-SWINGS = 30  # the least number of times that the momentum's memory fits into such a run
+SWINGS = 30  # the least number of times that the momentum's memory fits into a run
 MOST_ENERGY_WEIGHT = 30
 BY_MODE = {"full": 1, "lora": 4, "readout": 16}  # fewer weights must each move further
 
 
 def chosen_settings(
-    start: Engine, config: Config, dataset: Dataset, world: World, steps: float, keys: Collection[str]
+    start: Engine, config: Config, datasets: Sequence[Dataset], world: World, steps: float, keys: Collection[str]
 ) -> Config:
-    """Return the config with values for these of the keys `CHOSEN`.
-
-    The model has so many `steps` to regain its errors on replayed frames. With none to replay, that is infinite.
-    """
+    """Return the config with values for these of the keys `CHOSEN`. Datasets after the first are replayed."""
+    dataset, to_regain = datasets[0], steps if datasets[1:] else math.inf
     optimizer, loss = config.optimizer, config.loss
     if "optimizer.lr" in keys:
-        optimizer = replace(optimizer, lr=_rate(start, config, dataset, world, steps))
+        optimizer = replace(optimizer, lr=_rate(start, config, dataset, world, to_regain))
     if "optimizer.beta1" in keys:  # a momentum that lasts for much of a run would swing the energies to and fro
         optimizer = replace(optimizer, beta1=min(optimizer.beta1, round(max(1 - SWINGS / steps, 0.5), 2)))
     if "loss.energy" in keys:  # a few large frames have many forces and few energies
@@ -48,7 +46,10 @@ def chosen_settings(
 
 
 def _rate(start: Engine, config: Config, dataset: Dataset, world: World, steps: float) -> float:
-    """Return a rate that falls with the starting model's error, in halvings, so that rounding does not change it."""
+    """Return a rate that falls with the starting model's error, in halvings, so that rounding does not change it.
+
+    The model has so many `steps` to regain its errors on replayed frames. With none to replay, that is infinite.
+    """
     frames = dataset.frames.select(np.concatenate([dataset.train.rows, dataset.valid.rows]))
     frames = frames.select(frames.weights > 0).shuffled(SAMPLED_FRAMES)
     metrics = score_sets(start, {"sample": frames}, world, config.data.max_atoms)[0].metrics()

@@ -65,9 +65,9 @@ def starting_point(
         engine = select_engine(model, str(world.device), config.inference_precision)
         before = score_sets(engine, data.tests, world, config.data.max_atoms)
         log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
-        steps = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch).steps if data.judged else math.inf
+        steps = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch).steps
         # The choices go into the record, so a resume has them as if the user had given them.
-        config = chosen_settings(engine, config, data.dataset, world, steps, settings.to_choose)
+        config = chosen_settings(engine, config, data.datasets, world, steps, settings.to_choose)
         data = replace(data, config=config).with_findings(findings)
     else:
         model = new_model(config, data.dataset)
