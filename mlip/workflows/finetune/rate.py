@@ -22,7 +22,7 @@ SAMPLED_FRAMES = 500
 FOREIGN = 0.4  # the relative error from which a model needs the whole rate
 FOREIGN_ENERGY = 0.08  # the same, as an energy RMSE in eV/atom
 MOST_HALVINGS = 6
-STEPS_TO_REGAIN = 500  # a shorter run cannot mend what the whole rate does to the old frames
+STEPS_TO_REGAIN = 300  # a shorter run cannot mend what the whole rate does to the old frames
 SWINGS = 30  # the least number of times that the momentum's memory fits into a run
 MOST_ENERGY_WEIGHT = 30
 BY_MODE = {"full": 1, "lora": 4, "readout": 16}  # fewer weights must each move further
@@ -57,9 +57,9 @@ def _rate(start: Engine, config: Config, dataset: Dataset, world: World, steps: 
     error, finding = _relative_error(metrics, frames, dataset, learned_forces=model.spec.energy_scale)
     of_energies = metrics.get("energy_per_atom_rmse", 0) / FOREIGN_ENERGY
     halvings = round(-math.log2(np.clip(max(error / FOREIGN, of_energies), 1e-9, 1)))
-    # Where the new forces or energies are far off, there is more to gain than to lose.
-    if (slowing := min(STEPS_TO_REGAIN / steps, 4**halvings, 1 / max(of_energies, 1e-9))) > 1.5:
-        halvings, finding = halvings + round(math.log2(slowing)), f"{finding}, and the run has only {steps:.0f} steps"
+    if steps < STEPS_TO_REGAIN and halvings:  # where the model is far off, there is more to gain than to lose
+        halvings += round(2 * min(halvings, math.log2(STEPS_TO_REGAIN / steps)))
+        finding += f", and the run has only {steps:.0f} steps"
     rate = config.optimizer.lr * BY_MODE[config.finetune] / 2 ** min(halvings, MOST_HALVINGS)
     log.info("Chose optimizer.lr=%g for finetune=%s, since %s", rate, config.finetune, finding)
     return rate
