@@ -13,7 +13,7 @@ import mlip
 from mlip.cli.main import main
 from mlip.models.file.model_file import read_model
 from mlip.workflows.teaching.probes import holds_together, probe
-from tests.samples import difference, labelled, train, weights
+from tests.samples import difference, labelled, train, weights, write_conditioned_data
 from tests.workflows.alloys import alloys
 from tests.workflows.runs import signal_at
 from tests.workflows.teachers import taught_by
@@ -71,6 +71,19 @@ def test_a_cluster_of_another_composition_than_its_parent_gets_no_energy(tmp_pat
     ase.io.write(tmp_path / "train.xyz", [labelled(atoms, "energy", "forces") for atoms in frames])
     assert train(tmp_path / "train.xyz", tmp_path / "run", *taught_by(zero=-50), "trainer.max_steps=1") == 0
     assert {("energy" in one.calc.results, len(one) == 32) for one in taught(tmp_path / "run")} == {(1, 1), (0, 0)}
+
+
+def test_each_head_and_state_gets_labels_on_its_own_zero(tmp_path):
+    settings = *taught_by(), "trainer.max_steps=1"
+    for _ in range(2):  # the second finds it finished
+        assert train(write_conditioned_data(tmp_path / "data"), tmp_path / "run", *settings) == 0
+    frames = taught(tmp_path / "run")
+    assert {atoms.info["head"] for atoms in frames} == {"a", "b"}
+    for atoms in (one for one in frames if "energy" in one.calc.results):
+        zero = 6.0 * atoms.info["charge"] - 40.0 * len(atoms) * (atoms.info["head"] == "b")
+        assert atoms.get_potential_energy() - zero == pytest.approx(
+            EMT().get_potential_energy(atoms), abs=0.5 * len(atoms)
+        )
 
 
 def test_labels_that_cannot_be_trusted_are_dropped(data, tmp_path):

@@ -56,7 +56,8 @@ def _answer(calculator: Any, atoms: Atoms) -> Atoms | str:
     try:
         if hasattr(calculator, "reset"):
             calculator.reset()  # or its rounding would depend on what this rank asked before
-        return with_labels(atoms, computed_labels(calculator, atoms))
+        labels = computed_labels(calculator, atoms)
+        return with_labels(atoms, labels) if len(labels["forces"]) == len(atoms) else "forces for other atoms"
     except Exception as error:  # it may not know an element, for example
         return described(error)
 

@@ -45,8 +45,7 @@ def starting_point(
 
     The data is returned too, since a new run may add frames and findings to it, and to its config what it chose.
     """
-    config, source, has_new_elements = data.config, settings.source, False
-    world = saver.world
+    config, source, world, has_new_elements = data.config, settings.source, saver.world, False
     if config.teacher.calculator and not checkpoint:
         data = _taught(data, saver)
     if checkpoint:
