@@ -60,7 +60,7 @@ def ratios(measured: Measured, cutoff: float = 5.0) -> dict[str, float]:
     structures, energies = zip(*measured.values(), strict=True)
     spec = ModelSpec.new(build_section("model", {"model.cutoff": cutoff}), tuple(range(1, 97)))
     potential, batch = Potential(spec, "float64"), build_batch(structures, cutoff)
-    found = batch.sum_by_frame(potential.bound(batch) * potential.usual_binding[batch.numbers - 1]).numpy()
+    found = batch.sum_by_frame(potential.strength(batch)).numpy()
     return dict(zip(measured, found / energies, strict=True))
 
 

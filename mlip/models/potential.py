@@ -27,7 +27,7 @@ class Potential(Layer):
     backbone: Backbone
     reference_energies: Tensor  # [elements], or [heads, elements] if there are several; eV, float64
     binding_energies: Tensor  # the same: what an atom gains in a typical training frame, or zero if that is not known
-    usual_binding: Tensor  # [elements]; this and the next only with the term `Cohesion`
+    knee: Tensor  # [elements]; this and the next only with the term `Cohesion`
     reach: Tensor
     state_energies: Tensor  # [heads, knots], likewise; only with several states
     species_of_number: Tensor
@@ -77,10 +77,10 @@ class Potential(Layer):
         return found if keep_graph else {name: values.detach() for name, values in found.items()}
 
     @torch.no_grad()
-    def bound(self, batch: Batch) -> Tensor:
-        """Return the `bound` of the term `Cohesion`, [atoms] in float64, without running the network."""
+    def strength(self, batch: Batch) -> Tensor:
+        """Return the `strength` of the term `Cohesion`, [atoms] in eV, without running the network."""
         ((term, own),) = ((term, own) for term, own in self._terms_and_parts() if isinstance(term, Cohesion))
-        return term.bound(self._geometry(batch, torch.float64), self.spec.cutoff, own)[0]
+        return term.strength(self._geometry(batch, torch.float64), self.spec.cutoff, own)[0]
 
     def _geometry(self, batch: Batch, dtype: torch.dtype) -> Geometry:
         return Geometry(batch, self.species_of_number[batch.numbers], self.spec.reach.cutoff, dtype, self.is_traced)

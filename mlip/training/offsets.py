@@ -1,10 +1,12 @@
 """Fit each element's two energies: that of its lone atom, and what an atom gains by being bound."""
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import torch
 
+from mlip.core.bonding import COHESIVE_ENERGIES
 from mlip.data.dataset import Dataset
 from mlip.data.frames import Frames
 from mlip.data.references import fit_reference_energies
@@ -12,9 +14,10 @@ from mlip.data.statistics import References, Statistics
 from mlip.graph.microbatches import Cutter
 from mlip.models.potential import Potential
 
-FRAMES_OF_AN_ELEMENT = 100  # on which its usual binding is measured
+FRAMES_OF_AN_ELEMENT = 100  # on which the strength of its atoms is measured
 LEAST_BINDING = 0.1  # of the cohesive energy, for an element whose atoms are nearly alone in the frames
-PARTING, OPEN = 0.15, 2.0  # an atom that is bound by a smaller share gives its element this `reach`
+RARE, LOWEST_KNEE = 0.001, 0.4  # so many atoms are weaker than the knee, unless that is below this share of their mean
+PARTING, OPEN = 0.2, 2.0  # an atom with less than this share of the knee gives its element this `reach`
 CALM = 0.05  # this share of the frames, those of the lowest energy, stand for the ground state
 MOST_HEAT = 0.15  # of the binding energy: a wider spread of energies is one of structures, and not of temperature
 
@@ -25,33 +28,33 @@ def fit_binding(potential: Potential, dataset: Dataset, max_atoms: int) -> None:
         bind_elements(potential, dataset, potential.spec.elements, max_atoms)
     for head, references in dataset.statistics.references.items():
         frames = dataset.train.of_head(head)
+        frames = frames.select(frames.has("energy") & (frames.weights > 0))
+        if references.pinned and has_cohesion:  # the other elements take what they can, so that the estimates stand
+            _fit_away(potential, head, frames, references, pinned=dict.fromkeys(references.pinned, 0.0))
         if references.pinned:
-            _fit_away(potential, head, frames, references, _errors(potential, head, frames, references), robust=True)
-        frames = _sample(frames.select(frames.has("energy") & (frames.weights > 0)).shuffled(), references.elements)
+            _fit_away(potential, head, frames, references, robust=True)
         if has_cohesion and len(frames):
-            # Atoms are bound more in some formulas and less in others, which the fits so far have not known.
-            frame, species, bound = _bound(potential, frames, max_atoms)
-            unusual = np.bincount(frame, (bound - 1) * potential.offsets_of(head)[1].numpy()[species])
-            _fit_away(potential, head, frames, references, -unusual)
-            _less_heat(potential, head, frames, references, _errors(potential, head, frames, references) - unusual)
+            _allow_for_heat(potential, head, frames, references)
 
 
 def bind_elements(potential: Potential, dataset: Dataset, new: Collection[int], max_atoms: int) -> None:
     """Fit the term `Cohesion` to the training frames. The lone atoms of `new` elements rise by what it binds them."""
     train, elements = dataset.train, potential.spec.elements
     if new:
-        _, species, bound = _bound(potential, _sample(train.shuffled(), new), max_atoms)
+        species, strength = _strengths(potential, _sample(train.shuffled(), new), max_atoms)
     for element in new:
         index = elements.index(element)
-        potential.usual_binding[index] *= max(bound[species == index].mean(), LEAST_BINDING)
+        usual = max(strength[species == index].mean(), LEAST_BINDING * COHESIVE_ENERGIES[element])
+        potential.knee[index] = max(np.quantile(strength[species == index], RARE), LOWEST_KNEE * usual)
         for head, references in dataset.statistics.references.items():
             reference_energies, binding_energies = potential.offsets_of(head)
-            binding_energies[index] = -potential.usual_binding[index]
-            reference_energies[index] -= 0 if element in references.pinned else binding_energies[index]
+            binding_energies[index] = -usual
+            reference_energies[index] += 0 if element in references.pinned else usual
     if len(train := train.select(train.pairs > 0)):
         loosest_first = train.select(np.argsort(train.pairs / train.sizes, kind="stable"))
-        _, species, bound = _bound(potential, _sample(loosest_first, train.elements), max_atoms)
-        potential.reach[np.unique(species[(bound > 0) & (bound < PARTING)])] = OPEN
+        species, strength = _strengths(potential, _sample(loosest_first, train.elements), max_atoms)
+        is_parting = (strength > 0) & (strength < PARTING * potential.knee.cpu().numpy()[species])
+        potential.reach[np.unique(species[is_parting])] = OPEN
 
 
 def _sample(frames: Frames, elements: Collection[int]) -> Frames:
@@ -61,42 +64,36 @@ def _sample(frames: Frames, elements: Collection[int]) -> Frames:
     return frames.select(np.unique(np.concatenate(firsts)))
 
 
-def _bound(potential: Potential, frames: Frames, max_atoms: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each atom's frame and species, and how strongly the term `Cohesion` binds it."""
-    species, bound = [], []
+def _strengths(potential: Potential, frames: Frames, max_atoms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each atom's species, and its strength in the term `Cohesion`."""
+    species, strengths = [], []
     for indices in Cutter(frames.sizes, frames.most_neighbors, max_atoms).cut(range(len(frames))):
-        batch = frames.batch(indices).to(potential.reach.device)
+        batch = frames.batch(indices).to(potential.knee.device)
         species.append(potential.species_of_number[batch.numbers].cpu().numpy())
-        bound.append(potential.bound(batch).cpu().numpy())
-    return np.arange(len(frames)).repeat(frames.sizes), np.concatenate(species), np.concatenate(bound)
+        strengths.append(potential.strength(batch).cpu().numpy())
+    return np.concatenate(species), np.concatenate(strengths)
 
 
 def _errors(potential: Potential, head: int, frames: Frames, references: References) -> np.ndarray:
-    """Return the labels less the energies of their states and of usually bound atoms, [frames] in eV."""
+    """Return the labels less the energies of their states and of their bound atoms, [frames] in eV."""
     places = list(map(potential.spec.elements.index, references.elements))
-    moved = torch.add(*potential.offsets_of(head))[places].numpy()
+    moved = torch.add(*potential.offsets_of(head))[places].numpy() - references.energies
     counts = frames.composition()[:, list(references.elements)]
-    return references.residuals(frames, potential.spec.conditions) - counts @ (moved - references.energies)
+    return references.residuals(frames, potential.spec.conditions) - counts @ moved
 
 
-def _fit_away(
-    potential: Potential, head: int, frames: Frames, references: References, errors: np.ndarray, robust: bool = False
-) -> None:
-    """Shift the offsets by a fit to the `errors`. Elements whose lone atoms are not known take what they can first."""
-    elements, changes = list(references.elements), np.zeros(len(potential.spec.elements))
-    first = np.zeros(len(elements))
-    if potential.spec.arguments.cohesion:
-        first = fit_reference_energies(frames, references.elements, errors, dict.fromkeys(references.pinned, 0.0))
-    rest = errors - frames.composition()[:, elements] @ first
-    places = list(map(potential.spec.elements.index, elements))
-    changes[places] = first + fit_reference_energies(frames, references.elements, rest, robust=robust)
+def _fit_away(potential: Potential, head: int, frames: Frames, references: References, **options: Any) -> None:
+    """Shift the offsets by what `fit_reference_energies`, with these options, makes of the errors."""
+    errors, changes = _errors(potential, head, frames, references), np.zeros(len(potential.spec.elements))
+    places = list(map(potential.spec.elements.index, references.elements))
+    changes[places] = fit_reference_energies(frames, references.elements, errors, **options)
     shift_offsets(potential, head, changes, references.pinned)
 
 
-def _less_heat(potential: Potential, head: int, frames: Frames, references: References, errors: np.ndarray) -> None:
+def _allow_for_heat(potential: Potential, head: int, frames: Frames, references: References) -> None:
     """Lower the lone atoms that are not known, since cohesive energies count from rest and most frames are hot."""
     reference_energies, binding_energies = potential.offsets_of(head)
-    errors = errors / frames.sizes
+    errors = _errors(potential, head, frames, references) / frames.sizes
     heat = (MOST_HEAT * -binding_energies).clamp(0, max(0.0, errors.mean() - np.quantile(errors, CALM)))
     heat *= torch.tensor([element not in references.pinned for element in potential.spec.elements])
     reference_energies -= heat

@@ -36,7 +36,7 @@ def test_every_pair_of_elements_attracts_smoothly_and_within_bounds():
     partners = np.random.default_rng(0).permutation(elements)
     for pair in [*zip(elements, elements, strict=True), *zip(elements, partners, strict=True)]:
         batch.numbers.copy_(torch.tensor(pair).repeat(len(lengths)))
-        depths = batch.sum_by_frame(potential.bound(batch) * potential.usual_binding[batch.numbers - 1]).numpy()
+        depths = batch.sum_by_frame(potential.strength(batch)).numpy()
         forces = -np.diff(depths) / 0.05
         assert depths[-1] < 1e-12 < depths[0] < 13 and forces.min() >= 0 and forces.max() < 12, pair
         if not bonding.VALENCES[list(pair)].all():

@@ -35,7 +35,7 @@ typedef Channels Matrix[WIDTH];    // by input
 
 struct Weights {    // all that begin with `back_` are transposed
   float cutoff, message_scale, density_scale, mean_of_invariants, energy_limit, energy_scale, steepness;
-  float cohesion_steepness, onset;    // zero in a model without that term
+  float cohesion_steepness, onset, sharpness;    // zero in a model without that term
   Axes axes[3];
   float from_powers[COMPONENTS][COMPONENTS], to_grid[POINTS][COMPONENTS], from_grid[POINTS][COMPONENTS];
   Matrix mix[DEGREES], left[DEGREES], right[DEGREES], hidden[INVARIANTS];
@@ -83,12 +83,15 @@ static inline float bound_energy(const Weights &w, const Element &element, const
   }
   const float count = further[BONDS], per_bond = element.bond_scale * std::pow(count + w.onset, element.bond_exponent);
   const float filled = count * per_bond, cube = filled * filled * filled, levelling = 1 / (1 + cube * filled);
-  const float factor = per_bond * std::sqrt(std::sqrt(levelling)), bound = further[STRENGTH] * factor;
+  const float factor = per_bond * std::sqrt(std::sqrt(levelling)), strength = further[STRENGTH] * factor;
+  const float short_of_knee = w.sharpness * (1 - strength), tail = std::exp(-std::abs(short_of_knee));
+  const float level = 1 - (std::max(short_of_knee, 0.f) + std::log1p(tail)) / w.sharpness, bound = level * (1 + level) / 2;
   by_learned = std::tanh(w.cohesion_steepness * bound + element.reach * further[CLOSENESS]);
-  const float by_opening = learned * (1 - by_learned * by_learned), by_bound = element.binding + by_opening * w.cohesion_steepness;
+  const float by_opening = learned * (1 - by_learned * by_learned), slope = (short_of_knee > 0 ? 1 : tail) / (1 + tail);
+  const float by_strength = (element.binding + by_opening * w.cohesion_steepness) * (level + 0.5f) * slope;
   by_further[CLOSENESS] = by_opening * element.reach;
-  by_further[STRENGTH] = by_bound * factor;
-  by_further[BONDS] = by_bound * bound * levelling * (element.bond_exponent / (count + w.onset) - cube * per_bond);
+  by_further[STRENGTH] = by_strength * factor;
+  by_further[BONDS] = by_strength * strength * levelling * (element.bond_exponent / (count + w.onset) - cube * per_bond);
   return bound * element.binding + by_learned * learned;
 }
 

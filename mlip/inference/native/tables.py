@@ -60,7 +60,7 @@ class Tables:
         of_sphere = F.pad(axes.T, (0, 16 - len(axes))), from_powers, *of_grid
         *matrices, update = (self._padded(self._padded(arrays[name]).mT) for name in _MATRICES)
         vectors = map(self._padded, (arrays["hidden_bias"], arrays["readout"], arrays["readout"] @ arrays["update"]))
-        numbers = (arrays.get(f"{name}_constants", torch.zeros(2)) for name in ("block", "energy", "cohesion"))
+        numbers = (arrays.get(f"{name}_constants", torch.zeros(3)) for name in ("block", "energy", "cohesion"))
         transposed = (one.mT for one in matrices)
         return [*numbers, *of_sphere, *matrices, *transposed, *vectors, update, self._padded(arrays["update_bias"])]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from mlip.config.fields import number
 from mlip.core import bonding
@@ -32,18 +33,19 @@ SATURATED = 1.15  # of the cohesive energy
 class Cohesion(Term):
     """Turns the network's energy of an atom into `bound * binding + gate * learned`.
 
-    `bound` is 0 for a lone atom and about 1 in the training frames. It grows as a power of a smooth count of the atom's
-    bonds, as in second-moment potentials, levels off at the element's usual count, and is greater for polar bonds.
-    It only attracts, and never by much more than the cohesive energy, so it makes no hole and leaves dense matter to
-    the network.
+    An atom's `strength` is an estimate of its binding energy. It grows as a power of a smooth count of its bonds, as in
+    second-moment potentials, levels off at the element's usual count, and is greater for polar bonds. `bound` follows
+    it from 0 for a lone atom to 1 at the element's `knee`, the least strength that is common in the training frames.
+    So this term exerts almost no force inside the data, where any would cost accuracy. Outside, it only attracts.
 
     `gate` is `tanh(steepness * bound)`, so the network fades with the bonds and none of its guesses shapes a parting
     atom's curve. Where the frames show such atoms, the element's `reach` keeps the gate open up to the cutoff.
     """
 
     name = "cohesion"
-    steepness: float = number(3.0, above=0, most=1000)
-    onset: float = number(0.3, above=0, most=1000)  # the count of bonds below which `bound` is linear in it
+    steepness: float = number(2.0, above=0, most=1000)
+    onset: float = number(0.3, above=0, most=1000)  # the count of bonds below which `strength` is linear in it
+    sharpness: float = number(30.0, above=0, most=1000)  # of the knee
     envelope: Envelope = Envelope(power=8.0, order=2.0)
 
     @classmethod
@@ -59,38 +61,40 @@ class Cohesion(Term):
             "binding_energies": offset_table(spec),  # the same tensor as `Network` has
             "bonds": torch.from_numpy(_bonds(elements)),
             "saturation": torch.from_numpy(self._saturation(elements, spec.cutoff)),
-            "usual_binding": torch.from_numpy(bonding.COHESIVE_ENERGIES[elements]),  # eV, at which `bound` is 1
+            "knee": torch.from_numpy(bonding.COHESIVE_ENERGIES[elements]),  # eV
             "reach": torch.zeros(len(elements), dtype=torch.float64),
         }
 
     def __call__(self, given: TermInputs, own: Parts) -> Tensors:
         geometry = given.geometry
-        bound, closeness = self.bound(geometry, given.spec.cutoff, own)
-        binding, reach = (geometry.of_elements(own[name]).to(geometry.dtype) for name in ("binding_energies", "reach"))
+        strength, closeness = self.strength(geometry, given.spec.cutoff, own)
+        tables = own["binding_energies"], own["knee"], own["reach"]
+        binding, knee, reach = (geometry.of_elements(table).to(geometry.dtype) for table in tables)
+        level = 1 - F.softplus(1 - strength / knee, self.sharpness)
+        bound = level * (1 + level) / 2  # bent, or the whole binding at the knee would bind a dimer too much
         gate = torch.tanh(self.steepness * bound + reach * closeness)
         return {"energies": bound * binding + (gate - 1) * given.earlier["energies"]}
 
-    def bound(self, geometry: Geometry, cutoff: float, own: Parts) -> tuple[Tensor, Tensor]:
-        """Return each atom's binding over its element's `usual_binding`, and a smooth count of all its neighbours."""
+    def strength(self, geometry: Geometry, cutoff: float, own: Parts) -> tuple[Tensor, Tensor]:
+        """Return each atom's strength in eV, and a smooth count of all its neighbours."""
         edges, species = geometry.neighborhood, geometry.species
         pairs = edges.to_rows(species)[:, None] * len(own["bonds"]) + Neighborhood.of_neighbors(edges, species)
         bonds = (table.to(geometry.dtype).take(pairs) for table in own["bonds"].unbind(-1))
         of_edges = self._of_edges(torch.linalg.vector_norm(edges.edge_vectors, dim=-1), cutoff, *bonds)
-        closeness, count, strength = (edges.to_atoms(values.sum(1)) for values in of_edges)
+        closeness, count, energy = (edges.to_atoms(values.sum(1)) for values in of_edges)
         scale, exponent = own["saturation"].to(geometry.dtype)[species].unbind(1)
         per_bond = scale * (count + self.onset) ** exponent
-        levelling = (1 + (count * per_bond) ** 4) ** -0.25
-        return strength * per_bond * levelling / own["usual_binding"].to(geometry.dtype)[species], closeness
+        return energy * per_bond * (1 + (count * per_bond) ** 4) ** -0.25, closeness
 
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         bonds = own["bonds"][given.species][:, given.species, None].unbind(-1)
-        closeness, counts, strengths = self._of_edges(given.lengths[:, 0], given.spec.cutoff, *bonds)
-        strengths = strengths / own["usual_binding"][given.species, None, None]
+        closeness, counts, energies = self._of_edges(given.lengths[:, 0], given.spec.cutoff, *bonds)
+        over_knee = energies / own["knee"][given.species, None, None]
         return {
             "closeness": closeness[:, None],
-            "bond_functions": torch.stack([counts, strengths], -1),  # [kinds, kinds, lengths, 2]
+            "bond_functions": torch.stack([counts, over_knee], -1),  # [kinds, kinds, lengths, 2]
             "gates": torch.cat([own["saturation"], own["reach"][:, None]], 1)[given.species],
-            "cohesion_constants": torch.tensor([self.steepness, self.onset]),
+            "cohesion_constants": torch.tensor([self.steepness, self.onset, self.sharpness]),
         }
 
     def _of_edges(self, lengths: Tensor, cutoff: float, *bonds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
