@@ -38,7 +38,6 @@ class Offsets:
     conditions: Conditions
     of_elements: np.ndarray  # [heads, elements], for a bound atom
     of_knots: np.ndarray | None  # [heads, knots], with several states
-    has_lone_atoms: bool  # whether the data gave the energy of any
 
     def of_heads(self, heads: list[int]) -> "Offsets":
         of_knots = None if self.of_knots is None else self.of_knots[heads]
@@ -71,9 +70,7 @@ class ModelFile:
         shape = self.spec.conditions.head_count, -1
         references, binding = (self.tensors[f"{name}_energies"].cpu().view(shape) for name in ("reference", "binding"))
         states = self.tensors["state_energies"].cpu().numpy() if "state_energies" in self.tensors else None
-        return Offsets(
-            self.spec.elements, self.spec.conditions, (references + binding).numpy(), states, bool(binding.any())
-        )
+        return Offsets(self.spec.elements, self.spec.conditions, (references + binding).numpy(), states)
 
     def recorded(self, name: str) -> Mapping[str, Any]:
         """Return a table of the provenance, such as the run's `data` settings. It is empty if the file has none."""

@@ -16,13 +16,13 @@ from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import Envelope
 
 # These shape a new model's tables, which its file then holds. They suit measured energies of atomisation. Of two
-# values, the first is for covalent bonds and the second for those between metals. A covalent bond counts in full over
-# all the lengths that it has in a molecule, so the network has hardly a force of this term to cancel there.
+# values, the first is for a short bond and the second for a long one. A short one counts in full over all the lengths
+# that it has in a molecule, whose accuracy would show even the faint force that the knee lets through.
 SOFTNESS = 0.13, 0.22  # √Å: a bond of length d fades over this times √d
 LATE = 3.0, 1.0  # it is half gone so many such lengths beyond d
 FULL = 0.82, 0.65  # what each of an element's usual neighbours counts towards saturation
 IN_DIMER = 1.3, 1.1  # what the short bond of a dimer counts
-METALLIC = 7  # an element with so many neighbours is a metal
+LONG = 1.9  # Å
 POLAR_SHORTENING = 0.09  # Å for each unit of electronegativity (Schomaker and Stevenson, 1941)
 IONIC = 0.83  # eV for each valence and squared unit of electronegativity, after Pauling
 LEAST_EXPONENT = 0.6
@@ -109,7 +109,7 @@ class Cohesion(Term):
         That is 1 at its usual count, and in a dimer the share of the cohesive energy that was measured.
         """
         within_cutoff = self.envelope(torch.from_numpy(bonding.BONDS[elements] / cutoff).square()).numpy()
-        of_neighbor, in_dimer = (np.take(two, bonding.NEIGHBORS[elements] >= METALLIC) for two in (FULL, IN_DIMER))
+        of_neighbor, in_dimer = (np.take(two, bonding.BONDS[elements] > LONG) for two in (FULL, IN_DIMER))
         full = of_neighbor * bonding.NEIGHBORS[elements] * within_cutoff.clip(min=0.05)
         share = (bonding.DIMER_ENERGIES / 2 / bonding.COHESIVE_ENERGIES)[elements].clip(min=1e-3)
         steps = np.log((in_dimer + self.onset) / (full.clip(min=1.5) + self.onset))
@@ -128,6 +128,5 @@ def _bonds(elements: np.ndarray) -> np.ndarray:
     length = (bonding.BONDS[own] + bonding.BONDS[other]) / 2 - POLAR_SHORTENING * polarity
     energy = bonding.COHESIVE_ENERGIES[own] + IONIC / 2 * bonding.VALENCES[own] * polarity**2
     energy = np.where(is_inert, np.minimum(energy, bonding.COHESIVE_ENERGIES[other]), energy)
-    is_metallic = np.minimum(bonding.NEIGHBORS[own], bonding.NEIGHBORS[other]) >= METALLIC
-    rate = 1 / (np.take(SOFTNESS, is_metallic) * np.sqrt(length))
-    return np.stack([np.take(LATE, is_metallic) + rate * length, rate, SATURATED * energy], -1)
+    rate = 1 / (np.take(SOFTNESS, length > LONG) * np.sqrt(length))
+    return np.stack([np.take(LATE, length > LONG) + rate * length, rate, SATURATED * energy], -1)
