@@ -24,6 +24,7 @@ TRUSTED = 0.5  # the teacher's force RMSE on a frame, over that frame's RMS forc
 MOST_FORCE = 20.0  # eV/Å
 BREAKING_COSTS = (-0.1, 10.0)  # eV/atom. A teacher that gains energy by breaking bonds may have a hole there
 WEIGHT = 0.1  # of its frames in the loss, so that the user's labels win
+ENERGY_WEIGHT = 0.2  # on top of that. More would bend the energies of the user's own surfaces toward the teacher's
 
 
 def teacher_frames(config: Config, train: Frames, world: World) -> tuple[list[Atoms], Finding]:
@@ -85,5 +86,5 @@ def _aligned(answer: Atoms | str, of_parent: Any, parent: Atoms) -> Atoms | None
         if "energy" in parent.calc.results:
             labels["energy"] = len(answer) * (parent.get_potential_energy() / len(parent) + cost)
     answer.info = {key: parent.info[key] for key in ("head", "charge", "spin") if key in parent.info}
-    answer.info["config_weight"] = WEIGHT
+    answer.info |= {"config_weight": WEIGHT, "config_energy_weight": ENERGY_WEIGHT}
     return with_labels(answer, labels)
