@@ -45,7 +45,7 @@ def test_holes():
 
 def calculator_with(path, elements, binding_energies):
     """Return a calculator with these binding energies, by element index. One far below zero makes a hole."""
-    file = read_model(tiny_model(path / "model.safetensors", elements=elements))
+    file = read_model(tiny_model(path / "model.safetensors", elements=elements, cohesion=False))
     for index, energy in binding_energies.items():
         file.tensors["binding_energies"][..., index] = energy
     return MLIPCalculator(file)

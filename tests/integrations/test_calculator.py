@@ -152,7 +152,7 @@ def test_members_with_different_energy_zeros_are_refused_at_the_first_element_th
 
 
 def test_members_whose_networks_make_up_for_their_reference_energies_are_a_committee(tmp_path):
-    first, second = (read_model(tiny_model(tmp_path / name, name="tesseral")) for name in "ab")
+    first, second = (read_model(tiny_model(tmp_path / name, name="tesseral", cohesion=False)) for name in "ab")
     second.tensors["reference_energies"] += 0.5
     second.tensors["backbone.pairs.offsets.weight"] -= 0.5 / second.spec.energy_scale
     committee = MLIPCalculator([first, second])

@@ -13,11 +13,9 @@ from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty import Uncertainty
 
 
-def tiny_model(path, seed=0, cutoff=4.0, elements=(1, 8, 29, 79), name="painn", layers=2, electrostatics=False):
-    arguments = ARCHITECTURES[name].Arguments(
-        name, width=8, layers=layers, cutoff=cutoff, electrostatics=electrostatics
-    )
-    spec = ModelSpec.new(arguments, elements, outputs=("charges",) if electrostatics else ())
+def tiny_model(path, seed=0, cutoff=4.0, elements=(1, 8, 29, 79), name="painn", layers=2, **switches):
+    arguments = ARCHITECTURES[name].Arguments(name, width=8, layers=layers, cutoff=cutoff, **switches)
+    spec = ModelSpec.new(arguments, elements, outputs=("charges",) if arguments.electrostatics else ())
     potential, random = Potential(spec, seed=seed), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in potential.parameters():  # some start at zero

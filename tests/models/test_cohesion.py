@@ -15,8 +15,11 @@ from mlip.config.schema import build_section
 from mlip.core import bonding
 from mlip.core.periodic_table import LAST_ELEMENT
 from mlip.graph.batch import build_batch
+from mlip.inference.native import tabulated
+from mlip.models.file.model_file import read_model
 from mlip.models.potential import Potential
 from mlip.models.spec import ModelSpec
+from tests.integrations.tiny import alloy, tiny_model
 
 SMALL = "model.width=8", "model.layers=1", "data.batch_size=4", "trainer.precision=float64"
 EMT_COHESION = 3.51  # eV, of copper
@@ -41,6 +44,23 @@ def test_every_pair_of_elements_attracts_smoothly_and_within_bounds():
         assert depths[-1] < 1e-12 < depths[0] < 13 and forces.min() >= 0 and forces.max() < 12, pair
         if not bonding.VALENCES[list(pair)].all():
             assert depths[0] < 0.5, pair
+
+
+@pytest.mark.parametrize("cohesion", [True, False])
+def test_the_kernel_follows_autograd_from_the_crystal_to_parted_atoms(cohesion, tmp_path, monkeypatch):
+    file = read_model(tiny_model(tmp_path / "model.safetensors", name="tesseral", layers=1, cohesion=cohesion))
+    file.tensors["binding_energies"].copy_(torch.tensor([-2.0, -3.0, -3.5, 0.0]))
+    file.tensors.get("reach", torch.zeros(4))[1:3] = 2.0
+    native, exact = (mlip.MLIPCalculator(file, device="cpu", dtype=dtype) for dtype in ("float32", "float64"))
+    calls, run = [], tabulated._run
+    monkeypatch.setattr(tabulated, "_run", lambda *arguments: calls.append(1) or run(*arguments))
+    for scale in (0.8, 1.0, 1.15, 1.4):
+        atoms = alloy()
+        atoms.symbols[[0, 3]] = "HO"
+        atoms.set_cell(scale * atoms.cell, scale_atoms=True)
+        for name in ("energies", "forces", "stress"):
+            np.testing.assert_allclose(native.get_property(name, atoms), exact.get_property(name, atoms), atol=2e-4)
+    assert len(calls) >= 4
 
 
 def crystals(calculator, symbol="Cu", a=3.6, scale=1.0):
@@ -97,6 +117,18 @@ def test_labels_win_where_an_element_is_nothing_like_itself(tmp_path):
     model = trained(frames, tmp_path, "data.accept=[length_unit]", steps=150)
     errors = [model.predict(atoms)["forces"] - atoms.get_forces() for atoms in frames]
     assert np.std(errors) < 0.15 * np.std([atoms.get_forces() for atoms in frames])
+
+
+def test_the_term_exerts_hardly_a_force_inside_the_data(tmp_path):
+    frames = crystals(EMT())
+    trained(frames, tmp_path)
+    potential = read_model(tmp_path).potential("float64")
+    for parameter in potential.parameters():
+        parameter.zero_()
+    stretched = frames[3].copy()
+    stretched.set_cell(1.3 * stretched.cell, scale_atoms=True)
+    inside, outside = (potential(build_batch(some, 5.0))["stress"].abs().max() for some in (frames[:8], [stretched]))
+    assert inside < 0.3 * outside
 
 
 def test_a_fine_tune_binds_a_new_element_too(tmp_path):
