@@ -16,7 +16,9 @@ from mlip.models.potential import Potential
 
 FRAMES_OF_AN_ELEMENT = 100  # on which the strength of its atoms is measured
 LEAST_BINDING = 0.1  # of the cohesive energy, for an element whose atoms are nearly alone in the frames
-RARE, LOWEST_KNEE = 0.001, 0.4  # so many atoms are weaker than the knee, unless that is below this share of their mean
+RARE = 0.001  # at most this share of the atoms are weaker than the knee
+SPREADS = 3  # it lies at least so many standard deviations of the frames below their mean, for formulas not yet seen
+LOWEST_KNEE = 0.3  # of that mean
 PARTING, OPEN = 0.2, 2.0  # an atom with less than this share of the knee gives its element this `reach`
 CALM = 0.05  # this share of the frames, those of the lowest energy, stand for the ground state
 MOST_HEAT = 0.15  # of the binding energy: a wider spread of energies is one of structures, and not of temperature
@@ -41,11 +43,15 @@ def bind_elements(potential: Potential, dataset: Dataset, new: Collection[int], 
     """Fit the term `Cohesion` to the training frames. The lone atoms of `new` elements rise by what it binds them."""
     train, elements = dataset.train, potential.spec.elements
     if new:
-        species, strength = _strengths(potential, _sample(train.shuffled(), new), max_atoms)
+        species, strength = _strengths(potential, sample := _sample(train.shuffled(), new), max_atoms)
+        frame_of_atom = np.arange(len(sample)).repeat(sample.sizes)
     for element in new:
         index = elements.index(element)
-        usual = max(strength[species == index].mean(), LEAST_BINDING * COHESIVE_ENERGIES[element])
-        potential.knee[index] = max(np.quantile(strength[species == index], RARE), LOWEST_KNEE * usual)
+        own, frames = strength[species == index], np.unique(frame_of_atom[species == index], return_inverse=True)[1]
+        usual = max(own.mean(), LEAST_BINDING * COHESIVE_ENERGIES[element])
+        spread = np.std(np.bincount(frames, own) / np.bincount(frames))
+        knee = min(np.quantile(own, RARE), own.mean() - SPREADS * spread)
+        potential.knee[index] = max(knee, LOWEST_KNEE * usual)
         for head, references in dataset.statistics.references.items():
             reference_energies, binding_energies = potential.offsets_of(head)
             binding_energies[index] = -usual
