@@ -1,7 +1,7 @@
 """Compare the term for cohesion, with no network, to measured energies of atomisation: python -m benchmarks.binding
 
 The molecules are ASE's G2 set (Curtiss et al., 1997), and the elements are at the volumes of ASE's Δ-codes set. The
-compounds' heats of formation are from the CRC Handbook. The term's few constants were fitted to these same values.
+compounds' heats of formation are approximate. The term's few constants were fitted to these same values.
 """
 
 import numpy as np

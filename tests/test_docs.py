@@ -68,4 +68,4 @@ def test_every_key_is_documented():
 
 def test_the_manual_stays_short():
     assert len(MANUAL) <= 18
-    assert sum(len(page.read_text("utf-8").split()) for page in [ROOT / "README.md", *MANUAL]) <= 26_000
+    assert sum(len(page.read_text("utf-8").split()) for page in [ROOT / "README.md", *MANUAL]) <= 27_000

@@ -1,8 +1,8 @@
 """Give what is known of how each element binds, as arrays by atomic number.
 
-The energies and bonds in bonding.csv are measured ones, after Kittel's Introduction to Solid State Physics and the CRC
-Handbook of Chemistry and Physics. They are rounded, and those of short-lived elements and many metals' dimers are
-estimates. An element beyond the table takes the values of the one above it in the periodic table.
+The cohesive energies in bonding.csv are measured ones, after Kittel's Introduction to Solid State Physics. The dimers'
+energies and the bonds are only approximate, as is all that it says of short-lived elements. An element beyond the table
+takes the values of the one above it in the periodic table.
 """
 
 from pathlib import Path

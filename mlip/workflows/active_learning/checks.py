@@ -21,6 +21,7 @@ from mlip.core.quantities import ENERGY, FORCES, STRESS, Quantity
 ALIGNED = 0.8  # the cosine from which two vectors point the same way
 LEAST_OFFSET = 0.08  # eV/atom, so that an offset of 0.1 is found through a model's noise
 PATH = 0.2  # Å; where a model knows the forces, an atom's energy error is less than its force error times this
+LOST = 1.0  # eV/Å of force error. A model gets the direction of a breaking bond's force right without knowing it
 LEAST_FORCE, CLEAR_FORCE = 0.02, 0.3  # eV/Å: above a DFT code's noise, and above a teacher's error
 HUGE_FORCE = 5.0  # eV/Å, which the median atom of a sound frame seldom feels
 LEAST_SHEAR = 1e-3  # eV/Å³
@@ -152,7 +153,7 @@ def _offset_from_model(new: Comparison, own: Comparison, is_understood: np.ndarr
         return _vouched(True)  # the new labels are the first energies, and set the zero
     gaps, errors = np.abs(new.energy_gaps), np.fmax(new.force_errors, np.median(np.nan_to_num(own.force_errors)))
     # On frames that it does not understand, a model can be off by a whole binding energy.
-    explained = np.where(is_understood, PATH * errors, 1 + errors) + 2 * own_gaps.mean()
+    explained = np.where(is_understood & (errors < LOST), PATH * errors, 1 + errors) + 2 * own_gaps.mean()
     is_off, is_unexplained = gaps > LEAST_OFFSET, gaps > np.maximum(explained, LEAST_OFFSET)
     if (_most(is_unexplained) and is_off.mean() > 0.7) or (gaps > 3 * explained + 1).any():
         return _offset(Level.FAIL, np.median(gaps[is_unexplained]), "the model's")
