@@ -90,6 +90,9 @@ def agree(one: Atoms, other: Atoms, moved: float = 0.0) -> bool:
     `moved` is by how much their positions may differ, in Å.
     """
     first, second = _invariants(one), _invariants(other)
+    if STRESS.name in first and STRESS.name in second and np.allclose(one.positions, other.positions):
+        # Two swapped components may hardly change the eigenvalues.
+        first[STRESS.name], second[STRESS.name] = (atoms.calc.results[STRESS.name] for atoms in (one, other))
     return all(
         np.abs(first[name] - second[name]).max() <= noise + slope * moved
         for name, (noise, slope) in _SAME.items()
