@@ -67,7 +67,7 @@ def test_a_run_that_is_stopped_before_it_gets_there_on_resuming(trained, small_d
 def test_a_finetune_gets_its_own_and_knows_the_replayed_frames(trained, small_data, tmp_path):
     data, old = write_data(tmp_path / "silver", elements=("Ag",)), mixed_frames(3, seed=2)
     means = {}
-    for name, replay in {"alone": [], "replay": [f"replay={small_data}"]}.items():
+    for name, replay in {"alone": ["replay=null"], "replay": [f"replay={small_data}"]}.items():
         assert train(data, tmp_path / name, *EXACT, f"init_from={trained}", *replay) == 0
         assert read_model(tmp_path / name / "checkpoints/step-4/best.safetensors").uncertainty is None
         results = mlip.load(tmp_path / name).predict(old, uncertainty=True)

@@ -38,7 +38,7 @@ def run(tmp_path_factory):
     ase.io.write(folder / "data/train.xyz", kinds(16, 0) + lone)
     ase.io.write(folder / "data/valid.xyz", kinds(3, 1))
     ase.io.write(folder / "data/test.xyz", kinds(3, 2))
-    assert train(folder / "data", folder / "run", *SMALL, "trainer.max_steps=200", "optimizer.lr=0.03") == 0
+    assert train(folder / "data", folder / "run", *SMALL, "trainer.max_steps=300", "optimizer.lr=0.03") == 0
     return folder / "run"
 
 

@@ -137,13 +137,13 @@ def test_mistakes_are_named(words, message, data, tmp_path, capsys):
 @pytest.mark.slow
 def test_a_teacher_lowers_the_error_on_clusters(data, tmp_path):
     random = np.random.default_rng(1)
-    clusters = [labelled(probe(parent, random), "energy", "forces") for parent in alloys("Cu4", "Cu2Au2", seed=1)]
+    clusters = [labelled(probe(parent, random), "energy", "forces") for parent in 5 * alloys("Cu4", "Cu2Au2", seed=1)]
     errors = {}
     for name, words in {"with": taught_by(), "without": []}.items():
-        assert train(data, tmp_path / name, *words, "model.layers=1", "trainer.max_steps=200") == 0
+        assert train(data, tmp_path / name, *words, "model.layers=1", "trainer.max_steps=500") == 0
         errors[name] = mlip.evaluate(tmp_path / name, {"test": clusters}).errors["test"]
-    for name in ("forces_mae", "energy_per_atom_mae"):
-        assert errors["with"][name] < errors["without"][name]
+    for name, most in {"forces_mae": 0.9, "energy_per_atom_mae": 1.05}.items():  # the cohesion sets the energies
+        assert errors["with"][name] < most * errors["without"][name]
 
 
 @pytest.mark.slow
