@@ -52,7 +52,7 @@ def tune(label: str, data: str | Path, rate: float, *overrides: str) -> float:
 
 def optimizers(data: str, *overrides: str) -> None:
     run(data, "trainer.max_steps=5")  # whatever loads on first use does so off the clock
-    for name in ("soap", "shampoo", "muon", "adamw"):
+    for name in ("klsoap", "soap", "shampoo", "muon", "adamw"):
         rate = tune(f"{name}, 20 s", data, 0.008, f"optimizer={name}", "trainer.max_time=20", *overrides)
         longer = run(data, f"optimizer={name}", f"optimizer.lr={rate}", "trainer.max_time=60", *overrides)
         print(f"{name}, 60 s: {longer}", flush=True)

@@ -33,12 +33,12 @@ def test_the_stopped_run_resumes_with_its_old_command(fixture, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["format-2-tesseral-2/runs/soap", "format-1/runs/lora"])
+@pytest.mark.parametrize("name", ["format-5-tesseral-3/runs/klsoap", "format-1/runs/lora"])
 def test_the_old_command_trains_the_same_model_from_the_start(name, tmp_path):
     """Pins the initial weights, the fits and the first steps. The changelog names the settings of the old defaults."""
     fixture = FIXTURES / name
-    old_default = "replay=null" if "lora" in name else "model.cohesion=false"
-    assert main([*command(fixture.name, fixture.parent, tmp_path), old_default]) == 0
+    old_defaults = ["replay=null"] if "lora" in name else []
+    assert main([*command(fixture.name, fixture.parent, tmp_path), *old_defaults]) == 0
     assert_ends_as_it_did(fixture, tmp_path)
     assert_predicts_as_it_did(fixture, tmp_path / "checkpoints/step-7", 1e-7)
 

@@ -1,9 +1,11 @@
 # @package _global_
 model:
-  width: 96
+  width: 64
   max_l: 3
+loss:
+  forces: 1 # a long run has steps to spare for the energies
 optimizer:
-  lr: 0.005
+  beta1: 0.99
 trainer:
   max_epochs: 200
   compile: "true"

@@ -9,8 +9,6 @@ data:
   max_atoms: 4000
   valid_fraction: 0.005
   test_fraction: 0.005
-loss:
-  energy: 0.3
 trainer:
   max_epochs: 10
   validate_every: 2000

@@ -17,7 +17,7 @@ from mlip.core.registry import ARCHITECTURES, LOSSES
 
 DEFAULT_EPOCHS = 40  # where none of the limits in BUDGET is set
 BUDGET = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
-RATES = {"soap": 0.008, "shampoo": 0.004, "muon": 0.008, "adamw": 0.004}  # the default optimizer.lr of each
+RATES = {"klsoap": 0.008, "soap": 0.008, "shampoo": 0.004, "muon": 0.008, "adamw": 0.004}  # each one's optimizer.lr
 MAX_WIDTH, MAX_LAYERS, MAX_CUTOFF = 16_384, 256, 20
 # For a count that costs nothing when it is huge, and that users make huge to mean "all" or "never". It must only stay
 # within what a float can hold.
@@ -100,8 +100,8 @@ class DataConfig(_Keys):
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: str = one_of("soap", *RATES)
-    lr: float = number(RATES["soap"], above=0, most=1e30)  # torch refuses a rate that float32 cannot hold
+    name: str = one_of("klsoap", *RATES)
+    lr: float = number(RATES["klsoap"], above=0, most=1e30)  # torch refuses a rate that float32 cannot hold
     weight_decay: float = number(0.0, least=0)
     beta1: float = number(0.95, least=0, below=1)
     beta2: float = number(0.95, least=0, below=1)
@@ -243,7 +243,11 @@ PLUGGABLE = {"model": ARCHITECTURES, "loss": LOSSES}  # sections whose `name` de
 def build_config(values: Mapping[str, Any]) -> Config:
     """Return the checked config with these values, by dotted key, and the defaults for all others."""
     values = dict(values)
-    values.setdefault("optimizer.lr", RATES[values.get("optimizer.name", OptimizerConfig.name)])
+    # A fine-tune is short, and chooses its rate and momentum by rules that were made for SOAP.
+    optimizer = values.setdefault("optimizer.name", "soap" if values.get("init_from") else OptimizerConfig.name)
+    values.setdefault("optimizer.lr", RATES[optimizer])
+    if optimizer == "klsoap":
+        values.setdefault("optimizer.beta1", 0.98)  # the others would swing with so long a momentum
     if all(values.get(key) is None for key in BUDGET):
         values["trainer.max_epochs"] = DEFAULT_EPOCHS
     sections = {name: build_section(name, values) for name in SECTIONS}

@@ -25,6 +25,6 @@ def place_of(element: int) -> Place:
     return Place(period, from_right, None)
 
 
-def check_radii(radii: Sized, name: str) -> None:
-    if len(radii) <= LAST_ELEMENT:
-        raise UserError(f"{name} must have a radius for each atomic number from 0 to {LAST_ELEMENT}")
+def check_by_number(values: Sized, name: str) -> None:
+    if len(values) <= LAST_ELEMENT:
+        raise UserError(f"{name} must have a value for each atomic number from 0 to {LAST_ELEMENT}")

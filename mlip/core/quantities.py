@@ -93,6 +93,7 @@ FORCES = Quantity(
     unit="eV/Å",
     dimension=(1, -1),
     keys="forces?",
+    weight=2.0,
     softening=1e-3,
 )
 STRESS = Quantity(

@@ -6,7 +6,7 @@ import torch
 from mlip.core.conditions import HEAD_AXIS
 from mlip.models.file.model_file import ModelFile
 from mlip.models.potential import Potential
-from mlip.nn.layers import Role, parameter_roles
+from mlip.nn.layers import parameter_roles
 
 _BY_CONDITION = ("conditioning.table", "state_energies", "reference_energies", "binding_energies")
 
@@ -18,7 +18,7 @@ def take_over(potential: Potential, source: ModelFile) -> None:
         tensors["conditioned_readout.2.weight"].zero_()
     for name, old in source.tensors.items():
         if name not in _BY_CONDITION:
-            if roles.get(name) is Role.TABLE:  # a new element starts near the average one
+            if name in roles and roles[name].is_table:  # a new element starts near the average one
                 tensors[name].mul_(0.1).add_(old.mean(0).to(tensors[name].device))
             tensors[name][tuple(map(slice, old.shape))] = old
     _take_over_conditions(potential, source)

@@ -11,11 +11,16 @@ class Role(enum.Enum):
     """Says which sides of a parameter grow with the model's width."""
 
     TABLE = enum.auto()  # a row for each element
+    OFFSETS = enum.auto()  # a table of energies
     INPUT = enum.auto()  # fixed size to width
     HIDDEN = enum.auto()  # width to width
     OUTPUT = enum.auto()  # width to fixed size
     FIXED = enum.auto()  # neither side grows
     BIAS = enum.auto()  # and anything else that is no matrix
+
+    @property
+    def is_table(self) -> bool:
+        return self in (Role.TABLE, Role.OFFSETS)
 
 
 class Layer(nn.Module):

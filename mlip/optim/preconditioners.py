@@ -1,4 +1,4 @@
-"""Compute the updates of SOAP, Shampoo and Muon on stacks of equally shaped matrices, `[blocks, rows, columns]`.
+"""Compute the updates of the matrix optimizers on stacks of equally shaped matrices, `[blocks, rows, columns]`.
 
 Nothing here knows where a parameter lives, and SOAP and Muon never make the host wait for a GPU. Each returns an update
 of about the size of Adam's. A `_foreach` function does its work for all stacks in one kernel.
@@ -27,6 +27,8 @@ Shapes = Sequence[tuple[int, ...]]
 class Preconditioner:
     """A preconditioner's `state` has a tensor for each stack under each name. They only ever change in place."""
 
+    lookahead = 0  # the momentum is taken as it will be so many steps later, if the gradient stays the same
+
     def __init__(self, config: OptimizerConfig, shapes: Shapes, like: Tensor) -> None:
         self.config = config
         self.state = {"momentum": [like.new_zeros(shape) for shape in shapes]}
@@ -38,15 +40,18 @@ class Preconditioner:
 
     def _momenta(self, gradients: list[Tensor]) -> list[Tensor]:
         torch._foreach_lerp_(self.state["momentum"], gradients, 1 - self.config.beta1)
-        return self.state["momentum"]
+        if not self.lookahead:
+            return self.state["momentum"]
+        return list(torch._foreach_lerp(gradients, self.state["momentum"], self.config.beta1**self.lookahead))
 
 
 class Muon(Preconditioner):
     """Muon orthogonalises Nesterov momentum by Newton-Schulz (Jordan et al. 2024), scaled as in arXiv:2502.16982."""
 
+    lookahead = 1
+
     def update(self, gradients: list[Tensor], step: int) -> Stacks:
-        ahead = torch._foreach_lerp(gradients, self._momenta(gradients), self.config.beta1)
-        return [self._orthogonalised(stack) for stack in ahead]
+        return [self._orthogonalised(stack) for stack in self._momenta(gradients)]
 
     def _orthogonalised(self, x: Tensor) -> Tensor:
         rows, columns = x.shape[1:]
@@ -99,10 +104,13 @@ class _Kronecker(Preconditioner):
             self.state[side] = [sides.factors[place] for sides, place in found]
 
     def _observe(self, gradients: Stacks) -> None:
-        beta, state = self.config.beta2, self.state
-        for gradient, left, right in zip(gradients, state["left_statistic"], state["right_statistic"], strict=True):
-            left.baddbmm_(gradient, gradient.mT, beta=beta, alpha=1 - beta)
-            right.baddbmm_(gradient.mT, gradient, beta=beta, alpha=1 - beta)
+        for side in AXES:
+            self._add_squares(side, gradients)
+
+    def _add_squares(self, side: str, stacks: Stacks) -> None:
+        for statistic, stack in zip(self.state[f"{side}_statistic"], stacks, strict=True):
+            factors = (stack, stack.mT) if side == "left" else (stack.mT, stack)
+            statistic.baddbmm_(*factors, beta=self.config.beta2, alpha=1 - self.config.beta2)
 
     def _is_due(self, step: int) -> bool:
         return step % self.config.precondition_every == 0 or step < self.config.precondition_every
@@ -118,7 +126,7 @@ class _Kronecker(Preconditioner):
         torch._foreach_add_(updates, EPSILON * correction)
         torch._foreach_reciprocal_(updates)
         torch._foreach_mul_(updates, momenta)
-        torch._foreach_mul_(updates, correction / (1 - self.config.beta1**step))
+        torch._foreach_mul_(updates, correction / (1 - self.config.beta1 ** (step + self.lookahead)))
         return updates
 
     def _replace(self, sides: _Sides, decompose: Callable[[Tensor], Tensor], matrices: Tensor) -> None:
@@ -169,6 +177,25 @@ class Soap(_Kronecker):
         return {key: order[place] for key, place in sides.places.items()}
 
 
+class KlSoap(Soap):
+    """KL-SOAP whitens one side of the gradient for the other side's statistic (Lin et al., arXiv:2509.03378).
+
+    Here its momentum also looks ahead, twice as far as Nesterov's. That damps the swings of the stiff directions, such
+    as a bond's length, so that the soft ones can have a longer momentum.
+    """
+
+    lookahead = 2
+
+    def _observe(self, gradients: Stacks) -> None:
+        whitening = {}
+        for sides in self.sides.values():
+            eigenvalues = (sides.factors * (sides.damped() @ sides.factors)).sum(1, keepdim=True).clamp(min=DAMPING)
+            scaled = sides.factors * (eigenvalues / eigenvalues.mean(2, keepdim=True)).rsqrt()
+            whitening |= {key: scaled[place] for key, place in sides.places.items()}
+        self._add_squares("left", [stack @ whitening["right", n] for n, stack in enumerate(gradients)])
+        self._add_squares("right", [whitening["left", n].mT @ stack for n, stack in enumerate(gradients)])
+
+
 def orthonormal_columns(matrices: Tensor) -> Tensor:
     """Return the Q of a QR decomposition, up to the sign of each column.
 
@@ -208,4 +235,4 @@ def _norms(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
 
 
-PRECONDITIONERS: dict[str, type[Preconditioner]] = {"soap": Soap, "shampoo": Shampoo, "muon": Muon}
+PRECONDITIONERS: dict[str, type[Preconditioner]] = {"klsoap": KlSoap, "soap": Soap, "shampoo": Shampoo, "muon": Muon}

@@ -80,7 +80,7 @@ def trainable_potential(model: ModelFile, config: Config, has_new_elements: bool
     for part in potential.modules_beside_backbone():
         part.requires_grad_(True)
     for name, role in parameter_roles(potential).items():
-        if has_new_elements and role is Role.TABLE:
+        if has_new_elements and role.is_table:
             potential.get_parameter(name).requires_grad_(True)
     if config.precision == "bf16":
         for parameter in potential.parameters():

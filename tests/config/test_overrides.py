@@ -21,7 +21,7 @@ from tests.ranks import ROOT
         ("+epochs=3", ["epochs", "trainer"]),
         ("model=mace", ["model=mace", "painn, schnet, tesseral"]),
         ("model=painn model.name=mace", ["mace", "painn, schnet, tesseral"]),
-        ("optimizer=sgd", ["adamw, muon, shampoo, soap"]),
+        ("optimizer=sgd", ["adamw, klsoap, muon, shampoo, soap"]),
         ("model.width=wide", ["model.width", "a whole number of at least 1"]),
         ("model.width=0", ["model.width=0", "at least 1"]),
         ("model.cutoff=nan", ["model.cutoff", "above 0"]),
@@ -123,7 +123,12 @@ def test_each_choice_brings_its_own_defaults():
 
 def test_a_preset_gives_another_architecture_the_keys_that_it_has():
     config = read_config(["model=painn", "experiment=accurate"])
-    assert (config.model.name, config.model.width, config.model.layers, config.optimizer.lr) == ("painn", 96, 3, 0.005)
+    assert (config.model.name, config.model.width, config.model.layers, config.optimizer.beta1) == (
+        "painn",
+        64,
+        3,
+        0.99,
+    )
 
 
 def test_the_large_preset_validates_within_an_epoch_on_few_new_formulas():

@@ -92,7 +92,7 @@ def test_no_metadata_gives_a_hang_a_traceback_or_nan(source, tmp_path):
         ("constants.envelope.order", -2, "constants.envelope.order=-2"),
         ("constants.basis", 8, "allowed: the keys count, scale, full_orders"),
         ("terms.repulsion.rates", [1.0], "must have one length"),
-        ("terms.repulsion.radii", [1.0] * 30, "a radius for each atomic number"),
+        ("terms.repulsion.radii", [1.0] * 30, "a value for each atomic number"),
         ("terms.network", ABSENT, "terms.network is missing"),
         ("format_version", 0, "format_version=0"),
         ("architecture_version", math.nan, "architecture_version=nan"),

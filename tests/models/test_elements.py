@@ -30,7 +30,8 @@ def test_each_element_is_distinct_and_nearest_to_its_neighbours():
 
 def test_what_one_element_learns_moves_its_neighbour_more_than_a_far_one():
     elements = [atomic_numbers[symbol] for symbol in ("Nd", "Pm", "F")]
-    embedding, species = ElementEmbedding(ElementBasis(), elements, 4, Role.INPUT, 1.0).double(), torch.arange(3)
+    known = ElementBasis()(elements)
+    embedding, species = ElementEmbedding(known, 0.1, 4, Role.INPUT, 1.0).double(), torch.arange(3)
     before = embedding(species).detach()
     embedding(species[:1]).sum().backward()
     torch.optim.SGD(embedding.parameters(), lr=1.0).step()

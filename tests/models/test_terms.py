@@ -11,6 +11,7 @@ import torch
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 
 import mlip
+from mlip.core.periodic_table import LAST_ELEMENT
 from mlip.graph.batch import build_batch
 from mlip.models.file.metadata import read_metadata
 from mlip.models.file.model_file import ModelFile, read_model
@@ -85,9 +86,9 @@ def test_a_term_may_take_positions_the_cell_and_the_networks_outputs():
 
 
 def numbers_in(values):
-    """The container and key of each real number. Of the radii, only those of the fixtures' elements."""
+    """The container and key of each real number. Of a table by atomic number, only those of the fixtures' elements."""
     for key, value in values.items() if isinstance(values, dict) else enumerate(values):
-        if key == "radii":
+        if isinstance(value, list) and len(value) > LAST_ELEMENT:
             yield from ((value, number) for number in (1, 6, 8, 29))
         elif isinstance(value, dict | list) and key != "f_counts":  # they have no f shell; see test_elements.py
             yield from numbers_in(value)
@@ -95,10 +96,14 @@ def numbers_in(values):
             yield values, key
 
 
-@pytest.mark.parametrize("name", ["soap", "adamw", "muon"], ids=["tesseral", "painn", "schnet"])
-def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(name, tmp_path):
+@pytest.mark.parametrize(
+    "run",
+    ["format-5-tesseral-3/runs/klsoap", "format-2-tesseral-2/runs/adamw", "format-2-tesseral-2/runs/muon"],
+    ids=["tesseral", "painn", "schnet"],
+)
+def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(run, tmp_path):
     path, probes = tmp_path / "model.safetensors", ase.io.read(FIXTURES / "format-1/runs/probes.xyz", ":")
-    mlip.load(FIXTURES / "format-2-tesseral-2/runs" / name / "final.safetensors").save(path)
+    mlip.load(FIXTURES / run / "final.safetensors").save(path)
     header, file = metadata(path), read_model(path)
     batch = build_batch(probes, 1.02 * file.spec.cutoff)
 

@@ -25,4 +25,4 @@ def test_at_the_base_width_it_is_the_ordinary_model(small_data, tmp_path):
     assert train(small_data, tmp_path, *runs) == 0
     assert difference(weights(tmp_path / "0"), weights(tmp_path / "1")) == 0
     assert difference(weights(tmp_path / "0"), weights(tmp_path / "2")) > 0
-    assert read_model(tmp_path / "2").potential().backbone.readout.multiplier == 0.5
+    assert read_model(tmp_path / "2").potential().backbone.readout.multiplier == 0.5 * 0.35

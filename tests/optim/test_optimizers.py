@@ -69,6 +69,28 @@ def soap(sequence):
                 bases[side] = scipy.linalg.qr(damped(statistics[side]) @ bases[side][:, order])[0]
 
 
+def klsoap(sequence):
+    bases = [np.eye(size) for size in sequence[0].shape]
+    momentum, variance, statistics = 0, 0, [np.zeros_like(basis) for basis in bases]
+    for step, g in enumerate(sequence, 1):
+        ahead = momentum = BETA1 * momentum + (1 - BETA1) * g
+        for _ in range(2):
+            ahead = BETA1 * ahead + (1 - BETA1) * g
+        variance = BETA2 * variance + (1 - BETA2) * (bases[0].T @ g @ bases[1]) ** 2
+        direction = adam_direction(bases[0].T @ ahead @ bases[1], variance, step)
+        yield bases[0] @ direction @ bases[1].T * (1 - BETA1**step) / (1 - BETA1 ** (step + 2))
+        inverses = []
+        for basis, statistic in zip(bases, statistics, strict=True):
+            values = np.diag(basis.T @ damped(statistic) @ basis) if step > 1 else np.ones(len(basis))
+            inverses.append(basis * (values.mean() / values) @ basis.T)
+        for side, square in enumerate([g @ inverses[1] @ g.T, g.T @ inverses[0] @ g]):
+            statistics[side] = BETA2 * statistics[side] + (1 - BETA2) * square
+            if step < EVERY or step % EVERY == 0:
+                order = np.argsort(-np.diag(bases[side].T @ statistics[side] @ bases[side]))
+                variance = np.take(variance, order, axis=side)
+                bases[side] = scipy.linalg.qr(damped(statistics[side]) @ bases[side][:, order])[0]
+
+
 def shampoo(sequence):
     momentum = variance = left = right = 0
     for step, g in enumerate(sequence, 1):
@@ -103,7 +125,7 @@ def with_torch(make, sequence):
 
 
 @pytest.mark.parametrize("shape", [(6, 6), (5, 8), (8, 5)])
-@pytest.mark.parametrize("reference", [soap, shampoo, muon])
+@pytest.mark.parametrize("reference", [klsoap, soap, shampoo, muon])
 def test_against_a_plain_float64_reference(reference, shape):
     sequence = gradients(shape)
     np.testing.assert_allclose(ours(reference.__name__, sequence), descend(reference(sequence)), rtol=0, atol=1e-9)
@@ -132,7 +154,7 @@ def test_soap_finds_the_eigenvectors_of_its_statistics():
     np.testing.assert_allclose(np.abs(basis.T @ np.linalg.svd(gradient)[0]), np.eye(5), atol=1e-6)
 
 
-@pytest.mark.parametrize("reference", [soap, shampoo])
+@pytest.mark.parametrize("reference", [klsoap, soap, shampoo])
 def test_large_matrices_are_cut_into_independent_blocks(reference):
     sequence = gradients((7, 10))
     cuts = [[np.s_[rows, columns] for columns in (np.s_[:5], np.s_[5:])] for rows in (np.s_[:4], np.s_[4:])]
@@ -159,7 +181,7 @@ def test_a_failed_decomposition_keeps_the_previous_preconditioner(name, decompos
     assert not optimizer.failures
 
 
-@pytest.mark.parametrize("name", ["soap", "shampoo", "muon", "adamw"])
+@pytest.mark.parametrize("name", ["klsoap", "soap", "shampoo", "muon", "adamw"])
 def test_a_zero_gradient_only_decays(name):
     np.testing.assert_allclose(ours(name, [np.zeros((3, 4))] * 4), (1 - RATE * DECAY) ** 4)
 

@@ -82,7 +82,7 @@ QUICK = under(
     {"layers": 3},
     {"finetune": "lora", "forces_only": True, "max_atoms": 5},
     {"charges": "coulomb", "batch_size": 1, "model": "schnet"},
-    given("soap"),
+    given("klsoap"),
 )
 COMPILED = [  # each takes a minute to trace
     Case("ddp", compiled="rows", model="schnet", layers=1, charges="side", max_atoms=10),
@@ -91,7 +91,7 @@ COMPILED = [  # each takes a minute to trace
 ]
 ON_TWO = [
     *under(["ddp"], {"finetune": "readout", "charges": "side", "model": "painn"}, {"finetune": "lora", **BF16}),
-    *under(STRATEGIES, {"optimizer": "soap", "base_width": 4}),
+    *under(STRATEGIES, {"optimizer": "klsoap", "base_width": 4}),
     *under(
         FSDP,
         {"wrap": "size", "model": "painn", "max_atoms": 5},

@@ -69,8 +69,8 @@ def test_a_signal_saves_and_fitting_carries_on_to_the_same_model(dataset):
             if progress.step == 2:
                 signal.raise_signal(signal.SIGUSR1)
 
-    fit(*parts(dataset, max_steps=6), whole := InMemory())
-    stopped, memory = parts(dataset, max_steps=6), Interrupting()
+    fit(*parts(dataset, max_steps=6, best_margin=1), whole := InMemory())
+    stopped, memory = parts(dataset, max_steps=6, best_margin=1), Interrupting()
     with handled(is_command=True), pytest.raises(StoppedTogether, match="at step 3"):
         fit(*stopped, memory, observer=memory)
     fit(*stopped, memory, memory.progress)

@@ -137,7 +137,7 @@ def test_the_time_budget_is_summed_over_restarts(small_data, stopped):
     ("change", "shown"),
     [
         ("model.width=9", "model.width: was 8, now 9"),
-        ("optimizer=adamw", "optimizer: was soap, now adamw"),
+        ("optimizer=adamw", "optimizer: was klsoap, now adamw"),
         ("data.batch_size=2", "data.batch_size: was 4, now 2"),
         ("data.energy_unit=kcal/mol", "data fingerprint: was"),
     ],

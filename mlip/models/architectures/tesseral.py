@@ -5,9 +5,10 @@ the edge, weighted by a function of its length, and expanded in harmonics at the
 slots, both steps are batched matrix products. The many-body products are then taken on atoms, as in MACE
 (arXiv:2206.07697).
 
-Version 1 knew nothing of the periodic table, and lacks the parts that are marked as of version 2.
+Files of an earlier version lack the parts that are marked as of a later one.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from torch.nn import functional as F
 from mlip.config.fields import number
 from mlip.config.schema import MAX_WIDTH, ModelConfig
 from mlip.models.spec import Backbone, ModelSpec
-from mlip.nn.elements import ElementBasis, ElementEmbedding
+from mlip.nn.elements import Chemistry, ElementBasis, ElementEmbedding
 from mlip.nn.layers import Linear, Readout, Role, conditioned, mlp
 from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import BesselBasis, ContactBasis, Envelope
@@ -26,12 +27,19 @@ from mlip.nn.spherical import DegreeLinear, Sphere
 EXPORT_VERSION = 1  # of the arrays that `Tesseral.export` returns
 
 
+def _embedding(spec: ModelSpec, size: int, role: Role, gain: float) -> ElementEmbedding:
+    basis = spec.constants.elements
+    parts = [basis, spec.constants.chemistry] if spec.version >= 3 else [basis]
+    return ElementEmbedding(torch.cat([part(spec.elements) for part in parts], 1), basis.free_share, size, role, gain)
+
+
 class ElementMessages(nn.Module):
     """Sends the first block's messages, where an atom has only its element's scalars, [atoms, width]."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.branch_scale = spec.constants.branch_scale
+        self.channels = spec.width
         self.source = Linear(spec.width, 2 * spec.width)
         self.radial = Linear(spec.constants.radial_width, spec.width, Role.INPUT)
 
@@ -42,6 +50,11 @@ class ElementMessages(nn.Module):
 
 
 class FeatureMessages(nn.Module):
+    """Sends a later block's messages. Some features also travel whole, since their part across an edge tells a torsion.
+
+    From version 3 those are all degrees of a few further channels. Before, they were the vectors of every channel.
+    """
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         width, max_l, radial_width = spec.width, spec.arguments.max_l, spec.constants.radial_width
@@ -49,16 +62,24 @@ class FeatureMessages(nn.Module):
         self.sphere = Sphere(max_l)
         self.source = DegreeLinear(width, width, max_l)
         self.radial = Linear(radial_width, width, Role.INPUT)
-        self.vector_source = Linear(width, width)
-        self.vector_radial = Linear(radial_width, width, Role.INPUT)
+        further = math.ceil(width / spec.constants.width_over_whole) if spec.version >= 3 else 0
+        self.channels, self.sends_all_degrees = width + further, further > 0
+        if self.sends_all_degrees:
+            self.whole_source = DegreeLinear(width, further, max_l)
+            self.whole_radial = Linear(radial_width, further, Role.INPUT)
+        else:
+            self.vector_source = Linear(width, width)
+            self.vector_radial = Linear(radial_width, width, Role.INPUT)
 
     def forward(self, features: Tensor, harmonics: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
         along_edges = neighborhood.read_along(harmonics, self.source(features).transpose(0, 1), self.sphere.harmonics)
         expanded = neighborhood.to_atoms(harmonics.mT @ (self.radial(radial) * along_edges)).transpose(0, 1)
-        # Whole vectors travel too: their part across the edge is what tells a torsion angle.
-        filters = self.vector_radial(neighborhood.per_pair(radial))
-        vectors = neighborhood.convolve(filters, self.vector_source(features[1:4].transpose(0, 1))).transpose(0, 1)
-        return torch.add(self.sphere.embed(vectors, 1), expanded, alpha=self.branch_scale)
+        of_pairs = neighborhood.per_pair(radial)
+        if self.sends_all_degrees:
+            whole = neighborhood.convolve(self.whole_radial(of_pairs), self.whole_source(features).transpose(0, 1))
+            return torch.cat([whole.transpose(0, 1), self.branch_scale * expanded], -1)
+        vectors = neighborhood.convolve(self.vector_radial(of_pairs), self.vector_source(features[1:4].transpose(0, 1)))
+        return torch.add(self.sphere.embed(vectors.transpose(0, 1), 1), expanded, alpha=self.branch_scale)
 
 
 class Block(nn.Module):
@@ -69,9 +90,11 @@ class Block(nn.Module):
         width, max_l, self.first = spec.width, spec.arguments.max_l, first
         self.branch_scale = spec.constants.branch_scale
         self.message_scale = max(spec.mean_neighbors, 1) ** -0.5
+        if spec.version >= 3:  # messages add up in step, so a mean suits molecules and dense solids alike
+            self.message_scale = spec.constants.message_gain / (spec.mean_neighbors + spec.constants.spare_neighbors)
         self.sphere = Sphere(max_l)
         self.messages = ElementMessages(spec) if first else FeatureMessages(spec)
-        self.mix = DegreeLinear(width, width, max_l)
+        self.mix = DegreeLinear(self.messages.channels, width, max_l)
         self.left = DegreeLinear(width, width, max_l)
         self.right = DegreeLinear(width, width, max_l)
         self.update = mlp((max_l + 3) * width, width, width if last else (max_l + 2) * width, gain=0.2)
@@ -110,6 +133,12 @@ class Block(nn.Module):
         return left, right, self.sphere.product(left, right)
 
 
+class Offsets(nn.Embedding):
+    """Takes up what the reference energies got wrong, which would otherwise have to be carried through the features."""
+
+    role = Role.OFFSETS
+
+
 class PairEnergy(nn.Module):
     """Gives an energy for each edge and each atom that passes through no block. It is new in version 2.
 
@@ -119,9 +148,8 @@ class PairEnergy(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.constants = constants = spec.constants
-        self.weights = ElementEmbedding(constants.elements, spec.elements, constants.radial_width, Role.FIXED, 0.2)
-        # Whatever the reference energies got wrong would otherwise have to be carried through the features.
-        self.offsets = nn.Embedding.from_pretrained(torch.zeros(len(spec.elements), 1), freeze=False)
+        self.weights = _embedding(spec, constants.radial_width, Role.FIXED, 0.2)
+        self.offsets = Offsets.from_pretrained(torch.zeros(len(spec.elements), 1), freeze=False)
 
     def forward(self, species: Tensor, ratios: Tensor, radial: Tensor, neighborhood: Neighborhood) -> Tensor:
         steep = neighborhood.to_atoms((radial * torch.exp(self.constants.pair_steepness * (1 - ratios))).sum(1))
@@ -129,7 +157,7 @@ class PairEnergy(nn.Module):
 
 
 class Tesseral(Backbone):
-    version = 2
+    version = 3
     takes_rows = takes_conditions = True
     radii: Tensor  # [elements], Å
 
@@ -147,9 +175,15 @@ class Tesseral(Backbone):
         # Of version 2:
         elements: ElementBasis = ElementBasis()
         contacts: ContactBasis = ContactBasis(8)
-        density_scale: float = number(4.0, least=0, most=1000)
+        density_scale: float = number(2.0, least=0, most=1000)
         pair_steepness: float = number(3.0, least=0, most=20)
-        pair_scale: float = number(0.05, least=0, most=10)
+        pair_scale: float = number(0.2, least=0, most=10)
+        # Of version 3:
+        chemistry: Chemistry = Chemistry()
+        width_over_whole: int = number(3, least=1, most=MAX_WIDTH)
+        message_gain: float = number(7.0, above=0, most=1000)
+        spare_neighbors: float = number(3.0, least=0.01, most=1000)
+        readout_scale: float = number(0.35, above=0, most=10)
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
@@ -158,7 +192,7 @@ class Tesseral(Backbone):
         functions = constants.basis.count + (constants.contacts.count if spec.version >= 2 else 0)
         self.radial = mlp(functions, constants.radial_width, constants.radial_width, Role.FIXED, Role.FIXED)
         if spec.version >= 2:
-            self.embedding: nn.Module = ElementEmbedding(constants.elements, spec.elements, width, Role.INPUT, 2.0)
+            self.embedding: nn.Module = _embedding(spec, width, Role.INPUT, 1.2)
             self.pairs = PairEnergy(spec)
             self.density = Linear(constants.radial_width, 1, Role.FIXED)
             radii = [constants.elements.radii[element] for element in spec.elements]
@@ -167,6 +201,9 @@ class Tesseral(Backbone):
             self.embedding = nn.Embedding(len(spec.elements), width)
         self.blocks = nn.ModuleList(Block(spec, n == 0, n == layers - 1) for n in range(layers))
         self.readout = Readout(width, spec.width_ratio)
+        if spec.version >= 3:
+            self.readout.multiplier *= constants.readout_scale
+            self.radial_shares = _embedding(spec, constants.radial_width, Role.FIXED, 0.3)
 
     def forward(
         self, species: Tensor, neighborhood: Neighborhood, conditions: Tensor | None = None
@@ -178,6 +215,9 @@ class Tesseral(Backbone):
             radii = self.radii[species, None]
             ratios = lengths / (neighborhood.to_rows(radii)[:, None] + neighborhood.of_neighbors(radii))
         radial = self._radial(fractions, ratios)
+        if self.spec.version >= 3:  # both elements shape an edge's radial features, alike from either end
+            shares = self.radial_shares(species).to(radial.dtype) + 0.5
+            radial = radial * (neighborhood.to_rows(shares)[:, None] + neighborhood.of_neighbors(shares))
         features = conditioned(self.embedding(species), conditions).to(lengths.dtype)
         damping = None
         if self.spec.version >= 2:
@@ -211,7 +251,7 @@ class Tesseral(Backbone):
         (hidden, _, update), invariants, neighbors = block.update, spec.arguments.max_l + 3, max(spec.mean_neighbors, 1)
         numbers = [
             spec.cutoff,
-            neighbors**-0.5,
+            block.message_scale,
             spec.constants.density_scale / neighbors,
             1 / (invariants * spec.width),
         ]
@@ -241,6 +281,8 @@ class Tesseral(Backbone):
         constants, ratios = self.spec.constants, lengths / self.radii[species].sum()
         radial, messages = self._radial(lengths / self.spec.cutoff, ratios), self.get_submodule("blocks.0.messages")
         assert isinstance(messages, ElementMessages)
+        if self.spec.version >= 3:
+            radial = radial * (1 + self.radial_shares(species).sum(0))
         sender, receiver = messages.source(scalars).chunk(2, -1)
         message = messages.radial(radial) * sender[1] * (1 + constants.branch_scale * receiver[0])
         steep = radial * torch.exp(constants.pair_steepness * (1 - ratios))

@@ -70,7 +70,7 @@ class Network(Term):
         return torch.tanh(self.switch_steepness * neighborhood.to_atoms(closeness.sum(1)))
 
     def can_export(self, spec: ModelSpec) -> bool:
-        return (spec.arguments.name, spec.version, spec.arguments.layers, spec.outputs) == ("tesseral", 2, 1, ())
+        return (spec.arguments.name, spec.arguments.layers, spec.outputs) == ("tesseral", 1, ()) and spec.version >= 2
 
     def export(self, given: ExportInputs, own: Parts) -> Tensors:
         spec, conditions = given.spec, own["conditioning"](given.knot_weights) if "conditioning" in own else None

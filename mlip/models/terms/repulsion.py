@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlip.config.fields import number
 from mlip.core.errors import UserError
-from mlip.core.periodic_table import check_radii
+from mlip.core.periodic_table import check_by_number
 from mlip.models.geometry import constant
 from mlip.models.spec import ExportInputs, ModelSpec, Parts, Reach, Tensors, Term, TermInputs
 from mlip.nn.radial import Envelope
@@ -37,7 +37,7 @@ class Repulsion(Term):
     def __post_init__(self) -> None:
         if not 1 <= len(self.weights) == len(self.rates) <= MAX_EXPONENTIALS:
             raise UserError(f"repulsion.weights and repulsion.rates must have one length, from 1 to {MAX_EXPONENTIALS}")
-        check_radii(self.radii, "repulsion.radii")
+        check_by_number(self.radii, "repulsion.radii")
 
     def reach_in(self, spec: ModelSpec) -> Reach:
         return Reach(spec.cutoff, depth=1)

@@ -17,7 +17,7 @@ from mlip.scoring.scores import score_sets
 
 log = logging.getLogger(__name__)
 
-CHOSEN = frozenset({"optimizer.lr", "optimizer.beta1", "loss.energy"})
+CHOSEN = frozenset({"optimizer.lr", "optimizer.beta1", "loss.energy", "loss.forces"})
 SAMPLED_FRAMES = 500
 FOREIGN = 0.4  # the relative error from which a model needs the whole rate
 FOREIGN_ENERGY = 0.08  # the same, as an energy RMSE in eV/atom
@@ -41,6 +41,8 @@ def chosen_settings(
     if "loss.energy" in keys:  # a few large frames have many forces and few energies
         factor = min(max(round(dataset.statistics.mean_atoms / 2), 1), MOST_ENERGY_WEIGHT)
         loss = replace(loss, **{"energy": loss.energy * factor})
+    if "loss.forces" in keys:
+        loss = replace(loss, **{"forces": loss.forces / 2})
     log.info("Fine-tuning with loss.energy=%g and optimizer.beta1=%g", loss.energy, optimizer.beta1)
     return replace(config, optimizer=optimizer, loss=loss)
 

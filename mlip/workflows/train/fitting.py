@@ -12,7 +12,7 @@ from mlip.evaluation.tables import error_tables
 from mlip.inference.select import select_engine
 from mlip.models.file.model_file import read_model
 from mlip.models.potential import Potential
-from mlip.nn.layers import Role, parameter_roles
+from mlip.nn.layers import parameter_roles
 from mlip.optim.schedule import Schedule
 from mlip.parallel.storage import load_slices, stored_names
 from mlip.scoring.scores import score_sets
@@ -52,7 +52,7 @@ def starting_point(
         log.info("Resuming from %s", checkpoint.folder)
         model = read_model(checkpoint.folder)
         if config.finetune != "full":  # new elements have their tables trained, and only what is trained has an average
-            tables = [name for name, role in parameter_roles(model.potential()).items() if role is Role.TABLE]
+            tables = [name for name, role in parameter_roles(model.potential()).items() if role.is_table]
             has_new_elements = {f"average/{name}" for name in tables} <= stored_names(checkpoint.folder)
     elif source:
         model, findings = adapted_model(source, config, data.datasets, world)

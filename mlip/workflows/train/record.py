@@ -55,7 +55,7 @@ class Record:
         unused = {f"loss.{label.name}" for label in LABELS if label.name not in labels}
         if self.settings["finetune"] != "lora":
             unused.add("lora_rank")
-        if self.settings["optimizer.name"] not in ("soap", "shampoo"):
+        if self.settings["optimizer.name"] in ("muon", "adamw"):
             unused |= {"optimizer.block_size", "optimizer.precondition_every"}
         before, after = self.settings | self.inputs, new.settings | new.inputs
         changed = {
