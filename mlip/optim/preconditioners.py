@@ -187,7 +187,7 @@ class KlSoap(Soap):
     lookahead = 2
 
     def _observe(self, gradients: Stacks) -> None:
-        whitening = {}
+        whitening: dict[tuple[str, int], Tensor] = {}
         for sides in self.sides.values():
             eigenvalues = (sides.factors * (sides.damped() @ sides.factors)).sum(1, keepdim=True).clamp(min=DAMPING)
             scaled = sides.factors * (eigenvalues / eigenvalues.mean(2, keepdim=True)).rsqrt()

@@ -85,23 +85,30 @@ def test_a_term_may_take_positions_the_cell_and_the_networks_outputs():
     close(model.hessian(atoms)[0], (before - after) / 2e-5, 1e-4)
 
 
-def numbers_in(values):
+def numbers_in(values, unused):
     """The container and key of each real number. Of a table by atomic number, only those of the fixtures' elements."""
     for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        if key in unused:
+            continue
         if isinstance(value, list) and len(value) > LAST_ELEMENT:
             yield from ((value, number) for number in (1, 6, 8, 29))
         elif isinstance(value, dict | list) and key != "f_counts":  # they have no f shell; see test_elements.py
-            yield from numbers_in(value)
+            yield from numbers_in(value, unused)
         elif isinstance(value, float):
             yield values, key
 
 
 @pytest.mark.parametrize(
-    "run",
-    ["format-5-tesseral-3/runs/klsoap", "format-2-tesseral-2/runs/adamw", "format-2-tesseral-2/runs/muon"],
-    ids=["tesseral", "painn", "schnet"],
+    ("run", "unused"),
+    [
+        ("format-2-tesseral-2/runs/soap", {"chemistry", "message_gain", "spare_neighbors", "readout_scale"}),
+        ("format-2-tesseral-2/runs/adamw", ()),
+        ("format-2-tesseral-2/runs/muon", ()),
+        ("format-5-tesseral-3/runs/klsoap", {"switch_steepness", "switch_envelope", "states"}),  # it has cohesion
+    ],
+    ids=["tesseral-2", "painn", "schnet", "tesseral"],
 )
-def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(run, tmp_path):
+def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(run, unused, tmp_path):
     path, probes = tmp_path / "model.safetensors", ase.io.read(FIXTURES / "format-1/runs/probes.xyz", ":")
     mlip.load(FIXTURES / run / "final.safetensors").save(path)
     header, file = metadata(path), read_model(path)
@@ -111,7 +118,7 @@ def test_every_constant_in_a_file_is_read_and_counts_in_the_fixtures(run, tmp_pa
         spec, _ = read_metadata(json.dumps(header))
         return dataclasses.replace(file, spec=spec).potential("float64")(batch, {"energy"})["energy"].numpy()
 
-    expected, places = energies(), list(numbers_in(header | {"provenance": {}}))
+    expected, places = energies(), list(numbers_in(header | {"provenance": {}}, unused))
     assert len(places) > 25
     for values, key in places:
         old, values[key] = values[key], values[key] * 1.01
