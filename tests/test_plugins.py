@@ -83,7 +83,7 @@ def test_the_plugins_loss_is_the_one_that_is_used(installed, alone, small_data):
         for label, reference in atoms.calc.results.items():
             errors[label] += list(np.atleast_2d(found[label] - reference) / (len(atoms) if label == "energy" else 1))
     sizes = [np.abs(rows) for rows in errors.values()]
-    expected = sum(np.where(size < 0.5, size**2, size - 0.25).sum(1).mean() for size in sizes)
+    expected = np.dot([1, 2, 1], [np.where(size < 0.5, size**2, size - 0.25).sum(1).mean() for size in sizes])
     with (alone / "metrics.csv").open() as file:
         assert min(float(row["valid_loss"]) for row in csv.DictReader(file)) == pytest.approx(expected, rel=1e-8)
 

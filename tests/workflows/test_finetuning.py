@@ -95,7 +95,7 @@ def test_another_architecture_than_the_files_is_refused(override, source, small_
 def test_the_files_architecture_wins_over_a_presets_with_a_warning(source, small_data, tmp_path, capsys):
     settings = ["experiment=accurate", "trainer.max_steps=1", "trainer.compile=false", "model.layers=2"]
     assert finetune(source, small_data, tmp_path, *settings) == 0
-    assert "init_from has model.width=8, so the preset's 96 is not used" in capsys.readouterr().err
+    assert "init_from has model.width=8, so the preset's 64 is not used" in capsys.readouterr().err
     assert read_model(tmp_path).spec == read_model(source).spec
 
 

@@ -155,10 +155,8 @@ def test_electrostatics_without_labels_is_refused(small_data, conditioned_data, 
 
 def test_a_committee_matches_its_members_heads_by_name(run, tmp_path):
     dear = waters(8, 0, -0.7, -2000.0, head="dear, <b>")
-    first = mlip.train(dear, f"run_dir={tmp_path / 'a'}", "model.width=4", "trainer.max_steps=1")
-    other = mlip.train(
-        waters(8, 0, head="cheap"), f"run_dir={tmp_path / 'b'}", f"init_from={first.path}", "trainer.max_steps=1"
-    )
+    first = mlip.train(dear, f"run_dir={tmp_path / 'a'}", "model.width=4", *STILL)
+    other = mlip.train(waters(8, 0, head="cheap"), f"run_dir={tmp_path / 'b'}", f"init_from={first.path}", *STILL)
     assert other.heads == ("dear, <b>", "cheap")
     both, atoms = [mlip.load(run), other], molecule("H2O")
     with pytest.raises(mlip.UserError, match="no head named 'cheap'"):  # the first has only the other level of theory

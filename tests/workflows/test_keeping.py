@@ -113,7 +113,7 @@ def test_the_users_settings_win_over_those_that_it_would_choose(folder, fit_only
     def settings(name, *overrides):
         assert tune(folder, tmp_path / name, "trainer.max_steps=1", *overrides) == 0
         found = read_model(tmp_path / name).provenance
-        return found["loss"]["energy"], found["optimizer"]["beta1"]
+        return found["loss"]["energy"], found["loss"]["forces"], found["optimizer"]["beta1"]
 
-    assert settings("chosen") == (2, 0.5)
-    assert settings("given", "loss.energy=1", "optimizer.beta1=0.9") == (1, 0.9)
+    assert settings("chosen") == (2, 1, 0.5)
+    assert settings("given", "loss.energy=1", "loss.forces=2", "optimizer.beta1=0.9") == (1, 2, 0.9)

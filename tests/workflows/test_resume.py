@@ -254,7 +254,7 @@ def test_a_shipped_preset_may_change_but_another_one_is_another_run(small_data, 
     assert fast().descriptors(mixed_frames(1)[0]).shape[1] == 4
     assert "the run keeps its model.width=4; experiment=fast has 6" in (tmp_path / "run/train.log").read_text()
     assert checkpoints(tmp_path / "run") == [2]
-    with pytest.raises(mlip.UserError, match=r"model\.width: was 4, now 96"):
+    with pytest.raises(mlip.UserError, match=r"model\.width: was 4, now 64"):
         fast("experiment=accurate")
 
 

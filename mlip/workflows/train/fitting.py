@@ -36,6 +36,7 @@ from mlip.workflows.train.settings import Settings
 log = logging.getLogger(__name__)
 
 FINDING = "MLIP_finding"  # a key of `info`, in the first of the structures that a run has made
+MEMORIES, LEAST_BETA1 = 12, 0.9  # a short run gets a momentum whose memory fits into it so many times
 
 
 def starting_point(
@@ -70,6 +71,10 @@ def starting_point(
         data = replace(data, config=config).with_findings(findings)
     else:
         model = new_model(config, data.dataset)
+        if "optimizer.beta1" in settings.to_choose and config.optimizer.name == "klsoap":
+            steps = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch).steps
+            beta1 = min(config.optimizer.beta1, round(max(1 - MEMORIES / steps, LEAST_BETA1), 3))
+            data = replace(data, config=replace(config, optimizer=replace(config.optimizer, beta1=beta1)))
     return trainable_potential(model, config, has_new_elements).to(world.device), data
 
 
@@ -98,7 +103,7 @@ def fit_in_folder(
 ) -> None:
     """Train until the run is over, and leave its best model in the folder."""
     config, folder, world = data.config, saver.folder, saver.world
-    world.on_main(lambda: folder.write_config(config))  # again, since a fine-tune may have chosen some settings
+    world.on_main(lambda: folder.write_config(config))  # again, since the run may have chosen some settings
     schedule = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch)
     compiled = compile_if_wanted(potential, config, schedule, world)
     trainer = Trainer(config, potential, data.frames, data.sampler, world, compiled)

@@ -38,7 +38,7 @@ class Settings:
     # With `init_from`: that model or, on a resume, the checkpoint's, which has its architecture and its elements.
     source: ModelFile | None
     source_checksum: int | None  # of the file that the run began with
-    to_choose: frozenset[str]  # the keys that a new fine-tune chooses, which are those that the user does not give
+    to_choose: frozenset[str]  # the keys that a new run may choose, which are those that the user does not give
     weighted_labels: tuple[str, ...]  # those to which this command's own words give a loss weight above 0
 
     @property
