@@ -84,7 +84,7 @@ class Heartbeat(threading.Thread):
             with contextlib.suppress(Exception):
                 self._let_all_hear()
         self.decided.set()
-        if not self.leaving.wait(GRACE):
+        if self.verdict.status and not self.leaving.wait(GRACE):
             threading.Timer(GRACE, os._exit, [self.verdict.status]).start()  # the log may be on a disk that hangs
             log.error("%s", self.verdict.as_error(self.launch.rank))
             os._exit(self.verdict.status)

@@ -40,6 +40,8 @@ def watched(launch: Launch, timeout: float = 600) -> Iterator["Watchdog | None"]
         watchdog.roll_call("done")
     except BaseException as error:
         verdict = watchdog.leave(error)
+        if not verdict.status and isinstance(error, Exception):  # all were done, and rank 0 left during the roll call
+            return
         says_as_much = (verdict.rank == launch.rank or is_explained(error)) and exit_status(error) == verdict.status
         if says_as_much or isinstance(error, KeyboardInterrupt):
             raise

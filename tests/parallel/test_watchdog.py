@@ -12,7 +12,7 @@ import time
 import pytest
 
 from tests.faults import PHASES, Fault, finished, launched
-from tests.ranks import ROOT, wait_for
+from tests.ranks import ROOT, run_ranks, wait_for
 from tests.samples import arguments, train
 
 TIMEOUT = 12
@@ -184,3 +184,23 @@ def test_a_cut_network_ends_both_ranks_and_the_same_command_resumes(small_data, 
         processes[1].terminate()
         assert [process.wait(30) for process in processes] == [75, 75]
         assert "Resuming from" in (tmp_path / "0").read_text()
+
+
+DOZES = """\
+import os, time, types
+from mlip.parallel import heartbeat, watchdog
+from mlip.system.launcher import detect_launch
+from mlip.system.signals import handled
+launch, sleep = detect_launch(os.environ), time.sleep
+heartbeat.GRACE = 0.1
+if launch.rank:
+    watchdog.time = types.SimpleNamespace(sleep=lambda _: sleep(3))
+with handled(is_command=True), watchdog.watched(launch) as dog:
+    while not launch.rank and not dog.ask(lambda store: store.add("done", 0)):
+        sleep(0.05)
+"""
+
+
+def test_a_rank_that_wakes_only_after_the_others_have_finished_ends_well(tmp_path):
+    run_ranks(2, "-c", DOZES, logs=tmp_path, timeout=60)
+    assert "Traceback" not in (tmp_path / "1").read_text()
