@@ -30,12 +30,15 @@ OF_SOLIDS = "energy_per_atom_mae", "forces_mae"
 
 def train(data: Path, run: Path, overrides: list[str]) -> float:
     """Return the seconds from the start of the process to its end, with any compilation."""
-    if not (clock := run / "seconds.txt").exists():
+    clock = run.with_suffix(".json")
+    if not clock.exists() or json.loads(clock.read_text())["overrides"] != overrides:
+        if run.exists():  # it would be resumed, and only the rest of it timed
+            raise SystemExit(f"{run} is unfinished or has other settings; remove it, or choose another --out")
         command = [sys.executable, "-m", "mlip", "train", "--datadir", str(data), f"run_dir={run}", *overrides]
         start = time.monotonic()
         subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=sys.stderr, check=True)
-        clock.write_text(f"{time.monotonic() - start:.0f}")
-    return float(clock.read_text())
+        clock.write_text(json.dumps({"overrides": overrides, "seconds": time.monotonic() - start}))
+    return json.loads(clock.read_text())["seconds"]
 
 
 def main() -> None:

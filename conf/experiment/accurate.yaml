@@ -4,8 +4,6 @@ model:
   max_l: 3
 loss:
   forces: 1 # a long run has steps to spare for the energies
-optimizer:
-  beta1: 0.99
 trainer:
   max_epochs: 200
   compile: "true"

@@ -73,7 +73,8 @@ class Optimizer:
         gradients = [shard.gradient for shard in shards]
         momenta, variances = ([state[shard] for shard in shards] for state in (self.momenta, self.variances))
         tensors = values, gradients, momenta, variances, list[Tensor](), list(steps_before)
-        betas: dict[str, Any] = {"beta1": self.config.beta1, "beta2": self.config.beta2}
+        # If the variance faded faster than the momentum, a rare element's rows would run away between its frames.
+        betas: dict[str, Any] = {"beta1": self.config.beta1, "beta2": max(self.config.beta1, self.config.beta2)}
         adamw(*tensors, **betas, lr=rate, eps=EPSILON, weight_decay=0.0, fused=True, amsgrad=False, maximize=False)
 
     def state(self) -> dict[str, Slice]:

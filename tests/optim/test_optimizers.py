@@ -1,5 +1,7 @@
 """Test each optimizer against a reference that shares no code with it."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -135,6 +137,17 @@ def test_adamw_against_torch():
     sequence = gradients((5, 8))
     expected = with_torch(lambda weights: torch.optim.AdamW(weights, RATE, (BETA1, BETA2), 1e-8, DECAY), sequence)
     np.testing.assert_allclose(ours("adamw", sequence), expected, rtol=0, atol=1e-12)
+
+
+def test_a_weight_does_not_run_away_while_it_gets_no_gradient():
+    """As the row of a rare element does not, between the steps that have it."""
+    weight, optimizer = set_up("adamw", (1, 1))
+    optimizer.config = dataclasses.replace(optimizer.config, beta1=0.98, beta2=0.95)
+    optimizer.decays = dict.fromkeys(optimizer.decays, 0.0)
+    for step in range(1000, 2000):
+        weight.grad = torch.full_like(weight, step == 1000)
+        optimizer.step(step)
+    assert 5 * RATE < 1 - weight.item() < 15 * RATE
 
 
 def test_muon_against_torch_which_rounds_to_bf16():
