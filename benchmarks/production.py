@@ -1,13 +1,12 @@
-"""A silicon model in long and large dynamics, on one thread a process. The figures are in docs/performance.md.
+"""A silicon model in long and large dynamics, on idle cores. The figures are in docs/performance.md.
 
-python -m benchmarks.production ranks MODEL     8,000 atoms in LAMMPS, on one rank and on two. Needs two idle cores
+python -m benchmarks.production cores MODEL     8,000 atoms in LAMMPS, with one core, two ranks and two threads
 python -m benchmarks.production million MODEL   the time and memory of 10,000 atoms and of a million, in ASE
 python -m benchmarks.production heat MODEL      216 atoms in LAMMPS: 100 ps at 1,000 K, and then 20 ps of NVE
 """
 
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -51,25 +50,27 @@ run 20000
 """
 
 
-def lammps(model: Path, cells: int, commands: str, ranks: int = 1) -> str:
+def lammps(model: Path, cells: int, commands: str, ranks: int = 1, threads: int = 1) -> str:
     """The log."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in").write_text(CRYSTAL.format(constant=SILICON, cells=cells, model=model) + commands)
         command = ["mpirun", "-n", str(ranks), sys.executable, "-m", "mlip", "lammps", "in", "--device", "cpu"]
-        subprocess.run([*command, "-screen", "none"], cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+        subprocess.run(
+            [*command, "-screen", "none"], cwd=folder, env=os.environ | {"OMP_NUM_THREADS": str(threads)}, check=True
+        )
         return Path(folder, "log.lammps").read_text()
 
 
-def ranks(model: Path) -> None:
-    def step(count: int, steps: int) -> float:
-        log = lammps(model, 10, TIMED.format(steps=steps), count)
+def cores(model: Path) -> None:
+    def step(steps: int, ranks: int = 1, threads: int = 1) -> float:
+        log = lammps(model, 10, TIMED.format(steps=steps), ranks, threads)
         return float(re.findall(r"Loop time of (\S+)", log)[-1]) / steps
 
-    steps = max(4, round(3 / step(1, 2)))
-    turns = [(step(1, steps), step(2, steps)) for _ in range(5)]
-    one, two = (1e6 * statistics.median(times) / 8000 for times in zip(*turns, strict=True))
-    ratios = ", ".join(f"{first / second:.2f}" for first, second in turns)
-    print(f"µs an atom: {one:.1f} on one rank and {two:.1f} on two. Speed-up in each turn: {ratios}")
+    steps = max(4, round(2 / step(2)))
+    turns = np.array([(step(steps), step(steps, ranks=2), step(steps, threads=2)) for _ in range(5)])
+    print(f"{1e6 * np.median(turns[:, 0]) / 8000:.1f} µs an atom on one core")
+    for name, ratios in zip(("ranks", "threads"), (turns[:, :1] / turns[:, 1:]).T, strict=True):
+        print(f"Two {name}: {np.median(ratios):.2f} times as fast, from {ratios.min():.2f} to {ratios.max():.2f}")
 
 
 def million(model: Path) -> None:
@@ -91,4 +92,4 @@ def heat(model: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"ranks": ranks, "million": million, "heat": heat}[sys.argv[1]](Path(sys.argv[2]).resolve())
+    {"cores": cores, "million": million, "heat": heat}[sys.argv[1]](Path(sys.argv[2]).resolve())

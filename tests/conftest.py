@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.paths import ROOT
+
 # The models here are tiny: more threads only add overhead, and would change the order of sums.
 os.environ["OMP_NUM_THREADS"] = "1"
 # Torch keeps many objects alive. Searching them for cycles as often as Python does takes a twentieth of a run.
@@ -22,7 +24,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["MLIP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """Only the compiled libraries outlast a run. Their names hold a digest of their sources."""
+    os.environ["MLIP_CACHE_DIR"] = str(cache := tmp_path_factory.mktemp("cache"))
+    (built := ROOT / ".pytest_cache/built").mkdir(parents=True, exist_ok=True)
+    (cache / ".built").symlink_to(built)
 
 
 @pytest.fixture(scope="session")

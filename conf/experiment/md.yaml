@@ -1,6 +1,4 @@
 # @package _global_
-# For long dynamics. One layer lets the model run from tables, and makes its heat flux exact.
+# For long dynamics. Below this width the work on the edges prevails, and one layer is much less accurate.
 model:
   width: 16
-  layers: 1
-  max_l: 3

@@ -26,6 +26,7 @@ COMMANDS = {
     "cache": "list the data caches, or remove the stale ones",
     "doctor": "check that a training job would work on this machine",
     "lammps": "run a LAMMPS input script with a model",
+    "export": "write a model and a plugin for a LAMMPS without Python",
 }
 
 

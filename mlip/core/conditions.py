@@ -1,6 +1,7 @@
 """Describe what an energy depends on beside the atoms: the head (a level of theory), the charge and the spin."""
 
 import functools
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -86,6 +87,17 @@ class Conditions:
         if name is not None and str(name) not in heads:
             raise UserError(f"the model has no head named {str(name)[:100]!r}; it has {first_few(heads, 20)}")
         return 0 if name is None else heads.index(str(name))
+
+    def as_info(self, head: int, state: State) -> dict[str, Any]:
+        """Return the `info` that tells whoever labels a frame its head, and its charge and spin if they are unusual."""
+        info = {"head": self.heads[head]} if len(self.heads) > 1 else {}
+        return info | (state._asdict() if state != State() or len(self.states) > 1 else {})
+
+    def as_comment(self, head: int, state: State) -> str:
+        """Return the same as words for the comment line of an extended XYZ file."""
+        return " ".join(
+            f"{key}={json.dumps(one, ensure_ascii=False)}" for key, one in self.as_info(head, state).items()
+        )
 
     def completed(self, charge: float | None, spin: float | None) -> State | None:
         """Return the state that is meant where the charge or the spin is not given, or None if that is ambiguous."""

@@ -10,6 +10,7 @@ from mlip.core.quantities import ENERGY, FORCES, QUANTITIES, Quantity, in_voigt_
 
 FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY = "forces_uncertainty", "energy_uncertainty"
 UNCERTAINTIES = frozenset({FORCES_UNCERTAINTY, ENERGY_UNCERTAINTY})
+FLUX_VIRIALS = "flux_virials"
 USUAL = frozenset({"energy", "energies", "forces", "stress"})
 DERIVATIVES = frozenset({"forces", "stress", "virials"})
 TO_VOIGT = in_voigt_order(np.eye(9))  # as a product, which is the fastest way for many flattened virials
@@ -31,6 +32,7 @@ OUTPUTS = {
         Output("energies", per_atom=True),
         Output("descriptors", per_atom=True),  # [atoms, width]
         Output("virials", per_atom=True),  # [atoms, 3, 3], which sum to the energy's derivative by a strain
+        Output(FLUX_VIRIALS, per_atom=True),  # likewise: for atom j, the sum over i of (r_j - r_i) ⊗ dE_i/dr_j
         Output("hessian", per_atom=True),  # [atoms, 3, 3 * atoms], of a single frame
         Output(FORCES_UNCERTAINTY, per_atom=True, quantity=FORCES),
         Output(ENERGY_UNCERTAINTY, per_atom=False, quantity=ENERGY),

@@ -168,7 +168,7 @@ class SkinList:
         return self._edge_index.take(within, 1), self._shifts.take(within, 0)
 
     def listed(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pairs within the cutoff and some more, which stay the same until `searches` rises."""
+        """Return the pairs within the cutoff and some more, as the very same arrays until the next search."""
         if not (self.searches and self._is_complete(positions, cell, pbc)):
             self._edge_index, self._shifts = neighbor_pairs(positions, cell, pbc, self.cutoff + self.skin)
             self._searched = positions.copy(), cell.copy(), pbc.copy()

@@ -13,7 +13,6 @@ from mlip.core.outputs import USUAL, Results
 from mlip.core.text import symbols
 from mlip.graph.batch import Batch
 from mlip.graph.padding import padded
-from mlip.graph.rows import NeighborRows
 from mlip.models.file.model_file import ModelFile, Offsets
 from mlip.models.spec import Reach
 
@@ -31,6 +30,21 @@ class OwnedAtoms:
     heads: np.ndarray  # [frames]
 
 
+@dataclass(frozen=True)
+class PlainFrames:
+    """Holds whole frames as arrays, for the native engine. They are as in `Batch`, but the list may have more pairs."""
+
+    conditions: Sequence[tuple[int, State]]  # each frame's head and state
+    numbers: np.ndarray
+    positions: np.ndarray
+    frame_of_atom: np.ndarray
+    sizes: np.ndarray
+    cells: np.ndarray
+    volumes: np.ndarray
+    edge_index: np.ndarray  # the very same array for as long as the list stays the same
+    shifts: np.ndarray
+
+
 class System:
     """Holds frames as a batch on the CPU. If it `may_be_chunked`, the last digits depend on the machine's memory."""
 
@@ -44,6 +58,17 @@ class System:
             self._sent[device, padding] = (padded(self.batch, padding) if padding else self.batch).to(device)
         return self._sent[device, padding]
 
+    def plain(self) -> PlainFrames | None:
+        """Return the frames as arrays, or None if they are only parts of frames."""
+        if (batch := self.batch).owned is not None:
+            return None
+        conditions = [(0, State())] * len(batch.sizes)
+        if batch.head is not None:
+            states = map(State, batch.values["charge"].tolist(), batch.values["spin"].tolist())
+            conditions = list(zip(batch.head.tolist(), states, strict=True))
+        tensors = batch.numbers, batch.positions, batch.frame_of_atom, batch.sizes, batch.cell, batch.volume
+        return PlainFrames(conditions, *(tensor.numpy() for tensor in (*tensors, batch.edge_index, batch.shifts)))
+
     def owned_atoms(self, forces: np.ndarray) -> OwnedAtoms:
         """Return the atoms whose energy counts, given the `forces` that an engine computed."""
         batch = self.batch
@@ -52,19 +77,11 @@ class System:
 
 
 class SimulationFrame(System):
-    """Stands for one step of a simulation. It builds its `batch` or its `rows` only when an engine asks.
+    """Stands for one step of a simulation. It builds its `batch` only when an engine asks."""
 
-    The rows of the results follow the atoms of whichever of the two the engine took.
-    """
-
-    def __init__(self, elements: tuple[int, ...], size: int, head: int, state: State, volume: float) -> None:
-        """Describe a frame of `size` atoms on all ranks, with sorted `elements` and a `volume` for the stress."""
-        self.elements, self.size, self.head, self.state, self.volume = elements, size, head, state, volume
+    def __init__(self, head: int, state: State, volume: float) -> None:
+        self.head, self.state, self.volume = head, state, volume
         self.may_be_chunked, self._sent = True, {}
-
-    def rows(self, columns: int) -> NeighborRows:
-        """Return the frame as native code reads it, with so many columns of results."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Choose how a model is run."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,18 +12,22 @@ from mlip.inference.chunks import ChunkedEngine, bytes_per_edge
 from mlip.inference.committee import Committee
 from mlip.inference.eager import CompiledEngine, EagerEngine
 from mlip.inference.engine import Engine
-from mlip.inference.native.tabulated import TabulatedEngine, can_tabulate, has_tables_for_all
+from mlip.inference.native.engine import NativeEngine, library
+from mlip.inference.native.potential_file import obstacle
 from mlip.inference.uncertainty import UncertaintyEngine
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.system.devices import choose_device
 
+log = logging.getLogger(__name__)
+
 
 def select_engine(
-    models: Any, device: object, dtype: object, compile: bool = False, uncertainty: bool = False
+    models: Any, device: object, dtype: object, compile: bool = False, uncertainty: bool = False, native: bool = True
 ) -> Engine:
     """Return the fastest engine for what `model_files` takes. An `Engine` is returned as it is.
 
     Several models are a committee. With `uncertainty`, each must have one, and the engine can be asked for it.
+    Without `native`, it runs in torch and needs no compiler.
     """
     if isinstance(models, Engine):
         return models
@@ -32,24 +37,30 @@ def select_engine(
     files = model_files(models)
     for file in files if uncertainty else ():
         file.needed_uncertainty()  # before minutes are spent on compiling
-    engines = [_of_one_model(file, chosen, precision, compile, uncertainty, len(files) == 1) for file in files]
+    engines = [_of_one_model(file, chosen, precision, compile, uncertainty, native) for file in files]
     return Committee(engines) if len(engines) > 1 else engines[0]
 
 
 def _of_one_model(
-    file: ModelFile, device: torch.device, precision: str, compile: bool, uncertainty: bool, is_alone: bool
+    file: ModelFile, device: torch.device, precision: str, compile: bool, uncertainty: bool, native: bool
 ) -> Engine:
     """Wrap the eager engine in each faster one that applies. Each hands on the systems that it cannot take."""
     eager = EagerEngine(file, precision, device)
     engine: Engine = eager
-    is_tabulated = is_alone and (precision, device.type) == ("float32", "cpu") and can_tabulate(file.spec)
-    if compile and not (is_tabulated and has_tables_for_all(file.spec)):  # tables are faster
+    native = native and (precision, device.type) == ("float32", "cpu") and _runs_natively(file)
+    if compile and not native:  # which is faster
         engine = CompiledEngine(eager, USUAL | {"descriptors"} if uncertainty else USUAL)
     if file.spec.reach.can_be_chunked:
         engine = ChunkedEngine(engine, bytes_per_edge(file.spec, precision))
-    if is_tabulated:
-        engine = TabulatedEngine(engine, file)
+    if native:
+        engine = NativeEngine(engine, file)
     return UncertaintyEngine(engine, file) if uncertainty else engine
+
+
+def _runs_natively(file: ModelFile) -> bool:
+    if reason := obstacle(file.spec) or (file.spec.outputs and f"it predicts {' and '.join(file.spec.outputs)}"):
+        log.info("The model runs in torch and not in the faster native engine, because %s", reason)
+    return not reason and library() is not None
 
 
 def model_files(models: Any) -> list[ModelFile]:

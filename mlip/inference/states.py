@@ -41,10 +41,10 @@ class StateReader:
         hint = "give no charge and spin if they mean something else"
         return self._checked(state, int(atoms.numbers.sum()), len(atoms) == 1, place, hint)
 
-    def of_setting(self, charge: float | None, spin: float | None, setting: str) -> State:
+    def of_setting(self, charge: float | None, spin: float | None, setting: str, dashes: str = "") -> State:
         """Return the state that the user asks for with `SETTING charge Q spin M`, either of which may be left out."""
         if (state := self._conditions.completed(charge, _multiplicity(spin, self._conditions))) is None:
-            hint = f"choose one with `{setting} charge Q spin M`"
+            hint = f"choose one with `{setting} {dashes}charge Q {dashes}spin M`"
             raise UserError(f"the model has seen the states {self._conditions.listed_states}; {hint}")
         return self._checked(state, 0, False, setting, "name one of those")
 

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
 
@@ -13,9 +14,12 @@ from mlip.graph.neighbors import periodic_volume
 from mlip.inference.engine import SMALLER_MODEL
 from mlip.inference.select import select_engine
 from mlip.inference.states import StateReader
+from mlip.integrations.heat_flux import virial_flux
 from mlip.integrations.structure import NeighborLists, Structure, as_ase_results, check_finite
 from mlip.system.memory import explained
 from mlip.system.torch_state import ordinary_torch
+
+FLUXES = "heat_flux", "virial_heat_flux"
 
 
 class MLIPCalculator(Calculator):
@@ -32,6 +36,8 @@ class MLIPCalculator(Calculator):
 
     The total charge and the multiplicity come from `atoms.info["charge"]` and `atoms.info["spin"]`. A model that was
     trained on dipoles or atomic charges also gives `charges`, and the `dipole` of a molecule.
+
+    `get_property` also gives the `heat_flux` times the volume, and its part `virial_heat_flux`, without convection.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
@@ -52,7 +58,7 @@ class MLIPCalculator(Calculator):
         capabilities = self.engine.capabilities
         self.head_index, self.states = capabilities.conditions.head_index(head), StateReader(capabilities)
         further = (capabilities.outputs & {*QUANTITIES, *UNCERTAINTIES}) - USUAL
-        self.implemented_properties = [*self.implemented_properties, *sorted(further)]
+        self.implemented_properties = [*self.implemented_properties, *sorted(further), *FLUXES]
         # A compiled graph cannot give each atom's virial, so then that is computed only on request.
         self._outputs = USUAL | further | (set() if compile else {"virials"})
         self._state: State | None = None
@@ -73,7 +79,10 @@ class MLIPCalculator(Calculator):
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         with self._lock:
-            return super().get_property(name, atoms, allow_calculation)
+            if name not in FLUXES:
+                return super().get_property(name, atoms, allow_calculation)
+            # ASE takes no notice of new velocities, so a flux is never kept among the results.
+            return self._flux(name, self.atoms if atoms is None else atoms) if allow_calculation else None
 
     def calculate_properties(self, atoms: Atoms, properties: Any) -> Any:
         with self._lock:
@@ -94,11 +103,21 @@ class MLIPCalculator(Calculator):
             self.results = {}  # a failure must not leave the last structure's results
             self.results = self._results(self.atoms, needs_stresses="stresses" in (properties or ()))
 
+    def _structure(self, atoms: Atoms) -> Structure:
+        state = self.states.of_structure(atoms, "the structure")
+        self.engine.capabilities.check_elements(np.unique(atoms.numbers).tolist(), "the structure")
+        return Structure(atoms, self._lists, self.head_index, state, periodic_volume(atoms.cell.array, atoms.pbc))
+
+    @ordinary_torch()
+    def _flux(self, name: str, atoms: Any) -> np.ndarray:
+        velocities = atoms.get_velocities()
+        energies = self.get_property("energies", atoms) + (atoms.get_momenta() * velocities).sum(1) / 2
+        convection = energies @ velocities if name == "heat_flux" else 0
+        return convection + virial_flux(self.engine, atoms, self._structure(atoms))
+
     def _results(self, atoms: Atoms, needs_stresses: bool) -> dict[str, Any]:
-        self._state = state = self.states.of_structure(atoms, "the structure")
-        volume = periodic_volume(atoms.cell.array, atoms.pbc)
-        structure = Structure(atoms, self._lists, self.head_index, state, volume)
-        self.engine.capabilities.check_elements(structure.elements, "the structure")
+        structure = self._structure(atoms)
+        self._state, volume = structure.state, structure.volume
         with explained(lambda: f"on a structure of {len(atoms):,} atoms; use a smaller one, {SMALLER_MODEL}"):
             found = self.engine.compute(structure, self._outputs | {"virials"} if needs_stresses else self._outputs)
             results = as_ase_results(frame_results(found, 0, slice(None), volume, any(atoms.pbc)), volume)

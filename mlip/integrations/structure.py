@@ -12,8 +12,7 @@ from mlip.core.errors import UserError
 from mlip.core.outputs import TO_VOIGT
 from mlip.graph.batch import Batch, join_structures
 from mlip.graph.neighbors import SKIN, SkinList, search_pairs
-from mlip.graph.rows import Images, NeighborRows
-from mlip.inference.engine import Capabilities, OwnedAtoms, SimulationFrame
+from mlip.inference.engine import Capabilities, OwnedAtoms, PlainFrames, SimulationFrame
 
 NEAR = 0.01  # Å: atoms this close are taken for the cause
 
@@ -25,12 +24,11 @@ class NeighborLists:
         self.capabilities, self.thin = capabilities, SkinList(capabilities.reach.cutoff)
         # In native code, a pair beyond the cutoff costs so little that a thicker skin pays.
         self.thick = SkinList(capabilities.reach.cutoff, 2 * SKIN)
-        self.images: tuple[int, Images] | None = None  # and the search that they are from
 
 
 class Structure(SimulationFrame):
     def __init__(self, atoms: Atoms, lists: NeighborLists, head: int, state: State, volume: float) -> None:
-        super().__init__(tuple(np.unique(atoms.numbers).tolist()), len(atoms), head, state, volume)
+        super().__init__(head, state, volume)
         self._atoms, self._lists, self._geometry = atoms, lists, (atoms.positions, atoms.cell.array, atoms.pbc)
 
     @functools.cached_property
@@ -39,14 +37,14 @@ class Structure(SimulationFrame):
         batch.volume[0] = self.volume
         return self._lists.capabilities.conditioned(batch, self.head, [self.state])
 
-    def rows(self, columns: int) -> NeighborRows:
-        lists, pairs = self._lists, self._lists.thick.listed(*self._geometry)
-        if not lists.images or lists.images[0] != lists.thick.searches:
-            lists.images = lists.thick.searches, Images(self.size, *pairs)
-        return lists.images[1].rows(self._atoms, columns)
+    def plain(self) -> PlainFrames:
+        atoms, pairs = self._atoms, self._lists.thick.listed(*self._geometry)
+        of_frame = np.array([len(atoms)]), atoms.cell.array[None], np.array([self.volume])
+        of_atoms = atoms.numbers, atoms.positions, np.zeros(len(atoms), np.int64)
+        return PlainFrames([(self.head, self.state)], *of_atoms, *of_frame, *pairs)
 
     def owned_atoms(self, forces: np.ndarray) -> OwnedAtoms:
-        return OwnedAtoms(self._atoms.numbers, forces, np.zeros(self.size, int), np.array([self.head]))
+        return OwnedAtoms(self._atoms.numbers, forces, np.zeros(len(forces), int), np.array([self.head]))
 
 
 def as_ase_results(found: dict[str, Any], volume: float) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from mlip.core.conditions import Conditions, State
 from mlip.core.errors import UserError
 from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.integrations.calculator import MLIPCalculator
@@ -53,7 +52,7 @@ class Watch:
         self.steps.append(step)
         if self._file:
             state = calculator.states.of_structure(self._atoms, "the structure")
-            conditions = conditions_info(calculator.engine.capabilities.conditions, calculator.head_index, state)
+            conditions = calculator.engine.capabilities.conditions.as_info(calculator.head_index, state)
             append(self._file, unlabelled_xyz(self._atoms, uncertainties, step, conditions))
         if self._stops:
             log.warning("stopping at step %d, where an atom's force uncertainty is %.3g eV/Å", step, worst)
@@ -64,12 +63,6 @@ class Watch:
         if not (isinstance(calculator, MLIPCalculator) and FORCES_UNCERTAINTY in calculator.implemented_properties):
             raise UserError("a Watch needs ASE dynamics whose atoms have `calc = model.calculator(uncertainty=True)`")
         return calculator
-
-
-def conditions_info(known: Conditions, head: int, state: State) -> dict[str, Any]:
-    """Return the `info` that tells whoever labels a frame its head, and its charge and spin if they are unusual."""
-    info = {"head": known.heads[head]} if len(known.heads) > 1 else {}
-    return info | (state._asdict() if state != State() or len(known.states) > 1 else {})
 
 
 def unlabelled_xyz(atoms: Any, uncertainties: np.ndarray, step: int, conditions: Mapping[str, Any]) -> str:

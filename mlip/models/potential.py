@@ -1,7 +1,8 @@
 """A potential is the sum of its terms, with the derivatives of that sum."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,7 +90,8 @@ class Potential(Layer):
         geometry = self._geometry(batch, self.dtype)
         given = TermInputs(self.spec, geometry, {}, self.precision == "bf16", self.side_outputs)
         for term, own in self._terms_and_parts():
-            _add(given.earlier, term(given, own))
+            for name, values in term(given, own).items():
+                given.earlier[name] = given.earlier[name] + values if name in given.earlier else values
         return geometry, given.earlier
 
     def _terms_and_parts(self) -> Iterator[tuple[Term, Parts]]:
@@ -97,19 +99,13 @@ class Potential(Layer):
         for term, names in zip(self.spec.terms, self._part_names, strict=True):
             yield term, {name: getattr(self, name) for name in names}
 
-    def export(self, elements: Sequence[int], head: int, state: State, lengths: Tensor) -> Tensors:
-        """Return the model as named arrays for native code, if all its terms `can_export`. A kind is one of `elements`.
-
-        Beside the network's arrays there may be `atom_energies` [kinds], a `frame_energy`, and an atom's
-        `pair_energies` with a neighbour at these `lengths`, [kinds, kinds, lengths, 1]. All are in eV.
-        """
-        numbers = torch.tensor(elements)
+    def export(self, head: int, state: State) -> dict[str, Any]:
+        """Return the model as named arrays for the native engine, if all its terms `can_export`."""
         weights = torch.from_numpy(self.spec.conditions.weights(np.array([(head, *state)])))
-        given = ExportInputs(self.spec, numbers, self.species_of_number[numbers], head, weights, lengths)
-        arrays: Tensors = {}
-        for term, own in self._terms_and_parts():
-            _add(arrays, term.export(given, own))
-        return arrays
+        given = ExportInputs(self.spec, head, state, weights)
+        return {
+            name: values for term, own in self._terms_and_parts() for name, values in term.export(given, own).items()
+        }
 
     def offsets_of(self, head: int) -> tuple[Tensor, Tensor]:
         """Return views of one head's reference and binding energies, [elements] in eV."""
@@ -123,8 +119,3 @@ class Potential(Layer):
         """Return the names of the parameters that only the `side_outputs` train."""
         prefixes = tuple(f"readouts.{name}." for name in self.side_outputs)
         return {name for name, _ in self.named_parameters() if name.startswith(prefixes)}
-
-
-def _add(total: Tensors, more: Tensors) -> None:
-    for name, values in more.items():
-        total[name] = total[name] + values if name in total else values

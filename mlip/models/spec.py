@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from mlip.config.schema import ModelConfig
-from mlip.core.conditions import Conditions
+from mlip.core.conditions import Conditions, State
 from mlip.core.registry import ARCHITECTURES
 from mlip.models.geometry import Geometry
 from mlip.nn.neighborhood import Neighborhood
@@ -56,14 +56,12 @@ class TermInputs:
 
 @dataclass(frozen=True)
 class ExportInputs:
-    """Says for which elements, head and state a model is turned into arrays for native code."""
+    """Says for which head and state a model is turned into arrays for the native engine."""
 
     spec: "ModelSpec"
-    numbers: Tensor  # [kinds], atomic numbers
-    species: Tensor  # [kinds]
     head: int
+    state: State
     knot_weights: Tensor  # [1, knots], of the head and the state
-    lengths: Tensor  # [lengths, 1], Å: where the functions of an edge are sampled
 
 
 @dataclass(frozen=True)
@@ -89,11 +87,11 @@ class Term:
         raise NotImplementedError
 
     def can_export(self, spec: "ModelSpec") -> bool:
-        """Return whether `export` holds the whole of this term. A model with one that has none runs in torch."""
+        """Return whether `export` holds all of this term's energy. Otherwise the model runs in torch."""
         return type(self).export is not Term.export
 
-    def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        """Return what it adds to the named arrays for native code, which `Potential.export` lists."""
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        """Return its named arrays or numbers for the native engine, which refuses a name that it does not know."""
         return {}
 
 

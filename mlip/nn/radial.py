@@ -21,6 +21,11 @@ class Envelope:
     def __call__(self, squared_fractions: Tensor) -> Tensor:
         return (1 - squared_fractions ** (self.power / 2)).relu() ** self.order
 
+    @property
+    def is_polynomial(self) -> bool:
+        """Return whether it could go on smoothly beyond the cutoff, as the native engine's tables need."""
+        return self.order % 1 == 0
+
 
 @dataclass(frozen=True)
 class BesselBasis:
@@ -32,9 +37,13 @@ class BesselBasis:
     full_orders: float = number(3.0, above=0, most=MAX_FUNCTIONS)
 
     def __call__(self, fractions: Tensor) -> Tensor:
-        orders = torch.arange(1, self.count + 1, dtype=fractions.dtype, device=fractions.device)
-        sizes = self.scale * (self.full_orders / orders).clamp(max=1).square()
+        orders, sizes = self.sizes(fractions)
         return torch.sin(fractions * (orders * math.pi)) / fractions * sizes
+
+    def sizes(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each function's order and its size."""
+        orders = torch.arange(1, self.count + 1, dtype=like.dtype, device=like.device)
+        return orders, self.scale * (self.full_orders / orders).clamp(max=1).square()
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,12 @@ class ContactBasis:
     full_orders: float = number(2.0, above=0, most=MAX_FUNCTIONS)  # as in `BesselBasis`
 
     def __call__(self, ratios: Tensor) -> Tensor:
-        orders = torch.arange(1, self.count + 1, dtype=ratios.dtype, device=ratios.device)
-        sizes = (self.full_orders / orders).clamp(max=1)
+        orders, sizes = self.sizes(ratios)
         return torch.cos(torch.exp(-self.rate * ratios.square()) * (orders * math.pi)) * sizes
+
+    def sizes(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        orders = torch.arange(1, self.count + 1, dtype=like.dtype, device=like.device)
+        return orders, (self.full_orders / orders).clamp(max=1)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import functools
 import numpy as np
 import torch
 from scipy.integrate import lebedev_rule
-from scipy.linalg import qr
 from scipy.special import sph_harm_y
 from torch import Tensor, nn
 
@@ -46,15 +45,6 @@ def _constants(max_l: int) -> dict[str, np.ndarray]:
         "by_degree": membership / np.sqrt(membership.sum(1, keepdims=True)),
         "degree_of": degree_of,
     }
-
-
-@functools.cache
-def fewest_axes(max_l: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return as many axes p as harmonics, [components, 3], and the matrix from (1 + p·u)^l to the harmonics."""
-    grid = lebedev_rule(23)[0]
-    powers, harmonics = (1 + grid.T @ grid) ** max_l, _real_harmonics(grid, max_l)
-    chosen = qr(harmonics.T, pivoting=True)[2][: harmonics.shape[1]]  # far apart, so that little is lost to rounding
-    return grid.T[chosen], np.linalg.lstsq(powers[:, chosen], harmonics, rcond=None)[0].T
 
 
 class Sphere(Layer):

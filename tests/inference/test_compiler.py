@@ -1,11 +1,11 @@
-"""The libraries that are built at first use: the pair style and the kernel of the tables."""
+"""The libraries that are built at first use: the pair style and the native engine."""
 
 import functools
 
 import pytest
 
 from mlip import MLIPCalculator
-from mlip.inference.native import tabulated
+from mlip.inference.native import engine
 from mlip.inference.native.compiler import CannotBuild, built, compiler
 from tests.inference.libraries import copy_of_cache, needs_compiler
 from tests.integrations.tiny import alloy, tiny_model
@@ -44,19 +44,19 @@ def test_without_a_compiler_only_a_build_with_the_same_options_is_used(answer, m
         answer(3)
 
 
-def test_the_kernel_is_used_without_a_compiler_unless_it_is_damaged(tmp_path, monkeypatch, caplog):
-    def runs_from_tables():
-        monkeypatch.setattr(tabulated, "_kernel", functools.cache(tabulated._kernel.__wrapped__))
+def test_the_engine_is_used_without_a_compiler_unless_it_is_damaged(tmp_path, monkeypatch, caplog):
+    def runs_natively():
+        monkeypatch.setattr("mlip.inference.select.library", functools.cache(engine.library.__wrapped__))
         calculator = MLIPCalculator(model, device="cpu")
         assert calculator.get_potential_energy(alloy()) == pytest.approx(exact, abs=1e-4)
-        return bool(calculator.engine._tables)
+        return isinstance(calculator.engine, engine.NativeEngine)
 
     model = tiny_model(tmp_path / "model.safetensors", name="tesseral", layers=1)
     exact = MLIPCalculator(model, device="cpu", dtype="float64").get_potential_energy(alloy())
-    assert runs_from_tables()
+    assert runs_natively()
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert runs_from_tables()
+    assert runs_natively()
     copy_of_cache(monkeypatch, tmp_path, DAMAGES["zeroed block"])
-    assert not runs_from_tables()
+    assert not runs_natively()
     monkeypatch.setenv("CXX", "g++ '-O2")
-    assert not runs_from_tables() and "CXX=g++ '-O2 cannot be split into words" in caplog.text
+    assert not runs_natively() and "CXX=g++ '-O2 cannot be split into words" in caplog.text

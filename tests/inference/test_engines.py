@@ -14,13 +14,11 @@ from mlip.graph.batch import build_batch
 from mlip.inference import chunks
 from mlip.inference.eager import CompiledEngine, EagerEngine
 from mlip.inference.engine import Engine, System
-from mlip.inference.native.tables import Tables
-from mlip.inference.native.tabulated import TabulatedEngine
+from mlip.inference.native.engine import NativeEngine
 from mlip.inference.select import select_engine
 from mlip.inference.uncertainty import UncertaintyEngine
 from mlip.integrations.structure import NeighborLists, Structure
 from mlip.models.file.model_file import read_model
-from mlip.models.terms.repulsion import Repulsion
 from tests.inference.libraries import needs_compiler
 from tests.integrations.tiny import alloy, tiny_model, with_uncertainty
 
@@ -41,11 +39,11 @@ def compiled(file):
 ENGINES = {
     "eager": eager,
     "compiled": compiled,
-    "tabulated": lambda file: TabulatedEngine(eager(file), file),
+    "native": lambda file: NativeEngine(eager(file), file),
     "chunked": lambda file: chunks.ChunkedEngine(eager(file), CHUNKING),
     "committee": lambda file: select_engine([file, file], "cpu", "float32", uncertainty=True),
 }
-MARKS = {"tabulated": needs_compiler, "compiled": pytest.mark.slow}
+MARKS = {"native": needs_compiler, "compiled": pytest.mark.slow}
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +99,3 @@ def test_the_results_of_disjoint_owners_add_up_to_the_whole(engine):
 def test_a_pickled_copy_gives_the_same(engine):
     system, twin = next(systems(engine)), pickle.loads(pickle.dumps(engine))
     np.testing.assert_array_equal(twin.compute(system, USUAL)["forces"], engine.compute(system, USUAL)["forces"])
-
-
-def test_tables_refuse_an_exported_array_that_the_kernel_would_leave_out(file, monkeypatch):
-    monkeypatch.setattr(Repulsion, "export", lambda *_: {"embedding_energies": torch.zeros(1)})
-    with pytest.raises(NotImplementedError, match="other arrays than the kernel"):
-        Tables(file.potential("float64"), (29, 79), 0, State())

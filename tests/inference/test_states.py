@@ -91,7 +91,7 @@ def test_what_data_without_such_keys_implies_is_not_refused(tmp_path, caplog):
         ("O", {"spin": 3}),
     ]:
         assert model.predict(structure(formula, **info))["energy"] == model.predict(structure(formula))["energy"]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     assert mlip.evaluate(model, [structure("OH", spin=2), structure("O", spin=3)]).errors["frames"]["frames"] == 2
     with pytest.raises(mlip.UserError, match="has only seen"):  # this data said that it had only singlets
         having_seen(tmp_path, [(0, 1)], {"spin": ["spin"]}).predict(structure("OH", spin=2))

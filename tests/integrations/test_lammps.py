@@ -67,7 +67,7 @@ def test_minimize_lowers_the_energy(run, either_way):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("units metal", "units real", "use `units metal`"),
+        ("units metal", "units si", "use `units metal`"),
         ("Au H Cu", "Au Cu", "each of the 3 atom type(s)"),
         ("Au H Cu", "Au Hx Cu", "a chemical symbol"),
         ("Au H Cu", "Au Si Cu", "has Si, which the model does not know"),
@@ -156,9 +156,10 @@ def test_masses_that_contradict_pair_coeff_are_refused(run, either_way, capsys):
     ],
 )
 def test_isotopes_and_made_up_masses_run(run, symbols, masses, status):
-    tiny_model(Path("a model.safetensors"), elements=(1, 6, 7, 27, 28))
+    tiny_model(Path("a model.safetensors"), elements=(1, 6, 7, 27, 28), name="tesseral")
     lines = "".join(f"mass {kind} {mass}\n" for kind, mass in enumerate(masses.split(), 1))
-    assert run(SCRIPT.replace("Au H Cu", symbols) + lines + "run 0\n") == status
+    for dtype in ("float32", "float64"):  # which are checked in C++ and in Python
+        assert run(SCRIPT.replace("Au H Cu", symbols) + lines + "run 0\n", "--dtype", dtype) == status
 
 
 @needs_lammps

@@ -59,9 +59,7 @@ def outcome(run, script, lone_energy, mu, *words):
     return [atoms, energy - atoms * lone_energy * ("origin atoms" not in script), *moves]
 
 
-@pytest.mark.parametrize(
-    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)], ids=["tables", "network"]
-)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)], ids=["native", "torch"])
 def test_gcmc_does_not_depend_on_the_zero_of_the_energy(run, dtype):
     first, second = (outcome(run, GCMC, zero, zero - 0.4, "--dtype", dtype) for zero in (0, -10))
     assert second == pytest.approx(first, abs=1e-6)
@@ -84,25 +82,29 @@ def test_a_molecule_is_deleted_whole_although_its_atoms_stay_in_each_others_list
     assert outcome(run, GAS, -10, bond - 20.75) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("lone_energy", "keywords", "cause"),
     [(-10, "pressure 1e4", "no energy of its own"), (-2000, "", "out of the range")],
 )
 def test_gcmc_that_needs_lone_atoms_at_zero_is_refused_until_they_are(
-    run, either_way, capsys, lone_energy, keywords, cause
+    run, either_way, capsys, lone_energy, keywords, cause, dtype
 ):
     script = GCMC.replace("full_energy", keywords).replace("run 20", "run 3")
-    assert run(script, "-var", "M", model_with_zero(lone_energy), "-var", "mu", str(lone_energy - 0.4)) == 2
+    words = "-var", "M", model_with_zero(lone_energy), "-var", "mu", str(lone_energy - 0.4), "--dtype", dtype
+    assert run(script, *words) == 2
     said = capsys.readouterr().err
-    assert cause in said and f"from {lone_energy}.000000 eV to zero" in said
+    assert cause in said and f"from {lone_energy}.0000 to zero" in said
     mended = script.replace("pair_style mlip", "pair_style mlip " + re.search("add `(.*?)`", said)[1])
-    assert outcome(run, mended, lone_energy, -0.4) == pytest.approx(outcome(run, script, 0, -0.4), abs=1e-6)
+    found = outcome(run, mended, lone_energy, -0.4, "--dtype", dtype)
+    assert found == pytest.approx(outcome(run, script, 0, -0.4), abs=1e-6 if dtype == "float64" else 1e-4)
 
 
 def test_a_pressure_of_molecules_needs_their_own_energy(run, bond, capsys):
     script = GAS.replace("mol dimer", "mol dimer pressure 300")
-    assert run(script, "-var", "M", model_with_zero(-10), "-var", "mu", "0") == 2
-    assert "add `intra_energy E`" in capsys.readouterr().err
+    for dtype in ("float32", "float64"):
+        assert run(script, "-var", "M", model_with_zero(-10), "-var", "mu", "0", "--dtype", dtype) == 2
+        assert "add `intra_energy E`" in capsys.readouterr().err
     first, second = (
         outcome(run, script.replace("pressure", f"intra_energy {2 * zero + bond} pressure"), zero, 0)
         for zero in (0, -10)
@@ -137,31 +139,31 @@ def test_swaps_at_no_temperature_only_lower_the_energy(run, either_way):
     ],
     ids=["group", "type", "include", "hybrid"],
 )
-@pytest.mark.parametrize("kind", ["tables", "network", "long range"])
+@pytest.mark.parametrize("kind", ["native", "torch", "long range"])
 def test_an_atom_that_is_in_no_list_counts_as_deleted(run, capsys, kind, old, new):
     model, style, options = "a model.safetensors", "mlip", {}
     rest = alloy()[alloy().numbers == 29]
-    if kind == "tables":
+    if kind == "native":
         tiny_model(Path(model), name="tesseral", layers=1)
     elif kind == "long range":
         model, style, options = LONG_RANGE, "mlip head b charge 1 spin 2", {"head": "b"}
         rest.info |= {"charge": 1, "spin": 2}
     script = SCRIPT.replace("a model.safetensors", str(model)).replace("Au H Cu", "Au Cu Cu")
     script = script.replace("mlip", style) + MEASURE.replace(old, new.replace("STYLE", style))
-    status = run(script, "--dtype", "float32" if kind == "tables" else "float64")
+    status = run(script, "--dtype", "float32" if kind == "native" else "float64")
     if kind == "long range" and "exclude type" in new:
         assert status == 2 and "exclude group GROUP all" in capsys.readouterr().err
         return
     rest.calc = MLIPCalculator(model, dtype="float64", **options)
     (energy, *pressure), columns = np.loadtxt("totals"), np.loadtxt("atoms.dump", skiprows=9)
-    tolerance, is_gold = 1e-4 if kind == "tables" else 1e-9, columns[:, 1] == 1
+    tolerance, is_gold = 1e-4 if kind == "native" else 1e-9, columns[:, 1] == 1
     assert status == 0 and energy == pytest.approx(rest.get_potential_energy(), abs=tolerance)
     np.testing.assert_allclose(columns[~is_gold, 5:8], rest.get_forces(), atol=tolerance, rtol=0)
     np.testing.assert_allclose(-BAR * np.array(pressure), rest.get_stress(), atol=tolerance, rtol=0)
     assert not columns[is_gold, 8:].any()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"], ids=["tables", "network"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"], ids=["native", "torch"])
 def test_an_atom_that_is_only_far_from_the_others_keeps_its_energy(run, dtype):
     script = GAS.partition("molecule dimer")[0] + (
         "create_atoms 1 single 0 0 0\ncreate_atoms 1 single 4.4 4.4 4.4\n"

@@ -21,7 +21,7 @@ from tests.ranks import run
 
 pytestmark = needs_lammps
 MODELS = {name: {"name": name, "layers": 3 if name == "tesseral" else 2} for name in ARCHITECTURES.built_in}
-MODELS["tabulated"] = {"name": "tesseral", "layers": 1}
+MODELS["shallow"] = {"name": "tesseral", "layers": 1}
 CASE = """\
 clear
 {newton}
@@ -46,7 +46,7 @@ fix watch all mlip/watch file ${out}-watched.xyz every 15
 compute stress all stress/atom NULL virial
 thermo_style custom step pe c_virial[*]
 """
-WITHOUT_GOLD, LESS = ("tesseral", "tabulated"), MEASURE.replace("${out}", "${out}less")
+WITHOUT_GOLD, LESS = ("tesseral", "shallow"), MEASURE.replace("${out}", "${out}less")
 MOVE = """\
 velocity all create 2000 1 loop geom
 velocity all set 100 0 0 sum yes
@@ -139,7 +139,7 @@ def test_it_gives_what_ase_gives(ranks, model, box, results, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("box", boxes())
 @pytest.mark.parametrize("model", MODELS)
-def test_so_it_does_in_float32_where_one_layer_runs_from_tables(model, box, results, folder):
+def test_so_it_does_in_float32_where_tesseral_runs_natively(model, box, results, folder):
     assert_matches_ase(folder, model, box, *results(2, model, box, "float32"), 1e-4)
 
 

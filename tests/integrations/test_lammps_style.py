@@ -120,7 +120,7 @@ def test_the_heat_flux_is_exact_for_one_layer(name, dtype, run):
 
 def test_a_heat_flux_that_would_not_be_exact_is_refused(run, capsys):
     assert run(SCRIPT + FLUX) == 2
-    assert "use a model of one layer" in capsys.readouterr().err and not Path("flux").exists()
+    assert "in torch it needs a model of one layer" in capsys.readouterr().err and not Path("flux").exists()
     tiny_model(Path("a model.safetensors"), layers=1)
     assert run(SCRIPT + "compute unused all centroid/stress/atom NULL virial\n" + FLUX.replace("centroid/", "")) == 2
     assert "give it `compute centroid all centroid/stress/atom NULL virial`" in capsys.readouterr().err
@@ -132,7 +132,7 @@ def test_a_compute_that_would_see_nothing_is_refused(run, capsys, compute):
     assert compute.split()[0] in capsys.readouterr().err.partition("Last")[0]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-5), ("float32", 0.01)], ids=["network", "tables"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-5), ("float32", 0.01)], ids=["torch", "native"])
 def test_a_strain_of_the_atoms_and_ghosts_alone_is_seen(run, dtype, tolerance):
     """`fix numdiff/virial` and `compute born/matrix numdiff` leave the box as it is."""
     tiny_model(Path("a model.safetensors"), name="tesseral", layers=1)

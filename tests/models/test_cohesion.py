@@ -15,7 +15,7 @@ from mlip.config.schema import build_section
 from mlip.core import bonding
 from mlip.core.periodic_table import LAST_ELEMENT
 from mlip.graph.batch import build_batch
-from mlip.inference.native import tabulated
+from mlip.inference.native.engine import NativeEngine
 from mlip.models.file.model_file import read_model
 from mlip.models.potential import Potential
 from mlip.models.spec import ModelSpec
@@ -47,20 +47,18 @@ def test_every_pair_of_elements_attracts_smoothly_and_within_bounds():
 
 
 @pytest.mark.parametrize("cohesion", [True, False])
-def test_the_kernel_follows_autograd_from_the_crystal_to_parted_atoms(cohesion, tmp_path, monkeypatch):
+def test_the_native_engine_follows_autograd_from_the_crystal_to_parted_atoms(cohesion, tmp_path):
     file = read_model(tiny_model(tmp_path / "model.safetensors", name="tesseral", layers=1, cohesion=cohesion))
     file.tensors["binding_energies"].copy_(torch.tensor([-2.0, -3.0, -3.5, 0.0]))
     file.tensors.get("reach", torch.zeros(4))[1:3] = 2.0
     native, exact = (mlip.MLIPCalculator(file, device="cpu", dtype=dtype) for dtype in ("float32", "float64"))
-    calls, run = [], tabulated._run
-    monkeypatch.setattr(tabulated, "_run", lambda *arguments: calls.append(1) or run(*arguments))
     for scale in (0.8, 1.0, 1.15, 1.4):
         atoms = alloy()
         atoms.symbols[[0, 3]] = "HO"
         atoms.set_cell(scale * atoms.cell, scale_atoms=True)
         for name in ("energies", "forces", "stress"):
             np.testing.assert_allclose(native.get_property(name, atoms), exact.get_property(name, atoms), atol=2e-4)
-    assert len(calls) >= 4
+    assert isinstance(native.engine, NativeEngine)
 
 
 def crystals(calculator, symbol="Cu", a=3.6, scale=1.0):

@@ -1,1 +1,1 @@
-"""Run a Tesseral model of one layer from tables, for fast dynamics on a CPU. Start reading at tabulated.py."""
+"""Run any Tesseral model in C++, on a CPU. Start reading at engine.py, and then at engine.h."""

@@ -4,10 +4,13 @@ import ctypes
 import hashlib
 import logging
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
+
+import torch
 
 from mlip.system.atomic import write_atomically
 from mlip.system.installation import cache_root
@@ -16,6 +19,9 @@ from mlip.system.locks import Busy, Lock
 log = logging.getLogger(__name__)
 
 SECONDS = 300  # for the compiler
+ENGINE = Path(__file__).with_name("engine.cpp")
+FAST = ["-O3", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]  # as in CMakeLists.txt
+INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512vl", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}  # by torch's names
 
 
 class CannotBuild(Exception):
@@ -28,6 +34,17 @@ def compiler(default: str) -> list[str]:
         return shlex.split(os.environ.get("CXX", "")) or [default]
     except ValueError as error:
         raise CannotBuild(f"CXX={os.environ['CXX']} cannot be split into words ({error}); mend its quoting") from None
+
+
+def sources_with_engine(source: Path) -> list[Path]:
+    return [source, ENGINE, *sorted({*ENGINE.parent.glob("*.h"), *source.parent.glob("*.h")})]
+
+
+def built_with_engine(source: Path, command: list[str], identity: object = None) -> ctypes.CDLL:
+    """Load a library of `source` and the engine, for the widest vectors that torch finds this processor to have."""
+    instructions = INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
+    identity = identity, platform.machine(), [_digest(file.read_bytes()) for file in sources_with_engine(source)]
+    return built(source, [*command, *FAST, *instructions, f"-I{ENGINE.parent}", str(ENGINE)], identity)
 
 
 def built(source: Path, command: list[str], identity: object) -> ctypes.CDLL:

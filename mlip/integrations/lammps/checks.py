@@ -1,4 +1,7 @@
-"""Refuse a script that LAMMPS would run without complaint, and to a wrong result."""
+"""Refuse a script that LAMMPS would run without complaint, and to a wrong result.
+
+These are for a model that runs in torch, or under `fix external`. The native engine's are in checks.h.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,38 +39,32 @@ def check_masses(lammps: Any, choice: Choice) -> None:
 
 def check_heat_flux(choice: Choice, commands: Sequence[Sequence[str]]) -> None:
     """Refuse a heat flux that is not exact. Each of the `commands` has the words from a compute's or fix's ID on."""
-    centroid_ids = {words[0] for words in commands if words[2] == "centroid/stress/atom"}
     reach = choice.engine.capabilities.reach
-    for name, group, *_, stress in (words for words in commands if words[2] == "heat/flux"):
-        if reach.depth > 1 or reach.needs_whole_frames:
+    for name, group, style, *_ in commands:
+        if style == "heat/flux" and (reach.depth > 1 or reach.needs_whole_frames):
             raise UserError(
-                f"`compute {name} {group} heat/flux` would be wrong, since an atom's energy in this model depends on "
-                "more than its neighbours; use a model of one layer without electrostatics, as experiment=md trains"
-            )
-        if stress not in centroid_ids:
-            raise UserError(
-                f"`compute {name} {group} heat/flux` would be wrong without the whole virial of each atom; "
-                f"give it `compute {stress} {group} centroid/stress/atom NULL virial`"
+                f"`compute {name} {group} heat/flux` would be wrong, since in torch it needs a model of one layer and "
+                "no electrostatics; run a Tesseral model without that term, with `--device cpu` and in float32"
             )
 
 
-def check_insertions(choice: Choice, words: Sequence[str]) -> None:
-    """Refuse a `fix gcmc` or `fix widom` that would be spoilt by the energy of a lone atom or molecule."""
+def check_insertions(choice: Choice, words: Sequence[str], unit: float = 1) -> None:
+    """Refuse a `fix gcmc` or `fix widom` that a lone atom's or molecule's energy would spoil. `unit` is one eV."""
     is_gcmc = words[2] == "gcmc"
     if is_gcmc and int(words[4]) == 0:  # it only moves atoms
         return
     kind, _, temperature, *rest = words[6 if is_gcmc else 5 :]
-    thermal = units.kB * float(temperature)
+    thermal = unit * units.kB * float(temperature)
     if "mol" in rest:
         is_offset = "intra_energy" not in rest
         exponent = float(rest[0]) / thermal if is_gcmc else 0
-        hint = "add `intra_energy E`, with the model's energy of one lone molecule in eV"
+        hint = "add `intra_energy E`, with the model's energy of one lone molecule"
     else:
-        lone_energies = choice.lone_energies - choice.origins
+        lone_energies = (choice.lone_energies - choice.origins) * unit
         energy = lone_energies[int(kind)] if kind.isdigit() else max(lone_energies, key=abs)  # or else a type label
         is_offset = abs(energy) > 0.01 * thermal
         exponent = (float(rest[0]) if is_gcmc else energy) / thermal
-        hint = f"add `origin atoms` to `pair_style mlip`, which moves a lone atom from {energy:.6f} eV to zero"
+        hint = f"add `origin atoms` to `pair_style mlip`, which moves a lone atom from {energy:.4f} to zero"
     command = f"fix {' '.join(words[:3])}"
     if is_offset and "pressure" in rest:
         raise UserError(f"`{command}` with `pressure` assumes that the gas has no energy of its own; {hint}")

@@ -83,8 +83,6 @@ class Choice:
 
 
 def read_coefficients(lammps: Any, style: Style, words: Sequence[str], open_engine: Opener) -> Choice:
-    if (units := lammps.extract_global("units")) != "metal":
-        raise UserError(f"the script has `units {units}`; the model works in eV and Å, so use `units metal`")
     if lammps.extract_setting("dimension") != 3 or not lammps.extract_setting("box_exist"):
         raise UserError("pair_coeff must come after read_data or create_box, with `dimension 3`")
     types = lammps.extract_setting("ntypes")

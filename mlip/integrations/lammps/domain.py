@@ -10,7 +10,6 @@ import torch
 
 from mlip.core.outputs import FORCES_UNCERTAINTY, Results
 from mlip.graph.batch import Batch, Ghosts
-from mlip.graph.rows import NeighborRows
 from mlip.inference.engine import OwnedAtoms, SimulationFrame
 from mlip.integrations.lammps.choice import UNIT_VOLUME, Choice
 
@@ -37,21 +36,15 @@ class LocalAtoms:
 
 
 class Domain(SimulationFrame):
-    """Offers all local atoms as its `rows`. Its `batch` has only those that the model needs, and no images."""
+    """Offers as its `batch` only those of the local atoms that the model needs, and no images."""
 
     def __init__(self, local: LocalAtoms, choice: Choice, rank: int, ranks: int) -> None:
-        super().__init__(choice.elements, local.total, *choice.head_and_state, UNIT_VOLUME)
+        super().__init__(*choice.head_and_state, UNIT_VOLUME)
         self._local, self._capabilities, self._rank, self._ranks = local, choice.engine.capabilities, rank, ranks
-
-    def rows(self, columns: int) -> NeighborRows:
-        """Offer LAMMPS's own memory for the results if it fits, which spares `hand_over` the copy."""
-        local, count = self._local, len(self._local.positions)
-        results = local.results if local.results.shape[1] == columns else np.zeros((count, columns))
-        return NeighborRows(local.positions, local.numbers, np.arange(count, dtype=np.int32), local.neighbors, results)
 
     def owned_atoms(self, forces: np.ndarray) -> OwnedAtoms:
         """Gather the parts of the forces that lie on ghosts, too. All ranks must call this."""
-        local, (atoms, owned) = self._local, self._places(len(forces))
+        local, (atoms, owned) = self._local, self._places()
         whole = np.zeros((len(local.positions), 3))
         whole[atoms] = forces
         local.exchange(whole, False)
@@ -60,22 +53,18 @@ class Domain(SimulationFrame):
 
     def hand_over(self, results: Results, uncertainties: np.ndarray | None) -> np.ndarray:
         """Give LAMMPS an engine's results, fill any `uncertainties` [owned], and return the whole virial [9]."""
-        table, (atoms, owned) = self._local.results, self._places(len(results["forces"]))
-        is_counted = self._local.numbers[owned]
-        table[owned, 0] = np.where(is_counted, results["energies"][: len(is_counted)], 0)
+        table, (atoms, owned) = self._local.results, self._places()
+        table[owned, 0] = results["energies"][: len(owned)]
         table[atoms, 1:4] = results["forces"]
         if table.shape[1] > 4:
             table[atoms, 4:] = results["virials"].reshape(-1, 9)
         if uncertainties is not None:
-            uncertainties[owned] = np.where(is_counted, results[FORCES_UNCERTAINTY], 0)
+            uncertainties[owned] = results[FORCES_UNCERTAINTY]
         return results["stress"][0].take(_FROM_VOIGT)
 
-    def _places(self, rows: int) -> tuple[np.ndarray | slice, np.ndarray | slice]:
-        """Return the LAMMPS indices of the atoms in results of so many rows, and of the owned ones among them."""
-        owned = len(self._local.neighbors)
-        if rows == len(self._local.positions):
-            return slice(None), slice(owned)
-        return self._batch_atoms, self._batch_atoms[: self._batch_atoms.searchsorted(owned)]
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the LAMMPS indices of the batch's atoms, and of the owned ones among them."""
+        return self._batch_atoms, self._batch_atoms[: self._batch_atoms.searchsorted(len(self._local.neighbors))]
 
     @functools.cached_property
     def batch(self) -> Batch:  # type: ignore[override]

@@ -93,6 +93,8 @@ class _Coupling:
         self.failure: Exception | None = None
         self.outputs = {"energies", "forces", "stress"}  # that the engine is asked for
         self.insertions: list[str] = []  # the lines of `fix gcmc` and `fix widom` that are not checked yet
+        if (units := lammps.extract_global("units")) != "metal":
+            raise UserError(f"the script has `units {units}`; use `units metal`, or the real pair style")
         chosen = Style.of(self._words("pair_style mlip", style))
         self.choice = read_coefficients(lammps, chosen, self._words("pair_coeff", coefficients), open_engine)
         if not self.choice.number_of_type[1:].all():

@@ -1,8 +1,9 @@
-"""Compile pair_mlip.cpp against the LAMMPS that is loaded, and answer its calls."""
+"""Compile pair_mlip.cpp against the LAMMPS that is loaded, and answer its calls under `mlip lammps`."""
 
 import ctypes
 import enum
 import importlib.metadata
+import logging
 import os
 import re
 import sys
@@ -13,25 +14,29 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from ase import Atoms
+import torch
+from ase.units import kcal, mol
 
 from mlip.core.errors import TrainingError, UserError, exit_status, is_explained
 from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.inference.engine import SMALLER_MODEL
-from mlip.inference.native.compiler import CannotBuild, built, compiler
+from mlip.inference.native.compiler import CannotBuild, built_with_engine, compiler
+from mlip.inference.native.potential_file import obstacle, potential_file
 from mlip.integrations.lammps.checks import check_heat_flux, check_insertions, check_masses
 from mlip.integrations.lammps.choice import Choice, Opener, Style, read_coefficients
 from mlip.integrations.lammps.domain import Domain, LocalAtoms
-from mlip.integrations.watch import append, conditions_info, unlabelled_xyz
 from mlip.system.memory import explained
 
+log = logging.getLogger(__name__)
+
+SOURCE = Path(__file__).with_name("pair_mlip.cpp")
 _OUTPUTS = frozenset({"energies", "forces", "stress"})  # that every step needs
 _MEMORY: Any = ctypes.c_char * 2**48  # longer than any array. np.ctypeslib takes several times as long for a view
 HEADERS = "MLIP_LAMMPS_HEADERS"  # the variable that names their folder
 
 
 class _Event(enum.IntEnum):
-    SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY, SAVE = range(6)
+    SETTINGS, COEFFICIENTS, INITIALISE, COMPUTE, DESTROY = range(5)
 
 
 class _Call(ctypes.Structure):
@@ -43,12 +48,11 @@ class _Call(ctypes.Structure):
         ("box", POINTER(c_double)),
         ("types", c_void_p),
         ("periodic", POINTER(c_int)),
-        *((name, c_void_p) for name in ("neighbors", "results", "virial", "cutoff", "uncertainties")),
+        *((name, c_void_p) for name in ("neighbors", "results", "virial", "uncertainties")),
+        ("cutoff", c_double),
+        *((name, c_char_p) for name in ("conditions", "potential")),
+        *((name, c_int64) for name in ("potential_size", "threads")),
     )
-
-
-class _NotFinite(TrainingError):
-    pass
 
 
 @dataclass
@@ -57,13 +61,16 @@ class _Instance:
 
     style: Style
     choice: Choice | None = None
-    is_prepared: bool = False  # its engine has been compiled, if that is wanted
+    is_native: bool = False
+    is_prepared: bool = False  # it has its potential, or its engine has been compiled if that is wanted
+    texts: tuple[bytes, ...] = ()  # that the latest answer points to
 
 
 class PairStyle:
     """Adds the style and `fix mlip/watch` to `lammps`, and answers their calls for as long as it is kept."""
 
-    def __init__(self, lammps: Any, library: ctypes.CDLL, open_engine: Opener, compile: bool) -> None:
+    def __init__(self, lammps: Any, library: ctypes.CDLL, open_engine: Opener, compile: bool, native: bool) -> None:
+        self._may_be_native = native
         self.lammps, self._library, self._open_engine, self._compiles = lammps, library, open_engine, compile
         self.rank, self.ranks = lammps.extract_setting("world_rank"), lammps.extract_setting("world_size")
         self._instances: dict[int, _Instance] = {}
@@ -90,7 +97,7 @@ class PairStyle:
         try:
             self._dispatch(pair, call)
         except Exception as error:
-            if call.event == _Event.COMPUTE and self.ranks > 1 and not isinstance(error, _NotFinite):
+            if call.event == _Event.COMPUTE and self.ranks > 1:
                 self.abort(error)
             text = f"{exit_status(error)}{_message(error)}"
             self._answer = ctypes.create_string_buffer(text.encode(errors="replace"))
@@ -107,16 +114,18 @@ class PairStyle:
             style = Style.of(words)
             self._instances.setdefault(pair, _Instance(style)).style = style
         elif call.event == _Event.COEFFICIENTS:
-            _array(call.cutoff, 1)[0] = self._load(self._instances[pair], words)
+            call.cutoff = self._load(self._instances[pair], words)
         elif call.event == _Event.INITIALISE:
             self._initialise(self._instances[pair], call, [line.split() for line in words])
-        elif call.event == _Event.SAVE and self.rank == 0:
-            append(Path(words[0]).expanduser(), self._watched_frame(call) if call.total else "")
 
     def _load(self, instance: _Instance, words: list[str]) -> float:
         instance.choice = choice = read_coefficients(self.lammps, instance.style, words, self._open_engine)
         instance.is_prepared, reach = False, choice.engine.capabilities.reach
-        if self.ranks > 1:
+        files = choice.engine.capabilities.files if self._may_be_native else ()
+        if files and (reason := obstacle(files[0].spec)):
+            log.info("The model runs in torch and not in the faster native engine, because %s", reason)
+        instance.is_native = bool(files) and not reason
+        if self.ranks > 1 and not instance.is_native:
             if reach.needs_whole_frames:
                 raise UserError("a model with electrostatics runs on one rank only; start it without mpirun")
             # An architecture that cannot run so says it now, on all ranks, and not in the middle of an exchange.
@@ -127,23 +136,28 @@ class PairStyle:
         if (choice := instance.choice) is None:
             raise UserError("`pair_style mlip` needs a line `pair_coeff * * MODEL ELEMENT ...`")
         if choice.style != instance.style:  # `pair_style` was repeated with other words
-            choice = replace(choice, style=instance.style)
-        _ = choice.head_and_state
-        self._check(choice, call, commands)
+            choice, instance.is_prepared = replace(choice, style=instance.style), False
+        capabilities, watches, potential = choice.engine.capabilities, bool(call.watches), b""
+        compiles = self._compiles and not instance.is_native
+        if not instance.is_native:
+            self._check(choice, call, commands)
+        elif not instance.is_prepared:
+            potential = potential_file(capabilities.files[0], *choice.head_and_state)
         # Only now is it known whether a fix watches, and a compiled graph gives descriptors either always or never.
-        capabilities, watches = choice.engine.capabilities, bool(call.watches)
-        lacks_uncertainty = watches and FORCES_UNCERTAINTY not in capabilities.outputs
-        if lacks_uncertainty or (self._compiles and not instance.is_prepared):
-            engine = self._open_engine(capabilities.files or choice.engine, compile=self._compiles, uncertainty=watches)
+        if (watches and FORCES_UNCERTAINTY not in capabilities.outputs) or (compiles and not instance.is_prepared):
+            engine = self._open_engine(capabilities.files or choice.engine, compile=compiles, uncertainty=watches)
             choice = replace(choice, engine=engine)
         instance.choice, instance.is_prepared = choice, True
+        instance.texts = capabilities.conditions.as_comment(*choice.head_and_state).encode(), potential
+        call.conditions, call.potential = instance.texts[0], potential or None
+        call.potential_size, call.threads = len(potential), torch.get_num_threads()
 
     def _check(self, choice: Choice, call: Any, commands: list[list[str]]) -> None:
         check_masses(self.lammps, choice)
         check_heat_flux(choice, commands)
         for words in commands:
             if words[2] in ("gcmc", "widom"):
-                check_insertions(choice, words)
+                check_insertions(choice, words, mol / kcal if self.lammps.extract_global("units") == "real" else 1)
         if call.exclusions and choice.engine.capabilities.reach.needs_whole_frames:
             raise UserError(
                 "the model's electrostatics acts between all atoms, so `neigh_modify exclude` cannot leave out some "
@@ -175,18 +189,6 @@ class PairStyle:
         _array(call.virial, 9)[:] = domain.hand_over(found, uncertainties)
         if instance.style.counts_from_atoms:
             results[: call.owned, 0] -= choice.origins[types[: call.owned]]
-        if not np.isfinite(results.sum()):
-            raise _NotFinite(f"the forces at step {call.step} are not finite; look for atoms that overlap")
-
-    def _watched_frame(self, call: Any) -> str:
-        """Format the rows that fix_watch.h has gathered as XYZ. An atom that no model knows becomes the element X."""
-        rows = _array(call.results, call.total, call.columns)
-        rows = rows[rows[:, 0].argsort()]
-        choices = [one.choice for one in self._instances.values() if one.choice]
-        number_of_type = np.max([choice.number_of_type for choice in choices], axis=0)
-        atoms = Atoms(number_of_type[rows[:, 1].astype(int)], rows[:, 2:5], cell=_cell(call), pbc=call.periodic[:3])
-        conditions = conditions_info(choices[0].engine.capabilities.conditions, *choices[0].head_and_state)
-        return unlabelled_xyz(atoms, rows[:, 5], call.step, conditions)
 
 
 def _cell(call: Any) -> np.ndarray:
@@ -207,9 +209,8 @@ def load_pair_style(lammps: Any) -> ctypes.CDLL:
     # A class that was compiled for another build of LAMMPS would crash in this one.
     library = Path(lammps.lib._name)
     stamp = (library.stat().st_size, library.stat().st_mtime_ns) if library.is_file() else ()
-    included = Path(__file__).with_name("fix_watch.h").read_bytes()
-    identity = str(library), stamp, lammps.version(), lammps.installed_packages, included
-    return built(Path(__file__).with_name("pair_mlip.cpp"), _command(lammps), identity)
+    identity = str(library), stamp, lammps.version(), lammps.installed_packages
+    return built_with_engine(SOURCE, _command(lammps), identity)
 
 
 def _command(lammps: Any) -> list[str]:
@@ -231,8 +232,9 @@ def _command(lammps: Any) -> list[str]:
         usual = "mpicxx"
     sizes = {(4, 4): "SMALLSMALL", (8, 4): "SMALLBIG", (8, 8): "BIGBIG"}
     size = sizes[lammps.extract_setting("bigint"), lammps.extract_setting("tagint")]
-    unresolved = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-    flags = ["-O2", "-fno-strict-aliasing", f"-DLAMMPS_{size}", *unresolved]
+    # LAMMPS keeps pointers into a plugin that it has unloaded.
+    linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-z,nodelete"]
+    flags = [f"-DLAMMPS_{size}", f"-DLAMMPS_DATE={lammps.version()}", *linking]
     return [*compiler(usual), *flags, *(f"-I{folder}" for folder in folders)]
 
 

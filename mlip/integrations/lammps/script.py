@@ -76,7 +76,8 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             compile = compile and launch.size == 1
             if launch.size > 1:
                 _share_machine(library, launch, chosen)
-            style = PairStyle(lammps, library, open_engine, compile)
+            native = (dtype, chosen.type) == ("float32", "cpu")
+            style = PairStyle(lammps, library, functools.partial(open_engine, native=False), compile, native)
             _run(style, script, text, ranks)
 
 

@@ -24,8 +24,6 @@ from mlip.nn.neighborhood import Neighborhood
 from mlip.nn.radial import BesselBasis, ContactBasis, Envelope
 from mlip.nn.spherical import DegreeLinear, Sphere
 
-EXPORT_VERSION = 1  # of the arrays that `Tesseral.export` returns
-
 
 def _embedding(spec: ModelSpec, size: int, role: Role, gain: float) -> ElementEmbedding:
     basis = spec.constants.elements
@@ -221,7 +219,7 @@ class Tesseral(Backbone):
         features = conditioned(self.embedding(species), conditions).to(lengths.dtype)
         damping = None
         if self.spec.version >= 2:
-            damping = self.damping(neighborhood.to_atoms(self.density(radial).square().sum(1)))
+            damping = self._damping(neighborhood.to_atoms(self.density(radial).square().sum(1)))
         for block in self.blocks:
             features = block(features, harmonics, radial, neighborhood, damping)
         energies = self.readout(features)
@@ -237,54 +235,6 @@ class Tesseral(Backbone):
             basis = torch.cat([basis, constants.contacts(ratios)], -1)
         return F.silu(self.radial(basis)) * (constants.radial_gain * constants.envelope(fractions.square()))
 
-    def damping(self, density: Tensor) -> Tensor:
+    def _damping(self, density: Tensor) -> Tensor:
         """Return a factor [atoms, 1] that weakens the messages to a crowded atom, as in MACE-MP-0b2."""
         return (1 + self.spec.constants.density_scale * (density / max(self.spec.mean_neighbors, 1))).rsqrt()
-
-    def export(self, species: Tensor, conditions: Tensor | None, lengths: Tensor) -> dict[str, Tensor]:
-        """Return a model of one layer as named arrays, for these kinds of atom and edges of `lengths` [lengths, 1].
-
-        Matrices are [..., outputs, inputs]. Raise `EXPORT_VERSION` when a name or its meaning changes.
-        """
-        spec, scalars, block = self.spec, conditioned(self.embedding(species), conditions), self.blocks[0]
-        assert isinstance(block, Block) and isinstance(block.update, nn.Sequential)
-        (hidden, _, update), invariants, neighbors = block.update, spec.arguments.max_l + 3, max(spec.mean_neighbors, 1)
-        numbers = [
-            spec.cutoff,
-            block.message_scale,
-            spec.constants.density_scale / neighbors,
-            1 / (invariants * spec.width),
-        ]
-        pairs = torch.cartesian_prod(*[torch.arange(len(species))] * 2)
-        edges = torch.stack([self._edge_functions(lengths, scalars[pair], species[pair]) for pair in pairs])
-        return {
-            "version": torch.tensor(EXPORT_VERSION),
-            "block_constants": torch.tensor(numbers),
-            "scalars": scalars,  # [kinds, width]
-            "learned_offsets": self.pairs.offsets(species) + self.readout(update.bias),  # [kinds, 1]
-            "edge_functions": edges.unflatten(0, (len(species), -1)),  # [kinds, kinds, lengths, width + 2]
-            "to_grid": self.sphere.to_grid,
-            "from_grid": self.sphere.from_grid,
-            **{name: torch.stack([*block.get_submodule(name).parameters()]) for name in ("mix", "left", "right")},
-            "hidden": hidden.get_parameter("weight").unflatten(1, (invariants, -1)).transpose(0, 1),
-            "hidden_bias": hidden.get_parameter("bias"),
-            "update": update.get_parameter("weight"),
-            "update_bias": update.get_parameter("bias"),
-            "readout": self.readout(torch.eye(spec.width, dtype=lengths.dtype)),  # [width]
-        }
-
-    def _edge_functions(self, lengths: Tensor, scalars: Tensor, species: Tensor) -> Tensor:
-        """Return an edge's first message, density and pair energy, [lengths, width + 2].
-
-        `scalars` [2, width] and `species` [2] are those of the atom and of its neighbour.
-        """
-        constants, ratios = self.spec.constants, lengths / self.radii[species].sum()
-        radial, messages = self._radial(lengths / self.spec.cutoff, ratios), self.get_submodule("blocks.0.messages")
-        assert isinstance(messages, ElementMessages)
-        if self.spec.version >= 3:
-            radial = radial * (1 + self.radial_shares(species).sum(0))
-        sender, receiver = messages.source(scalars).chunk(2, -1)
-        message = messages.radial(radial) * sender[1] * (1 + constants.branch_scale * receiver[0])
-        steep = radial * torch.exp(constants.pair_steepness * (1 - ratios))
-        pair_energy = constants.pair_scale * steep @ self.pairs.weights(species[:1]).T
-        return torch.cat([message, self.density(radial).square(), pair_energy], 1)

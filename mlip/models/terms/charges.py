@@ -24,6 +24,9 @@ class Charges(Term):
     def reach_in(self, spec: ModelSpec) -> Reach:
         return Reach(can_be_chunked=False)
 
+    def can_export(self, spec: ModelSpec) -> bool:
+        return True  # it adds no energy
+
     def __call__(self, given: TermInputs, own: Parts) -> Tensors:
         batch, raw = given.geometry.batch, given.earlier["charges"].double()
         sums, counts = batch.sum_by_frame(raw), batch.sum_by_frame(torch.ones_like(raw))  # of padding too

@@ -1,6 +1,6 @@
 """Cohesion binds atoms about as nature does, from the lone atom up to the bulk, where the frames do not say how."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
@@ -79,29 +79,26 @@ class Cohesion(Term):
         """Return each atom's strength in eV, and a smooth count of all its neighbours."""
         edges, species = geometry.neighborhood, geometry.species
         pairs = edges.to_rows(species)[:, None] * len(own["bonds"]) + Neighborhood.of_neighbors(edges, species)
-        bonds = (table.to(geometry.dtype).take(pairs) for table in own["bonds"].unbind(-1))
-        of_edges = self._of_edges(torch.linalg.vector_norm(edges.edge_vectors, dim=-1), cutoff, *bonds)
-        closeness, count, energy = (edges.to_atoms(values.sum(1)) for values in of_edges)
+        offsets, rates, energies = (table.to(geometry.dtype).take(pairs) for table in own["bonds"].unbind(-1))
+        lengths = torch.linalg.vector_norm(edges.edge_vectors, dim=-1)
+        nearness = self.envelope((lengths / cutoff).square())
+        counts = torch.sigmoid(offsets - rates * lengths) * nearness
+        closeness, count, energy = (edges.to_atoms(values.sum(1)) for values in (nearness, counts, counts * energies))
         scale, exponent = own["saturation"].to(geometry.dtype)[species].unbind(1)
         per_bond = scale * (count + self.onset) ** exponent
         return energy * per_bond * (1 + (count * per_bond) ** 4) ** -0.25, closeness
 
-    def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        bonds = own["bonds"][given.species][:, given.species, None].unbind(-1)
-        closeness, counts, energies = self._of_edges(given.lengths[:, 0], given.spec.cutoff, *bonds)
-        over_knee = energies / own["knee"][given.species, None, None]
-        return {
-            "closeness": closeness[:, None],
-            "bond_functions": torch.stack([counts, over_knee], -1),  # [kinds, kinds, lengths, 2]
-            "gates": torch.cat([own["saturation"], own["reach"][:, None]], 1)[given.species],
-            "cohesion_constants": torch.tensor([self.steepness, self.onset, self.sharpness]),
-        }
+    def can_export(self, spec: ModelSpec) -> bool:
+        return self.envelope.is_polynomial
 
-    def _of_edges(self, lengths: Tensor, cutoff: float, *bonds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return how much of a neighbour each edge is, how much of a bond, and the latter times the bond's energy."""
-        (offsets, rates, energies), closeness = bonds, self.envelope((lengths / cutoff).square())
-        counts = torch.sigmoid(offsets - rates * lengths) * closeness
-        return closeness, counts, counts * energies
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        offsets, rates, energies = own["bonds"].unbind(-1)
+        return {
+            "cohesion": [self.steepness, self.onset, self.sharpness],
+            "cohesion_envelope": astuple(self.envelope),
+            "bonds": torch.stack([offsets, rates, energies / own["knee"][:, None]], -1),
+            "gates": torch.cat([own["saturation"], own["reach"][:, None]], 1),
+        }
 
     def _saturation(self, elements: np.ndarray, cutoff: float) -> np.ndarray:
         """Return `a` and `b` [elements, 2], such that n bonds fill `a * n * (n + onset) ** b` of an atom.

@@ -1,6 +1,6 @@
 """This is the learned part of the energy."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from mlip.config.fields import number
 from mlip.core.errors import UserError
 from mlip.core.outputs import ARCHITECTURE_KEYS
 from mlip.core.registry import ARCHITECTURES
+from mlip.models.architectures.tesseral_export import export_tesseral
 from mlip.models.geometry import Geometry
 from mlip.models.spec import ExportInputs, ModelSpec, Parts, Reach, Tensors, Term, TermInputs
 from mlip.nn.ghosts import on_owned_atoms
@@ -70,16 +71,21 @@ class Network(Term):
         return torch.tanh(self.switch_steepness * neighborhood.to_atoms(closeness.sum(1)))
 
     def can_export(self, spec: ModelSpec) -> bool:
-        return (spec.arguments.name, spec.arguments.layers, spec.outputs) == ("tesseral", 1, ()) and spec.version >= 2
+        return (
+            spec.arguments.name == "tesseral"
+            and spec.constants.envelope.is_polynomial
+            and self.switch_envelope.is_polynomial
+        )
 
-    def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        spec, conditions = given.spec, own["conditioning"](given.knot_weights) if "conditioning" in own else None
-        arrays = own["backbone"].export(given.species, conditions, given.lengths) | {
-            "energy_constants": torch.tensor([self.energy_limit, spec.energy_scale, self.switch_steepness]),
-            "binding_energies": own["binding_energies"].view(-1, len(spec.elements))[given.head, given.species],
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        conditions = own["conditioning"](given.knot_weights) if "conditioning" in own else None
+        return export_tesseral(own["backbone"], conditions) | {
+            "energy_limit": self.energy_limit,
+            "energy_scale": given.spec.energy_scale,
+            "switch_steepness": self.switch_steepness,
+            "switch_envelope": astuple(self.switch_envelope),
+            "binding_energies": own["binding_energies"].view(-1, len(given.spec.elements))[given.head],
         }
-        closeness = self.switch_envelope((given.lengths / spec.cutoff).square())
-        return arrays if spec.arguments.cohesion else arrays | {"closeness": closeness}
 
 
 def _learned(given: TermInputs, own: Parts, conditions: Tensor | None) -> Tensors:

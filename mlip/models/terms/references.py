@@ -21,9 +21,8 @@ class ReferenceEnergies(Term):
     def __call__(self, given: TermInputs, own: Parts) -> Tensors:
         return {"energies": given.geometry.of_elements(own["reference_energies"])}
 
-    def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        by_head = own["reference_energies"].view(-1, len(given.spec.elements))
-        return {"atom_energies": by_head[given.head, given.species]}
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        return {"reference_energies": own["reference_energies"].view(-1, len(given.spec.elements))[given.head]}
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,8 @@ class StateEnergies(Term):
         of_frames = (given.geometry.knot_weights(given.spec.conditions) * own["state_energies"][batch.head]).sum(1)
         return {"energies": (of_frames / batch.sizes.clamp(min=1))[batch.frame_of_atom]}
 
-    def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        return {"frame_energy": given.knot_weights[0] @ own["state_energies"][given.head]}
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        return {"state_energy": given.knot_weights[0] @ own["state_energies"][given.head]}
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,9 @@ class LoneAtoms(Term):
     def reach_in(self, spec: ModelSpec) -> Reach:
         return Reach(spec.cutoff, depth=1)
 
-    def can_export(self, spec: ModelSpec) -> bool:
-        return True  # native code never gets a frame of one atom
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        known = {atom[:-1]: (1, atom.energy) for atom in given.spec.conditions.lone_atoms}
+        return {"lone_atoms": [known.get((given.head, one, *given.state), (0, 0)) for one in given.spec.elements]}
 
     def __call__(self, given: TermInputs, own: Parts) -> Tensors:
         spec, batch = given.spec, given.geometry.batch

@@ -1,8 +1,8 @@
 """The repulsion of nuclei keeps atoms from collapsing."""
 
-import itertools
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
+import numpy as np
 import torch
 from ase import units
 from ase.data import covalent_radii
@@ -51,13 +51,16 @@ class Repulsion(Term):
         half = self.halves(numbers, torch.linalg.vector_norm(vectors, dim=1), self.ends(numbers, cutoff))
         return {"energies": geometry.to_atoms(edge_index, half, half)}
 
-    def export(self, given: ExportInputs, own: Parts) -> Tensors:
-        lengths, kinds = given.lengths[:, 0], len(given.numbers)
-        pairs = (
-            torch.stack(two)[:, None].expand(2, len(lengths)) for two in itertools.product(given.numbers, repeat=2)
-        )
-        halves = [self.halves(numbers, lengths, self.ends(numbers, given.spec.cutoff)) for numbers in pairs]
-        return {"pair_energies": torch.stack(halves).view(kinds, kinds, -1, 1)}
+    def export(self, given: ExportInputs, own: Parts) -> Parts:
+        numbers = np.array(given.spec.elements)
+        return {
+            "repulsion_radii": self.reach * np.take(self.radii, numbers),
+            "repulsion_envelope": astuple(self.switch),
+            "nuclear_charges": self.coulomb**0.5 * numbers,
+            "screenings": numbers**self.charge_exponent / self.screening_length,
+            "screening_weights": self.weights,
+            "screening_rates": self.rates,
+        }
 
     def ends(self, numbers: Tensor, cutoff: float) -> Tensor:
         """Return the distance at which it ends, [pairs] in Å, between the atomic `numbers` [2, pairs]."""

@@ -62,7 +62,7 @@ def starting_point(
             data = _with_made(data, finding, known, saver)
             model = adapted_model(source, config, [data.dataset], world, keeps_zero=True)[0] if known else model
         has_new_elements = model.spec.elements != source.spec.elements
-        engine = select_engine(model, str(world.device), config.inference_precision)
+        engine = select_engine(model, str(world.device), config.inference_precision, native=False)
         before = score_sets(engine, data.tests, world, config.data.max_atoms)
         log.info("Errors before fine-tuning, with refitted reference energies:\n%s", error_tables(before)[0])
         steps = Schedule.from_config(config.trainer, data.sampler.steps_per_epoch).steps

@@ -75,7 +75,7 @@ def _other_zero(source: ModelFile, start: ModelFile, data: TrainingData, world: 
     shift = float(np.mean(np.abs(of_frames.sum(1)) / frames.sizes)) if len(frames) else 0.0
     if not (SAME_ZERO < shift <= LEAST_SHIFT and source.uncertainty and start.spec.elements == old.elements):
         return shift * (shift > LEAST_SHIFT)
-    engine = select_engine(source, str(world.device), data.config.inference_precision, uncertainty=True)
+    engine = select_engine(source, str(world.device), data.config.inference_precision, uncertainty=True, native=False)
     errors = score_sets(engine, {"new": frames}, world, data.config.data.max_atoms)[0].metrics()
     is_understood = errors.get("forces_rmse", np.inf) < UNDERSTOOD * (data.dataset.statistics.forces_rms or 0)
     is_constant = shift > max(0.95 * errors.get("energy_per_atom_rmse", 0), 5 * errors["energy_per_atom_uncertainty"])

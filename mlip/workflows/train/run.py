@@ -86,7 +86,7 @@ def calibrate(model: ModelFile, data: TrainingData, world: World) -> ModelFile:
 
 def audit(model: ModelFile, data: TrainingData, world: World) -> ModelFile:
     """Return the model with all that is known of its labels and its training in its provenance."""
-    engine = select_engine(model, str(world.device), data.config.inference_precision)
+    engine = select_engine(model, str(world.device), data.config.inference_precision, native=False)
     # The model may date from before a resume, and so from a release that found less in the data.
     findings = [*stored(model.provenance), *data.findings]
     findings += audit_by_model(engine, data.dataset, world, data.config.data.max_atoms)
