@@ -1,18 +1,19 @@
 """Open a file as plain bytes or as text, whatever its compression and its encoding."""
 
 import bz2
-import functools
 import gzip
 import io
 import lzma
 import zlib
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePath
 from typing import IO, Any, TextIO
 
 import webencodings
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+BLOCK = 1 << 15  # bytes
 
 
 def open_bytes(path: str | Path) -> IO[bytes]:
@@ -27,31 +28,39 @@ def compression(path: str | Path) -> str:
     return next((suffix for suffix, mark in marks.items() if head.startswith(mark)), "")
 
 
+def plain_name(path: PurePath) -> str:
+    """Return the file's name without a suffix of compression."""
+    return path.stem if path.suffix.lower() in COMPRESSIONS else path.name
+
+
 def as_text(file: IO[bytes]) -> TextIO:
     """Return the file as text: UTF-8 or what a byte-order mark says, with any line ending. Closing it closes `file`."""
-    return io.TextIOWrapper(io.BufferedReader(AsUtf8(file)), encoding="utf-8")
+    return io.TextIOWrapper(as_file(in_utf8(file), file), encoding="utf-8")
 
 
-class AsUtf8(io.RawIOBase):
-    """This adapter makes a file, which parsers want, of the blocks of text that webencodings yields."""
+def in_utf8(file: Any) -> Iterator[bytes]:
+    """Yield the text of a binary file in blocks of UTF-8."""
+    yield from map(str.encode, webencodings.iter_decode(iter(lambda: file.read1(BLOCK), b""), "utf-8")[0])
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file: Any = file
-        self.rest = b""
 
-    @functools.cached_property
-    def texts(self) -> Any:
-        return webencodings.iter_decode(iter(lambda: self.file.read1(1 << 15), b""), "utf-8")[0]
+def as_file(blocks: Iterator[bytes], source: IO[bytes]) -> IO[bytes]:
+    """Make a file, which parsers want, of the blocks that are made from `source`. Closing it closes `source`."""
+    return io.BufferedReader(_Blocks(blocks, source))
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes], source: IO[bytes]) -> None:
+        self.blocks, self.source, self.rest = blocks, source, b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        encoded = self.rest or next(self.texts, "").encode()
-        block, self.rest = encoded[: len(buffer)], encoded[len(buffer) :]
+        unread = self.rest or next(self.blocks, b"")
+        block, self.rest = unread[: len(buffer)], unread[len(buffer) :]
         buffer[: len(block)] = block
         return len(block)
 
     def close(self) -> None:
-        self.file.close()
+        self.source.close()
         super().close()

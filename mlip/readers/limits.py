@@ -6,10 +6,10 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, TextIO
 
 from mlip.core.errors import UserError
-from mlip.readers.compression import COMPRESSIONS, AsUtf8, as_text, compression
+from mlip.readers.compression import BLOCK, COMPRESSIONS, as_file, as_text, compression, in_utf8
 
 # The limits on extended XYZ are in characters, unless they say otherwise.
 MAX_LINE = 1_000_000
@@ -43,7 +43,8 @@ def check_expansion(expanded: int, compressed: int) -> None:
 
 def open_limited(path: str | Path) -> IO[bytes]:
     """Open a file as `open_bytes` does, within the limit on expansion."""
-    return io.BufferedReader(_Expansion(path))
+    decompress, file = COMPRESSIONS.get(compression(path)), open(path, "rb")  # noqa: SIM115
+    return as_file(_expanded(decompress(file, "rb"), file), file) if decompress else file
 
 
 def open_text(path: str | Path, step_mark: str = "") -> TextIO:
@@ -51,7 +52,7 @@ def open_text(path: str | Path, step_mark: str = "") -> TextIO:
     file = open_limited(path)
     if not step_mark:
         return as_text(file)
-    return io.TextIOWrapper(io.BufferedReader(_Steps(file, step_mark.encode())), encoding="utf-8")
+    return io.TextIOWrapper(as_file(_in_short_steps(in_utf8(file), step_mark.encode()), file), encoding="utf-8")
 
 
 @contextlib.contextmanager
@@ -66,48 +67,21 @@ def uncompressed(path: str) -> Iterator[str]:
         yield copy.name
 
 
-class _Expansion(io.RawIOBase):
-    def __init__(self, path: str | Path) -> None:
-        decompress = COMPRESSIONS.get(compression(path))
-        self.file = open(path, "rb")  # noqa: SIM115
-        self.stream = decompress(self.file, "rb") if decompress else self.file
-        self.expanded = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = self.stream.readinto1(buffer)
-        self.expanded += size
-        if self.stream is not self.file:
-            check_expansion(self.expanded, self.file.tell())
-        return size
-
-    def close(self) -> None:
-        if hasattr(self, "stream"):  # the file may have failed to open
-            self.stream.close()
-            self.file.close()
-        super().close()
+def _expanded(stream: io.BufferedIOBase, compressed: IO[bytes]) -> Iterator[bytes]:
+    size = 0
+    while block := stream.read1(BLOCK):
+        check_expansion(size := size + len(block), compressed.tell())
+        yield block
 
 
-class _Steps(AsUtf8):
-    """This stream limits a step's length. It checks whole blocks, which costs little beside a parser's work."""
-
-    def __init__(self, file: IO[bytes], step_mark: bytes) -> None:
-        super().__init__(file)
-        self.step_mark = step_mark
-        self.lines = self.bytes = 0
-
-    def readinto(self, buffer: Any) -> int:
-        size = super().readinto(buffer)
-        if self.step_mark in (block := bytes(buffer[:size])):
-            self.lines = self.bytes = 0
-            return size
-        self.lines += block.count(b"\n")
-        self.bytes += size
-        if self.lines > MAX_STEP_LINES or self.bytes > MAX_STEP_BYTES:
+def _in_short_steps(blocks: Iterator[bytes], step_mark: bytes) -> Iterator[bytes]:
+    """Pass the blocks on, and limit a step's length. It checks whole blocks, which costs little beside a parser."""
+    lines = size = 0
+    for block in blocks:
+        lines, size = (0, 0) if step_mark in block else (lines + block.count(b"\n"), size + len(block))
+        if lines > MAX_STEP_LINES or size > MAX_STEP_BYTES:
             raise UserError(
                 f"a step is beyond the limit of {MAX_STEP_LINES:,} lines or {MAX_STEP_BYTES / 1e9:g} GB; "
                 "if the file is sound, convert it to extended XYZ"
             )
-        return size
+        yield block

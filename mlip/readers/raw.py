@@ -1,14 +1,15 @@
 """Define what a reader declares, and what it yields or raises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mlip.core.errors import UserError
 
+T = TypeVar("T")
 # ASE, pymatgen and fairchem give these names to a column of one or three flags an atom. The value means "fixed".
 FLAG_COLUMNS = {"move_mask": False, "selective_dynamics": False, "fixed": True}
 
@@ -56,6 +57,17 @@ class UnfinishedStep(UserError):
 
     def __init__(self) -> None:
         super().__init__("the output is truncated or empty: the calculation stopped before this step had its results")
+
+
+def until_error(steps: Iterable[T], kind: type[Exception] = UserError) -> tuple[list[T], Exception | None]:
+    """Return the steps that come before an error of this `kind`, and that error if there is one."""
+    found = []
+    try:
+        for step in steps:
+            found.append(step)
+    except kind as error:
+        return found, error
+    return found, None
 
 
 @dataclass(frozen=True)

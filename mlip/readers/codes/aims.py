@@ -21,6 +21,8 @@ NOT_ATOMS = NoFrame(
     "the electrons are not those of the atoms, as with empty sites or a species that is not named for its element; "
     "compute the atoms alone, under their symbols"
 )
+_SCF_FAILURE = r"\W*(?:WARNING! SELF-CONSISTENCY CYCLE DID NOT CONVERGE|scf_solver: SCF cycle not conv)"
+_STRESS = r"\| +(?:Analytical stress tensor - Symmetrized|Numerical stress tensor) "
 
 
 @dataclass(slots=True)
@@ -41,25 +43,26 @@ class _Output(RunScanner):
     def handlers(self) -> dict[str, Handler]:
         return {
             r"Invoking FHI-aims": self.start_run,
-            r"Have a nice day": self.sets("has_ended"),
+            r"Have a nice day": self.sets("run.has_ended"),
             r"\| Number of atoms +:": self._atom_count,
-            r"\| Number of spin channels +:": self.reads("unpaired", lambda n: 0 if self.number(n) == 1 else None),
-            r"xc +(?:dfauto +)?": self._functional,  # these are in the echo of control.in
+            r"\| Number of spin channels +:": self.reads("run.unpaired", lambda n: 0 if self.number(n) == 1 else None),
+            # These four are in the echo of control.in.
+            r"xc +(?:dfauto +)?": self.reads("run.functional", lambda text: "".join(text.split()[:1])),
             r"vdw_correction_hirshfeld\b": partial(self._correction, "TS"),
             r"many_body_dispersion\b": partial(self._correction, "MBD"),
             r"many_body_dispersion_|vdw_(?:ts|correction)\b|d3\b|hybrid_xc_coeff": partial(self._correction, None),
             r"Charged system requested: Charge =": self._charge,
-            r"The structure contains +\d+ atoms, +and a total of": self.reads("electrons", self.number),
+            r"The structure contains +\d+ atoms, +and a total of": self.reads("run.electrons", self.number),
             r"Found relaxation constraint for atom": self._constraint,
             r"Input geometry:": self._input_structure,
             r"Updated atomic structure:": self._next_structure,
             r"(?:Final a|A)tomic structure .{0,30}used in the preceding time step": self._last_structure,
-            r"Calculation of original geometry": self.sets("is_announced"),  # after a numerical stress
+            r"Calculation of original geometry": self.sets("run.is_announced"),  # after a numerical stress
             r"Begin self-consistency loop:": self._start_scf,
-            r"Self-consistency cycle converged": self.sets("has_converged"),
-            r"\W*(?:WARNING! SELF-CONSISTENCY CYCLE DID NOT CONVERGE|scf_solver: SCF cycle not conv)": self._scf_failed,
-            r"\| N = N_up - N_down +:": self.reads("unpaired", self.number),
-            r"\| +(?:Analytical stress tensor - Symmetrized|Numerical stress tensor) ": self._stress,
+            r"Self-consistency cycle converged": self.sets("run.has_converged"),
+            _SCF_FAILURE: self.sets("run.coming.unconverged", UNCONVERGED),
+            r"\| N = N_up - N_down +:": self.reads("run.unpaired", self.number),
+            _STRESS: self.reads("run.coming.stress", lambda _: self.vectors(r"\| +[xyz](?= +[-\d])", 3)),
             r"Energy and forces in a compact form": self._energy,
             r"Total atomic forces \(": self._forces,
         }
@@ -116,9 +119,6 @@ class _Output(RunScanner):
     def _charge(self, text: str) -> None:
         self.run.charge = self.number(re.sub(r"\.(?=\s)", "", text))  # the sentence ends with a full stop
 
-    def _functional(self, text: str) -> None:
-        self.run.functional = next(iter(text.split()), "")
-
     def _correction(self, name: str | None, text: str) -> None:
         if not text.strip().lower().startswith(".f"):
             self.run.dispersion = name
@@ -167,12 +167,6 @@ class _Output(RunScanner):
             run.step = None
         yield from self._end_step()
         run.in_scf, run.has_converged, run.coming.unconverged = True, False, ""
-
-    def _scf_failed(self, _: str) -> None:
-        self.run.coming.unconverged = UNCONVERGED
-
-    def _stress(self, _: str) -> None:
-        self.run.coming.stress = self.vectors(r"\| +[xyz](?= +[-\d])", 3)
 
     def _energy(self, _: str) -> Steps:
         yield from self._end_step()

@@ -5,56 +5,22 @@ input, takes unconverged steps for labels, and fails on many tables of bands.
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from ase.data import atomic_numbers
 from ase.units import create_units
 
 from mlip.readers.codes.functionals import functional_info
-from mlip.readers.codes.scanning import charge_info
+from mlip.readers.codes.scanning import Handler, Scanner, charge_info, present
 from mlip.readers.lines import Lines, element_of, open_lines, whole
 from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
 _UNITS = create_units("2006")  # the constants that ASE converts pw.x's output with
 _RYDBERG, _BOHR = _UNITS["Ry"], _UNITS["Bohr"]
 
-_PROGRAM = re.compile(r"Program (\S+) +v")
-_MARKS = re.compile(
-    r"(?P<atoms>number of atoms/cell *=)"
-    r"|(?P<electrons>number of electrons *=)"
-    r"|(?P<functional>Exchange-correlation *=)"
-    r"|(?P<dispersion>Parameters for Dispersion|DFT-D3 Dispersion|Dispersion XDM|TS-vdW init)"
-    r"|(?P<threshold>(scf )?convergence threshold *=)"
-    r"|(?P<variable_cell>press convergence thresh)"
-    r"|(?P<hybrid>EXX-fraction *=)"
-    r"|(?P<alat>celldm\(1\)=)"
-    r"|(?P<axes>crystal axes:)"
-    r"|(?P<species>atomic species +valence)"
-    r"|(?P<sites>site n\. +atom +positions \((alat|a_0) units\))"
-    r"|(?P<restart>Atomic positions and unit cell read from)"
-    r"|(?P<no_restart>Nothing found)"
-    r"|(?P<moved>Atomic positions (read from|from file used)|@ DRIVER MODE.*POSDATA)"
-    r"|(?P<cell>CELL_PARAMETERS(?= *(\(|$)))"
-    r"|(?P<positions>ATOMIC_POSITIONS(?= *(\(|$)))"
-    r"|(?P<scf>Self-consistent Calculation)"
-    r"|(?P<bands>Band Structure Calculation)"
-    r"|(?P<iteration>iteration #)"
-    r"|(?P<energy>!* *total energy *=)"
-    r"|(?P<accuracy>estimated scf accuracy *<)"
-    r"|(?P<converged>convergence has been achieved)"
-    r"|(?P<exchange_goes_on>EXX: now go back)"
-    r"|(?P<exchange_converged>EXX self-consistency reached)"
-    r"|(?P<not_converged>(EXX )?convergence NOT achieved)"
-    r"|(?P<same_again>lsda relaxation)"
-    r"|(?P<forces>Forces acting on atoms)"
-    r"|(?P<stress>total +stress)"
-    r"|(?P<end>JOB DONE)"
-)
-_DISPERSION = {"Parameters": "D2", "DFT-D3": "D3", "XDM": "XDM", "TS-vdW": "TS"}  # by a word of its line
-_AFTER_A_STEP = ("sites", "positions", "moved", "same_again", "end")
+_PROGRAM = re.compile(r"\s*Program (\S+) +v")
+_RESTART = r"Atomic positions and unit cell read from"
 # These match the rows of each kind of table, from the first character that is not a space.
 _NUMBERS = re.compile(r"(?P<numbers>[-+]?[\d.*]+[\d*] *[-\d*].*)")
 _AXIS = re.compile(r"a\(\d\) *= *\((?P<numbers>[^)]*)\)")
@@ -69,24 +35,7 @@ _NOT_SELF_CONSISTENT = NoFrame("an nscf or bands run gives no energy; move it ou
 _NO_RESULTS = NoFrame("pw.x stopped before they had results")
 
 
-@dataclass(frozen=True)
-class _Row:
-    found: re.Match[str]
-    numbers: list[float]
-
-
-@dataclass
-class _Table:
-    """A table gathers rows until a line is no row, so that one too many or too few is seen."""
-
-    title: str
-    pattern: re.Pattern[str]
-    length: int | None
-    take: Callable[[list[_Row]], None]
-    rows: list[_Row] = field(default_factory=list)
-
-
-@dataclass
+@dataclass(slots=True)
 class _Step:
     positions: np.ndarray | None = None  # None where the file does not say
     move_mask: np.ndarray | None = None
@@ -106,11 +55,12 @@ class _Step:
         return {name for name in ("energy", "forces", "stress") if getattr(self, name) is not None}
 
 
-class _Run:
+class _Run(Scanner):
     """This follows one run of pw.x. A file holds several where a job script appended them."""
 
     def __init__(self, lines: Lines) -> None:
-        self.lines = lines
+        super().__init__(lines)
+        self.next_program = ""  # the one whose first line has ended this run
         self.atoms = 0
         self.alat = np.nan  # Å
         self.threshold = np.inf  # the SCF accuracy that counts as converged
@@ -125,133 +75,186 @@ class _Run:
         self.step = _Step()
         self.steps = 0
         self.labels: set[str] = set()  # those that the step before had
-        self.table: _Table | None = None
-        self.previous = ""  # the last line outside a table
 
-    def read(self, line: str) -> Steps:
-        if self.has_ended or self._is_in_table(line):
-            return
-        if mark := _MARKS.match(line):
-            rest = line[mark.end() :]
-            self._follow_header(mark.lastgroup, mark[0], rest)
-            yield from self._follow_steps(mark.lastgroup, rest)
-            self._follow_scf(mark.lastgroup, mark[0], rest)
-        self.previous = line
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            r"number of atoms/cell *=": self._atoms,
+            r"number of electrons *=": self.reads("electrons", self.number),
+            r"Exchange-correlation *=": self.reads("functional", lambda text: text.partition("(")[0]),
+            r"Parameters for Dispersion": self.sets("dispersion", "D2"),
+            r"DFT-D3 Dispersion": self.sets("dispersion", "D3"),
+            r"Dispersion XDM": self.sets("dispersion", "XDM"),
+            r"TS-vdW init": self.sets("dispersion", "TS"),
+            r"(?:scf )?convergence threshold *=": self.reads("threshold", self.number),
+            r"press convergence thresh": self.sets("has_variable_cell"),
+            r"EXX-fraction *=": self.reads("is_hybrid", lambda text: self.number(text) > 0),
+            r"celldm\(1\)=": self._alat,  # not the `celldm(1) = ` that cell_dofree = 'ibrav' prints, which is no unit
+            r"crystal axes:": self._axes,
+            r"atomic species +valence": self._species,
+            r"site n\. +atom +positions \((?:alat|a_0) units\)": self._sites,
+            # On a restart, pw.x says when the positions differ, but not when the cell does.
+            _RESTART: self.reads("step.is_cell_unknown", lambda _: self.has_variable_cell),
+            r"Nothing found": self.sets("step.is_cell_unknown", False),
+            r"Atomic positions (?:read from|from file used)|@ DRIVER MODE.*POSDATA": self._moved,
+            r"CELL_PARAMETERS(?= *(?:\(|$))": self._cell_card,
+            r"ATOMIC_POSITIONS(?= *(?:\(|$))": self._positions_card,
+            r"Self-consistent Calculation": self._start_scf,
+            r"Band Structure Calculation": self._bands,
+            r"iteration #": self._iteration,
+            r"!* *total energy *=": self._energy,
+            r"estimated scf accuracy *<": self.reads("step.accuracy", self.number),
+            r"convergence has been achieved": self.sets("step.is_iterating", False),
+            r"EXX: now go back": self._exchange_goes_on,
+            r"EXX self-consistency reached": self.sets("step.is_exchange_converged"),
+            r"(?:EXX )?convergence NOT achieved": self.sets("step.has_failed"),
+            r"lsda relaxation": self._same_again,
+            r"Forces acting on atoms": self._forces,
+            r"total +stress": self._stress,
+            r"JOB DONE": self._end,
+        }
 
-    def stop(self) -> Steps:
-        """Finish a run whose output ends here, with or without its last line."""
+    def read(self) -> Steps:
+        """Yield the steps of a run whose output may end with or without its last line."""
+        yield from self.scan(self.handlers())
         if self.has_ended:
             return
-        if table := self.table:
-            if len(table.rows) != table.length:
-                raise UnfinishedStep()
-            table.take(table.rows)
         if self.step.has_failed or (self._is_converged() and self.step.labels >= self.labels):
             yield self._finish_step()
         elif self.step.has_begun or not self.steps:
             raise UnfinishedStep()
 
-    def _follow_header(self, mark: str | None, words: str, rest: str) -> None:
-        """Take in a line of the header, which pw.x prints again for a new grid, with fewer digits than the cards."""
-        is_needed = self.step.positions is None or self.step.has_begun
-        match mark:
-            case "atoms":
-                self.atoms = self.lines.atom_count(rest.strip()) if rest.endswith("\n") else 0
-            case "electrons":
-                self.electrons = self.lines.values(rest, 1)[0]
-            case "functional":
-                self.functional = rest.partition("(")[0]
-            case "dispersion":
-                self.dispersion = next(name for word, name in _DISPERSION.items() if word in words)
-            case "threshold":
-                self.threshold = self.lines.values(rest, 1)[0]
-            case "variable_cell":
-                self.has_variable_cell = True
-            case "hybrid":
-                self.is_hybrid = self.lines.values(rest, 1)[0] > 0
-            case "alat" if is_needed:  # not the `celldm(1) = ` that cell_dofree = 'ibrav' prints, which is no unit
-                self.alat = self.lines.values(rest, 1)[0] * _BOHR
-            case "axes" if is_needed:
-                self.table = _Table("crystal axes", _AXIS, 3, lambda rows: self._take_cell(rows, self.alat))
-            case "species":
-                self.table = _Table("atomic species", _SPECIES, None, self._take_species)
+    def take(self) -> str:
+        """Return the next line, or an empty string from where another program starts."""
+        line = "" if self.next_program else super().take()
+        if program := _PROGRAM.match(line):
+            self.next_program = program[1]
+        return "" if program else line
 
-    def _follow_steps(self, mark: str | None, rest: str) -> Steps:
-        step = self.step
-        has_results = step.forces is not None or step.stress is not None
-        if step.has_begun and (mark in _AFTER_A_STEP or (mark == "scf" and has_results)):
+    def skip_rest(self) -> None:
+        while self.take():
+            pass
+
+    def _table(self, title: str, pattern: re.Pattern[str], length: int | None) -> tuple[list[re.Match], np.ndarray]:
+        """Return the rows and their numbers. It reads until a line is no row, so that one too many or few is seen."""
+        rows, numbers = list[re.Match](), []
+        while line := self.take().lstrip():
+            if row := pattern.match(line):
+                whole(line)
+                rows.append(row)
+                numbers.append(self.lines.values(row["numbers"] + " ", 3) if "numbers" in pattern.groupindex else [])
+            elif rows or self.marks.match(line):  # a remark on negative densities may come before the forces
+                break
+        if not line and len(rows) != length:
+            raise UnfinishedStep()
+        if length not in (None, len(rows)):
+            raise self.lines.error(f"the table of {title} has {len(rows)} rows, and not {length}")
+        self.held = line
+        return rows, np.array(numbers)
+
+    def _atoms(self, text: str) -> None:
+        self.atoms = self.lines.atom_count(text.strip()) if text.endswith("\n") else 0
+
+    def _needs_header(self) -> bool:
+        """Return whether the header counts. pw.x prints it again for a new grid, with fewer digits than the cards."""
+        return self.step.positions is None or self.step.has_begun
+
+    def _alat(self, text: str) -> None:
+        if self._needs_header():
+            self.alat = self.number(text) * _BOHR
+
+    def _axes(self, _: str) -> None:
+        if self._needs_header():
+            self.new_cell = self._table("crystal axes", _AXIS, 3)[1] * self.alat
+
+    def _species(self, _: str) -> None:
+        rows = self._table("atomic species", _SPECIES, None)[0]
+        self.potentials = {row["kind"]: row["element"] for row in rows}
+        self.valences = {row["kind"]: float(row["valence"]) for row in rows}
+
+    def _sites(self, _: str) -> Steps:
+        yield from self._end_step()
+        if self.step.positions is None:
+            rows, positions = self._table("positions", _SITE, self.atoms)
+            if self.new_cell is None or np.isnan(self.alat) or not rows:
+                raise self.lines.error("the header lacks the number of atoms, celldm(1) or the crystal axes")
+            self.kinds = [row["kind"] for row in rows]
+            self.cell, self.new_cell = self.new_cell, None
+            self.step.positions = positions * self.alat
+
+    def _moved(self, _: str) -> Steps:
+        """Forget the input's geometry, since that of a restart, or one from a socket, is read after it was printed."""
+        yield from self._end_step()
+        self.step.positions = None
+
+    def _cell_card(self, option: str) -> None:
+        if self.atoms:  # before the header, a card is an echo of the input
+            self.new_cell = self._unit(option) * self._table("CELL_PARAMETERS", _NUMBERS, 3)[1]
+
+    def _positions_card(self, option: str) -> Steps:
+        yield from self._end_step()
+        if not self.atoms:
+            return
+        axes = self._axes_of_positions(option)
+        rows, coordinates = self._table("ATOMIC_POSITIONS", _POSITION, self.atoms)
+        flags = [row["numbers"].split()[3:] or ["1"] * 3 for row in rows]
+        kinds = [row["kind"] for row in rows]
+        self.kinds = self.kinds or kinds
+        if kinds != self.kinds:
+            raise self.lines.error("the atoms of ATOMIC_POSITIONS are not those of the header")
+        if any(len(three) != 3 or set(three) - {"0", "1"} for three in flags):
+            raise self.lines.error("the flags of ATOMIC_POSITIONS are not three of 0 or 1")
+        moves = np.array(flags) == "1"
+        self.step = _Step(np.array([np.dot(row, axes) for row in coordinates]), None if moves.all() else moves)
+
+    def _start_scf(self, _: str) -> Steps:
+        if self.step.forces is not None or self.step.stress is not None:
+            yield from self._end_step()
+        self.step.has_begun, self.step.is_marked = True, False
+
+    def _bands(self, _: str) -> Steps:
+        if not self.step.has_begun:
+            self.steps += 1
+            yield _NOT_SELF_CONSISTENT
+
+    def _iteration(self, _: str) -> None:
+        self.step.is_iterating, self.step.is_marked = True, False
+
+    def _energy(self, text: str) -> None:
+        step, line = self.step, self.line.lstrip()
+        step.energy, step.has_begun = self.number(text), True
+        step.is_marked, step.is_exchange_converged = line.startswith("!"), line.startswith("!!")
+
+    def _exchange_goes_on(self, _: str) -> None:
+        self.is_hybrid, self.step.is_marked = True, False
+
+    def _same_again(self, _: str) -> Steps:
+        """Begin a step at the same positions, in which pw.x checks that a magnetisation of zero is real."""
+        if (step := self.step).has_begun:
             yield self._finish_step()
-        match mark:
-            case "sites" if self.step.positions is None:
-                self.table = _Table("positions", _SITE, self.atoms, self._take_sites)
-            # The geometry of a restart, or one from a socket, may be read after that of the input was printed.
-            case "moved":
-                self.step.positions = None
-            case "restart" | "no_restart":  # pw.x says when the positions differ, but not when the cell does
-                self.step.is_cell_unknown = mark == "restart" and self.has_variable_cell
-            case "cell" if self.atoms:  # before the header, a card is an echo of the input
-                unit = self._unit(rest)
-                self.table = _Table("CELL_PARAMETERS", _NUMBERS, 3, lambda rows: self._take_cell(rows, unit))
-            case "positions" if self.atoms:
-                axes = self._axes_of_positions(rest)
-                self.table = _Table("ATOMIC_POSITIONS", _POSITION, self.atoms, lambda rows: self._take_card(rows, axes))
-            case "same_again" if step.has_begun:  # pw.x checks that a magnetisation of zero is real
-                self.step = _Step(step.positions, step.move_mask)
-            case "bands" if not step.has_begun:
-                self.steps += 1
-                yield _NOT_SELF_CONSISTENT
-            case "end":
-                self.has_ended = True
-                if not self.steps:
-                    yield _NO_RESULTS
+            self.step = _Step(step.positions, step.move_mask)
 
-    def _follow_scf(self, mark: str | None, words: str, rest: str) -> None:
-        step = self.step
-        match mark:
-            case "scf":
-                step.has_begun, step.is_marked = True, False
-            case "iteration":
-                step.is_iterating, step.is_marked = True, False
-            case "energy":
-                step.energy = self.lines.values(rest, 1)[0]
-                step.has_begun, step.is_marked = True, words.startswith("!")
-                step.is_exchange_converged = words.startswith("!!")
-            case "accuracy":
-                step.accuracy = self.lines.values(rest, 1)[0]
-            case "converged":
-                step.is_iterating = False
-            case "exchange_goes_on":
-                self.is_hybrid, step.is_marked = True, False
-            case "exchange_converged":
-                step.is_exchange_converged = True
-            case "not_converged":
-                step.has_failed = True
-            case "forces":
-                self.table = _Table("forces", _FORCE, self.atoms, self._take_forces)
-            case "stress":
-                self.table = _Table("stress", _NUMBERS, 3, self._take_stress)
+    def _forces(self, _: str) -> None:
+        self.step.forces = self._table("forces", _FORCE, self.atoms)[1] * _RYDBERG / _BOHR
 
-    def _is_in_table(self, line: str) -> bool:
-        if not (table := self.table):
-            return False
-        if found := table.pattern.match(line):
-            whole(line)
-            numbers = self.lines.values(found["numbers"] + " ", 3) if "numbers" in found.re.groupindex else []
-            table.rows.append(_Row(found, numbers))
-            return True
-        if not table.rows and not _MARKS.match(line):  # such as a remark on negative densities, before the forces
-            return True
-        if table.length not in (None, len(table.rows)):
-            cause = f"the table of {table.title} has {len(table.rows)} rows, and not {table.length}"
-            raise self.lines.error(cause) if line.endswith("\n") else UnfinishedStep()
-        self.table = None
-        table.take(table.rows)
-        return False
+    def _stress(self, _: str) -> None:
+        """Take the stress, which pw.x gives as positive in compression."""
+        self.step.stress = self._table("stress", _NUMBERS, 3)[1].ravel()[[0, 4, 8, 5, 2, 1]] * (-_RYDBERG / _BOHR**3)
+
+    def _end(self, _: str) -> Steps:
+        yield from self._end_step()
+        if not self.steps:
+            yield _NO_RESULTS
+        self.has_ended = True
+        self.skip_rest()
+
+    def _end_step(self) -> Steps:
+        if self.step.has_begun:
+            yield self._finish_step()
 
     def _unit(self, option: str) -> float:
         """Return a card's unit of length in Å, from the `option` that follows its name."""
         if stated := re.search(r"alat *=([^)]*)\)", option):
-            return self.lines.values(stated[1] + " ", 1)[0] * _BOHR
+            return self.number(stated[1] + " ") * _BOHR
         units = {"(alat)": self.alat, "(bohr)": _BOHR, "(angstrom)": 1.0, "": self.alat}
         if (name := whole(option).strip().lower()) not in units:
             raise self.lines.error(f"the unit {name[:20]!r} is not known")
@@ -261,43 +264,11 @@ class _Run:
         """Return the axes of a card of positions, `[3, 3]` in Å, and put the cell before the card into force."""
         if self.new_cell is not None:
             self.cell, self.new_cell = self.new_cell, None
-        elif _NUMBERS.match(self.previous) and len(self.previous.split()) == 3:
+        elif _NUMBERS.match(self.line_before.lstrip()) and len(self.line_before.split()) == 3:
             raise self.lines.error("the numbers before ATOMIC_POSITIONS have no heading")
         if self.cell is None:
             raise self.lines.error("there are positions, but no crystal axes before them")
         return self.cell if "(crystal)" in option.lower() else np.identity(3) * self._unit(option)
-
-    def _take_cell(self, rows: list[_Row], unit: float) -> None:
-        self.new_cell = _array(rows) * unit
-
-    def _take_species(self, rows: list[_Row]) -> None:
-        self.potentials = {row.found["kind"]: row.found["element"] for row in rows}
-        self.valences = {row.found["kind"]: float(row.found["valence"]) for row in rows}
-
-    def _take_sites(self, rows: list[_Row]) -> None:
-        if self.new_cell is None or np.isnan(self.alat) or not rows:
-            raise self.lines.error("the header lacks the number of atoms, celldm(1) or the crystal axes")
-        self.kinds = [row.found["kind"] for row in rows]
-        self.cell, self.new_cell = self.new_cell, None
-        self.step.positions = _array(rows) * self.alat
-
-    def _take_card(self, rows: list[_Row], axes: np.ndarray) -> None:
-        flags = [row.found["numbers"].split()[3:] or ["1"] * 3 for row in rows]
-        kinds = [row.found["kind"] for row in rows]
-        self.kinds = self.kinds or kinds
-        if kinds != self.kinds:
-            raise self.lines.error("the atoms of ATOMIC_POSITIONS are not those of the header")
-        if any(len(three) != 3 or set(three) - {"0", "1"} for three in flags):
-            raise self.lines.error("the flags of ATOMIC_POSITIONS are not three of 0 or 1")
-        moves = np.array(flags) == "1"
-        self.step = _Step(np.array([np.dot(row.numbers, axes) for row in rows]), None if moves.all() else moves)
-
-    def _take_forces(self, rows: list[_Row]) -> None:
-        self.step.forces = _array(rows) * _RYDBERG / _BOHR
-
-    def _take_stress(self, rows: list[_Row]) -> None:
-        """Take the stress, which pw.x gives as positive in compression."""
-        self.step.stress = _array(rows).ravel()[[0, 4, 8, 5, 2, 1]] * (-_RYDBERG / _BOHR**3)
 
     def _is_converged(self) -> bool:
         step = self.step
@@ -321,10 +292,10 @@ class _Run:
         if step.positions is None or step.is_cell_unknown or self.cell is None:
             return _NO_POSITIONS
         energy = step.energy * _RYDBERG  # with smearing, it is the free energy
-        info = _present(energy=energy, free_energy=energy, stress=step.stress)
+        info = present(energy=energy, free_energy=energy, stress=step.stress)
         info |= charge_info(np.array([self.valences.get(kind, np.nan) for kind in self.kinds]), self.electrons)
         info |= functional_info(self.functional, self.dispersion)
-        arrays = _present(forces=step.forces, move_mask=step.move_mask)
+        arrays = present(forces=step.forces, move_mask=step.move_mask)
         elements = {kind: self._element(kind) for kind in set(self.kinds)}
         numbers = np.array([elements[kind] for kind in self.kinds])
         return RawFrame(numbers, step.positions, self.cell, np.ones(3, bool), info, arrays, unconverged=why)
@@ -341,29 +312,23 @@ class _Run:
 
 
 def read_espresso(path: str) -> Steps:
-    run, is_empty = None, True
     with open_lines(path, "total energy") as lines:
-        for line in map(str.lstrip, lines):
-            if program := _PROGRAM.match(line):
-                try:
-                    yield from run.stop() if run else ()
-                except UnfinishedStep:
-                    yield _NO_RESULTS
-                run = _Run(lines) if program[1] == "PWSCF" else None
-                is_empty = is_empty and not run
-            elif run:
-                yield from run.read(line)
+        run, is_empty = _Run(lines), True
+        run.skip_rest()
+        while program := run.next_program:
+            run = _Run(lines)
+            if program != "PWSCF":
+                run.skip_rest()
+                continue
+            is_empty = False
+            try:
+                yield from run.read()
+            except UnfinishedStep:
+                if not run.next_program:
+                    raise
+                yield _NO_RESULTS
         if is_empty:
             raise UnfinishedStep()
-        yield from run.stop() if run else ()
-
-
-def _array(rows: list[_Row]) -> np.ndarray:
-    return np.array([row.numbers for row in rows])
-
-
-def _present(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 FORMAT = Format(

@@ -5,8 +5,8 @@ dpdata's takes the SCF energy whatever the method. Neither sees an SCF cycle tha
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from ase import units
 
 from mlip.readers.codes import molecular
 from mlip.readers.codes.functionals import functional_among, functional_info
-from mlip.readers.codes.molecular import Result, frames_of, rotation
-from mlip.readers.codes.scanning import UNCONVERGED
+from mlip.readers.codes.molecular import SURROUNDINGS, Result, Results, frames_of, rotation
+from mlip.readers.codes.scanning import UNCONVERGED, Handler, Scanner
 from mlip.readers.lines import Lines, open_lines
 from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
@@ -36,7 +36,6 @@ _METHODS = {
     "CC or CI": (r"(?:cc|q?ci)s?d\b", r"(?:DE\(C\w+\) *=|Wavefunction amplitudes).* E\((?i:corr|ci)\) *="),
     "triples": (r"(?:cc|qci)sd[(=-]t\b", r"(?:CC|QCI)SD\(T\)= "),
 }
-_METHOD_LINES = {method: re.compile(line) for method, (_, line) in _METHODS.items()}
 _NO_ANALYTIC_FORCES = ("MP4(SDTQ)", "triples")
 
 _SEVERAL_PARTS = "its energy is put together from several calculations (ONIOM, counterpoise or a guess from fragments)"
@@ -45,7 +44,7 @@ _UNUSABLE_ROUTES = {
     r"\b(?:r|u|ro)?(?:cas(?:scf)?|gvb|bd|mp5|sac-?ci|eom\w*)\b|cis\(d\)|externaliteration": NoFrame(
         "the energy of its method is not read; convert the results to extended XYZ"
     ),
-    r"(?<![=(,])\b(?:charge|field)\b": molecular.SURROUNDINGS,
+    r"(?<![=(,])\b(?:charge|field)\b": SURROUNDINGS,
 }
 _STOPPED = NoFrame("Gaussian stopped with an error before they had their results; see the end of the log")
 _UNKNOWN_AXES = (
@@ -66,7 +65,7 @@ class _Table:
     has_ghosts: bool
 
 
-@dataclass
+@dataclass(slots=True)
 class _Job:
     number: int = 0
     route: str = ""  # in lower case
@@ -85,7 +84,7 @@ class _Job:
         return bool(self.route) and not (self.state or self.has_ended)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
     original: _Table | None = None  # the input orientation, which is that of the forces
     standard: _Table | None = None  # the standard orientation, which is that of the dipole unless symmetry is off
@@ -102,32 +101,48 @@ class _Step:
     unusable: NoFrame | None = None
 
 
-class _Log:
-    """Each method of this parser that takes a line reads what that line begins. Finished steps gather in `results`."""
-
+class _Log(Scanner):
     def __init__(self, lines: Lines) -> None:
-        self.lines, self.job, self.step = lines, _Job(), _Step()
-        self.results: list[Result | NoFrame] = []
+        super().__init__(lines)
+        self.job, self.step = _Job(), _Step()
 
-    def read(self) -> None:
-        previous = ""
-        for line in self.lines:
-            text = line.lstrip()
-            if text.startswith("#") and _is_rule(previous) and not self.job.awaits_title:
-                self.route(line)
-            elif mark := _MARK.match(text):
-                _READERS[str(mark.lastgroup)](self, text)
-            elif self.job.is_in_input:
-                self.input_line(text)
-            previous = line
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            r"(?=#)": self._route,
+            r"Link1: +Proceeding": self._next_job,
+            r"Charge *=(?= *-?\d+ +Multiplicity *=)": self._state,
+            r"(?:Input|Z-Matrix) orientation:": self._input_orientation,
+            r"Standard orientation:": self._standard_orientation,
+            r"Symmetry turned off": self.sets("step.is_symmetry_off"),
+            r"Standard basis:": self.reads("job.basis", lambda text: "".join(text.split()[:1])),
+            r"General basis read from cards": self.sets("job.basis", "Gen"),
+            r"nuclear repulsion energy": self._begin,
+            r"NAtoms=(?= *\d+ NActive=)": self._check_atoms,
+            r"The following finite field|Background charge distribution": self.sets("step.unusable", SURROUNDINGS),
+            r">+ Convergence criterion not met": self._scf_failure,
+            r"(?=SCF Done:|Energy=.* NIter=|Recovered energy=)": self._scf_energy,
+            **{line: partial(self._later_energy, method) for method, (_, line) in _METHODS.items()},
+            r"Total Energy, E\([^=]*=?": self.reads("step.excited_energy", self.number),
+            r"Dipole moment \(.*Debye\):": self._dipole,
+            r"Forces in standard orientation:": self.reads("step.standard_forces", lambda _: _table(self.lines, 4)),
+            r"Center +Atomic +Forces \(Hartrees/Bohr\)": self._forces,
+            r"Original coordinates restored": lambda _: self._end_step(),
+            r"(?=(?:Normal|Error) termination)": self._end_job,
+            r"": self._other_line,
+        }
+
+    def read(self) -> Results:
+        yield from self.scan(self.handlers())
         step = self.step
         if not self.job.has_ended and (step.has_begun or step.original or step.standard or not self.job.basis):
             raise UnfinishedStep()
 
-    def route(self, line: str) -> None:
+    def _route(self, text: str) -> Results:
+        if not _is_rule(self.line_before) or self.job.awaits_title:
+            return self._other_line(text)
         if self.step.has_begun:  # another log was appended to one that was cut short
-            self.results.append(_STOPPED)
-        parts = []
+            yield _STOPPED
+        line, parts = self.line, []
         while not _is_rule(line):
             parts.append(line.rstrip("\n")[1:71])  # it is wrapped in the middle of words
             line = self.lines.following()
@@ -138,123 +153,82 @@ class _Log:
         dispersion = asked[1].upper() if asked else self.job.dispersion if "genchk" in route else ""
         self.job, self.step = _Job(self.job.number + 1, route, self.job.basis, dispersion, unusable=unusable), _Step()
 
-    def next_job(self, _: str) -> None:
+    def _next_job(self, _: str) -> Results:
         """Start a job that Gaussian adds by itself, as for G4. It need not print a route."""
-        self.end_step()
+        yield from self._end_step()
         self.job = _Job(self.job.number + 1, basis=self.job.basis, unusable=self.job.unusable)
 
-    def state(self, text: str) -> None:
+    def _state(self, text: str) -> None:
         if not self.job.state:  # later ones are those of fragments
-            charge, spin = (self.lines.values(part, 1)[0] for part in text.split("=")[1:3])
+            charge, spin = map(self.number, text.split("=")[:2])
             self.job.state, self.job.is_in_input = {"charge": charge, "spin": spin}, True
 
-    def input_line(self, text: str) -> None:
-        if re.match(r"\w+-bq\b", text, re.IGNORECASE):
+    def _other_line(self, text: str) -> None:
+        if self.job.is_in_input and re.match(r"\w+-bq\b", text, re.IGNORECASE):
             self.job.unusable = molecular.GHOSTS
-        elif atom := _INPUT_ATOM.fullmatch(text[:200]):
+        elif self.job.is_in_input and (atom := _INPUT_ATOM.fullmatch(text[:200])):
             self.job.input_positions.append([float(value) for value in atom.groups()])
             self.job.has_frozen_atoms |= re.match(r"\S+?[\s,]+-1[\s,]", text) is not None
 
-    def orientation(self, text: str) -> None:
-        is_standard = text.startswith("Standard")
-        if self.step.energies or self.step.standard or not is_standard:
-            self.end_step()
-        self.job.is_in_input = False
-        if is_standard:
-            self.step.standard = _table(self.lines, heading_lines=4)
-        else:
-            self.step.original = _table(self.lines, heading_lines=4)
+    def _input_orientation(self, _: str) -> Results:
+        yield from self._end_step()
+        self.step.original, self.job.is_in_input = _table(self.lines, heading_lines=4), False
 
-    def symmetry_off(self, _: str) -> None:
-        self.step.is_symmetry_off = True
+    def _standard_orientation(self, _: str) -> Results:
+        if self.step.energies or self.step.standard:
+            yield from self._end_step()
+        self.step.standard, self.job.is_in_input = _table(self.lines, heading_lines=4), False
 
-    def basis(self, text: str) -> None:
-        self.job.basis = "".join(text.split()[2:3]) if text.startswith("Standard") else "Gen"
-
-    def begin(self, _: str) -> None:
+    def _begin(self, _: str) -> Results:
         if self.step.energies:  # a second calculation, at positions that are not printed
-            self.end_step()
+            yield from self._end_step()
         self.step.has_begun = True
 
-    def atom_count(self, text: str) -> None:
-        count, table = self.lines.values(text.split("=")[1], 1)[0], self.step.original or self.step.standard
+    def _check_atoms(self, text: str) -> None:
+        count, table = self.number(text), self.step.original or self.step.standard
         if table and not self.job.unusable and count not in (len(table.numbers), len(table.numbers) + table.probes):
             raise self.lines.error(f"there are {count:g} atoms, but the structure above has {len(table.numbers)}")
 
-    def applied_field(self, _: str) -> None:
-        self.step.unusable = molecular.SURROUNDINGS
-
-    def scf_failure(self, _: str) -> None:
+    def _scf_failure(self, _: str) -> None:
         self.step.is_failing, self.step.is_converged = True, False
 
-    def scf_energy(self, text: str) -> None:
+    def _scf_energy(self, text: str) -> None:
         """Take an SCF energy. A later one replaces it, as when a quadratic cycle follows one that failed."""
         step, method = self.step, re.search(r"E\((?:RO|R|U)?(.*)\)", text)
-        step.energies = {"SCF": self.lines.values(text.partition("=")[2], 1)[0]}
+        step.energies = {"SCF": self.number(text.partition("=")[2])}
         step.scf_method = method[1] if method else ""
         step.has_begun, step.is_converged, step.is_failing = True, not step.is_failing, False
 
-    def later_energy(self, text: str) -> None:
-        for method, line in _METHOD_LINES.items():
-            if start := line.match(text):
-                self.step.energies[method] = self.lines.values(text[start.end() :], 1)[0]
+    def _later_energy(self, method: str, text: str) -> None:
+        self.step.energies[method] = self.number(text)
 
-    def excited_energy(self, text: str) -> None:
-        self.step.excited_energy = self.lines.values(text.partition("=")[2], 1)[0]
-
-    def dipole(self, _: str) -> None:
+    def _dipole(self, _: str) -> None:
         values = re.sub(r"(?:[XYZ]|Tot)=", " ", self.lines.following())
         self.step.dipole = np.array(self.lines.values(values, 4)[:3]) * units.Debye
 
-    def standard_forces(self, _: str) -> None:
-        self.step.standard_forces = _table(self.lines, heading_lines=4)
-
-    def forces(self, _: str) -> None:
+    def _forces(self, _: str) -> Results:
         forces, table = _table(self.lines, heading_lines=2), self.step.original or self.step.standard
         if table and not self.job.unusable and not np.array_equal(forces.numbers, table.numbers):
             raise self.lines.error("the forces are not on the atoms of the structure above")
         self.step.forces, self.step.has_begun = forces, True
-        self.end_step()
+        yield from self._end_step()
 
-    def end_job(self, text: str) -> None:
+    def _end_job(self, text: str) -> Results:
         if text.startswith("Error") and self.step.is_converged and self.step.has_begun:
             self.step.unusable = _STOPPED
-        self.end_step()
+        yield from self._end_step()
         self.job.has_ended = True
 
-    def end_step(self, _: str = "") -> None:
+    def _end_step(self) -> Results:
         if self.step.has_begun:
-            self.results.append(_result(self.job, self.step))
+            yield _result(self.job, self.step)
             self.job.input_positions = []  # the atoms move on
         self.step = _Step()
 
 
-_STARTS: dict[Callable[[_Log, str], None], str] = {
-    _Log.next_job: r"Link1: +Proceeding",
-    _Log.state: r"Charge *= *-?\d+ +Multiplicity *=",
-    _Log.orientation: r"(?:Input|Z-Matrix|Standard) orientation:",
-    _Log.symmetry_off: r"Symmetry turned off",
-    _Log.basis: r"Standard basis:|General basis read from cards",
-    _Log.begin: r"nuclear repulsion energy",
-    _Log.atom_count: r"NAtoms= *\d+ NActive=",
-    _Log.applied_field: r"The following finite field|Background charge distribution",
-    _Log.scf_failure: r">+ Convergence criterion not met",
-    _Log.scf_energy: r"SCF Done:|Energy=.* NIter=|Recovered energy=",
-    _Log.later_energy: "|".join(line for _, line in _METHODS.values()),
-    _Log.excited_energy: r"Total Energy, E\(",
-    _Log.dipole: r"Dipole moment \(.*Debye\):",
-    _Log.standard_forces: r"Forces in standard orientation:",
-    _Log.forces: r"Center +Atomic +Forces \(Hartrees/Bohr\)",
-    _Log.end_step: r"Original coordinates restored",
-    _Log.end_job: r"(?:Normal|Error) termination",
-}
-_READERS = {reader.__name__: reader for reader in _STARTS}
-_MARK = re.compile("|".join(f"(?P<{reader.__name__}>{start})" for reader, start in _STARTS.items()))
-
-
 def read_gaussian(path: str, head_by: str) -> Steps:
     with open_lines(path, "orientation:") as lines:
-        yield from frames_of(_Log(lines), head_by)
+        yield from frames_of(_Log(lines).read(), head_by)
 
 
 def _is_rule(line: str) -> bool:

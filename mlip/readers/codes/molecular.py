@@ -1,13 +1,12 @@
 """Serve both Gaussian and ORCA, whose output is a chain of jobs on molecules, each at its own level of theory."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
-from mlip.core.errors import UserError
-from mlip.readers.raw import NoFrame, RawFrame, Steps
+from mlip.readers.raw import NoFrame, RawFrame, Steps, until_error
 
 LEVEL = "level"  # the info key of a frame's method and basis set
 NOT_PROSE = r"\A(?!.*\.(?:py|ipynb|md|rst|html)$)"  # file names but those of prose and code, which quote outputs
@@ -32,20 +31,15 @@ class Result:
     level: str
 
 
-class Parser(Protocol):
-    results: list[Result | NoFrame]  # one for each finished step
-
-    def read(self) -> None: ...
+Results = Iterator[Result | NoFrame]  # one for each finished step
 
 
-def frames_of(parser: Parser, head_by: str) -> Steps:
+def frames_of(results: Results, head_by: str) -> Steps:
     """Yield each calculation once. Only one level of theory gives frames, unless each level is a head."""
-    try:
-        parser.read()
-    except UserError:  # the steps before it count, and show which frame is at fault
-        yield from _of_one_level(_without_repeats(parser.results), head_by)
-        raise
-    yield from _of_one_level(_without_repeats(parser.results or [NO_ENERGY]), head_by)
+    steps, error = until_error(results)  # the steps before it count, and show which frame is at fault
+    yield from _of_one_level(_without_repeats(steps if steps or error else [NO_ENERGY]), head_by)
+    if error:
+        raise error
 
 
 def rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray | None:

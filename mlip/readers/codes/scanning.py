@@ -1,8 +1,9 @@
-"""Scan the outputs of CP2K, FHI-aims, CASTEP and ABACUS: marked lines, tables, units, and a step's results."""
+"""Scan the text output of a DFT code: marked lines, tables, units, and a step's results."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ase import units
 from mlip.core.quantities import in_voigt_order
 from mlip.readers.compression import COMPRESSIONS
 from mlip.readers.lines import Lines, element_of, whole
-from mlip.readers.raw import NoFrame, RawFrame, Steps, UnfinishedStep
+from mlip.readers.raw import NoFrame, RawFrame, UnfinishedStep
 
 Handler = Callable[[str], Iterable[Any] | None]  # takes the rest of a line after its mark, and may yield steps
 
@@ -50,15 +51,13 @@ class Step:
     def frame(self) -> RawFrame:
         assert self.numbers is not None and self.positions is not None
         stress = None if self.stress is None else in_voigt_order(self.stress.ravel())
-        info = {"energy": self.energy, "stress": stress, **self.state}
-        arrays = {"forces": self.forces, "move_mask": self.move_mask}
         return RawFrame(
             self.numbers,
             self.positions,
             self.cell if self.cell is not None and any(self.pbc) else np.zeros((3, 3)),
             np.array(self.pbc),
-            {key: value for key, value in info.items() if value is not None},
-            {key: value for key, value in arrays.items() if value is not None},
+            present(energy=self.energy, stress=stress, **self.state),
+            present(forces=self.forces, move_mask=self.move_mask),
             unconverged=self.unconverged,
             lost=self.lost,
         )
@@ -71,32 +70,33 @@ class Step:
 class Scanner:
     """A scanner goes through an output from one marked line to the next, and reads the tables below them."""
 
-    run: Any  # a dataclass with slots, in which a subclass gathers what it has read of the current run
-
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
         self._source = iter(lines)
-        self._held = ""  # the line that showed a table to have ended
+        self.held = ""  # the line that showed a table to have ended
+        self.line = self.line_before = ""  # the line that `scan` is at, and the one that it was at before
 
-    def scan(self, handlers: Mapping[str, Handler]) -> Steps:
+    def scan(self, handlers: Mapping[str, Handler]) -> Iterator[Any]:
         """Call the handler of each line that starts with its pattern, which must have no capturing group."""
-        marks = re.compile(r"\s*(?:" + "|".join(f"({pattern})" for pattern in handlers) + ")")
+        self.marks = re.compile(r"\s*+(?:" + "|".join(f"({pattern})" for pattern in handlers) + ")")
         in_order = list(handlers.values())
         while line := self.take():
-            if match := marks.match(line):
+            self.line, self.line_before = line, self.line
+            if match := self.marks.match(line):
                 yield from in_order[(match.lastindex or 0) - 1](line[match.end() :]) or ()
 
-    def sets(self, name: str, value: Any = True) -> Handler:
-        """Return a handler that sets a field of the current run to `value`."""
-        return lambda _: setattr(self.run, name, value)
+    def sets(self, path: str, value: Any = True) -> Handler:
+        """Return a handler that sets a field of the scanner, such as `run.has_ended`, to `value`."""
+        return self.reads(path, lambda _: value)
 
-    def reads(self, name: str, parse: Callable[[str], Any]) -> Handler:
-        """Return a handler that parses the rest of its line into a field of the current run."""
-        return lambda text: setattr(self.run, name, parse(text))
+    def reads(self, path: str, parse: Callable[[str], Any]) -> Handler:
+        """Return a handler that parses the rest of its line into such a field."""
+        owner, _, name = path.rpartition(".")
+        return lambda text: setattr(attrgetter(owner)(self) if owner else self, name, parse(text))
 
     def take(self) -> str:
         """Return the next line, or an empty string at the end of the file."""
-        line, self._held = self._held or next(self._source, ""), ""
+        line, self.held = self.held or next(self._source, ""), ""
         return line
 
     def rows(self, pattern: str, count: int | None = None) -> Iterator[re.Match[str]]:
@@ -113,7 +113,7 @@ class Scanner:
             raise UnfinishedStep()
         if not found or count not in (None, found):
             raise self.lines.error(f"the table that ends here has {found} rows{f', not {count}' if count else ''}")
-        self._held = line
+        self.held = line
 
     def vectors(self, prefix: str, count: int | None, columns: int = 3) -> np.ndarray:
         """Return a table, `[count, columns]`, whose rows have numbers after the pattern `prefix`."""
@@ -157,6 +157,7 @@ class OutputRun:
 class RunScanner(Scanner):
     """This scanner goes through an output to which several runs may have been appended."""
 
+    run: Any  # an `OutputRun`, in which a subclass gathers what it has read of the current run
     handlers: Callable[[], Mapping[str, Handler]]
     was_stopped: Callable[[], bool]  # whether the current run was cut short inside a step
     end_run: Callable[[], Iterator[Any]]  # yields what a run that was not cut short still holds
@@ -172,6 +173,10 @@ class RunScanner(Scanner):
         if self.run.atoms:
             yield from [STOPPED] if self.was_stopped() else self.end_run()
         self.run = type(self.run)()
+
+
+def present(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def size_of_unit(name: str) -> float | None:
@@ -206,11 +211,6 @@ def mask_from_zeros(forces: np.ndarray, is_symmetrised: bool = True) -> np.ndarr
     if not is_symmetrised and not is_zero.all():  # noise leaves no free atom with three zeros
         is_fixed |= is_zero.all(axis=1, keepdims=True)
     return ~is_fixed if is_fixed.any() else None
-
-
-def plain_name(path: Path) -> str:
-    """Return the file's name without a suffix of compression."""
-    return path.stem if path.suffix.lower() in COMPRESSIONS else path.name
 
 
 def beside(path: Path, stem: str, ending: str = "") -> Path | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlip.core.errors import UserError
-from mlip.readers.compression import COMPRESSIONS, as_text, open_bytes
+from mlip.readers.compression import as_text, open_bytes, plain_name
 from mlip.readers.discovery.unsupported import hint_for
 from mlip.readers.formats import FORMATS
 from mlip.readers.limits import MAX_LINE
@@ -36,7 +36,7 @@ _NEVER_FRAMES = re.compile(
 
 def classify(path: Path, alone: bool = False) -> Format | PassedOver:
     """Return a file's format, or the reason to pass it over. `alone` means that the user named this very file."""
-    name = _bare_name(path)
+    name = plain_name(path).lower()
     by_name = [known for known in FORMATS if re.fullmatch(known.names, name, re.DOTALL)]
     if not path.is_file():
         if not os.path.lexists(path):
@@ -70,7 +70,7 @@ def unreadable(path: Path, error: Exception) -> PassedOver:
 
 def own_predictions(path: Path) -> PassedOver | None:
     """Recognise mlip's predictions by name and keys: a user's file may have the name, or be renamed predictions."""
-    if _bare_name(path) != "predictions.xyz":
+    if plain_name(path).lower() != "predictions.xyz":
         return None
     with open_bytes(path) as file:
         file.readline(MAX_LINE)
@@ -83,12 +83,7 @@ def own_predictions(path: Path) -> PassedOver | None:
 
 
 def _unopened(path: Path, reason: str) -> PassedOver:
-    return PassedOver(reason, may_be_frames=not _NEVER_FRAMES.fullmatch(_bare_name(path)))
-
-
-def _bare_name(path: Path) -> str:
-    stem, suffix = os.path.splitext(path.name.lower())
-    return stem if suffix in COMPRESSIONS else stem + suffix
+    return PassedOver(reason, may_be_frames=not _NEVER_FRAMES.fullmatch(plain_name(path).lower()))
 
 
 def _has_content_of(known: Format, name: str, head: str) -> bool:

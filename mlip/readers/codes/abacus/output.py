@@ -17,6 +17,7 @@ from mlip.readers.codes import scanning
 from mlip.readers.codes.abacus.dump import Dump
 from mlip.readers.codes.functionals import functional_info
 from mlip.readers.codes.scanning import UNCONVERGED, Handler, OutputRun, RunScanner, Step, beside
+from mlip.readers.compression import plain_name
 from mlip.readers.lines import Lines, open_lines
 from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
@@ -60,19 +61,19 @@ class _Log(RunScanner):
     def handlers(self) -> dict[str, Handler]:
         return {
             r"READING GENERAL INFORMATION": self.start_run,
-            r"Finish +Time|!FINAL_ETOT_IS": self.sets("has_ended"),
-            _FORCE_FIELD_SOLVER: self.sets("objection", FORCE_FIELD),
-            r"NONSELF-CONSISTENT": self.sets("objection", NO_SCF),
-            r"[Ll]attice constant \(Bohr\) =": self.reads("lattice_constant", self.number),
-            r"TOTAL ATOM NUMBER =": self.reads("atoms", self.atom_count),
+            r"Finish +Time|!FINAL_ETOT_IS": self.sets("run.has_ended"),
+            _FORCE_FIELD_SOLVER: self.sets("run.objection", FORCE_FIELD),
+            r"NONSELF-CONSISTENT": self.sets("run.objection", NO_SCF),
+            r"[Ll]attice constant \(Bohr\) =": self.reads("run.lattice_constant", self.number),
+            r"TOTAL ATOM NUMBER =": self.reads("run.atoms", self.atom_count),
             r"[Nn]umber of atoms? for this type =": lambda text: self.run.counts.append(self.atom_count(text)),
             r"[Vv]alence electrons =": lambda text: self.run.valences.append(self.number(text)),
-            r"SETUP (?:THE )?ELECTRONS? NUMBER": self.sets("is_nelec_set"),
-            r"[Tt]otal electron number of element": self.sets("is_nelec_set", False),
-            r"STATE ENERGY\(eV\) AND OCCUPATIONS": self.sets("occupations", 0.0),
+            r"SETUP (?:THE )?ELECTRONS? NUMBER": self.sets("run.is_nelec_set"),
+            r"[Tt]otal electron number of element": self.sets("run.is_nelec_set", False),
+            r"STATE ENERGY\(eV\) AND OCCUPATIONS": self.sets("run.occupations", 0.0),
             r"\d+/\d+ kpoint \(Cartesian\)": self._occupations,
-            r"nelec_delta is NOT zero[^=]*=": self.reads("extra_electrons", self.number),
-            r"[Ee]xchange-correlation functional =": self.reads("functional", str),
+            r"nelec_delta is NOT zero[^=]*=": self.reads("run.extra_electrons", self.number),
+            r"[Ee]xchange-correlation functional =": self.reads("run.functional", str),
             r"DIRECT COORDINATES": lambda _: self._coordinates(is_direct=True),
             r"CARTESIAN COORDINATES": lambda _: self._coordinates(is_direct=False),
             r"Lattice vectors: \(Cartesian": self._lattice,
@@ -235,11 +236,11 @@ def _settings(log: Path) -> dict[str, str]:
 
 
 def _is_dump(path: Path) -> bool:
-    return scanning.plain_name(path).lower() == "md_dump"
+    return plain_name(path).lower() == "md_dump"
 
 
 def _side_files(path: Path) -> list[Path]:
-    is_other_log = re.fullmatch(r"running_(?!md).*\.log", scanning.plain_name(path).lower())
+    is_other_log = re.fullmatch(r"running_(?!md).*\.log", plain_name(path).lower())
     dump = None if _is_dump(path) or is_other_log else beside(path, "MD_dump")
     return list(filter(None, [dump, _input_of(path)]))
 

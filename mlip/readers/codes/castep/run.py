@@ -9,9 +9,10 @@ import numpy as np
 
 from mlip.readers.codes.castep.output import IMAGES, MIXTURE, Result, read_log
 from mlip.readers.codes.castep.trajectory import read_trajectory
-from mlip.readers.codes.scanning import Step, beside, plain_name
+from mlip.readers.codes.scanning import Step, beside
+from mlip.readers.compression import plain_name
 from mlip.readers.limits import open_text
-from mlip.readers.raw import Format, NoFrame, Steps, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, Steps, UnfinishedStep, until_error
 
 _BANNER = r"\| +CCC +AA +SSS +TTTTT"
 _TRAJECTORY = r"\d +<-- E\s"
@@ -22,13 +23,7 @@ def read_castep(path: str) -> Steps:
     if _is_trajectory(Path(path)):
         yield from (step.frame() for step in read_trajectory(path))
         return
-    results: list[Result] = []
-    cut = None
-    try:
-        for result in read_log(path):  # those before a cut are kept
-            results.append(result)
-    except UnfinishedStep as error:
-        cut = error
+    results, cut = until_error(read_log(path), UnfinishedStep)  # those before a cut are kept
     try:
         _complete(results, (step for file in _trajectories(Path(path)) for step in read_trajectory(file)))
     except UnfinishedStep as error:

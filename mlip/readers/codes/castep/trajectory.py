@@ -3,7 +3,6 @@
 ASE's reader depends on their blank lines, and takes the stress of MD, which holds the atoms' motion, as a label.
 """
 
-import contextlib
 import itertools
 import re
 from collections import defaultdict
@@ -14,10 +13,9 @@ from pathlib import Path
 import numpy as np
 from ase import units
 
-from mlip.core.errors import UserError
 from mlip.readers.codes.scanning import Scanner, Step, mask_from_zeros
 from mlip.readers.lines import open_lines
-from mlip.readers.raw import UnfinishedStep
+from mlip.readers.raw import UnfinishedStep, until_error
 
 _TAGGED = re.compile(r"(.*\s)<-- *(\w+)\s*")
 _COLUMNS = {"E": 2, "h": 3, "S": 3, "R": 3, "F": 3}  # energy, cell, stress, positions and forces
@@ -38,11 +36,8 @@ def read_trajectory(path: str | Path) -> Iterator[Step]:
 
 def _may_hold_noise(path: str | Path) -> bool:
     """Tell from the energies whether the forces of MD are their gradients, since the file names no thermostat."""
-    errors = []
-    with contextlib.suppress(UserError):  # the steps before a fault are judged
-        dynamics = itertools.takewhile(lambda block: block["V"], _whole_blocks(path))
-        for old, new in itertools.pairwise(map(_step, dynamics)):
-            errors.append(_error_of_work(old, new))
+    dynamics = map(_step, itertools.takewhile(lambda block: block["V"], _whole_blocks(path)))
+    errors, _ = until_error(itertools.starmap(_error_of_work, itertools.pairwise(dynamics)))  # judged up to a fault
     return bool(errors) and not np.median(errors) < _NOISE
 
 

@@ -24,7 +24,7 @@ from mlip.readers.codes.cp2k.units import Forces, evident_units, stated_units
 from mlip.readers.codes.scanning import STOPPED, Step, mask_from_zeros
 from mlip.readers.limits import MAX_LINE, open_text
 from mlip.readers.lines import element_of
-from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
+from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep, until_error
 
 NO_POSITIONS = NoFrame("there is no PROJECT-pos-1.xyz with the step; keep that file, in the format XMOL")
 NO_COORDINATES = NoFrame("CP2K did not print the structure; set PRINT_LEVEL MEDIUM")
@@ -199,10 +199,8 @@ class _Reader:
     def _units(self, positions: Path, forces: Forces) -> tuple[float, float]:
         if self.project.restart:
             return stated_units(self.restart)
-        snapshots = []
-        with contextlib.suppress(UserError):  # the error is raised when its step is reached
-            for snapshot in itertools.islice(files.read_snapshots(positions), _STEPS_FOR_UNITS):
-                snapshots.append(snapshot)
+        # An error is raised when its step is reached.
+        snapshots, _ = until_error(itertools.islice(files.read_snapshots(positions), _STEPS_FOR_UNITS))
         return evident_units(snapshots, forces, self.runs)
 
 

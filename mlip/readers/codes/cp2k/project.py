@@ -10,8 +10,8 @@ from pathlib import Path
 
 from mlip.core.errors import UserError
 from mlip.readers.codes.cp2k.files import read_comment
-from mlip.readers.codes.scanning import beside, plain_name
-from mlip.readers.compression import READ_ERRORS
+from mlip.readers.codes.scanning import beside
+from mlip.readers.compression import READ_ERRORS, plain_name
 from mlip.readers.limits import open_text
 from mlip.readers.lines import open_lines
 

@@ -5,8 +5,8 @@ step of a rigid scan or a chain of jobs. dpdata's reads one energy and no gradie
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,9 @@ from ase import units
 
 from mlip.readers.codes import molecular
 from mlip.readers.codes.functionals import functional_among, functional_info
-from mlip.readers.codes.molecular import Result, frames_of
+from mlip.readers.codes.molecular import Result, Results, frames_of
 from mlip.readers.codes.orca import files
-from mlip.readers.codes.scanning import UNCONVERGED
+from mlip.readers.codes.scanning import UNCONVERGED, Handler, Scanner
 from mlip.readers.lines import Lines, element_of, open_lines, whole
 from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
 
@@ -28,6 +28,7 @@ _TASK = re.compile(
     r"sp|\w*opt(?:ts|h)?|\w*freq|\w*grad|pal\d+|\w*print\w*|\w*(?:scf|conv)|moread|\w*autostart|[ru]o?(?:ks|hf)|xyzfile"
 )
 _DISPERSION = {"d2": "D2", "d3zero": "D3", "d30": "D3", "d3": "D3BJ", "d3bj": "D3BJ", "d4": "D4", "nl": "NL"}
+_BEYOND_SCF = r"(?:\S+-)?MP2 (?:TOTAL|CORRELATION) ENERGY|E\(CORR\)|E\(TOT\)|CAS-?SCF ITERATIONS"
 _SURROUNDINGS = re.compile(r"%\s*pointcharges|\befield\b|qmmm|\bqm/")
 _STOPPED = NoFrame("ORCA stopped with an error before they had their results; see the end of the output")
 _SEVERAL_STATES = NoFrame("the energy is that of one of several roots, or their mean; compute the wanted state alone")
@@ -37,7 +38,7 @@ _NO_WHOLE_GRADIENT = (
 )
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
     symbols: list[str] = field(default_factory=list)  # one for each centre, dummies included
     positions: list[list[float]] = field(default_factory=list)
@@ -74,47 +75,57 @@ class _Job:
         return functional_info(functional_among(self.keywords), dispersion)
 
 
-class _Output:
-    """Each method of this parser that takes a line reads what that line begins. Finished steps gather in `results`."""
-
+class _Output(Scanner):
     def __init__(self, lines: Lines, engrad: Path | None) -> None:
-        self.lines, self.engrad = lines, engrad
+        super().__init__(lines)
+        self.engrad = engrad
         self.input: list[str] = []
         self.job, self.step = _Job(1, ""), _Step()
         self.state: dict[str, float] = {}
         self.owes_gradient = self.has_ended = False
-        self.results: list[Result | NoFrame] = []
-        self.unread = ""  # the line that showed a table to be over
 
-    def read(self) -> None:
-        while line := self.unread or next(iter(self.lines), ""):
-            self.unread, text = "", line.lstrip()
-            if mark := _MARK.match(text):
-                _READERS[str(mark.lastgroup)](self, text)
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            r"\* O   R   C   A \*": self._banner,
+            r"\| *\d+>": self._input_line,
+            r"\*+END OF INPUT": lambda _: self._begin_job(1),
+            r"(?:\$+ +JOB NUMBER|COMPOUND JOB) +(?=\d)": lambda n: self._begin_job(int(re.findall(r"\d{1,9}", n)[0])),
+            r"\*+ FINAL ENERGY EVALUATION": self.sets("owes_gradient", False),
+            r"CARTESIAN COORDINATES \(ANGSTROEM\)": self._positions,
+            r"NO +LB +ZA +FRAG": self._nuclei,
+            r"Total Charge +Charge +(?=\.\.)": partial(self._state, "charge"),
+            r"Multiplicity +Mult +(?=\.\.)": partial(self._state, "spin"),
+            r"\* +SCF CONVERGED AFTER": self.sets("step.is_converged"),
+            r"\* +SCF NOT CONVERGED AFTER": self.sets("step.is_converged", False),
+            _BEYOND_SCF: self.sets("step.is_beyond_scf"),
+            r"(?:Dispersion|gCP|gCP\+\w+) correction +-?\d": self.sets("step.has_correction"),
+            r"DE\(CIS\) *=": self.reads("step.excitation", self.number),
+            r"FINAL SINGLE POINT ENERGY(?: *\(.*?\))?": self._energy,
+            r"CARTESIAN GRADIENT(?: \(NUMERICAL\))?\s*$|The final MP2 gradient": self._gradient,
+            r"Total Dipole Moment +:": lambda text: self.step.dipoles.append(self.lines.values(text, 3)),
+            r"\*+ORCA TERMINATED NORMALLY|ORCA finished by error|.{0,80}[aA]borting the run": self._end_run,
+        }
+
+    def read(self) -> Results:
+        yield from self.scan(self.handlers())
         step = self.step
         is_whole = step.energy is not None and (step.gradients or step.mp2_gradients or not self.owes_gradient)
         if not (is_whole or self.has_ended):
             raise UnfinishedStep()
-        self.end_step()
+        yield from self._end_step()
 
-    def banner(self, _: str) -> None:
+    def _banner(self, _: str) -> Results:
         """Start a run, which may have been appended to another."""
-        self.end_step()
+        yield from self._end_step()
         self.input, self.has_ended = [], False
 
-    def input_line(self, text: str) -> None:
-        self.input.append(text.partition(">")[2].partition("#")[0].strip().lower())
+    def _input_line(self, text: str) -> Results:
+        self.input.append(text.partition("#")[0].strip().lower())
         if "*end of input*" in self.input[-1]:
-            self.begin_job(1)
+            yield from self._begin_job(1)
 
-    def end_of_input(self, _: str) -> None:
-        self.begin_job(1)
-
-    def next_job(self, text: str) -> None:
-        self.begin_job(int(re.findall(r"\d{1,9}", text)[0]))
-
-    def begin_job(self, number: int) -> None:
-        self.end_step()
+    def _begin_job(self, number: int) -> Results:
+        yield from self._end_step()
         text = "\n".join(self.input)
         parts = re.split(r"\bnew_?step\b", text)[1:] or text.split("$new_job")
         self.job = _Job(number, parts[number - 1] if 0 < number <= len(parts) else "")
@@ -122,55 +133,39 @@ class _Output:
         if state := files.STATE.search(self.job.text):  # methods such as xTB do not print it
             self.state = {"charge": float(state[1]), "spin": float(state[2])}
 
-    def last_evaluation(self, _: str) -> None:
-        self.owes_gradient = False
-
-    def positions(self, _: str) -> None:
-        self.end_step()
+    def _positions(self, _: str) -> Results:
+        yield from self._end_step()
         self.lines.following()
         while len(words := (line := self.lines.following()).split()) >= 4 and "." in words[-1]:
             self.step.symbols.append("".join(words[:-3]))
             self.step.positions.append(self.lines.values(line.split(None, len(words) - 3)[-1], 3))
-        self.unread = whole(line)
+        self.held = whole(line)
 
-    def nuclei(self, _: str) -> None:
+    def _nuclei(self, _: str) -> None:
         """Read the structure again, with the nuclear charges. Only these tell a ghost from an atom."""
         rows = []
         while (words := (line := self.lines.following()).split())[0].isdecimal() and len(words) > 5:
             rows.append(words)
-        self.unread, elements = whole(line), list(map(element_of, self.step.symbols))
+        self.held, elements = whole(line), list(map(element_of, self.step.symbols))
         nuclei = [element_of(words[1]) if words[2].strip("0.") else None for words in rows]
         pairs = list(zip(elements, nuclei, strict=False))
         if elements and (len(elements) != len(nuclei) or any(nucleus not in (None, one) for one, nucleus in pairs)):
             raise self.lines.error("the structure in Å and that in atomic units have different atoms")
         self.step.has_ghosts = any(element and nucleus is None for element, nucleus in pairs)
 
-    def charge_or_spin(self, text: str) -> None:
-        key = "charge" if text.startswith("Total") else "spin"
-        self.state = self.state | {key: self.lines.values(text.rpartition("..")[2], 1)[0]}
+    def _state(self, key: str, text: str) -> None:
+        self.state = self.state | {key: self.number(text.rpartition("..")[2])}
 
-    def convergence(self, text: str) -> None:
-        self.step.is_converged = "NOT" not in text
-
-    def beyond_scf(self, _: str) -> None:
-        self.step.is_beyond_scf = True
-
-    def correction(self, _: str) -> None:
-        self.step.has_correction = True
-
-    def excitation(self, text: str) -> None:
-        self.step.excitation = self.lines.values(text.partition("=")[2], 1)[0]
-
-    def energy(self, text: str) -> None:
-        energy = self.lines.values(re.sub(r"^[A-Z ]*ENERGY(?: *\(.*?\))?", "", text), 1)[0]
+    def _energy(self, text: str) -> Results:
+        energy = self.number(text)
         if self.step.energy not in (None, energy):  # a second calculation, at positions that are not printed
-            self.end_step()
+            yield from self._end_step()
         self.step.energy = energy
-        self.step.is_converged &= "not fully converged" not in text
+        self.step.is_converged &= "not fully converged" not in self.line
 
-    def gradient(self, text: str) -> None:
+    def _gradient(self, _rest: str) -> None:
         rows: list[list[float]] = []
-        is_mp2 = "MP2" in text
+        is_mp2 = "MP2" in self.line
         line = self.lines.following()
         for _ in range(4):  # a rule, and perhaps a warning
             if not _GRADIENT_ROW.match(line):
@@ -181,7 +176,7 @@ class _Output:
                 raise self.lines.error("an atom of the gradient is missing or repeated")
             rows.append(self.lines.values(row[2], 3))
             line = self.lines.following()
-        self.unread = whole(line)
+        self.held = whole(line)
         if self.step.symbols:
             (self.step.mp2_gradients if is_mp2 else self.step.gradients).append(self._on_atoms(rows))
 
@@ -191,49 +186,24 @@ class _Output:
             raise self.lines.error(f"the gradient has {len(rows)} atoms, but the structure has {is_atom.sum()}")
         return np.array(rows)[is_atom] if len(rows) == len(is_atom) else np.array(rows)
 
-    def dipole(self, text: str) -> None:
-        self.step.dipoles.append(self.lines.values(text.partition(":")[2], 3))
-
-    def end_run(self, text: str) -> None:
-        if "NORMALLY" not in text and self.step.symbols and self.step.energy is None:
-            self.results.append(_STOPPED)
-        self.end_step()
+    def _end_run(self, _: str) -> Results:
+        if "NORMALLY" not in self.line and self.step.symbols and self.step.energy is None:
+            yield _STOPPED
+        yield from self._end_step()
         self.has_ended = True
 
-    def end_step(self) -> None:
+    def _end_step(self) -> Results:
         step, self.step = self.step, _Step()
         if step.energy is None:
             return
         if unusable := _why_unusable(self.job, step):
-            self.results.append(unusable)
+            yield unusable
             return
         # After a relaxation, the .engrad may have the gradient of the structure before the last.
         is_single_point = "engrad" in self.job.keywords and not any("opt" in word for word in self.job.keywords)
         if is_single_point and not step.gradients and (gradient := _gradient_in(self.engrad, step)) is not None:
             step.gradients, step.mp2_gradients = [gradient], []
-        self.results.append(_result(self.job, step, step.energy, self.state))
-
-
-_STARTS: dict[Callable[[_Output, str], None], str] = {
-    _Output.banner: r"\* O   R   C   A \*",
-    _Output.input_line: r"\| *\d+>",
-    _Output.end_of_input: r"\*+END OF INPUT",
-    _Output.next_job: r"\$+ +JOB NUMBER +\d|COMPOUND JOB +\d",
-    _Output.last_evaluation: r"\*+ FINAL ENERGY EVALUATION",
-    _Output.positions: r"CARTESIAN COORDINATES \(ANGSTROEM\)",
-    _Output.nuclei: r"NO +LB +ZA +FRAG",
-    _Output.charge_or_spin: r"Total Charge +Charge +\.\.|Multiplicity +Mult +\.\.",
-    _Output.convergence: r"\* +SCF (?:NOT )?CONVERGED AFTER",
-    _Output.beyond_scf: r"(?:\S+-)?MP2 (?:TOTAL|CORRELATION) ENERGY|E\(CORR\)|E\(TOT\)|CAS-?SCF ITERATIONS",
-    _Output.correction: r"(?:Dispersion|gCP|gCP\+\w+) correction +-?\d",
-    _Output.excitation: r"DE\(CIS\) *=",
-    _Output.energy: r"FINAL SINGLE POINT ENERGY",
-    _Output.gradient: r"CARTESIAN GRADIENT(?: \(NUMERICAL\))?\s*$|The final MP2 gradient",
-    _Output.dipole: r"Total Dipole Moment +:",
-    _Output.end_run: r"\*+ORCA TERMINATED NORMALLY|ORCA finished by error|.{0,80}[aA]borting the run",
-}
-_READERS = {reader.__name__: reader for reader in _STARTS}
-_MARK = re.compile("|".join(f"(?P<{reader.__name__}>{start})" for reader, start in _STARTS.items()))
+        yield _result(self.job, step, step.energy, self.state)
 
 
 def read_orca(path: str, head_by: str) -> Steps:
@@ -241,7 +211,7 @@ def read_orca(path: str, head_by: str) -> Steps:
         yield files.read_engrad(Path(path))
         return
     with open_lines(path, "COORDINATES") as lines:
-        yield from frames_of(_Output(lines, files.engrad_of(Path(path))), head_by)
+        yield from frames_of(_Output(lines, files.engrad_of(Path(path))).read(), head_by)
 
 
 def _why_unusable(job: _Job, step: _Step) -> NoFrame | None:

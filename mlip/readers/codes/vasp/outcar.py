@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mlip.readers.codes.scanning import Handler, Scanner
 from mlip.readers.codes.vasp import common as vasp
 from mlip.readers.lines import Lines, open_lines, whole
 from mlip.readers.raw import Format, NoFrame, RawFrame, Steps, UnfinishedStep
@@ -18,28 +19,11 @@ _TAGS = (
     "NELM|EDIFF|ICHARG|I?ALGO|ISIF|LCALCEPS|ML_(?:FF_)?LMLFF|ML_MODE|NELECT|GGA|XC|LHFCALC|AEXX|HFSCREEN"
     r"|METAGGA(?! *= *[TF]\s)"  # an older switch has the same name
 )
-_MARKS = re.compile(
-    r"(?P<iteration>-+ Iteration *(?P<ionic>[\d*]+) *\( *(?P<electronic>\d{1,9})\))"
-    r"|(?P<change>total energy-change[^:]*:)"
-    r"|(?P<not_reached>-+ aborting loop EDIFF was not reached)"
-    r"|(?P<aborted>hard stop encountered)"
-    r"|(?P<stress>in kB)"
-    r"|(?P<cell>direct lattice vectors)"
-    r"|(?P<forces>POSITION +TOTAL-FORCE)"
-    rf"|(?P<energy>(ML )?{_END_OF_STEP})"
-    r"|(?P<version>vasp\.\d)"
-    r"|(?P<potential>POTCAR:)"
-    r"|(?P<counts>ions per type *=)"
-    r"|(?P<valences>ZVAL *=)"
-    rf"|(?P<tag>(?P<name>{_TAGS}) *= *(?P<value>[^\s;]+))"
-    r"|(?P<atoms>number of dos.*NIONS *= *(?P<nions>\d{1,9}))"
-    r"|(?P<end>General timing and accounting)"
-)
 _NO_POSITIONS = NoFrame("VASP printed no positions for them, as with NWRITE = 0; the run's vasprun.xml has every step")
 _STOPPED = NoFrame("a run stopped in them, before the next run in the same file began")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
     ionic: str = ""  # the ionic step's number
     iterations: int = 0
@@ -53,14 +37,17 @@ class _Step:
     energies: dict[str, float] = field(default_factory=dict)
 
 
-class _Run:
-    """This follows one run of VASP. A file holds several where a job script appended them."""
+class _Outcar(Scanner):
+    """This follows one run of VASP at a time. A file holds several where a job script appended them."""
 
     def __init__(self, lines: Lines) -> None:
-        self.lines = lines
+        super().__init__(lines)
+        self._forget_run()
+
+    def _forget_run(self) -> None:
         self.potentials: list[str] = []  # the title in each POTCAR line
         self.counts: list[int] = []  # the atoms of each type
-        self.atom_count = 0
+        self.atoms = 0
         self.numbers = np.zeros(0, int)
         self.valences = np.array([np.nan])  # [atoms], once they are known
         self.incar: dict[str, str] = {}  # VASP 6 echoes it first
@@ -71,32 +58,49 @@ class _Run:
         self.has_energy_last = False  # versions up to 5.2.2 print the energy before the forces
         self.has_ended = False
 
-    def read(self, mark: re.Match[str], rest: str) -> Steps:
-        """Take in a marked line, and the block that it heads. `rest` is what follows the mark."""
-        match mark.lastgroup:
-            case "iteration":
-                yield from self._iteration(mark["ionic"], int(mark["electronic"]))
-            case "change":
-                self.step.changes = [*self.step.changes[-1:], _change(rest)]
-            case "not_reached" if self._settings().number("EDIFF") != 0:
-                self.step.verdict = vasp.RAN_INTO_NELM
-            case "aborted":
-                self.step.verdict = "LABORT stopped the SCF cycle before it converged"
-            case "stress":
-                self.step.stress = vasp.stress_from_row(self.lines.values(_separated(rest, 5), 6))
-            case "cell" if len(self.numbers):
-                self.step.cell = self._cell()
-            case "forces":
-                self.step.table = self._table()
-                self.step.is_predicted |= "(ML)" in rest
-                if self.step.energies:
-                    yield self._finish_step()
-            case "energy":
-                yield from self._energy(is_predicted=mark[0].startswith("ML"))
-            case "end":
-                yield from self._end()
-            case _:
-                self._header(mark, rest)
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            r"-+ Iteration *(?=[\d*]+ *\( *\d{1,9}\))": self._iteration,
+            r"total energy-change[^:]*:": self.reads("step.changes", lambda n: [*self.step.changes[-1:], _change(n)]),
+            r"-+ aborting loop EDIFF was not reached": self._not_reached,
+            r"hard stop encountered": self.sets("step.verdict", "LABORT stopped the SCF cycle before it converged"),
+            r"in kB": self.reads("step.stress", lambda n: vasp.stress_from_row(self.lines.values(_separated(n, 5), 6))),
+            r"direct lattice vectors": self._cell,
+            r"POSITION +TOTAL-FORCE": self._forces,
+            _END_OF_STEP: lambda _: self._energy(is_predicted=False),
+            f"ML {_END_OF_STEP}": lambda _: self._energy(is_predicted=True),
+            r"vasp\.\d": lambda _: self._start_run(),
+            r"POTCAR:": self._potential,
+            r"ions per type *=": self.reads("numbers", self._numbers),
+            r"ZVAL *=": self._valences,
+            rf"(?=(?:{_TAGS}) *= *[^\s;])": self._tag,
+            r"number of dos.*NIONS *= *(?=\d)": self.reads("atoms", lambda n: int(re.findall(r"\d{1,9}", n)[0])),
+            r"General timing and accounting": self._end,
+        }
+
+    def _start_run(self) -> Steps:
+        if len(self.numbers) and self.is_unfinished():
+            yield _STOPPED
+        self._forget_run()
+
+    def _potential(self, title: str) -> Steps:
+        if len(self.numbers):
+            yield from self._start_run()
+        if not vasp.element_of_potential(title):
+            raise self.lines.error(f"the potential {title.strip()[:40]!r} names no element")
+        self.potentials.append(title)
+
+    def _valences(self, text: str) -> None:
+        if self.counts:
+            self.valences = np.repeat(self.lines.values(_separated(text, 2), len(self.counts)), self.counts)
+
+    def _tag(self, text: str) -> None:
+        """Take a tag, unless it is known: the parameters of a response calculation have their own NELM."""
+        (self.tags if len(self.numbers) else self.incar).setdefault(*re.findall(r"(\w+) *= *([^\s;]+)", text)[0])
+
+    def _not_reached(self, _: str) -> None:
+        if self._settings().number("EDIFF") != 0:
+            self.step.verdict = vasp.RAN_INTO_NELM
 
     def is_unfinished(self) -> bool:
         step = self.step
@@ -106,61 +110,46 @@ class _Run:
     def _settings(self) -> vasp.Incar:
         return vasp.Incar(self.incar | self.tags)
 
-    def _header(self, mark: re.Match[str], rest: str) -> None:
-        match mark.lastgroup:
-            case "potential" if vasp.element_of_potential(rest):
-                self.potentials.append(rest)
-            case "potential":
-                raise self.lines.error(f"the potential {rest.strip()[:40]!r} names no element")
-            case "atoms":
-                self.atom_count = int(mark["nions"])
-            case "counts":
-                self.numbers = self._numbers(rest)
-            case "valences" if self.counts:
-                self.valences = np.repeat(self.lines.values(_separated(rest, 2), len(self.counts)), self.counts)
-            case "tag":  # the first of each counts: the parameters of a response calculation have their own NELM
-                tags = self.tags if len(self.numbers) else self.incar
-                tags.setdefault(mark["name"], mark["value"])
-
     def _numbers(self, text: str) -> np.ndarray:
         words = whole(text).split()
-        if self.atom_count and any(word.isdecimal() and float(word) > self.atom_count for word in words):
+        if self.atoms and any(word.isdecimal() and float(word) > self.atoms for word in words):
             words = re.findall(r"\d{1,4}?(?=(?:\d{4})*\b)", text[:1000])  # from 1,000 on, counts fill their columns
         self.counts = counts = [self.lines.atom_count(word) for word in words]
         total = self.lines.atom_count(str(sum(counts)))
         # The potentials are listed once together and once more one by one. POTCAR may hold some that are not used.
         listed = bytes(map(vasp.element_of_potential, self.potentials))
         elements, later = listed[: len(counts)], listed[len(counts) :]
-        if len(elements) < len(counts) or (later and elements not in later) or self.atom_count not in (0, total):
+        if len(elements) < len(counts) or (later and elements not in later) or self.atoms not in (0, total):
             raise self.lines.error("the ions per type do not fit the POTCAR lines and the number of ions above")
         return np.repeat(list(elements), counts)
 
-    def _iteration(self, ionic: str, electronic: int) -> Steps:
-        if self.step.energies:
-            yield self._finish_step()
-        if electronic == 1:  # whatever came since the last energy was a response calculation, or the header
+    def _iteration(self, text: str) -> Steps:
+        ionic, electronic = re.findall(r"[\d*]+", text)[:2]
+        yield from self._end_step()
+        if int(electronic) == 1:  # whatever came since the last energy was a response calculation, or the header
             self.step = _Step()
         self.step.is_interleaved |= self.step.ionic not in ("", ionic)
-        self.step.ionic, self.step.iterations = ionic, electronic
+        self.step.ionic, self.step.iterations = ionic, int(electronic)
 
-    def _cell(self) -> np.ndarray:
-        cell = np.array([self.lines.values(_separated(self.lines.following(), 9), 3) for _ in range(3)])
-        if len(np.unique(cell, axis=0)) < 3:
-            raise self.lines.error("two lattice vectors are the same")
-        return cell
+    def _cell(self, _: str) -> None:
+        if len(self.numbers):
+            self.step.cell = np.array([self.lines.values(_separated(self.lines.following(), 9), 3) for _ in range(3)])
+            if len(np.unique(self.step.cell, axis=0)) < 3:
+                raise self.lines.error("two lattice vectors are the same")
 
-    def _table(self) -> np.ndarray:
+    def _forces(self, text: str) -> Steps:
         if not len(self.numbers):
             raise self.lines.error("there are forces, but no line 'ions per type' before them")
         self._expect("--")
         table = self.lines.table(len(self.numbers), 6)
         if len(table) > 1 and (table[1:] == table[:-1]).all(axis=1).any():
             raise self.lines.error("the line of an atom is there twice")
-        return table
+        self.step.table = table
+        self.step.is_predicted |= "(ML)" in text
+        yield from self._end_step()
 
     def _energy(self, is_predicted: bool) -> Steps:
-        if self.step.energies:
-            yield self._finish_step()
+        yield from self._end_step()
         self._expect("--")
         free = self.lines.values(self._expect(r"free +energy.*?TOTEN *="), 1)
         extrapolated = self.lines.values(self._expect(r".*?energy\(sigma->0\) *="), 1)
@@ -177,12 +166,15 @@ class _Run:
             return line[found.end() :]
         raise self.lines.error(f"{line.strip()[:40]!r} is out of place") if line.endswith("\n") else UnfinishedStep()
 
-    def _end(self) -> Steps:
-        if self.step.energies:
-            yield self._finish_step()
-        elif not self.steps:
+    def _end(self, _: str) -> Steps:
+        yield from self._end_step()
+        if not self.steps:
             yield vasp.NO_GROUND_STATE
         self.step, self.has_ended = _Step(), True
+
+    def _end_step(self) -> Steps:
+        if self.step.energies:
+            yield self._finish_step()
 
     def _finish_step(self) -> RawFrame | NoFrame:
         step, settings = self.step, self._settings()
@@ -209,16 +201,9 @@ class _Run:
 
 def read_outcar(path: str) -> Steps:
     with open_lines(path, _END_OF_STEP) as lines:
-        run = _Run(lines)
-        for line in map(str.lstrip, lines):
-            if not (mark := _MARKS.match(line)):
-                continue
-            if mark.lastgroup == "version" or (mark.lastgroup == "potential" and len(run.numbers)):
-                if len(run.numbers) and run.is_unfinished():
-                    yield _STOPPED
-                run = _Run(lines)
-            yield from run.read(mark, line[mark.end() :])
-        if run.is_unfinished():
+        outcar = _Outcar(lines)
+        yield from outcar.scan(outcar.handlers())
+        if outcar.is_unfinished():
             raise UnfinishedStep()
 
 

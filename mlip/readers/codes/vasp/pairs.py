@@ -1,6 +1,5 @@
 """Find the OUTCAR and the vasprun.xml in a folder that are of one run, so that only one of them is read."""
 
-import contextlib
 import functools
 import itertools
 import re
@@ -12,7 +11,7 @@ import numpy as np
 
 from mlip.readers.codes.vasp.outcar import read_outcar
 from mlip.readers.codes.vasp.vasprun import is_of_a_band, read_vasprun
-from mlip.readers.raw import NoFrame, RawFrame
+from mlip.readers.raw import NoFrame, RawFrame, until_error
 
 Step = RawFrame | NoFrame
 
@@ -42,11 +41,8 @@ def _run_name(path: Path) -> str:
 
 
 def _first_steps(path: Path, read: Callable[[str], Iterator[Step]]) -> list[Step]:
-    steps = []
-    with contextlib.suppress(Exception):  # whatever is wrong with the file is said when it is read
-        for step in itertools.islice(read(str(path)), _COMPARED):
-            steps.append(step)
-    return steps
+    # Whatever is wrong with the file is said when it is read.
+    return until_error(itertools.islice(read(str(path)), _COMPARED), Exception)[0]
 
 
 def _agree(printed: list[Step], stored: list[Step]) -> bool:
