@@ -1,5 +1,7 @@
 """Format tables, counts and lists of names for the terminal and the report."""
 
+import csv
+import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +23,11 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         formats = [f"{{:{'<' if n < self.text_columns else '>'}{width}}}" for n, width in enumerate(widths)]
         return "\n".join([self.title, *(("  " + "  ".join(formats).format(*row)).rstrip() for row in rows)])
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()
 
 
 def printable(text: str) -> str:

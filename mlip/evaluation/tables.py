@@ -1,7 +1,5 @@
 """Build the tables that the terminal and the report share, in meV."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +9,7 @@ from ase.data import chemical_symbols
 
 from mlip.core.conditions import distinct_states
 from mlip.core.quantities import FORCES, LABELS
-from mlip.core.text import FEW_ELEMENTS, Table, printable
+from mlip.core.text import FEW_ELEMENTS, Table, as_csv, printable
 from mlip.scoring.metrics import METRICS, metrics_of, rmse_of
 from mlip.scoring.scores import Scores
 
@@ -144,17 +142,15 @@ def disagreement(scores: Sequence[Scores]) -> tuple[Table, str]:
     unlabelled = [~one.sums[:, :, 0].any(1) for one in scores]
     count = sum(int(mask.sum()) for mask in unlabelled)
     spreads = [np.where(mask | (not count), one.spread[:, 1], -1) for one, mask in zip(scores, unlabelled, strict=True)]
-    text, rows = io.StringIO(), list[list[str]]()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["index", "origin", "forces_std", "energy_std"])
+    ranking, rows = [["index", "origin", "forces_std", "energy_std"]], list[list[str]]()
     for one, index, forces, place in _ranked(scores, spreads, count or None):
         origin, energy = printable(one.frames.origin(index)), one.spread[index, 0]
-        writer.writerow([place, origin, f"{forces:.6g}", f"{energy:.6g}"])
+        ranking.append([str(place), origin, f"{forces:.6g}", f"{energy:.6g}"])
         if len(rows) < LISTED:
             rows.append([origin, milli(forces), milli(energy / one.frames.sizes[index])])
     columns = [("frame", ""), ("largest force spread", "meV/Å"), ("energy spread", "meV/atom")]
     title = f"{'Unlabelled frames' if count else 'Frames'} on which the committee disagrees most"
-    return Table(title, columns, rows), text.getvalue()
+    return Table(title, columns, rows), as_csv(ranking)
 
 
 def _ranked(

@@ -142,13 +142,10 @@ class LoopFolder(OwnedFolder):
             for name, parts in sets.items():
                 if any(map(len, parts)):
                     structures = (labelled_structure(frames, index) for frames in parts for index in range(len(frames)))
-                    self.write_trajectory(draft / f"{name}.traj", structures)
+                    write_trajectory(self, draft / f"{name}.traj", structures)
             if dataset.config.lone_atom_energies:  # as frames, since the copy has other units than the setting
                 atoms = (lone_structure(atom, dataset.conditions) for atom in dataset.statistics.lone_atoms)
-                self.write_trajectory(draft / "train-lone-atoms.traj", atoms)
-
-    def write_trajectory(self, path: Path, structures: Iterable[Atoms]) -> None:
-        write_trajectory(self, path, structures)
+                write_trajectory(self, draft / "train-lone-atoms.traj", atoms)
 
     def write_findings(self, current: Round, findings: Iterable[Finding]) -> None:
         self.write(current.findings, json.dumps({"findings": [one.to_json() for one in findings]}))

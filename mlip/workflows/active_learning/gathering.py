@@ -27,7 +27,7 @@ from mlip.workflows.active_learning.history import RoundSummary
 from mlip.workflows.active_learning.labelling import Labeller
 from mlip.workflows.active_learning.returned import Labels, Returned, find_returned, with_scopes
 from mlip.workflows.teaching import structures
-from mlip.workflows.teaching.structures import agree, labelled_structure, read_trajectory, with_labels
+from mlip.workflows.teaching.structures import agree, labelled_structure, read_trajectory, with_labels, write_trajectory
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ class Gathering:
         taken = [list(key) for key in labels]
         summary = RoundSummary(selected, selected - answered, taken, float(expected), float(errors.mean()))
         self.folder.write(current.summary, json.dumps(asdict(summary)))
-        self.folder.write_trajectory(current.new_frames, frames)
+        write_trajectory(self.folder, current.new_frames, frames)
 
     def _judged(self, current: Round, returned: Labels, computed: Labels) -> list[Finding]:
         """Refuse labels that are wrong, and return the doubts about others."""

@@ -1,13 +1,12 @@
 """Show each round's errors and new labels, as a table, as rounds.csv and as rounds.png."""
 
-import csv
 import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlip.core.text import Table, printable
+from mlip.core.text import Table, as_csv, printable
 from mlip.evaluation.plots import COLORS
 from mlip.system.owned_folder import OwnedFolder
 from mlip.workflows.active_learning.folder import Round, read_json
@@ -65,9 +64,7 @@ class History:
             columns[name] = [getattr(one, name) for one in self.summaries]
         # The set's name comes last, so that no spreadsheet takes a user's text for a formula.
         columns |= {f"{key}_{printable(name)}": self.errors(name, key) for name in self.sets for key in _ERRORS}
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
-        return text.getvalue()
+        return as_csv([columns, *zip(*columns.values(), strict=True)])
 
     def _png(self) -> bytes:
         import matplotlib.style  # slow to import

@@ -25,7 +25,7 @@ from mlip.workflows.active_learning.exploration import Exploration
 from mlip.workflows.active_learning.folder import LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.history import History, RoundSummary
-from mlip.workflows.teaching.structures import ORIGIN, as_xyz, bare_structure, read_trajectory
+from mlip.workflows.teaching.structures import ORIGIN, as_xyz, bare_structure, read_trajectory, write_trajectory
 from mlip.workflows.train.run import run_training
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class LearningLoop:
         if exploration.restarts:
             log.info("A trajectory went wrong, and was begun anew, %s", counted(exploration.restarts, "time"))
         self.folder.make_folder(current.path)
-        self.folder.write_trajectory(current.selected, chosen)
+        write_trajectory(self.folder, current.selected, chosen)
         log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
 
     def _starts(self, earlier: Sequence[Round], random: np.random.Generator) -> Callable[[], Atoms]:

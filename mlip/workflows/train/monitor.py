@@ -1,17 +1,16 @@
 """Show a run as it goes, with a progress bar or plain lines, metrics.csv and TensorBoard."""
 
 import contextlib
-import csv
-import io
 import itertools
 import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
 from mlip.config.schema import TrainerConfig
 from mlip.core.quantities import LABELS
+from mlip.core.text import as_csv
 from mlip.evaluation.history import read_history
 from mlip.evaluation.tables import milli
 from mlip.optim.schedule import Schedule
@@ -60,7 +59,7 @@ class Monitor(Observer):
             self._line(f"step {progress.step}  training loss {loss:.4g}")
 
     def after_validation(self, row: Mapping[str, float], is_best: bool) -> None:
-        self.folder.append(self.folder.history, _as_lines(self.columns, [row]))
+        self.folder.append(self.folder.history, as_csv([_cells(self.columns, row)]))
         if self.events:
             for column in row.keys() - {"step"}:
                 self.events.add_scalar(column.replace("valid_", "valid/"), row[column], row["step"])
@@ -98,10 +97,8 @@ def _rewind(folder: RunFolder, columns: Sequence[str], step: int) -> None:
         copies = (table.with_name(f"metrics-edited-{number}.csv") for number in itertools.count(1))
         folder.write(copy := next(path for path in copies if not path.exists()), table.read_bytes())
         log.warning("%s holds more than mlip wrote there, so it is kept as %s", table, copy.name)
-    folder.write(table, _as_lines(columns, (row for row in rows if row["step"] <= step), with_names=True))
+    folder.write(table, as_csv([columns, *(_cells(columns, row) for row in rows if row["step"] <= step)]))
 
 
-def _as_lines(columns: Sequence[str], rows: Iterable[Mapping[str, float]], with_names: bool = False) -> str:
-    cells = [[f"{row[column]:.10g}" if column in row else "" for column in columns] for row in rows]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([columns, *cells] if with_names else cells)
-    return text.getvalue()
+def _cells(columns: Sequence[str], row: Mapping[str, float]) -> list[str]:
+    return [f"{row[column]:.10g}" if column in row else "" for column in columns]
