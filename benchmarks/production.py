@@ -77,7 +77,7 @@ def million(model: Path) -> None:
     keep_freed_memory()
     small = speed(MLIPCalculator(model, device="cpu"), (10, 5, 25), 50)
     start = time.perf_counter()
-    large = speed(MLIPCalculator(model, device="cpu"), (50, 50, 50), 3)
+    large = speed(MLIPCalculator(model, device="cpu"), (50, 50, 50), 1)
     print(f"An atom takes {large / small / 100:.2f} times as long. In all: {time.perf_counter() - start:.0f} s")
 
 

@@ -1,6 +1,5 @@
 """Choose how a model is run."""
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,12 +12,10 @@ from mlip.inference.committee import Committee
 from mlip.inference.eager import CompiledEngine, EagerEngine
 from mlip.inference.engine import Engine
 from mlip.inference.native.engine import NativeEngine, library
-from mlip.inference.native.potential_file import obstacle
+from mlip.inference.native.potential_file import runs_natively
 from mlip.inference.uncertainty import UncertaintyEngine
 from mlip.models.file.model_file import ModelFile, read_model
 from mlip.system.devices import choose_device
-
-log = logging.getLogger(__name__)
 
 
 def select_engine(
@@ -47,7 +44,7 @@ def _of_one_model(
     """Wrap the eager engine in each faster one that applies. Each hands on the systems that it cannot take."""
     eager = EagerEngine(file, precision, device)
     engine: Engine = eager
-    native = native and (precision, device.type) == ("float32", "cpu") and _runs_natively(file)
+    native = native and (precision, device.type) == ("float32", "cpu") and runs_natively(file.spec) and bool(library())
     if compile and not native:  # which is faster
         engine = CompiledEngine(eager, USUAL | {"descriptors"} if uncertainty else USUAL)
     if file.spec.reach.can_be_chunked:
@@ -55,12 +52,6 @@ def _of_one_model(
     if native:
         engine = NativeEngine(engine, file)
     return UncertaintyEngine(engine, file) if uncertainty else engine
-
-
-def _runs_natively(file: ModelFile) -> bool:
-    if reason := obstacle(file.spec) or (file.spec.outputs and f"it predicts {' and '.join(file.spec.outputs)}"):
-        log.info("The model runs in torch and not in the faster native engine, because %s", reason)
-    return not reason and library() is not None
 
 
 def model_files(models: Any) -> list[ModelFile]:

@@ -108,7 +108,7 @@ def test_each_released_model_runs_natively_or_the_log_says_why_not(path, caplog)
             for dtype in ("float32", "float64")
         )
     assert isinstance(fast.engine, native.NativeEngine) != bool(file.spec.outputs)
-    assert ("runs in torch and not in the faster native engine, because it" in caplog.text) == bool(file.spec.outputs)
+    assert ("runs in torch and not natively, because it" in caplog.text) == bool(file.spec.outputs)
     for name in ("energies", "forces"):
         assert_within_rounding(fast.get_property(name, atoms), exact.get_property(name, atoms), name)
 

@@ -1,5 +1,6 @@
 """Write a model as the native engine reads it, for one head and one state. docs/formats.md gives the layout."""
 
+import logging
 import struct
 import zlib
 from typing import Any
@@ -13,14 +14,23 @@ from mlip.models.file.model_file import ModelFile
 from mlip.models.spec import ModelSpec
 from mlip.models.uncertainty import PREFIX, Uncertainty
 
+log = logging.getLogger(__name__)
+
 MAGIC, VERSION = b"MLIPPOT\n", 1  # as in engine.h and arrays.h
 
 
 def obstacle(spec: ModelSpec) -> str | None:
     """Return why the native engine cannot give such a model's energy, or None if it can."""
     if spec.arguments.name != "tesseral":
-        return f"its architecture is {spec.arguments.name}, and not tesseral"
+        return f"its architecture is {spec.arguments.name}"
     return next((f"it has the term {term.name}" for term in spec.terms if not term.can_export(spec)), None)
+
+
+def runs_natively(spec: ModelSpec, energy_only: bool = False) -> bool:
+    """Return whether the engine can give all that the model does, and log the reason if it cannot."""
+    if reason := obstacle(spec) or (not energy_only and spec.outputs and f"it predicts {' and '.join(spec.outputs)}"):
+        log.info("The model runs in torch and not natively, because %s", reason)
+    return not reason
 
 
 def potential_file(file: ModelFile, head: int, state: State, uncertainty: bool = True) -> bytes:

@@ -3,7 +3,6 @@
 import ctypes
 import enum
 import importlib.metadata
-import logging
 import os
 import re
 import sys
@@ -21,13 +20,11 @@ from mlip.core.errors import TrainingError, UserError, exit_status, is_explained
 from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.inference.engine import SMALLER_MODEL
 from mlip.inference.native.compiler import CannotBuild, built_with_engine, compiler
-from mlip.inference.native.potential_file import obstacle, potential_file
+from mlip.inference.native.potential_file import potential_file, runs_natively
 from mlip.integrations.lammps.checks import check_heat_flux, check_insertions, check_masses
 from mlip.integrations.lammps.choice import Choice, Opener, Style, read_coefficients
 from mlip.integrations.lammps.domain import Domain, LocalAtoms
 from mlip.system.memory import explained
-
-log = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("pair_mlip.cpp")
 _OUTPUTS = frozenset({"energies", "forces", "stress"})  # that every step needs
@@ -122,9 +119,7 @@ class PairStyle:
         instance.choice = choice = read_coefficients(self.lammps, instance.style, words, self._open_engine)
         instance.is_prepared, reach = False, choice.engine.capabilities.reach
         files = choice.engine.capabilities.files if self._may_be_native else ()
-        if files and (reason := obstacle(files[0].spec)):
-            log.info("The model runs in torch and not in the faster native engine, because %s", reason)
-        instance.is_native = bool(files) and not reason
+        instance.is_native = any(runs_natively(file.spec, energy_only=True) for file in files)
         if self.ranks > 1 and not instance.is_native:
             if reach.needs_whole_frames:
                 raise UserError("a model with electrostatics runs on one rank only; start it without mpirun")
