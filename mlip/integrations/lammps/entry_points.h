@@ -29,11 +29,11 @@ void refuse(const char *built_for) {
   std::_Exit(1);  // nothing of LAMMPS can safely be called
 }
 
-#ifdef __AVX__
+#ifdef __AVX2__
 // This runs before any other code of the library, and itself uses none of the instructions that it asks about.
 __attribute__((constructor(101), target("no-avx"))) void check_processor() {
   __builtin_cpu_init();
-  const bool has_all = mlip::LANES == 16 ? __builtin_cpu_supports("avx512vl") : __builtin_cpu_supports("avx2");
+  const bool has_all = mlip::LANES == 16 ? __builtin_cpu_supports("avx512f") : __builtin_cpu_supports("avx2");
   if (!has_all) refuse(mlip::LANES == 16 ? "AVX-512, which this processor lacks" : "AVX2, which this processor lacks");
 }
 #endif
