@@ -15,12 +15,13 @@ import time
 from pathlib import Path
 
 ACCURATE = "experiment=accurate"
+LONG_MOMENTUM = "optimizer.beta1=0.99"  # it suits one molecule, and diverges on many_elements
 CASES = {
     "acetylacetone-default": ["trainer.max_epochs=20"],
     "many_elements-default": ["trainer.max_epochs=6"],
     "silicon-default": ["trainer.max_epochs=20"],
-    "acetylacetone-accurate": [ACCURATE],
-    "ethanol-accurate": [ACCURATE, "data.valid_fraction=0.05"],  # 950 frames to train on, as published
+    "acetylacetone-accurate": [ACCURATE, LONG_MOMENTUM],
+    "ethanol-accurate": [ACCURATE, LONG_MOMENTUM, "data.valid_fraction=0.05"],  # 950 frames, as published
     "many_elements-accurate": [ACCURATE, "trainer.max_epochs=30", "data.valid_fraction=0.02"],
 }
 # The errors in which each set is published: of the energy, and of the forces.
