@@ -23,7 +23,7 @@ class Entrant:
 ENTRANTS = {
     "nep": Entrant("NEP", "nep", "nep.txt"),
     "symmetrix": Entrant("MACE by Symmetrix", "symmetrix", "symmetrix.json"),
-    "mlip-md": Entrant("mlip, experiment=md", "mlip", "model.safetensors"),
+    "mlip-md": Entrant("mlip, md", "mlip", "model.safetensors"),
     "mlip-default": Entrant("mlip, default", "mlip", "model.safetensors"),
 }
 
