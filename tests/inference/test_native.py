@@ -134,6 +134,13 @@ def test_a_calculator_follows_atoms_and_cell_as_they_move(model):
         fast.calculate(Atoms("Cu2"))
 
 
+def test_a_frame_that_is_too_large_for_the_cache_gives_what_its_cell_does(model):
+    calculator = mlip.MLIPCalculator(model, device="cpu")
+    assert_within_rounding(
+        calculator.get_forces(alloy().repeat(10)), np.tile(calculator.get_forces(alloy()), (1000, 1)), "forces"
+    )
+
+
 def test_threads_change_no_digit(model, monkeypatch):
     engine, system = select_engine(model, "cpu", "float32"), System(build_batch([alloy().repeat((3, 4, 4))], 4.0))
     alone = engine.compute(system, native.OUTPUTS)

@@ -47,7 +47,8 @@ template <int MAX_L> class EdgeWork {
   }
 
   // Sets each edge's weights to those of a block, and perhaps their slopes.
-  template <bool SLOPES> void look_up(int block) {
+  template <bool SLOPES> void look_up(int block, bool sends_only_vectors) {
+    only_vectors = sends_only_vectors;
     size = block ? tables.later : tables.first, has_slopes = SLOPES;
     grow(weights, size_t(count) * size + 1), grow(slopes, weights.size());
     const ptrdiff_t start = tables.start_of(block), columns = tables.columns;
@@ -96,8 +97,7 @@ template <int MAX_L> class EdgeWork {
       for (int v = read; v < size; v++) {
         Features whole = {};
         for (int e = first; e < end; e++)
-          UNROLLED_FOR (int c = 0; c < COMPONENTS; c++)
-            whole[c] += weights[e * size + v] * of_neighbor(all_sent, e)[c * size + v];
+          each_whole([&](int c) { whole[c] += weights[e * size + v] * of_neighbor(all_sent, e)[c * size + v]; });
         UNROLLED_FOR (int c = 0; c < COMPONENTS; c++) messages[(atom * COMPONENTS + c) * size + v] = whole[c];
       }
     }
@@ -133,8 +133,7 @@ template <int MAX_L> class EdgeWork {
         for (int v = read; v < size; v++) {
           Vec by_weight = all_sent ? Vec{} : of_sums[v - read];
           if (all_sent)
-            UNROLLED_FOR (int c = 0; c < COMPONENTS; c++)
-              by_weight += own[c * size + v] * of_neighbor(all_sent, e)[c * size + v];
+            each_whole([&](int c) { by_weight += own[c * size + v] * of_neighbor(all_sent, e)[c * size + v]; });
           total += slopes[e * size + v] * by_weight;
         }
         at(by_lengths, 0, e) += sum(total);
@@ -165,7 +164,7 @@ template <int MAX_L> class EdgeWork {
   const int read;  // of an edge's `size` vectors of weights, so many are for the channels that are read along it
   Tile *tile = nullptr;
   ptrdiff_t count = 0, groups = 0, size = 0;
-  bool has_slopes = false;
+  bool has_slopes = false, only_vectors = false;
   std::vector<const Vec *> rows;
   Vecs directions, harmonics, splines, by_lengths;  // [fields, groups]: a lane is an edge
   Vecs transposed, weights, slopes, by_harmonics;   // the last three are [edges, vectors]
@@ -176,6 +175,14 @@ template <int MAX_L> class EdgeWork {
 
   const Vec *of_neighbor(const Vec *all, int edge) const {
     return all + size_t(tile->edges[edge].neighbor) * COMPONENTS * size;
+  }
+
+  template <class Take>
+  __attribute__((always_inline)) void each_whole(Take take) const {  // component that is sent whole
+    UNROLLED_FOR (int c = 1; c < 4; c++) take(c);
+    if (only_vectors) return;
+    UNROLLED_FOR (int c = 4; c < COMPONENTS; c++) take(c);
+    take(0);
   }
 
   // Hands `take` each vector of the features as seen along the edge, or with SIGN -1 from its other end.

@@ -1,7 +1,7 @@
 // The order of the engine's work. Each sweep takes one block over all atoms, tile by tile, and threads share the tiles.
 //
 // Between sweeps an atom keeps only its features, what it sent, and the derivative by its messages. A backward sweep
-// works the rest out again, which costs a sixth more time and saves half the memory.
+// works the rest out again, which saves half the memory, unless the atoms are so few that all of it fits the cache.
 //
 // The heat flux needs the sum over i of (r_i - r_j) dE_i/dr_j for each atom j (Langer et al., Phys. Rev. B 108,
 // L100302). So for each axis the backward sweeps are repeated with every energy E_i weighted by that coordinate of r_i,
@@ -21,6 +21,7 @@ namespace mlip {
 namespace {
 
 constexpr int NO_AXIS = -1;        // stands for the plain derivatives, where an axis stands for their moments
+constexpr size_t CACHE = 1 << 24;  // bytes
 constexpr int TILES_A_THREAD = 8;  // at least, or starting it would cost more than it saves
 
 template <int MAX_L> class EngineOf : public Engine {
@@ -110,6 +111,8 @@ template <int MAX_L> class EngineOf : public Engine {
   int threads = 1;
   std::vector<Worker> workers;
   std::vector<Tile> tiles;
+  std::vector<AtomWork<MAX_L>> remembered;  // by tile and block, for all but the last; if `remembers`
+  bool remembers = false;
   std::vector<Kept> kept = std::vector<Kept>(layers);
   std::vector<float> all_sums, all_by_sums;
 
@@ -125,6 +128,8 @@ template <int MAX_L> class EngineOf : public Engine {
     while (int(workers.size()) < threads)
       workers.push_back(
           {EdgeWork<MAX_L>(tables), AtomWork<MAX_L>(width), Vecs(Tile::MOST * sent_row), Vecs(Tile::MOST * row)});
+    remembers = 6 * owned * (layers - 1) * row * sizeof(Vec) < CACHE;
+    while (remembers && remembered.size() < tiles.size() * (layers - 1)) remembered.emplace_back(width);
     grow(all_sums, owned * SUMS), grow(all_by_sums, owned * SUMS);
     for (int b = 1; b < layers; b++) {
       grow(kept[b].entering, owned * row), grow(kept[b].sent, all * sent_row),
@@ -175,12 +180,13 @@ template <int MAX_L> class EngineOf : public Engine {
     tables.provide(occurs);
   }
 
-  // Takes a tile through a block, up to its update. The slopes are for a backward sweep.
-  template <bool SLOPES> void receive(Worker &worker, Tile &tile, int b) {
-    worker.edges.template look_up<SLOPES>(b);
+  // Takes a tile through a block, up to its update. The slopes are for a backward sweep, which may find it `is_done`.
+  template <bool SLOPES> AtomWork<MAX_L> &receive(Worker &worker, Tile &tile, int b, bool is_done) {
+    auto &work = remembers && b < layers - 1 ? remembered[tile.first / Tile::MOST * (layers - 1) + b] : worker.atoms;
+    worker.edges.template look_up<SLOPES>(b, blocks[b]->sends_only_vectors());
     if (b) {
       worker.edges.gather_features(kept[b].sent.data(), worker.messages.data());
-    } else {
+    } else if (!is_done) {
       worker.edges.gather_elements(worker.messages.data(), sums(tile));
       std::fill(worker.features.begin(), worker.features.end(), Vec{});
       for (int n = 0; n < tile.atoms; n++)
@@ -188,14 +194,14 @@ template <int MAX_L> class EngineOf : public Engine {
     }
     for (int n = 0; n < tile.atoms; n++) worker.dampings[n] = 1 / std::sqrt(1 + density_scale * sums(tile)[n][DENSITY]);
     const Vec *entering = b ? &kept[b].entering[tile.first * row] : worker.features.data();
-    worker.atoms.forward(*blocks[b], tile.atoms, entering, worker.messages.data(), worker.dampings);
+    if (!is_done) work.forward(*blocks[b], tile.atoms, entering, worker.messages.data(), worker.dampings);
+    return work;
   }
 
   void forward(Worker &worker, Tile &tile, int b) {
     Vec *leaving = &kept[b + 1].entering[tile.first * row];
     worker.edges.begin(tile, atoms->kinds);
-    receive<false>(worker, tile, b);
-    worker.atoms.output(*blocks[b], leaving);
+    receive<false>(worker, tile, b, false).output(*blocks[b], leaving);
     blocks[b + 1]->source.forward(leaving, &kept[b + 1].sent[tile.first * sent_row], tile.atoms);
   }
 
@@ -208,10 +214,10 @@ template <int MAX_L> class EngineOf : public Engine {
     if (axis != NO_AXIS && b == layers - 2) clear(tile, by_features);
     if (axis != NO_AXIS && b < layers - 2) send_back(worker, tile, b + 1, kept[b + 1].moments, NO_AXIS, by_features);
     if (b < layers - 1) send_back(worker, tile, b + 1, kept[b + 1].by_messages, axis, by_features);
-    receive<true>(worker, tile, b);
+    auto &work = receive<true>(worker, tile, b, remembers && b < layers - 1 && axis == NO_AXIS);
     if (b == layers - 1) read_out(worker, tile, by_features);
     float by_dampings[Tile::MOST];
-    worker.atoms.backward(*blocks[b], by_features, by_messages, worker.dampings, by_dampings);
+    work.backward(*blocks[b], by_features, by_messages, worker.dampings, by_dampings);
     for (int n = 0; n < tile.atoms; n++)
       by_sums(tile)[n][DENSITY] -= by_dampings[n] * std::pow(worker.dampings[n], 3.f) * density_scale / 2;
     worker.edges.by_directions(by_messages, blocks[b]->messages.vectors);
@@ -226,7 +232,7 @@ template <int MAX_L> class EngineOf : public Engine {
 
   // Adds what a tile's atoms owe to having sent in block b. With an axis, each edge counts by that coordinate.
   void send_back(Worker &worker, Tile &tile, int b, const Vecs &all_by_messages, int axis, Vec *by_features) {
-    worker.edges.template look_up<false>(b);
+    worker.edges.template look_up<false>(b, blocks[b]->sends_only_vectors());
     if (axis != NO_AXIS) worker.edges.scale_by_coordinate(axis);
     worker.edges.gather_features(all_by_messages.data(), worker.messages.data());
     worker.edges.by_directions(&kept[b].sent[tile.first * sent_row], tables.later);

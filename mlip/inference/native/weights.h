@@ -31,14 +31,23 @@ struct Channels {
 struct Matrices {
   int degrees = 0, inputs = 0, outputs = 0;  // the last two count vectors
   Vecs values;
+  int depths[4] = {}, columns[4] = {};  // by degree: the floats and vectors beyond which a matrix is zero
 
-  Vec *row(int degree, int input) { return &values[(size_t(degree) * inputs * LANES + input) * outputs]; }
+  void set(int degree, int input, int output, float value) {
+    if (!value) return;
+    floats(&values[(size_t(degree) * inputs * LANES + input) * outputs])[output] = value;
+    depths[degree] = std::max(depths[degree], input + 1);
+    columns[degree] = std::max(columns[degree], output / LANES + 1);
+  }
 
   void operator()(const Vec *x, Vec *y, int atoms, bool adds = false) const {
-    for (int c = 0, components = degrees * degrees, depth = inputs * LANES; c < components; c++) {
-      const Vec *matrix = &values[size_t(degree(c)) * depth * outputs];
-      multiply({floats(x + c * inputs), components * depth}, {matrix, outputs}, {y + c * outputs, components * outputs},
-               atoms, depth, outputs, adds);
+    for (int c = 0, components = degrees * degrees; c < components; c++) {
+      const int d = degree(c);
+      const Rows<Vec> to{y + c * outputs, components * outputs};
+      multiply({floats(x + c * inputs), components * inputs * LANES},
+               {&values[size_t(d) * inputs * LANES * outputs], outputs}, to, atoms, depths[d], columns[d], adds);
+      for (int atom = 0; atom < atoms && !adds && columns[d] < outputs; atom++)
+        std::fill_n(to.from(atom, columns[d]).first, outputs - columns[d], Vec{});
     }
   }
 };
@@ -53,9 +62,10 @@ struct Linear {
     backward = {degrees, to.vectors, from.vectors, Vecs(size)};
     for (size_t n = 0; n < degrees * inputs; n++) {
       const int degree = n / inputs, input = from.places[n % inputs];
-      std::copy_n(&rows[n * to.vectors], to.vectors, forward.row(degree, input));
-      for (const int output : to.places)
-        floats(backward.row(degree, output))[input] = floats(&rows[n * to.vectors])[output];
+      for (const int output : to.places) {
+        const float value = floats(&rows[n * to.vectors])[output];
+        forward.set(degree, input, output, value), backward.set(degree, output, input, value);
+      }
     }
   }
 };
@@ -77,6 +87,14 @@ struct Block {
   const Linear output{file, name + "output", is_last ? 0 : degrees, features, features};
   const Vecs hidden_bias = features.read(file, name + "hidden_bias");
   const Vecs update_bias = updates.read(file, name + "update_bias");
+
+  // Before version 3, only vectors were sent whole, so the weights of the other degrees are zero.
+  bool sends_only_vectors() const {
+    const auto is_unused = [&](int d) {
+      return std::max(source.forward.columns[d], mix.backward.columns[d]) <= features.vectors;
+    };
+    return is_unused(0) && is_unused(2) && is_unused(3);
+  }
 };
 
 }  // namespace mlip
