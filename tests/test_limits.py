@@ -23,7 +23,6 @@ from tests.ranks import run
 from tests.samples import arguments, mixed_frames, train
 
 needs_cap = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
-DEFAULT_MODEL = FIXTURES / "format-1/runs/defaults/final.safetensors"
 COMMANDS = """
 import json, sys
 from mlip.cli.main import main
@@ -115,9 +114,10 @@ def huge_frame(tmp_path_factory):
 @needs_cap
 @pytest.mark.parametrize("command", ["train", "evaluate"])
 def test_a_frame_too_large_for_memory_is_named(command, huge_frame, tmp_path):
+    deep = tiny_model(huge_frame.with_name("deep.safetensors"), name="tesseral", layers=40)
     words = {
         "train": ["train.py", f"run_dir={tmp_path}", "data.valid_fraction=0", "data.test_fraction=0"],
-        "evaluate": ["-m", "mlip", "evaluate", DEFAULT_MODEL, "--output", tmp_path],
+        "evaluate": ["-m", "mlip", "evaluate", deep, "--output", tmp_path],
     }
     result = capped(*words[command], "--datadir", huge_frame)
     assert result.returncode == 1, result.stderr

@@ -123,12 +123,7 @@ def test_each_choice_brings_its_own_defaults():
 
 def test_a_preset_gives_another_architecture_the_keys_that_it_has():
     config = read_config(["model=painn", "experiment=accurate"])
-    assert (config.model.name, config.model.width, config.model.layers, config.optimizer.beta1) == (
-        "painn",
-        64,
-        3,
-        0.99,
-    )
+    assert (config.model.name, config.model.width, config.model.layers, config.loss.forces) == ("painn", 64, 3, 1)
 
 
 def test_the_large_preset_validates_within_an_epoch_on_few_new_formulas():
