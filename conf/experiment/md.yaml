@@ -1,4 +1,4 @@
 # @package _global_
-# For long dynamics. Below this width the work on the edges prevails, and one layer is much less accurate.
+# For long dynamics. One layer is less accurate, and let a hot silicon particle shed clusters.
 model:
   width: 16
