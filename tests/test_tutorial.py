@@ -7,6 +7,7 @@ import re
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ def run(line):
         runpy.run_path(*words, run_name="__main__")
     elif program == "cd":
         os.chdir(*words)
+    elif program == "ase":
+        subprocess.run([sys.executable, "-m", "ase", *words], check=True)
     else:
         subprocess.run([program, *words], check=True)
 
@@ -45,7 +48,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
         if language == "bash":
             for line in block.replace("\\\n", " ").splitlines():
                 run(line)
-        else:
+        elif language != "sh":  # those commands need Slurm, and are run by test_schedulers.py
             Path(re.search(r"Save this as `(.+?)`", prose)[1]).write_text(block)
 
     assert "Equation of state" in Path("first/evaluation/report.html").read_text("utf-8")
@@ -53,9 +56,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
     before, after = (json.loads(Path(name, "metrics.json").read_text())["test"] for name in ("before", "tuned"))
     assert after["forces_rmse"] < before["forces_rmse"] < 0.1
     assert [atoms.calc for atoms in read("to_label.xyz", ":")] == [None] * 5
-    assert len(read("loop/data/train-round-1.traj", ":")) == 8
-    alone, taught = (json.loads(Path(f"student/round-{n}/run/metrics.json").read_text())["test"] for n in (0, 1))
-    assert taught["forces_rmse"] < alone["forces_rmse"]
+    assert json.loads(Path("loop/round-2/run/metrics.json").read_text())["valid"]["forces_rmse"] < 0.15
     if not HAS_LAMMPS:
         pytest.skip("all steps ran but the one that needs the lammps extra")
     start, final = (read(name, format="lammps-data") for name in ("cu3au.data", "final.data"))

@@ -165,16 +165,20 @@ class TrainerConfig:
 
     @property
     def max_seconds(self) -> float | None:
-        if self.max_time is None:
-            return None
-        seconds = 0.0
-        if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", self.max_time):
-            seconds = 3600 * float(clock[1]) + 60 * int(clock[2]) + int(clock[3])
-        elif re.fullmatch(r"\d+\.?\d*(e\+?\d\d?)?", self.max_time):
-            seconds = float(self.max_time)
-        if not 0 < seconds < math.inf:
-            raise UserError(f"trainer.max_time={self.max_time} is not possible; allowed: seconds above 0, or HH:MM:SS")
-        return seconds
+        return seconds_in(self.max_time, "trainer.max_time")
+
+
+def seconds_in(time: str | None, key: str) -> float | None:
+    if time is None:
+        return None
+    seconds = 0.0
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", time):
+        seconds = 3600 * float(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif re.fullmatch(r"\d+\.?\d*(e\+?\d\d?)?", time):
+        seconds = float(time)
+    if not 0 < seconds < math.inf:
+        raise UserError(f"{key}={time} is not possible; allowed: seconds above 0, or HH:MM:SS")
+    return seconds
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def _conclude(
     uncertainty = Topic("Uncertainty", uncertainty_findings(models, parts), charts=uncertainty_charts(parts))
     judged = [*judge_differences(differences), *judge_slabs(slabs)]
     ordering = Topic("Energy differences", judged, [difference_table(differences), slab_table(slabs)], caption=CAPTION)
-    sections = [ordering, uncertainty, _checks_section(checked)]
+    sections = [ordering, uncertainty, checks_section(checked)]
     of_models = (one for model in models for one in stored(model.provenance))
     of_labels = list({one.text: one for one in (*of_frames, *of_models)}.values())
     findings = [*of_labels, *judge_errors(models, parts), *judge_types(types)]
@@ -153,7 +153,7 @@ def _labels_check(models: Sequence[ModelFile], findings: Sequence[Finding]) -> d
     return {"labels": max(doubts, key=lambda one: one.level, default=passed)}
 
 
-def _checks_section(checked: Checks) -> Topic:
+def checks_section(checked: Checks) -> Topic:
     caption = (
         "“Model” is of the relaxed structure. The data's frames are seldom relaxed, so “model as data” repeats the "
         "data's calculation with the model's predictions for the same frames: those two columns should agree."

@@ -45,9 +45,9 @@ class Chart:
     x_label: str
     y_label: str
     series: dict[str, np.ndarray]  # name: [points, 2]; at most as many as there are colours
-    kind: Literal["line", "log", "parity", "errors", "bands", "path"] = "line"
+    kind: Literal["line", "log", "dots", "parity", "errors", "bands", "path"] = "line"
     y_limits: tuple[float, float] | None = None
-    x_ticks: Sequence[tuple[float, str]] = ()  # the special points of a band structure, or of a path
+    x_ticks: Sequence[tuple[float, str]] = ()  # such as the special points of a band structure
 
     def image(self) -> str:
         """Return the chart as a PNG in a data URI."""
@@ -92,7 +92,7 @@ class Chart:
         if not len(joined):
             return
         for points, color in zip(series, COLORS, strict=False):
-            if self.kind == "parity":
+            if self.kind in ("parity", "dots"):
                 size, alpha = (4.5, 0.8) if len(joined) < 400 else (2.2, 0.45)
                 axes.plot(*points.T, "o", color=color, markersize=size, markeredgewidth=0, alpha=alpha)
             elif self.kind == "errors":  # [:, 1] is the error
@@ -114,5 +114,7 @@ class Chart:
             is_narrow = joined[:, 1].max() < 300 * joined[:, 1].min()
             axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
             axes.yaxis.set_major_formatter("{x:g}")
+        if self.x_ticks:
+            axes.set_xticks(*zip(*self.x_ticks, strict=True))
         if self.y_limits:
             axes.set_ylim(self.y_limits)

@@ -19,6 +19,7 @@ LEAST_BINDING = 0.1  # of the cohesive energy, for an element whose atoms are ne
 RARE = 0.001  # at most this share of the atoms are weaker than the knee
 SPREADS = 3  # it lies at least so many standard deviations of the frames below their mean, for formulas not yet seen
 LOWEST_KNEE = 0.3  # of that mean
+CLEARANCE = 0.8  # of the weakest atoms, where a knee has to move. The frames that follow may be weaker yet
 PARTING, OPEN = 0.2, 2.0  # an atom with less than this share of the knee gives its element this `reach`
 CALM = 0.05  # this share of the frames, those of the lowest energy, stand for the ground state
 MOST_HEAT = 0.15  # of the binding energy: a wider spread of energies is one of structures, and not of temperature
@@ -40,17 +41,23 @@ def fit_binding(potential: Potential, dataset: Dataset, max_atoms: int) -> None:
 
 
 def bind_elements(potential: Potential, dataset: Dataset, new: Collection[int], max_atoms: int) -> None:
-    """Fit the term `Cohesion` to the training frames. The lone atoms of `new` elements rise by what it binds them."""
+    """Fit the term `Cohesion` to the training frames. The lone atoms of `new` elements rise by what it binds them.
+
+    An old element's knee only moves down, out of the way of frames with weaker atoms. No network can fit its kink.
+    """
     train, elements = dataset.train, potential.spec.elements
-    if new:
-        species, strength = _strengths(potential, sample := _sample(train.shuffled(), new), max_atoms)
-        frame_of_atom = np.arange(len(sample)).repeat(sample.sizes)
-    for element in new:
+    species, strength = _strengths(potential, sample := _sample(train.shuffled(), train.elements), max_atoms)
+    frame_of_atom = np.arange(len(sample)).repeat(sample.sizes)
+    for element in train.elements:
         index = elements.index(element)
         own, frames = strength[species == index], np.unique(frame_of_atom[species == index], return_inverse=True)[1]
         usual = max(own.mean(), LEAST_BINDING * COHESIVE_ENERGIES[element])
         spread = np.std(np.bincount(frames, own) / np.bincount(frames))
         knee = min(np.quantile(own, RARE), own.mean() - SPREADS * spread)
+        if element not in new:
+            if (weakest := np.quantile(own, RARE)) < (old := float(potential.knee[index])):
+                potential.knee[index] = min(old, max(CLEARANCE * weakest, LOWEST_KNEE * usual))
+            continue
         potential.knee[index] = max(knee, LOWEST_KNEE * usual)
         for head, references in dataset.statistics.references.items():
             reference_energies, binding_energies = potential.offsets_of(head)

@@ -18,7 +18,7 @@ from mlip.models.file.model_file import MODEL_NAME, read_model
 from mlip.readers.conventions import DEFAULTS as CONVENTIONS
 
 CHECKPOINT_VERSION = 2
-LOOP_VERSION = 1
+LOOP_VERSION = 2
 UNKNOWN_PRESET = "unknown"  # of a run that did not record which experiment its command named
 
 Json = dict[str, Any]
@@ -63,7 +63,7 @@ def upgraded_data_settings(recorded: Mapping[str, Any]) -> Json:
 
 def upgraded_loop(record: Json) -> Json:
     """Return the content of learn.json, with the defaults by which the first loops read and split their frames."""
-    return {"defaults": {"data.group_by": None, "data.accept": _UNREAD["accept"]}} | record
+    return {"defaults": {"data.group_by": None, "data.accept": _UNREAD["accept"]}, "status": "running"} | record
 
 
 def _checkpoint_1_to_2(state: Json, provenance: Mapping[str, Any], saved_config: Json) -> Json:

@@ -1,20 +1,26 @@
 """Under a real Slurm and a real mpirun, both on loopback."""
 
 import contextlib
+import json
 import os
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import ase.io
 import pytest
+from ase.build import bulk
 
 from tests.ranks import ROOT, free_port, run, wait_for
 from tests.samples import TINY, arguments, difference, train, weights
 
 pytestmark = pytest.mark.slow
+QUICKLY = " trainer.max_steps=20 learn.steps=40"
 SETTINGS = ["optimizer=adamw", "trainer.precision=float64", "trainer.device=cpu", "trainer.max_steps=40"]
 
 
@@ -56,7 +62,7 @@ def slurm():
             SlurmdSpoolDir={home}/spool
             SlurmctldPidFile={home}/slurmctld.pid
             SlurmdPidFile={home}/slurmd.pid
-            NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+            NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
             PartitionName=all Nodes=ALL Default=YES State=UP
         """)
         (home / "key").touch(0o600)
@@ -77,6 +83,7 @@ def slurm():
         daemon("slurmd", "-D")
         stack.callback(command, "scancel", "--signal=KILL", "--full", "--partition=all")
         wait_for(lambda: command("sinfo", "--noheader", "--format=%T") == "idle", 60)
+        command.env = env
         yield command
 
 
@@ -129,6 +136,48 @@ def test_mpirun(name, launcher, small_data, expected, tmp_path):
     (folder,) = (tmp_path / "runs").iterdir()  # one for both ranks
     assert "on 2 × cpu (ddp)" in result.stdout and f"rank 1 of 2 ({name})" in result.stderr
     assert difference(weights(folder), expected) < 1e-8
+
+
+def test_the_tutorials_loop_of_dft_jobs_survives_kills_and_computes_no_label_twice(slurm, tmp_path):
+    if not (shutil.which("pw.x") and Path("/usr/share/espresso/pseudo/Si.pz-vbc.UPF").exists()):
+        pytest.skip("Quantum ESPRESSO and its pseudopotentials are not installed")
+    module, commands = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)[-2:]
+    (tmp_path / "espresso.py").write_text(module)
+    script = ["sh", "-c", commands.replace("PYTHONPATH=. mlip", "exec env PYTHONPATH=. mlip").strip() + QUICKLY]
+    loop, seen = tmp_path / "si", []
+
+    def running():
+        seen.append(slurm("squeue", "--noheader", "--states=RUNNING", "--format=%i").split())
+        return seen[-1]
+
+    def outputs(pattern):
+        return list(loop.glob(f"{pattern}/try-*/espresso.pwo"))
+
+    with subprocess.Popen(script, env=slurm.env, cwd=tmp_path) as driver:
+        try:
+            wait_for(lambda: outputs("round-1/computed/frame-0001") and len(running()) == 2)
+            slurm("scancel", "--signal=KILL", "--full", next(job for job in seen[-1] if job.endswith("_1")))
+            wait_for(lambda: running() and len(list(loop.glob("round-1/computed/*.xyz"))) >= 2)
+        finally:
+            driver.send_signal(signal.SIGKILL)
+    result = run(script, 600, env=slurm.env, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "Waiting for the jobs of an earlier command" in result.stdout and max(map(len, seen)) == 2
+    assert json.loads((loop / "learn.json").read_text())["status"] in ("budget", "converged")
+    assert len(outputs("round-1/computed/frame-0001")) == 2 and len(outputs("round-*/computed/frame-*")) == 13
+    assert sum("JOB DONE" in path.read_text() for path in outputs("round-*/computed/frame-*")) == 12
+    labels = [atoms for file in loop.glob("data/*.traj") for atoms in ase.io.read(file, ":")]
+    assert len(labels) == 12 and all(-108 < one.get_potential_energy() / len(one) < -106 for one in labels)
+
+
+def test_the_job_array_of_a_waiting_loop_labels_its_frames(slurm, tmp_path):
+    bulk("Cu").write(tmp_path / "POSCAR")
+    words = ["mlip", "learn", "--datadir=POSCAR", "run_dir=loop", "learn.frames=3", "learn.rounds=1", *QUICKLY.split()]
+    assert "waits for labels" in slurm(*words, cwd=tmp_path)
+    emt = "import ase.io, ase.calculators.emt as m; a = ase.io.read('POSCAR'); a.calc = m.EMT(); a.get_forces(); "
+    command = "sbatch", "--parsable", "label.sbatch", "python", "-c", emt + "a.write('result.xyz')"
+    wait_until_done(slurm, slurm(*command, cwd=tmp_path / "loop/round-1"))
+    assert "with 3 new labels in 1 round" in slurm(*words, cwd=tmp_path)
 
 
 def test_the_sweep_script_gives_each_task_its_own_run(slurm, small_data, tmp_path):

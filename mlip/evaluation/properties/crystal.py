@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms, units
 from ase.calculators.calculator import BaseCalculator
+from ase.geometry import minkowski_reduce
 
 from mlip.evaluation.properties.folding import folded
 from mlip.evaluation.properties.probe import relaxed
@@ -103,6 +104,17 @@ def at_rest(crystal: Crystal, calculator: BaseCalculator) -> Crystal | None:
     return Crystal.of(atoms)
 
 
+def primitive_of(atoms: Atoms) -> Atoms:
+    """Return the smallest cell that repeats to this one. Atoms that differ, as in their moments, stay different."""
+    values = [array.reshape(len(atoms), -1).astype(str) for name, array in atoms.arrays.items() if name != "positions"]
+    types = np.unique(np.hstack(values), axis=0, return_inverse=True)[1].ravel()
+    if not (found := _symmetry(atoms, EXACT, types)):
+        return atoms
+    primitive = atoms[np.unique(found.mapping_to_primitive, return_index=True)[1]]
+    primitive.set_cell(minkowski_reduce(found.primitive_lattice)[0])
+    return primitive if len(primitive) < len(atoms) else atoms
+
+
 def shortest_distance(atoms: Atoms) -> float:
     reach = 1.2 * (atoms.get_volume() / len(atoms)) ** (1 / 3)  # even close packing has a pair within 1.13 of that
     return float(search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, reach)[2].min(initial=reach))
@@ -114,13 +126,13 @@ def _most_symmetric(atoms: Atoms, loosest: float) -> Crystal | None:
     return max(filter(None, found), key=lambda one: (-len(one.primitive), len(one.rotations)), default=None)
 
 
-def _symmetry(atoms: Atoms, tolerance: float) -> Any:
+def _symmetry(atoms: Atoms, tolerance: float, types: np.ndarray | None = None) -> Any:
     import spglib  # slow to import
 
     # By a setting of the whole process, spglib either raises its errors, or warns at every call and returns None.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
-            cell: Any = atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers
+            cell: Any = atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers if types is None else types
             return spglib.get_symmetry_dataset(cell, tolerance)
         except spglib.SpglibError:
             return None

@@ -65,6 +65,14 @@ def render_report(
     return page.encode(errors="replace")
 
 
+def render_topics(verdict: Finding, findings: Sequence[Finding], sections: Sequence[Topic], lead: str) -> bytes:
+    """Return a page with the look of a report, and with only these sections under the sentence `lead`."""
+    page = _TEMPLATES.get_template("report.html.jinja")
+    shown = [one for one in sections if one.charts or any(table.rows for table in one.tables)]
+    values = {"verdict": verdict, "findings": findings, "sections": shown, "lead": lead, "colors": COLORS}
+    return page.render(values, models=[], curves=[], worst=[]).encode(errors="replace")
+
+
 def _in_full(scores: Sequence[Scores], is_periodic: bool) -> list[Table]:
     """Return the long tables of which the page shows a digest. The page has them folded."""
     tables = [element_table(scores)] if is_periodic else []

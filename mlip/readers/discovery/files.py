@@ -23,6 +23,10 @@ from mlip.readers.sources import Source
 Entry = tuple[Path, Format | PassedOver]
 
 
+class NoData(UserError):
+    """No file is in a format that has labels."""
+
+
 def find_sources(
     path: str, only: Collection[str] = (), digests: Path | None = None
 ) -> tuple[list[Source], dict[str, PassedOver]]:
@@ -54,7 +58,7 @@ def find_sources(
         own = [name for name, why in passed_over.items() if why.reason.startswith(PREDICTIONS)]
         if not only and (meant := [name for name in own if not _is_in_output_folder(root, name)]):
             return find_sources(path, only=meant)
-        raise UserError(f"{path}: {_no_data(passed_over)}")
+        raise NoData(f"{path}: {_no_data(passed_over)}")
     copies = {} if only else find_copies(sources, digests)
     passed_over |= {name: PassedOver(f"the same as {kept}", is_copy=True) for name, kept in copies.items()}
     sources = [source for source in sources if source.name not in copies]

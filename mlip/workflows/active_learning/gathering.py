@@ -1,5 +1,6 @@
 """Gather a round's returned or computed labels, judge them before training, and replace those that are corrected."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,77 +14,82 @@ from ase import Atoms
 from mlip.audit.plausibility.mends import overrides_between
 from mlip.audit.plausibility.sample import spread_over
 from mlip.config.learning import LearnConfig
+from mlip.config.schema import DataConfig
 from mlip.core.errors import TrainingError, UserError
 from mlip.core.findings import Finding, Level, accepting, refuse
 from mlip.core.quantities import ENERGY, FORCES, STRESS
 from mlip.core.text import counted, first_few
-from mlip.data.dataset import Dataset
-from mlip.data.frames import Frames
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning import checks, controls
+from mlip.preparation.prepare import prepare
 from mlip.workflows.active_learning.folder import LoopFolder, Round
+from mlip.workflows.active_learning.given import Given
 from mlip.workflows.active_learning.history import RoundSummary
-from mlip.workflows.active_learning.labelling import Labeller
-from mlip.workflows.active_learning.returned import Labels, Returned, find_returned, with_scopes
-from mlip.workflows.teaching import structures
-from mlip.workflows.teaching.structures import agree, labelled_structure, read_trajectory, with_labels, write_trajectory
+from mlip.workflows.active_learning.labelling import checks, controls
+from mlip.workflows.active_learning.labelling.labeller import Labeller
+from mlip.workflows.active_learning.labelling.returned import Labels, Returned, find_returned, with_scopes
+from mlip.workflows.teaching.structures import agree, labelled_structure, with_labels, write_trajectory
 
 log = logging.getLogger(__name__)
 
 OWN_FRAMES = 30  # on which the model shows how good a witness it is
+HELD_OUT_EVERY = 7  # one new frame in so many is kept for validation and calibration
 
 
 @dataclass(frozen=True)
 class Gathering:
     folder: LoopFolder
     learn: LearnConfig
-    first: Dataset  # the user's
-    head: str  # of the new labels
+    given: Given
     labeller: Labeller | None
     device: str
+    cutoff: float
     scoped: Mapping[str, Any]  # the units and signs that the user has set for the results of some rounds
     _model_by_round: dict[int, Model] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def own(self) -> Frames:
-        """Return the user's training frames of the head that is labelled."""
-        frames = self.first.train.of_head(self.first.train.heads.index(self.head))
-        if not (frames.weights > 0).any():
-            raise UserError(f"every training frame of the head {self.head} has the weight 0; choose another data.head")
-        return frames.select(frames.weights > 0)
-
-    @property
-    def needs_state(self) -> bool:
-        return len(self.first.conditions.states) > 1
+    def own(self) -> Given:
+        """Return the frames whose labels new ones must agree with: the user's, or else those of the first round."""
+        if self.given.dataset:
+            return self.given
+        config = DataConfig(valid_fraction=0, head=self.given.config.head, cache_dir=self.given.config.cache_dir)
+        return Given.labelled(prepare(config, self.cutoff, {"train": self.folder.round(1).labels()}))
 
     @cached_property
     def returned(self) -> Returned:
         """Return the results in the folders of all rounds. Each may answer a frame of any round."""
         rounds = self.folder.begun_rounds()
-        if not (folders := [one.path for one in rounds if one.has_results()]):
+        if not (folders := [one.path for one in rounds if one.has_results() or one.has_job_output()]):
             return Returned()
         wanted = {(one.number, index): atoms for one in rounds for index, atoms in one.structures().items()}
-        return find_returned(folders, wanted, self.first.config, self.model_before(rounds[0]).cutoff, self.scoped)
+        return find_returned(folders, wanted, self.given.config, self.cutoff, self.scoped)
 
     def findings(self, rounds: Sequence[Round]) -> Iterator[Finding]:
         """Yield what a model that is trained after these rounds must tell of their labels."""
-        for one in rounds[1:]:
+        for one in rounds:
             yield from one.read_findings()
         if strays := self.returned.strays:
             text = f"Passed over {counted(len(strays), 'result')} of no selected frame, such as {strays[0]}"
             yield Finding(Level.NOTE, text, name="unmatched_results")
 
-    def model_before(self, current: Round) -> Model:
+    def model_before(self, current: Round) -> Model | None:
         """Return the model that selects the round's frames. It is loaded once for all that the round asks of it."""
-        if current.number not in self._model_by_round:
+        if current.number not in self._model_by_round and current.number > self.folder.first:
             self._model_by_round.clear()
             path = self.folder.round(current.number - 1).run.model
             self._model_by_round[current.number] = Model(read_model(path), self.device)
-        return self._model_by_round[current.number]
+        return self._model_by_round.get(current.number)
 
     def head_for(self, model: Model) -> str | None:
-        return self.head if len(model.heads) > 1 else None
+        return self.given.head if len(model.heads) > 1 else None
+
+    def predictions(self, current: Round, frames: Sequence[Atoms]) -> list[dict[str, Any]]:
+        """Return what the model before the round says of each frame: nothing, if it lacks an element or the state."""
+        said: list[dict[str, Any]] = [{} for _ in frames]
+        if model := self.model_before(current):
+            for index, atoms in enumerate(frames):
+                with contextlib.suppress(UserError):
+                    said[index] = model.predict(atoms, head=self.head_for(model))
+        return said
 
     def take_corrections(self) -> None:
         """Bring the loop's data up to date with results and calculators that have changed since it was written."""
@@ -96,7 +102,7 @@ class Gathering:
                 changed = self._refused([Finding(Level.FAIL, text, name="other_calculator")])
                 self.folder.write_findings(one, [*one.read_findings(), *changed])
                 self.labeller.sign(one.computed)
-            held = dict(zip(RoundSummary.of(one).keys, read_trajectory(one.new_frames), strict=True))
+            held = dict(zip(RoundSummary.of(one).keys, one.labels(), strict=True))
             results = {key: atoms for key, atoms in self.returned.labels.items() if key in held}
             if corrected := sum(not agree(results[key], held[key]) for key in results):
                 log.info("Taking %s of round %d", counted(corrected, "corrected label"), one.number)
@@ -133,7 +139,8 @@ class Gathering:
     def _computed(self, current: Round, due: Mapping[int, Atoms]) -> Labels:
         if self.labeller:
             kept = self._shifted(current, current.computed.labelled(due))
-            if not self.labeller.answers_for(current.computed, bool(kept) and self._look_wrong(current, kept)):
+            is_doubted = bool(kept and self.given.dataset) and self._look_wrong(current, kept)
+            if not self.labeller.answers_for(current.computed, is_doubted):
                 self.folder.set_aside(current.computed.path)
                 if not self.labeller.answers_for(self.folder.alignment, is_doubted=True):
                     self.folder.set_aside(self.folder.alignment.path)
@@ -147,25 +154,24 @@ class Gathering:
     def _controls(self, current: Round) -> controls.Controls:
         assert self.labeller
         if not self.learn.align_energies:
-            return controls.checked(self.own, self.labeller, current.controls, self.needs_state)
+            return controls.checked(self.own(), self.labeller, current.controls)
         if not self.labeller.answers_for(self.folder.alignment):
             self.folder.set_aside(self.folder.alignment.path)
-        return controls.aligned(self.own, self.labeller, self.folder.alignment, self.needs_state)
+        return controls.aligned(self.given, self.labeller, self.folder.alignment)
 
     def _add(self, current: Round, labels: Labels, findings: Sequence[Finding]) -> None:
-        """Make the labels the round's part of the loop's data."""
-        labels = dict(sorted(labels.items()))
-        frames = list(labels.values())
-        errors = np.linalg.norm(np.concatenate(self._compared(current, frames).differences(FORCES)), axis=1)
-        uncertainties = [one.info.get(structures.UNCERTAINTY, np.nan) for one in frames]
-        expected = np.average(uncertainties, weights=list(map(len, frames)))
+        """Make the labels the round's part of the loop's data, after the last model has been tested on them."""
+        trained_on, held_out = _split(labels)
+        frames = [*trained_on.values(), *held_out.values()]
         selected, answered = len(current.structures()), sum(number == current.number for number, _ in labels)
+        summary = RoundSummary(selected, selected - answered, [list(key) for key in trained_on | held_out])
+        summary = summary.tested(self._compared(current, frames))
         self.folder.discard_last_training(current)
         self.folder.write_findings(current, findings)
-        taken = [list(key) for key in labels]
-        summary = RoundSummary(selected, selected - answered, taken, float(expected), float(errors.mean()))
         self.folder.write(current.summary, json.dumps(asdict(summary)))
-        write_trajectory(self.folder, current.new_frames, frames)
+        if held_out:
+            write_trajectory(self.folder, current.held_out, held_out.values())
+        write_trajectory(self.folder, current.new_frames, trained_on.values())
 
     def _judged(self, current: Round, returned: Labels, computed: Labels) -> list[Finding]:
         """Refuse labels that are wrong, and return the doubts about others."""
@@ -174,6 +180,8 @@ class Gathering:
             judged = self._by_model(current, labels)
             if labels is computed and self.labeller and (self.learn.align_energies or self._has_doubts(judged)):
                 judged |= self._by_controls(current)
+            elif labels is computed and not self.given.dataset:
+                continue
             doubts = [one for one in self._heeded(judged) if one.level >= Level.CAUTION]
             found += [replace(one, mend=self._mend(one, current, labels, labels is computed)) for one in doubts]
         if computed and self.labeller:
@@ -186,20 +194,20 @@ class Gathering:
 
     def _mend(self, finding: Finding, current: Round, labels: Labels, are_computed: bool) -> tuple[str, ...]:
         if are_computed:
-            can_align = finding.name == "energy_zero" and self.labeller and not self.learn.align_energies
+            can_align = finding.name == "energy_zero" and self.given.dataset and not self.learn.align_energies
             return ("learn.align_energies=true",) if can_align else ()
         if not (label := {"forces_sign": FORCES, "stress_sign": STRESS}.get(finding.name)):
             return ()
         turned = {key: _negated(atoms, label.name) for key, atoms in labels.items()}
         if self._by_model(current, turned)[label].level == Level.FAIL:  # only some have the wrong sign
             return ()
-        config, scope = with_scopes(self.first.config, self.scoped), current.path.name
+        config, scope = with_scopes(self.given.config, self.scoped), current.path.name
         signs = getattr(with_scopes(config, {finding.name: {}}), finding.name)
         sign = signs.get(scope, signs.get("*", 1))
         return overrides_between(config, with_scopes(config, {finding.name: {scope: -sign}}))
 
     def _refused(self, findings: Sequence[Finding]) -> list[Finding]:
-        refuse(findings := accepting(findings, self.first.config.accept), self.first.config.accept)
+        refuse(findings := accepting(findings, self.given.config.accept), self.given.config.accept)
         return findings
 
     def _look_wrong(self, current: Round, labels: Labels) -> bool:
@@ -207,15 +215,20 @@ class Gathering:
         return any(one.level == Level.FAIL for one in findings)
 
     def _has_doubts(self, judged: checks.Judged) -> bool:
-        return any(one.level > Level.PASS for one in self._heeded(judged))
+        """Return whether to pay for controls. A calculator that gave all labels so far needs a grave accusation."""
+        least = Level.INCOMPLETE if self.given.dataset else Level.FAIL
+        return any(one.level >= least for one in self._heeded(judged))
 
     def _heeded(self, judged: checks.Judged) -> list[Finding]:
         return [one for label, one in judged.items() if label is not ENERGY or self.learn.align_energies is not False]
 
     def _by_model(self, current: Round, labels: Labels) -> checks.Judged:
-        sample = spread_over(np.arange(len(self.own)), OWN_FRAMES).tolist()
-        own = [labelled_structure(self.own, n, self.needs_state) for n in sample]
-        return checks.by_model(self._compared(current, list(labels.values())), self._compared(current, own))
+        if not self.model_before(current):  # the audit of the first training is their only judge
+            return {}
+        own = self.own()
+        sample = spread_over(np.arange(len(own.frames)), OWN_FRAMES).tolist()
+        known = [labelled_structure(own.frames, n, self.given.needs_state) for n in sample]
+        return checks.by_model(self._compared(current, list(labels.values())), self._compared(current, known))
 
     def _by_controls(self, current: Round) -> checks.Judged:
         labelled = self._controls(current)
@@ -228,8 +241,19 @@ class Gathering:
         return checks.by_controls(compared)
 
     def _compared(self, current: Round, frames: Sequence[Atoms]) -> checks.Comparison:
-        model = self.model_before(current)
-        return checks.Comparison(frames, model.predict(frames, head=self.head_for(model)))
+        return checks.Comparison(frames, self.predictions(current, frames))
+
+
+def _split(labels: Labels) -> tuple[Labels, Labels]:
+    """Return the labels to train on, and those to hold out. The latter have no element or state of their own."""
+
+    def conditions(atoms: Atoms) -> set[Any]:
+        return {*atoms.numbers, (atoms.info.get("charge"), atoms.info.get("spin"))}
+
+    is_held = {key: (key[1] + key[0]) % HELD_OUT_EVERY == HELD_OUT_EVERY - 1 for key in sorted(labels)}
+    known = {one for key in is_held if not is_held[key] for one in conditions(labels[key])}
+    held_out = {key: labels[key] for key in is_held if is_held[key] and conditions(labels[key]) <= known}
+    return {key: labels[key] for key in is_held if key not in held_out}, held_out
 
 
 def _negated(atoms: Atoms, label: str) -> Atoms:

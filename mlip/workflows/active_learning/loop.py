@@ -1,9 +1,9 @@
-"""The loop explores, selects, labels and trains, round after round."""
+"""The loop explores, selects, labels and trains, round after round, until new frames no longer surprise the model."""
 
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,100 +11,141 @@ import numpy as np
 from ase import Atoms
 from tqdm import tqdm
 
-from mlip.config.learning import LearnConfig
+from mlip.config.learning import KINDS, LearnConfig
 from mlip.config.overrides import Request
-from mlip.config.schema import BUDGET, DEFAULT_EPOCHS
-from mlip.core.errors import TrainingError, UserError
+from mlip.config.schema import BUDGET as TRAINING_BUDGET
+from mlip.config.schema import DEFAULT_EPOCHS, Config, dotted
+from mlip.core.errors import UserError
 from mlip.core.findings import Level, accepting, logged, refuse, stored
 from mlip.core.text import counted
-from mlip.data.dataset import Dataset
 from mlip.data.sampling.plan import default_batch_size
 from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning.exploration import Exploration
-from mlip.workflows.active_learning.folder import LoopFolder, Round
+from mlip.workflows.active_learning.exploring.cells import Cells
+from mlip.workflows.active_learning.exploring.script import script_samples
+from mlip.workflows.active_learning.exploring.walkers import Exploration, first_frame
+from mlip.workflows.active_learning.folder import BUDGET, CONVERGED, RUNNING, WAITING, LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.history import History, RoundSummary
-from mlip.workflows.teaching.structures import ORIGIN, as_xyz, bare_structure, read_trajectory, write_trajectory
+from mlip.workflows.active_learning.labelling.elsewhere import lay_out
+from mlip.workflows.active_learning.page import outcome, write_page
+from mlip.workflows.teaching.structures import KIND, ORIGIN, as_xyz, read_trajectory, write_trajectory
 from mlip.workflows.train.run import run_training
 
 log = logging.getLogger(__name__)
 
-Selector = Callable[[Model, Iterable[Atoms], int], list[Atoms]]
+Selector = Callable[[Model, Iterable[Atoms], int, bool], list[Atoms]]
+MOST_STARTS = 200  # of the user's frames, in a round
+CARRIED_ON = 4  # one walker in so many begins at a labelled frame, so that slow changes add up over the rounds
 LEAST_STEPS = 400  # the default epochs on a handful of frames give a model that is of no use in dynamics
+EPOCHS_BETWEEN = 15  # for a model that starts from the last, and will itself only explore
 # The other `data.*` keys say how to read, split and choose frames. They had their effect when the copy was made.
-_STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head_weights", "mask_fixed_atoms", "accept")
+_STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head", "head_weights", "mask_fixed_atoms", "accept")
 
 
 @dataclass(frozen=True)
 class LearningLoop:
     folder: LoopFolder  # owned, and with its data
     request: Request
-    learn: LearnConfig
+    config: Config  # that the request gives a new run
     gathering: Gathering
     selector: Selector
 
+    @property
+    def learn(self) -> LearnConfig:
+        return self.gathering.learn
+
     def run(self) -> None:
         self.folder.forget_removed_rounds()
-        last = max(self.learn.rounds, len(self.folder.trained_rounds()) - 1)
         self.gathering.take_corrections()
         if trained := self.folder.trained_rounds():
             self._publish(trained)  # a kill may have come between the end of a training and this
-        for current in map(self.folder.round, range(len(trained), last + 1)):
-            if current.number and not current.new_frames.exists() and not self._add_frames(current, trained):
+        while not trained or self._status_after(trained[-1]) == RUNNING:
+            self.folder.update_record(status=RUNNING)
+            current = self.folder.round(self.folder.first + len(trained))
+            if current.number and not current.new_frames.exists() and not self._add_frames(current):
                 return self._ask_for_labels(current)
             self._train(current, trained)
             trained.append(current)
             self._publish(trained)
-        log.info("The loop has finished %s; a higher learn.rounds carries it on.", counted(len(trained) - 1, "round"))
-        log.info("Plot: %s\nModel: %s", self.folder.path / "rounds.png", self.folder.model)
+        ending = outcome(self._status_after(trained[-1]), History(trained, self.learn.tolerance))
+        log.info("%s\nReport: %s\nModel: %s", ending[1], self.folder.path / "report.html", self.folder.model)
 
-    def _add_frames(self, current: Round, earlier: Sequence[Round]) -> bool:
+    def _status_after(self, last: Round) -> str:
+        if self.folder.round(last.number + 1).new_frames.exists():  # labels that were paid for are trained on
+            return RUNNING
+        test = RoundSummary.of(last)
+        # If the calculator failed on many frames, then the hard ones are missing from the test.
+        if test.force_rmse is not None and test.force_rmse < self.learn.tolerance and 2 * test.missing < test.selected:
+            return CONVERGED
+        return RUNNING if last.number < (self.learn.rounds or 0) else BUDGET
+
+    def _add_frames(self, current: Round) -> bool:
         """Select frames and add their labels. Return False if those must come from the user, and none has."""
         if not current.selected.exists():
-            self._select(current, earlier)
+            chosen = self._chosen(current)
+            self.folder.make_folder(current.path)
+            write_trajectory(self.folder, current.selected, chosen)
+            log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
         if not current.to_label.exists():
             self.folder.write(current.to_label, as_xyz(current.structures().values()))
         return self.gathering.gather(current)
 
-    def _select(self, current: Round, earlier: Sequence[Round]) -> None:
-        model = self.gathering.model_before(current)
-        learn, number = self.learn, current.number
-        log.info("Round %d of %d: exploring at %g K", number, learn.rounds, learn.temperature)
-        attempt = len(self.folder.abandoned(current))
-        random = np.random.default_rng([self.request.values.get("seed", 0), number, attempt])
-        next_start = self._starts(earlier, random)
-        exploration = Exploration(model, self.gathering.head_for(model), next_start, learn.temperature, random)
-        with tqdm(exploration.samples(learn.frames, learn.steps), unit=" frames", leave=False, disable=None) as samples:
-            chosen = self.selector(model, samples, learn.frames)
-        if not chosen:
-            raise TrainingError(f"{model.path} gives no finite result; train it with other settings, in a new run_dir")
-        if exploration.restarts:
-            log.info("A trajectory went wrong, and was begun anew, %s", counted(exploration.restarts, "time"))
-        self.folder.make_folder(current.path)
-        write_trajectory(self.folder, current.selected, chosen)
-        log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
+    def _chosen(self, current: Round) -> list[Atoms]:
+        given, learn, model = self.gathering.given, self.learn, self.gathering.model_before(current)
+        random = np.random.default_rng([self.config.seed, current.number, len(self.folder.abandoned(current))])
+        starts = list(given.structures(random.permutation(len(given.frames))[:MOST_STARTS].tolist()).values())
+        said = self.gathering.predictions(current, starts)
+        unknown = [atoms for atoms, results in zip(starts, said, strict=True) if not results]
+        cells, chosen = Cells(unknown or starts, learn.explore or (), learn.atoms, random), list[Atoms]()
+        if model and not unknown and (given.is_data_set or current.number > 1):
+            log.info("Round %d of %d: exploring", current.number, learn.rounds)
+            with tqdm(self._samples(current, model, cells), unit=" frames", leave=False, disable=None) as samples:
+                chosen = self.selector(model, samples, learn.frames, True)
+        else:
+            log.info("Round %d of %d: making the first frames", current.number, learn.rounds)
+        # Rattled cells need no model, so they also stand in where a poor one has found too few sound frames.
+        missing = itertools.islice(cells.draw(relaxes=False), learn.frames - len(chosen))
+        return chosen + [first_frame(atoms, learn, random) for atoms in missing]
 
-    def _starts(self, earlier: Sequence[Round], random: np.random.Generator) -> Callable[[], Atoms]:
-        """Return a function that gives the training frames in a random order, again and again, and no test frame."""
-        own, learned = self.gathering.own, list[Atoms]()
-        for one in earlier[1:]:
+    def _samples(self, current: Round, model: Model, cells: Cells) -> Iterator[Atoms]:
+        path = self.folder.round(current.number - 1).run.model
+        if self.learn.script:
+            self.folder.remove(current.script_run)
+            self.folder.make_folder(current.script_run)
+            seed = int(cells.random.integers(1, 10**8))
+            yield from script_samples(self.learn, path, current.script_run, seed, cells.structures)
+            return self.folder.remove(current.script_run / "samples.xyz")
+        starts = self._with_learned(cells.draw(relaxes=True), cells.random)
+        head, typical_force = self.gathering.head_for(model), read_model(path).spec.energy_scale
+        exploration = Exploration(model, head, starts, self.learn, cells.random, typical_force)
+        yield from exploration.samples()
+        if exploration.restarts:
+            log.info(
+                "A trajectory left what the model knows, and was begun anew, %s", counted(exploration.restarts, "time")
+            )
+
+    def _with_learned(self, cells: Iterator[Atoms], random: np.random.Generator) -> Iterator[Atoms]:
+        """Yield the cells, and between them frames that earlier rounds were trained on."""
+        learned, unwanted = list[Atoms](), {"script", *KINDS} - set(self.learn.explore or KINDS)
+        for one in self.folder.filled_rounds():
             for index, atoms in enumerate(read_trajectory(one.new_frames)):
-                atoms.info[ORIGIN] = f"{one.new_frames.name} frame {index}"
-                learned.append(atoms)
-        needs_state = self.gathering.needs_state
-        order = itertools.cycle(random.permutation(len(own) + len(learned)).tolist())
-        return lambda: bare_structure(own, n, needs_state) if (n := next(order)) < len(own) else learned[n - len(own)]
+                atoms.info = {KIND: "bulk"} | atoms.info | {ORIGIN: f"{one.new_frames.name} frame {index}"}
+                learned += [atoms] * (atoms.info[KIND] not in unwanted)
+        for turn in itertools.count(1):
+            yield learned[random.integers(len(learned))] if learned and turn % CARRIED_ON == 0 else next(cells)
 
     def _train(self, current: Round, earlier: Sequence[Round]) -> None:
-        new_frames = sum(len(RoundSummary.of(one).taken) for one in (*earlier, current))
-        log.info(f"Round {current.number} of {self.learn.rounds}: training, with {counted(new_frames, 'new label')}")
-        first, findings = self.gathering.first, list(self.gathering.findings([*earlier, current]))
+        new_labels = sum(len(RoundSummary.of(one).taken) for one in (*earlier, current))
+        log.info(f"Round {current.number} of {self.learn.rounds}: training, with {counted(new_labels, 'new label')}")
+        findings = list(self.gathering.findings([*earlier, current]))
         logged(findings)
-        findings += [one for one in first.findings if one.level > Level.NOTE]  # the copy no longer shows some of them
+        if first := self.gathering.given.dataset:  # the copy no longer shows some of its findings
+            findings += [one for one in first.findings if one.level > Level.NOTE]
         self.folder.make_folder(current.path)
         try:
-            run_training(_round_request(self.request, first, new_frames, self.folder, current), None, True, findings)
+            request = self._round_request(current, earlier)
+            run_training(request, None, True, findings, may_keep_start=bool(self.config.init_from))
         except UserError as error:
             if not current.run.checkpoints.exists():
                 if current.number:  # the new labels may be what was refused
@@ -116,51 +157,76 @@ class LearningLoop:
                 raise
             raise UserError(f"{error}\nOr remove {current.run.path}, and the loop trains this round anew") from error
 
+    def _round_request(self, current: Round, earlier: Sequence[Round]) -> Request:
+        """Return the user's settings, for the loop's copy of their data and the labels that it has added."""
+        values: dict[str, Any] = {
+            key: value
+            for key, value in self.request.values.items()
+            if not key.startswith("data.") or key.removeprefix("data.") in _STILL_APPLY
+        }
+        values |= {"run_dir": str(current.run.path), "data.path": str(self.folder.data.resolve())}
+        values["data.valid_fraction"] = 0.0  # the loop holds frames out itself
+        if weights := values.get("data.head_weights"):  # a head of weight 0 was not copied
+            values["data.head_weights"] = {name: weight for name, weight in weights.items() if weight} or None
+        if current.run.glance_at_newest():  # its record has what the loop chose when it began
+            return replace(self.request, values=values)
+        epochs, last = DEFAULT_EPOCHS, earlier[-1].run.model if earlier else None
+        # A fine-tune begins at the user's model each time, so that it forgets no more in each round.
+        if last and not self.config.init_from and read_model(last).spec.arguments == self.config.model:
+            # It learns as a new model does, and not with the caution of a fine-tune.
+            values = {
+                key: dotted(self.config)[key]
+                for key in ("optimizer.name", "optimizer.lr", "loss.energy", "loss.forces")
+            } | values
+            values |= {"init_from": str(last.resolve()), "replay": None}
+            epochs = EPOCHS_BETWEEN if self._status_after(current) == RUNNING else epochs
+        if all(values.get(key) is None for key in TRAINING_BUDGET):
+            given = self.gathering.given.dataset
+            sizes = [len(atoms) for one in self.folder.filled_rounds() for atoms in read_trajectory(one.new_frames)]
+            sizes += given.train.sizes.tolist() if given else []
+            per_epoch = math.ceil(len(sizes) / (self.config.data.batch_size or default_batch_size(np.array(sizes))))
+            values["trainer.max_steps"] = steps = max(epochs * per_epoch, LEAST_STEPS)
+            values.setdefault("trainer.validate_every", steps // 10)
+        return replace(self.request, values=values)
+
     def _publish(self, trained: Sequence[Round]) -> None:
         self._refuse_misreadings(trained[-1])
-        self.folder.write(self.folder.model, trained[-1].run.model.read_bytes())
-        history = History(trained)
-        history.write(self.folder)
+        history, model = History(trained, self.learn.tolerance), trained[-1].run.model.read_bytes()
+        status, record = self._status_after(trained[-1]), self.folder.read_record() or {}
         log.info("%s", history.table())
+        if status == record["status"] != RUNNING and self.folder.has_published(model):
+            return
+        self.folder.update_record(status=RUNNING)
+        self.folder.write(self.folder.model, model)
+        history.write(self.folder)
+        write_page(self.folder, status, history, self.gathering)
+        self.folder.update_record(status=status)
 
     def _refuse_misreadings(self, last: Round) -> None:
         """Stop before more labels are paid for, if the model has proved that those which it was given are wrong."""
-        accepted = self.gathering.first.config.accept
+        accepted = self.gathering.given.config.accept
         findings = accepting(stored(read_model(last.run.model).provenance), accepted)
         hint = f"Correct those labels. {last.how_to_redo}" if last.number else "Mend it, in a new run_dir"
         # Overrides would name the files of the loop's copy of the data, which no command of the loop reads by them.
         refuse([replace(one, text=f"{one.text.removesuffix('.')}. {hint}", mend=()) for one in findings], accepted)
 
     def _ask_for_labels(self, current: Round) -> None:
-        if current.has_results() and current.path not in self.gathering.returned.answering:
+        returned = self.gathering.returned
+        has_strays = any(place.startswith(f"{current.path.name}/") for place in returned.strays)
+        if (current.has_results() or has_strays) and current.path not in returned.answering:
             raise UserError(
                 f"no frame in {current.path} is one of those in {current.to_label.name} with an energy and forces. "
                 "Compute each at the geometry that it has, with no relaxation"
             )
         self.folder.make_folder(current.labelled)
+        if not current.frames.exists():
+            lay_out(self.folder, current.frames, current.job_script, current.structures(), self.learn.workers)
+        self.folder.update_record(status=WAITING)
         log.info(
             f"Round {current.number} of {self.learn.rounds} waits for labels.\n"
-            f"  1. Compute the energy and forces of each frame in {current.to_label}, with no relaxation, and with "
-            "the settings of your first frames.\n"
-            f"  2. Put the results in {current.labelled}, in any format that mlip reads and in any order.\n"
+            f"  1. Compute the energy, forces and stress of each frame in {current.to_label}, with no relaxation, and "
+            f"with the same settings in every round. Each frame also has a folder in {current.frames}, and "
+            f"{current.job_script.name} runs a command in each.\n"
+            f"  2. Leave the results there, or put them in {current.labelled}, in any format that mlip reads.\n"
             "  3. Repeat this command. It goes on with the results that are there."
         )
-
-
-def _round_request(request: Request, first: Dataset, new_frames: int, folder: LoopFolder, current: Round) -> Request:
-    """Return the user's settings for the loop's copy of their data `first`, to which it has added `new_frames`."""
-    values: dict[str, Any] = {
-        key: value
-        for key, value in request.values.items()
-        if not key.startswith("data.") or key.removeprefix("data.") in _STILL_APPLY
-    }
-    # Every label that was paid for is trained on, so no further frames are held out.
-    values |= {"run_dir": str(current.run.path), "data.path": str(folder.data.resolve()), "data.valid_fraction": 0.0}
-    if weights := values.get("data.head_weights"):  # a head of weight 0 was not copied
-        values["data.head_weights"] = {name: weight for name, weight in weights.items() if weight} or None
-    if all(values.get(key) is None for key in BUDGET):
-        batch_size = first.config.batch_size or default_batch_size(first.train.sizes)
-        if DEFAULT_EPOCHS * math.ceil((len(first.train) + new_frames) / batch_size) < LEAST_STEPS:
-            values["trainer.max_steps"] = LEAST_STEPS
-            values.setdefault("trainer.validate_every", LEAST_STEPS // 20)
-    return replace(request, values=values)

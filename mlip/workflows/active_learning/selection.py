@@ -1,7 +1,8 @@
 """Choose structures that are uncertain and unlike each other, from a stream of any length.
 
 The choice is greedy, as in farthest-point sampling. A structure is worth the uncertainty of its most uncertain atoms,
-and an atom counts for less the closer its descriptor is to that of an atom which has been chosen already.
+and an atom counts for less the closer its descriptor is to that of an atom which has been chosen already. A loop
+also weighs what a label costs, and spreads its labels over the kinds of frame.
 """
 
 import itertools
@@ -17,11 +18,12 @@ from mlip.core.outputs import FORCES_UNCERTAINTY
 from mlip.integrations.model import Model
 from mlip.integrations.structure import NotFinite
 from mlip.models.uncertainty import features_of
-from mlip.workflows.teaching.structures import ORIGIN, UNCERTAINTY
+from mlip.workflows.teaching.structures import KIND, ORIGIN, UNCERTAINTY
 
 log = logging.getLogger(__name__)
 
 ATOMS_JUDGED = 8  # of a structure, so that a rare event in a large cell is not averaged away
+LABEL_OVERHEAD = 8  # a label costs as much as so many atoms, beside its own
 SHORTLIST = 200  # structures, at least, that are carried through the stream
 STRUCTURES_AT_ONCE = 50
 # Stiff bonds turn a tiny move into a new descriptor, so a structure in which nothing has moved further than this from
@@ -39,18 +41,18 @@ class Candidate:
     features: np.ndarray  # [judged, features]
 
 
-def select(model: Model, structures: Iterable[Atoms], count: int) -> list[Atoms]:
+def select(model: Model, structures: Iterable[Atoms], count: int, is_thrifty: bool = False) -> list[Atoms]:
     """Return the `count` structures most worth labelling, the best first. Each gets its uncertainty in `info`."""
     kept, shortlist = max(count, SHORTLIST), list[Candidate]()
     for candidate in _candidates(model, iter(structures)):
         shortlist.append(candidate)
         # Thinned by the same rule as the final choice: by uncertainty alone, near-copies would fill it.
         if len(shortlist) == 2 * kept:
-            shortlist = choose(shortlist, kept)
-    return [candidate.atoms for candidate in choose(shortlist, count)]
+            shortlist = choose(shortlist, kept, is_thrifty)
+    return [candidate.atoms for candidate in choose(shortlist, count, is_thrifty)]
 
 
-def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+def choose(candidates: Sequence[Candidate], count: int, is_thrifty: bool = False) -> list[Candidate]:
     if not candidates:
         return []
     sizes = np.array([len(candidate.elements) for candidate in candidates])
@@ -63,8 +65,12 @@ def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     reaches = features.shape[1] + np.square(features).sum(axis=1)
     novelties, chosen = np.ones(len(elements)), list[int]()
     shares, first_atoms = np.ones(len(candidates)), np.array([one.atoms.positions[0] for one in candidates])
+    kinds = np.unique([one.atoms.info.get(KIND, "") for one in candidates], return_inverse=True)[1]
+    costs = np.array([len(one.atoms) + LABEL_OVERHEAD for one in candidates])
     for _ in range(min(count, len(candidates))):
         worth = shares * np.bincount(owners, np.square(uncertainties * novelties)) / sizes
+        if is_thrifty:  # so each kind gets labels in proportion to its uncertainty, and not all go to the worst
+            worth /= costs * np.square(1 + np.bincount(kinds[chosen], minlength=kinds.max() + 1))[kinds]
         worth[chosen] = -1
         chosen.append(int(worth.argmax()))
         new = owners == chosen[-1]

@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from ase import Atoms
@@ -12,8 +12,10 @@ from mlip.config.schema import CalculatorConfig
 from mlip.core.errors import UserError, first_line
 from mlip.core.quantities import CHARGES, DIPOLE, ENERGY, FORCES, QUANTITIES, STRESS
 from mlip.core.text import printable
-from mlip.parallel.world import World
 from mlip.system.signals import stop_request
+
+if TYPE_CHECKING:  # a process that only labels need not import torch
+    from mlip.parallel.world import World
 
 T = TypeVar("T")
 
@@ -64,7 +66,7 @@ def computed_labels(calculator: Any, structure: Atoms, wanted: Collection[str] =
     return {name: _checked(name, values, len(labels[FORCES.name])) for name, values in labels.items()}
 
 
-def shared_out(work: Callable[[Atoms], T], structures: Sequence[Atoms], world: World) -> list[T]:
+def shared_out(work: Callable[[Atoms], T], structures: Sequence[Atoms], world: "World") -> list[T]:
     """Return the result of `work` for each structure, on every rank. No rank waits for longer than one takes."""
     results = []
     for start in range(0, len(structures), world.size):

@@ -46,9 +46,9 @@ def cleaved(crystal: Atoms, random: np.random.Generator) -> Atoms:
     return atoms
 
 
-def cluster(atoms: Atoms, random: np.random.Generator) -> Atoms:
+def cluster(atoms: Atoms, random: np.random.Generator, sizes: tuple[int, int] = CLUSTER_SIZES) -> Atoms:
     """Return the neighbours of one atom, a little contracted. They are whole formula units, if one is small enough."""
-    center, size = random.integers(len(atoms)), round(np.exp(random.uniform(*np.log(CLUSTER_SIZES))))
+    center, size = random.integers(len(atoms)), round(np.exp(random.uniform(*np.log(sizes))))
     pairs, shifts, _ = search_pairs(atoms.positions, atoms.cell.array, atoms.pbc, CLUSTER_RADIUS)
     pairs, shifts = np.vstack([[center, center], pairs, pairs[:, ::-1]]), np.vstack([np.zeros(3), shifts, -shifts])
     others, shifts = pairs[pairs[:, 0] == center, 1], shifts[pairs[:, 0] == center]
@@ -58,7 +58,9 @@ def cluster(atoms: Atoms, random: np.random.Generator) -> Atoms:
     unit, chosen = counts // np.gcd.reduce(counts), order[:size]
     if units := size // unit.sum():
         chosen = np.concatenate([order[numbers[order] == z][: n * units] for z, n in zip(elements, unit, strict=True)])
-    return Atoms(numbers[chosen], vectors[chosen] * random.uniform(0.92, 1.02), info=atoms.info)
+    piece = atoms[others[chosen]]
+    piece.positions, piece.cell, piece.pbc = vectors[chosen] * random.uniform(0.92, 1.02), np.zeros(3), False
+    return piece
 
 
 def holds_together(atoms: Atoms) -> bool:

@@ -25,6 +25,9 @@ from mlip.system.owned_folder import OwnedFolder
 # Keys of `info`. No reader takes them for a label.
 ORIGIN = "MLIP_origin"
 UNCERTAINTY = "MLIP_uncertainty"  # eV/Å: the mean over the frame's atoms
+KIND, TEMPERATURE = "MLIP_kind", "MLIP_temperature"  # of a frame that a loop has found; in K
+_ARRAYS = "MLIP_arrays"  # in a trajectory file: the atoms' values for which its format has no place
+_IN_TRAJECTORY = {"numbers", "positions", "masses", "tags", "momenta", "initial_magmoms", "initial_charges"}
 
 REACH = 4.0  # Å, of an atom's surroundings
 # By how much two runs of one calculation may differ, in eV and Å, and how much more for each Å that atoms move.
@@ -134,6 +137,9 @@ def write_trajectory(owner: OwnedFolder, path: Path, structures: Iterable[Atoms]
     with owner.drafting(path) as draft:
         with TrajectoryWriter(draft, "w", master=True) as writer:
             for atoms in structures:
+                if names := sorted(atoms.arrays.keys() - _IN_TRAJECTORY):
+                    atoms = with_labels(atoms, atoms.calc.results) if atoms.calc else atoms.copy()
+                    atoms.info[_ARRAYS] = {name: atoms.arrays[name].tolist() for name in names}
                 writer.write(atoms)
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
@@ -141,4 +147,7 @@ def write_trajectory(owner: OwnedFolder, path: Path, structures: Iterable[Atoms]
 
 def read_trajectory(path: Path) -> list[Atoms]:
     with TrajectoryReader(path) as reader:
-        return list(reader)
+        structures = list(reader)
+    for atoms in structures:
+        atoms.arrays |= {name: np.array(values) for name, values in atoms.info.pop(_ARRAYS, {}).items()}
+    return structures

@@ -99,7 +99,12 @@ def _with_made(data: TrainingData, finding: Finding, made: list[Atoms], saver: F
 
 
 def fit_in_folder(
-    potential: Potential, checkpoint: Checkpoint | None, data: TrainingData, saver: FolderCheckpointer, is_command: bool
+    potential: Potential,
+    checkpoint: Checkpoint | None,
+    data: TrainingData,
+    saver: FolderCheckpointer,
+    is_command: bool,
+    may_keep_start: bool,
 ) -> None:
     """Train until the run is over, and leave its best model in the folder."""
     config, folder, world = data.config, saver.folder, saver.world
@@ -116,7 +121,7 @@ def fit_in_folder(
         load_slices(checkpoint.folder, trainer.state())
         progress = checkpoint.progress
     else:
-        progress = baseline(trainer, validator, saver) if config.init_from else Progress()
+        progress = baseline(trainer, validator, saver) if config.init_from and may_keep_start else Progress()
     monitor = Monitor(folder, config.trainer, schedule, progress, validator.parts) if world.is_main else None
     first_step, first_seconds = progress.step, progress.seconds
     try:

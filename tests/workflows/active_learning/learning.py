@@ -1,12 +1,15 @@
 """Run `mlip learn` on a tiny model."""
 
 import contextlib
+import json
+import subprocess
 from unittest import mock
 
 import ase.io
 import numpy as np
 
 from mlip.cli.main import main
+from mlip.workflows.active_learning.folder import Round
 from mlip.workflows.active_learning.history import History
 from tests.workflows.fit_only import left_out
 
@@ -33,15 +36,24 @@ class Learning:
 
     def paid(self):
         """Return the calculations of selected frames, without those of the user's own that check the calculator."""
-        own = {f"{np.square(atoms.positions).sum():.5f}" for atoms in ase.io.read(self.folder / "data/train.traj", ":")}
+        frames = [atoms for file in self.folder.glob("data/train.traj") for atoms in ase.io.read(file, ":")]
+        own = {f"{np.square(atoms.positions).sum():.5f}" for atoms in frames}
         return [line for line in self.bill.read_text().split() if line not in own] if self.bill.exists() else []
 
     def new_frames(self, number=1):
-        return ase.io.read(self.folder / f"data/train-round-{number}.traj", ":")
+        return Round(self.folder, number).labels()
+
+    def status(self):
+        return json.loads((self.folder / "learn.json").read_text())["status"]
 
 
 @contextlib.contextmanager
 def without_reports():
-    """Leave out the loop's plot, and each round's audit and report. Selecting needs the calibration."""
-    with left_out("audit", "report"), mock.patch.object(History, "_png", lambda _: b""):
+    """Leave out the loop's plot and page, and each round's audit and report. Selecting needs the calibration."""
+    page = mock.patch("mlip.workflows.active_learning.loop.write_page")
+    with left_out("audit", "report"), mock.patch.object(History, "_png", lambda _: b""), page:
         yield
+
+
+def is_alive(pid):
+    return subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout[:1] not in (b"", b"Z")

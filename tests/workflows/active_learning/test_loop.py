@@ -13,8 +13,9 @@ from ase.constraints import FixAtoms
 import mlip
 from mlip.models.file.model_file import read_model
 from mlip.workflows.active_learning.folder import LoopFolder
-from tests.ranks import python
+from tests.ranks import python, wait_for
 from tests.samples import conditioned_frames, labelled
+from tests.workflows.active_learning.learning import is_alive
 
 EVERY_LABEL = "energy", "forces", "stress"
 
@@ -25,20 +26,21 @@ def rounds(learning):
 
 
 def test_rounds_skip_failed_labels_keep_the_test_frames_and_can_be_carried_on(learning, capsys):
-    faults = "learn.calculator_options.faults={0:raise,2:garbage}"
+    faults = "learn.calculator_options.faults={0:raise,1:raise,2:garbage,4:raise,6:garbage}"
     assert learning.run(faults) == 0
     assert "frame 0 is skipped: RuntimeError: SCF did not converge" in capsys.readouterr().err
     assert "NaN or inf" in (learning.folder / "round-1/computed/frame-0002.failed").read_text()
-    assert len(learning.paid()) == 3
+    assert len(learning.paid()) == 4  # frame 1 had luck with its second try, and frame 2 gave garbage twice
     assert learning.run(faults) == 0
-    assert len(learning.paid()) == 3
+    assert len(learning.paid()) == 4 and learning.status() == "budget"
     assert learning.run("learn.rounds=2") == 0
-    assert (len(set(learning.paid())), len(learning.paid())) == (7, 8)  # one again, since the options have changed
+    assert (len(set(learning.paid())), len(learning.paid())) == (7, 9)  # one again, since the options have changed
 
     assert [(row["new_labels"], row["missing"]) for row in rounds(learning)] == [("0", "0"), ("2", "2"), ("4", "0")]
     assert (learning.folder / "rounds.png").read_bytes().startswith(b"\x89PNG")
     first, last = (read_model(learning.folder / place).provenance for place in ("round-0/run", "."))
     assert last["frames"] == {"train": 8 + 6, "valid": 1, "test": 1}
+    assert last["init_from"]["model"] == str(learning.folder / "round-1/run/model.safetensors")
     assert last["fingerprints"]["test"] == first["fingerprints"]["test"]
     (test,) = ase.io.read(learning.folder / "data/test.traj", ":")
     for atoms in learning.new_frames(1) + learning.new_frames(2):
@@ -65,6 +67,7 @@ def test_a_process_that_is_killed_while_labelling_loses_and_repeats_no_label(lea
 
     assert process("learn.calculator_options.faults={2:SIGKILL}").returncode == -signal.SIGKILL
     assert len(before := learning.paid()) == 2
+    wait_for(lambda: not is_alive(int(learning.bill.with_name("program").read_text())), 10)
     assert (result := process()).returncode == 0, result.stderr
     assert learning.paid()[:2] == before
     assert list(dict.fromkeys(learning.paid())) == [
@@ -74,7 +77,7 @@ def test_a_process_that_is_killed_while_labelling_loses_and_repeats_no_label(lea
 
 
 @pytest.mark.slow
-def test_dying_at_any_write_gives_the_same_model_and_loses_at_most_the_label_in_hand(learning, quick, monkeypatch):
+def test_dying_at_any_write_gives_the_same_model_and_loses_no_label(learning, quick, monkeypatch):
     class Death(BaseException):
         pass
 
@@ -97,14 +100,14 @@ def test_dying_at_any_write_gives_the_same_model_and_loses_at_most_the_label_in_
             break
         except Death:
             continue
-    assert len(died_at) >= 12
-    assert len(learning.paid()) == 2 + sum("computed/frame-" in name for name in died_at)
+    assert len(died_at) >= 10
+    assert len(learning.paid()) == 2
     assert all(tensor.equal(wanted[name]) for name, tensor in read_model(learning.folder).tensors.items())
 
 
 @pytest.mark.slow
 def test_a_calculator_that_always_fails_does_not_use_the_round_up(learning, quick, capsys):
-    assert learning.run("learn.calculator_options.faults={0:raise,1:raise,2:raise,3:raise}") == 1
+    assert learning.run("learn.calculator_options.faults={" + ",".join(f"{n}:raise" for n in range(8)) + "}") == 1
     assert "every label of round 1 failed, the first with RuntimeError" in capsys.readouterr().err
     assert learning.by_hand() == 0
     failed, fresh = ((learning.folder / name / "to_label.xyz").read_text() for name in ("round-1-failed-1", "round-1"))
@@ -127,7 +130,7 @@ def test_without_a_calculator_it_waits_and_takes_partial_and_late_results(learni
         assert learning.by_hand("learn.rounds=2") == 0
         assert str(to_label) in capsys.readouterr().out
     selected = ase.io.read(to_label, ":")
-    assert len(selected) == 4 and all(atoms.calc is None for atoms in selected)
+    assert len(selected) == 4 and all(atoms.calc is None for atoms in selected) and learning.status() == "waiting"
 
     stranger = selected[0].copy()
     stranger.rattle(0.05)
@@ -210,7 +213,7 @@ def test_folders_that_are_not_the_loops_to_write_in_are_refused(learning, tmp_pa
     assert "is inside --datadir" in refusal("--datadir", str(tmp_path))
     with LoopFolder(learning.folder).acquire(0):
         assert "another job is at work" in refusal()
-    (learning.folder / "learn.json").write_text(json.dumps({"format_version": 2}))
+    (learning.folder / "learn.json").write_text(json.dumps({"format_version": 3}))
     assert "upgrade mlip" in refusal()
     assert not learning.paid()
 

@@ -33,7 +33,7 @@ def select(begun, tmp_path):
 def test_near_copies_of_the_worst_frame_are_taken_once(begun, select, frames, tmp_path, monkeypatch, shortlist):
     held, choose = [], selection.choose
     monkeypatch.setattr(selection, "SHORTLIST", shortlist)
-    monkeypatch.setattr(selection, "choose", lambda some, count: held.append(len(some)) or choose(some, count))
+    monkeypatch.setattr(selection, "choose", lambda some, *how: held.append(len(some)) or choose(some, *how))
     predictions = mlip.load(begun.folder).predict(frames, uncertainty=True)
     uncertainties = np.array([results["forces_uncertainty"].mean() for results in predictions])
     worst = frames[uncertainties.argmax()]

@@ -12,11 +12,11 @@ from ase.build import molecule
 import mlip
 from mlip.core.findings import Finding, Level, stored
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning import checks
+from mlip.workflows.active_learning.labelling import checks
 from mlip.workflows.teaching.structures import with_labels
 from tests.paths import FIXTURES
 from tests.samples import labelled
-from tests.workflows.active_learning.calculators import Mistaken, spoilt
+from tests.workflows.active_learning.calculators import spoilt
 from tests.workflows.active_learning.learning import Learning, without_reports
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -77,29 +77,29 @@ def test_a_wrong_calculator_is_stopped_though_the_model_is_poor_and_counts_once_
     learning, monkeypatch, capsys
 ):
     for mistake, name in (MISTAKES | ONLY_CONTROLS_SHOW).values():  # each also corrects the one before
-        monkeypatch.setattr(Mistaken, "MISTAKES", mistake)
+        monkeypatch.setenv("MISTAKES", json.dumps(mistake))
         assert learning.by_hand(MISTAKEN) == 2
         assert_stopped(learning, capsys, name)
-    monkeypatch.setattr(Mistaken, "MISTAKES", {})
+    monkeypatch.setenv("MISTAKES", json.dumps({}))
     assert learning.by_hand(MISTAKEN) == 0
     assert_trained_on_true_labels(learning)
 
 
 def test_a_calculator_that_repeats_its_first_result_is_stopped(learning, monkeypatch, capsys):
-    monkeypatch.setattr(Mistaken, "MISTAKES", {"repeats": True})
+    monkeypatch.setenv("MISTAKES", json.dumps({"repeats": True}))
     assert learning.by_hand(MISTAKEN) == 2
     assert_stopped(learning, capsys, "repeat")
-    monkeypatch.setattr(Mistaken, "MISTAKES", {})
+    monkeypatch.setenv("MISTAKES", json.dumps({}))
     assert learning.by_hand(MISTAKEN) == 0
     assert_trained_on_true_labels(learning)
 
 
 @pytest.mark.slow
 def test_labels_that_the_rounds_own_audit_refuses_are_replaced_too(learning, monkeypatch, capsys):
-    monkeypatch.setattr(Mistaken, "MISTAKES", {"order": [0, 1, 2, 4, 3, 5]})
+    monkeypatch.setenv("MISTAKES", json.dumps({"order": [0, 1, 2, 4, 3, 5]}))
     assert learning.by_hand(MISTAKEN, "learn.frames=20") == 2
     assert_stopped(learning, capsys, "stress_order")
-    monkeypatch.setattr(Mistaken, "MISTAKES", {})
+    monkeypatch.setenv("MISTAKES", json.dumps({}))
     assert learning.by_hand(MISTAKEN, "learn.frames=20") == 0
     assert_trained_on_true_labels(learning, count=20)
 
@@ -115,7 +115,7 @@ def test_no_label_is_paid_for_once_a_model_has_proved_its_data_wrong(learning, c
 
 
 def test_an_offset_is_mended_by_the_override_that_the_refusal_ends_with(learning, monkeypatch, capsys):
-    monkeypatch.setattr(Mistaken, "MISTAKES", {"zero": 0.1})
+    monkeypatch.setenv("MISTAKES", json.dumps({"zero": 0.1}))
     assert learning.by_hand(MISTAKEN) == 2
     assert learning.by_hand(MISTAKEN, capsys.readouterr().err.split()[-1]) == 0
     assert_trained_on_true_labels(learning)
@@ -177,7 +177,7 @@ def test_what_was_accepted_stays_with_later_models_until_the_labels_are_correcte
 
 def test_a_calculator_that_differs_a_little_reaches_the_report_and_the_verdict(learning, quick, monkeypatch):
     quick.close()
-    monkeypatch.setattr(Mistaken, "MISTAKES", {"forces": np.array([2.0, 2.4, 1.6])})
+    monkeypatch.setenv("MISTAKES", json.dumps({"forces": [2.0, 2.4, 1.6]}))
     assert learning.by_hand(MISTAKEN) == 0
     assert ("other_forces", Level.CAUTION) in [
         (one.name, one.level) for one in stored(read_model(learning.folder).provenance)
@@ -248,4 +248,4 @@ def test_a_loop_of_format_1_carries_on_with_its_split(tmp_path):
     after = read_model(learning.folder).provenance
     assert after["frames"] == before["frames"] | {"train": before["frames"]["train"] + 4}
     assert after["fingerprints"]["test"] == before["fingerprints"]["test"]
-    assert json.loads((learning.folder / "learn.json").read_text())["format_version"] == 1
+    assert json.loads((learning.folder / "learn.json").read_text())["format_version"] == 2

@@ -1,7 +1,7 @@
 """Have the calculator label some of the user's own frames again, which shows its units, signs and energy zero."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from ase import Atoms
@@ -10,8 +10,9 @@ from ase.data import chemical_symbols
 from mlip.core.errors import UserError
 from mlip.core.quantities import ENERGY, FORCES, STRESS
 from mlip.data.frames import Frames
-from mlip.workflows.active_learning.labelling import LabelFolder, Labeller
-from mlip.workflows.teaching.structures import bare_structure, labelled_structure, with_labels
+from mlip.workflows.active_learning.given import Given
+from mlip.workflows.active_learning.labelling.labeller import LabelFolder, Labeller
+from mlip.workflows.teaching.structures import labelled_structure, with_labels
 
 FOR_CHECK, FOR_ALIGNMENT = 2, 50  # frames, and a few more for each element that those lack
 
@@ -23,20 +24,21 @@ class Controls:
     shifts: Mapping[str, float]  # eV for each element, which have been added to the calculator's energies
 
 
-def checked(train: Frames, labeller: Labeller, folder: LabelFolder, needs_state: bool) -> Controls:
+def checked(own: Given, labeller: Labeller, folder: LabelFolder) -> Controls:
     """Label the fewest frames that can show a mistake: small ones, with every label and with forces that are large."""
+    train = own.frames
     forces = train.column("force_squares") / train.sizes
     is_weak = forces < np.quantile(forces, 0.75)
     lacks = [~train.has(label.name) for label in (STRESS, ENERGY, FORCES)]
     order = np.lexsort((forces, train.sizes, is_weak, *lacks))
-    return Controls(*_labelled(train, _covering(train, order, FOR_CHECK, 1), labeller, folder, needs_state), {})
+    return Controls(*_labelled(own, _covering(train, order, FOR_CHECK, 1), labeller, folder), {})
 
 
-def aligned(train: Frames, labeller: Labeller, folder: LabelFolder, needs_state: bool) -> Controls:
+def aligned(given: Given, labeller: Labeller, folder: LabelFolder) -> Controls:
     """Fit a shift for each element, which takes the calculator's energies to those of the user's frames."""
-    train = train.select(train.has(ENERGY.name))
+    train = given.frames.select(given.frames.has(ENERGY.name))
     chosen = _covering(train, np.random.default_rng(0).permutation(len(train)), FOR_ALIGNMENT, 3)
-    own, computed = _labelled(train, chosen, labeller, folder, needs_state)
+    own, computed = _labelled(replace(given, frames=train), chosen, labeller, folder)
     shares = np.array([[np.mean(atoms.numbers == element) for element in train.elements] for atoms in own])
     if not own or not shares.any(axis=0).all():
         raise UserError(
@@ -60,13 +62,12 @@ def _energies_per_atom(frames: Iterable[Atoms]) -> np.ndarray:
 
 
 def _labelled(
-    train: Frames, chosen: Iterable[int], labeller: Labeller, folder: LabelFolder, needs_state: bool
+    own: Given, chosen: Iterable[int], labeller: Labeller, folder: LabelFolder
 ) -> tuple[list[Atoms], list[Atoms]]:
     """Return the frames on which the calculator succeeds, with the user's labels and with its own."""
-    structures = {index: bare_structure(train, index, needs_state) for index in chosen}
-    labeller.label_all(structures, folder)
+    labeller.label_all(structures := own.structures(chosen), folder)
     computed = folder.labelled(structures)
-    return [labelled_structure(train, index) for index in computed], list(computed.values())
+    return [labelled_structure(own.frames, index) for index in computed], list(computed.values())
 
 
 def _covering(train: Frames, order: np.ndarray, count: int, per_element: int) -> list[int]:

@@ -1,32 +1,29 @@
 """Label frames with an ASE calculator. Each label is on disk the moment that it exists, so a stop costs none."""
 
-import contextlib
 import logging
-import traceback
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ase import Atoms
 from ase.io.extxyz import read_extxyz
 
-from mlip.core.errors import Stopped, TrainingError, UserError
-from mlip.core.quantities import FORCES
+from mlip.config.learning import LearnConfig
+from mlip.core.errors import TrainingError, UserError
 from mlip.system.liveness import read_note
 from mlip.system.owned_folder import OwnedFolder
 from mlip.system.signals import stop_request
-from mlip.workflows.teaching.calculators import computed_labels, described
-from mlip.workflows.teaching.structures import agree, as_xyz, with_labels
+from mlip.workflows.active_learning.labelling.executors import Processes, Slurm
+from mlip.workflows.active_learning.labelling.task import Task, calculator_for
+from mlip.workflows.teaching.calculators import described
+from mlip.workflows.teaching.structures import agree, with_labels
 
 log = logging.getLogger(__name__)
-
-MOST_DEATHS = 3  # of the job while it labels one frame. After those, the frame is taken for the cause
 
 
 @dataclass(frozen=True)
 class LabelFolder:
-    """Each frame has a file here: `frame-0007.xyz` with its labels, or `frame-0007.failed` with the reason."""
+    """A frame is computed in `frame-0007/`, and gets `frame-0007.xyz`, or `frame-0007.failed` with the reason."""
 
     path: Path
 
@@ -54,8 +51,9 @@ class LabelFolder:
 
 @dataclass(frozen=True)
 class Labeller:
-    calculator: Any
-    wanted: Collection[str]  # the labels of the user's frames. Energy and forces are always asked for
+    learn: LearnConfig
+    executor: Processes | Slurm
+    wanted: Collection[str]  # the labels to ask for, beside energy and forces
     owner: OwnedFolder  # of all the folders that it writes in
     identity: str = ""  # changes with the calculator's name and options
 
@@ -87,47 +85,25 @@ class Labeller:
         """Label those of the structures, given by their index, that have neither a label nor a failure in `folder`."""
         self.owner.make_folder(folder.path)
         self.sign(folder)
-        due = [index for index in structures if not (folder.file(index).exists() or folder.failure(index))]
-        for number, index in enumerate(due, 1):
-            with stop_request().postponed():  # a signal must not come between a result and its file
-                failure = self._label(structures[index], index, folder)
-            if failure:
-                log.warning("frame %d is skipped: %s. See %s", index, failure, folder.file(index, ".failed"))
-            else:
-                log.info("Labelled frame %d (%d of %d)", index, number, len(due))
+        due = {
+            index: Task(atoms, folder.file(index, "").absolute(), calculator_for(self.learn, atoms), self.wanted)
+            for index, atoms in structures.items()
+            if not (folder.file(index).exists() or folder.failure(index))
+        }
+        count, done = len(due), 0
+        while due := {index: task for index, task in due.items() if not self._is_over(task, index, folder)}:
+            with stop_request().postponed():  # the executor looks for a signal itself, and then ends its workers
+                for task in self.executor.run(list(due.values())):
+                    if task.result.exists():
+                        log.info("Labelled %s (%d of %d)", task.folder.name, done := done + 1, count)
 
-    def _label(self, atoms: Atoms, index: int, folder: LabelFolder) -> str:
-        """Label one frame, and return why that failed, or "" if it did not."""
-        # A line for each start, which only the death of the process leaves behind.
-        begun, failure = folder.path / f".begun-{index}", ""
-        earlier = read_note(begun)
-        self.owner.write(begun, earlier + "begun\n")
-        try:
-            if len(earlier.splitlines()) >= MOST_DEATHS:
-                raise RuntimeError(f"the job died {MOST_DEATHS} times while it labelled this frame")
-            labels = computed_labels(self.calculator, atoms, self.wanted)
-        except Stopped:
-            self.owner.remove(begun)
-            raise
-        except (Exception, SystemExit) as error:
-            if stop_request().is_set():  # a scheduler signals the DFT code too, and that is no fault of the frame
-                self.owner.remove(begun)
-                stop_request().raise_if_set()
-            failure = described(error)
-            self.owner.write(folder.file(index, ".failed"), f"{failure}\n\n{traceback.format_exc()}")
-            with contextlib.suppress(Exception):  # so that the next frame does not start from the wreck
-                self.calculator.reset()
-        else:
-            if (count := len(labels[FORCES.name])) != len(atoms):
-                self.owner.remove(begun)
-                folder.mark_refused(self.owner)
-                raise UserError(
-                    f"the calculator gave {count} forces for the {len(atoms)} atoms of frame {index}, as it would by "
-                    "repeating an earlier result. Correct it and repeat the command, and the new labels count"
-                )
-            self.owner.write(folder.file(index), as_xyz([with_labels(atoms, labels)]))
-        self.owner.remove(begun)
-        return failure
+    def _is_over(self, task: Task, index: int, folder: LabelFolder) -> bool:
+        if task.result.exists():
+            return True
+        if failure := task.failure():
+            self.owner.write(note := folder.file(index, ".failed"), failure)
+            log.warning("frame %d is skipped: %s. See %s", index, folder.failure(index), note)
+        return bool(failure)
 
 
 def _read(file: Path) -> Atoms:

@@ -1,18 +1,14 @@
-"""Exploring, labelling and matching results, each on its own."""
+"""Results from elsewhere are matched with the frames that were selected."""
 
 import ase.io
 import numpy as np
 import pytest
-from ase.build import bulk, fcc111, molecule
-from ase.calculators.emt import EMT
+from ase.build import bulk, molecule
 from ase.constraints import FixAtoms
 
 from mlip.config.schema import DataConfig
 from mlip.core.errors import UserError
-from mlip.system.owned_folder import OwnedFolder
-from mlip.workflows.active_learning.exploration import LEAST_WALKERS, Exploration
-from mlip.workflows.active_learning.labelling import MOST_DEATHS, LabelFolder, Labeller
-from mlip.workflows.active_learning.returned import find_returned
+from mlip.workflows.active_learning.labelling.returned import find_returned
 from mlip.workflows.teaching.structures import bare_structure, labelled_structure, with_labels
 from tests.data.samples import crystals, read, write
 from tests.readers.writers.vasp import outcar
@@ -20,63 +16,11 @@ from tests.samples import labelled
 from tests.workflows.active_learning.calculators import spoilt
 
 
-class Forces:
-    """In the place of a model."""
-
-    def __init__(self, of_structure):
-        self.of_structure = of_structure
-
-    def predict(self, structures, head):
-        return [{"forces": self.of_structure(atoms)} for atoms in structures]
-
-
-def explored(start, forces, steps, kelvin=600):
-    start.info["MLIP_origin"] = "start"
-    exploration = Exploration(Forces(forces), None, lambda: start, kelvin, np.random.default_rng(0))
-    return list(exploration.samples(1, steps)), exploration.restarts
-
-
 def returned(folder, wanted, **config):
     found = find_returned(
         [folder], {(1, index): atoms for index, atoms in wanted.items()}, DataConfig(**config), 4.0, {}
     )
     return {index: atoms for (_, index), atoms in found.labels.items()}
-
-
-def test_walkers_sample_the_temperature_that_is_asked_for():
-    start, stiffness = molecule("CH4"), 20.0
-    samples, restarts = explored(start, lambda atoms: stiffness * (start.positions - atoms.positions), 800, 300)
-    squares = [np.square(atoms.positions - start.positions).mean() for atoms in samples[len(samples) // 2 :]]
-    assert not restarts
-    assert stiffness * np.mean(squares) / ase.units.kB == pytest.approx(300, rel=0.15)
-
-
-@pytest.mark.parametrize("pull", [np.nan, 1e6, 2.0, -2.0], ids=["not finite", "explodes", "collapses", "flies apart"])
-def test_a_bad_model_still_gives_sound_frames(pull):
-    samples, restarts = explored(molecule("N2"), lambda atoms: pull * (atoms.positions[::-1] - atoms.positions), 100)
-    assert restarts and len(samples) >= LEAST_WALKERS
-    assert all(0.9 < atoms.get_distance(0, 1) < 2.9 for atoms in samples)
-
-
-def test_a_slab_is_strained_in_its_plane_only():
-    slab = fcc111("Cu", (2, 2, 2), vacuum=6, periodic=True)
-    for atoms in explored(slab, lambda atoms: np.zeros((len(atoms), 3)), 1)[0]:
-        np.testing.assert_allclose(atoms.cell[2], slab.cell[2], atol=1e-9)
-        assert 0 < np.abs(atoms.cell[:2] - slab.cell[:2]).max() < 0.1 * slab.cell.lengths()[0]
-
-
-def test_a_frame_that_keeps_killing_the_job_is_given_up(tmp_path):
-    class Deadly(EMT):
-        def calculate(self, *_):
-            raise GeneratorExit  # nothing catches it, so the files are left as a kill leaves them
-
-    with OwnedFolder(tmp_path).acquire(0) as owner:
-        labeller, folder = Labeller(Deadly(), (), owner), LabelFolder(tmp_path)
-        for _ in range(MOST_DEATHS):
-            with pytest.raises(GeneratorExit):
-                labeller.label_all({0: bulk("Cu")}, folder)
-        labeller.label_all({0: bulk("Cu")}, folder)
-    assert "the job died 3 times" in folder.failure(0)
 
 
 def test_vasp_runs_are_found_sorted_wrapped_and_beside_a_crashed_one(tmp_path):

@@ -159,7 +159,9 @@ def _offset_from_model(new: Comparison, own: Comparison, is_understood: np.ndarr
         return _offset(Level.FAIL, np.median(gaps[is_unexplained]), "the model's")
     if _most(is_off) and np.ptp(new.energy_gaps) < gaps.min() / 2:
         return _offset(Level.CAUTION, np.median(gaps), "the model's")
-    return _vouched(np.median(gaps) < LEAST_OFFSET / 2 and np.all(gaps < LEAST_OFFSET + errors + own_gaps.max()))
+    # The model's own error may cancel an offset, so that must be small too.
+    is_near = np.median(gaps) < LEAST_OFFSET / 2 and own_gaps.mean() < LEAST_OFFSET / 2
+    return _vouched(is_near and np.all(gaps < LEAST_OFFSET + errors + own_gaps.max()))
 
 
 def _within(ratios: Any, factor: float) -> Any:

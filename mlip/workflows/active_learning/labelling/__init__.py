@@ -1,0 +1,1 @@
+"""Have frames labelled, here or elsewhere, and judge the labels."""
