@@ -70,9 +70,8 @@ variable model string "a model.safetensors"
     assert_matches_ase()
 
 
-def test_a_script_that_names_the_fix_of_the_stand_in_is_told_what_to_write(run, capsys):
+def test_the_energy_is_the_pair_energy_and_no_fix_is_added(run):
     assert run(SCRIPT + MEASURE + 'print "$(f_mlip)"\n') == 2
-    assert "write `epair` in place of `f_mlip`" in capsys.readouterr().err
     assert run(SCRIPT + MEASURE + 'print "$(epair)" file own\n') == 0
     assert np.loadtxt("own") == pytest.approx(energy_of(alloy()))
     assert run(SCRIPT + "fix mlip all nve\nunfix mlip\n") == 0  # a fix of its own may have that name

@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 OLDEST_LAMMPS = 20250722
 _DEVICE_SWITCH = "--device "
 _CLEAR = re.compile(r"^[ \t]*clear[ \t]*(#.*)?$", re.MULTILINE)
-_NAMES_THE_FIX = re.compile(rf"^[^#\n]*(\bf_|\b(unfix|fix_modify)[ \t]+){external.FIX}\b", re.MULTILINE)
-_DEFINES_A_FIX = re.compile(rf"^[ \t]*fix[ \t]+{external.FIX}[ \t]", re.MULTILINE)
 
 
 def run_script(script: Path, switches: Sequence[str], launch: Launch, device: str, dtype: str, compile: bool) -> None:
@@ -54,8 +52,7 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
                 "use the mpirun of the MPI that this LAMMPS was built with"
             )
         text = read_script(script)
-        everything = with_includes(text)
-        _check_restart(script, everything)
+        _check_restart(script, with_includes(text))
         chosen = choose_device(device, launch if launch.size > 1 else None, _DEVICE_SWITCH)
         open_engine = functools.partial(select_engine, device=chosen, dtype=dtype)
         try:
@@ -66,11 +63,6 @@ def run_script(script: Path, switches: Sequence[str], launch: Launch, device: st
             log.warning("%s The cause: %s", external.COSTS, reason)
             external.run_script(lammps, script, text, open_engine, compile)
         else:
-            if _NAMES_THE_FIX.search(everything) and not _DEFINES_A_FIX.search(everything):
-                raise UserError(
-                    f"{script} names the fix mlip, and `pair_style mlip` adds no fix; write `epair` in place of "
-                    "`f_mlip`, and remove any `fix_modify mlip` and `unfix mlip`"
-                )
             if compile and launch.size > 1:
                 log.warning("not compiling: on several ranks the model runs uncompiled")
             compile = compile and launch.size == 1
