@@ -24,8 +24,8 @@ RESULTS = {
 _DRAFTS = ".evaluation-"
 
 
-def foreign_files(folder: Path, beginnings: Mapping[str, bytes]) -> list[str]:
-    """Return the names under which the folder holds something that does not begin as this package's file does."""
+def refuse_foreign_files(folder: Path, beginnings: Mapping[str, bytes], setting: str) -> None:
+    """Refuse a folder that holds, under one of these names, a file that does not begin as this package's does."""
     foreign = []
     for name, beginning in beginnings.items():
         try:
@@ -37,11 +37,7 @@ def foreign_files(folder: Path, beginnings: Mapping[str, bytes]) -> list[str]:
             continue
         except OSError:
             foreign.append(name)
-    return foreign
-
-
-def refuse_foreign_files(folder: Path, beginnings: Mapping[str, bytes], setting: str) -> None:
-    if foreign := foreign_files(folder, beginnings):
+    if foreign:
         raise UserError(
             f"{folder} holds {', '.join(foreign)}, which mlip did not write and would replace; "
             f"move {'them' if foreign[1:] else 'it'}, or choose another {setting}"

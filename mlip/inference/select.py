@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from mlip.core.errors import UserError
 from mlip.core.outputs import USUAL
 from mlip.inference.chunks import ChunkedEngine, bytes_per_edge
@@ -34,24 +32,23 @@ def select_engine(
     files = model_files(models)
     for file in files if uncertainty else ():
         file.needed_uncertainty()  # before minutes are spent on compiling
-    engines = [_of_one_model(file, chosen, precision, compile, uncertainty, native) for file in files]
+    native = native and (precision, chosen.type) == ("float32", "cpu")
+
+    def of_one_model(file: ModelFile) -> Engine:
+        """Wrap the eager engine in each faster one that applies. Each hands on the systems that it cannot take."""
+        eager = EagerEngine(file, precision, chosen)
+        engine: Engine = eager
+        is_native = native and runs_natively(file.spec) and bool(library())
+        if compile and not is_native:  # which is faster
+            engine = CompiledEngine(eager, USUAL | {"descriptors"} if uncertainty else USUAL)
+        if file.spec.reach.can_be_chunked:
+            engine = ChunkedEngine(engine, bytes_per_edge(file.spec, precision))
+        if is_native:
+            engine = NativeEngine(engine, file)
+        return UncertaintyEngine(engine, file) if uncertainty else engine
+
+    engines = list(map(of_one_model, files))
     return Committee(engines) if len(engines) > 1 else engines[0]
-
-
-def _of_one_model(
-    file: ModelFile, device: torch.device, precision: str, compile: bool, uncertainty: bool, native: bool
-) -> Engine:
-    """Wrap the eager engine in each faster one that applies. Each hands on the systems that it cannot take."""
-    eager = EagerEngine(file, precision, device)
-    engine: Engine = eager
-    native = native and (precision, device.type) == ("float32", "cpu") and runs_natively(file.spec) and bool(library())
-    if compile and not native:  # which is faster
-        engine = CompiledEngine(eager, USUAL | {"descriptors"} if uncertainty else USUAL)
-    if file.spec.reach.can_be_chunked:
-        engine = ChunkedEngine(engine, bytes_per_edge(file.spec, precision))
-    if native:
-        engine = NativeEngine(engine, file)
-    return UncertaintyEngine(engine, file) if uncertainty else engine
 
 
 def model_files(models: Any) -> list[ModelFile]:
