@@ -25,6 +25,7 @@ from mlip.system.launcher import detect_launch
 from mlip.system.liveness import read_note
 from mlip.system.log import log_file
 from mlip.workflows.active_learning.exploring.script import with_model
+from mlip.workflows.active_learning.exploring.walkers import PRESSURE_MARGIN
 from mlip.workflows.active_learning.folder import LoopFolder
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.given import Given, has_labels
@@ -90,7 +91,8 @@ def _completed(learn: LearnConfig, given: Given) -> LearnConfig:
     if not given.dataset and (learn.rounds == 0 or learn.align_energies):
         key = "learn.align_energies=true" if learn.align_energies else "learn.rounds=0"
         raise UserError(f"{key} needs labelled frames, and those in {given.config.path} have no labels; drop it")
-    defaults: dict[str, Any] = {"rounds": 10, "explore": KINDS}
+    unfit = ("surfaces", "clusters") if learn.pressures[0] > PRESSURE_MARGIN else ()  # they face a vacuum
+    defaults: dict[str, Any] = {"rounds": 10, "explore": tuple(kind for kind in KINDS if kind not in unfit)}
     if given.is_data_set:
         pressures = -given.frames.column("stress")[given.frames.has("stress"), :3].mean(axis=1) / units.GPa
         usual = np.quantile(pressures, [0.1, 0.9]).clip(0).round(1).tolist() if len(pressures) else [0.0]

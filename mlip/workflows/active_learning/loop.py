@@ -185,8 +185,9 @@ class LearningLoop:
             sizes = [len(atoms) for one in self.folder.filled_rounds() for atoms in read_trajectory(one.new_frames)]
             sizes += given.train.sizes.tolist() if given else []
             per_epoch = math.ceil(len(sizes) / (self.config.data.batch_size or default_batch_size(np.array(sizes))))
-            values["trainer.max_steps"] = steps = max(epochs * per_epoch, LEAST_STEPS)
-            values.setdefault("trainer.validate_every", steps // 10)
+            few = {"trainer.max_steps": LEAST_STEPS, "trainer.validate_every": LEAST_STEPS // 10}
+            budget = few if epochs * per_epoch < LEAST_STEPS else {"trainer.max_epochs": epochs}
+            values |= {key: value for key, value in budget.items() if values.get(key) is None}
         return replace(self.request, values=values)
 
     def _publish(self, trained: Sequence[Round]) -> None:

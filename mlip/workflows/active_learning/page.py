@@ -26,11 +26,7 @@ def outcome(status: str, history: History) -> tuple[Finding, str]:
     labels, error = sum(map(len, history.column("taken"))), history.summaries[-1].force_rmse
     level, title, advice = {
         CONVERGED: (Level.PASS, "The loop has converged", " A lower learn.tolerance carries it on."),
-        BUDGET: (
-            Level.CAUTION,
-            "The loop has spent its budget, and has not converged",
-            " Raise learn.rounds to go on.",
-        ),
+        BUDGET: (Level.CAUTION, "The loop has spent its budget and has not converged", " Raise learn.rounds to go on."),
     }.get(status, (Level.INCOMPLETE, "The loop is at work", ""))
     text = f"{title}, with {counted(labels, 'new label')} in {counted(history.numbers[-1], 'round')}."
     if error is not None:

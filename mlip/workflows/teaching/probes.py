@@ -58,9 +58,9 @@ def cluster(atoms: Atoms, random: np.random.Generator, sizes: tuple[int, int] = 
     unit, chosen = counts // np.gcd.reduce(counts), order[:size]
     if units := size // unit.sum():
         chosen = np.concatenate([order[numbers[order] == z][: n * units] for z, n in zip(elements, unit, strict=True)])
-    piece = atoms[others[chosen]]
-    piece.positions, piece.cell, piece.pbc = vectors[chosen] * random.uniform(0.92, 1.02), np.zeros(3), False
-    return piece
+    cut = atoms[others[chosen]]
+    cut.positions, cut.cell, cut.pbc = vectors[chosen] * random.uniform(0.92, 1.02), np.zeros(3), False
+    return cut
 
 
 def holds_together(atoms: Atoms) -> bool:

@@ -72,6 +72,12 @@ def test_a_structure_counts_in_any_format_and_as_windows_saves_it(unbegun, quick
         assert atoms.get_volume() == pytest.approx(32 * bulk("Cu").get_volume(), rel=0.08)
 
 
+def test_under_pressure_there_is_no_vacuum_by_default(copper):
+    assert copper.by_hand("learn.pressure=[20,50]", "learn.frames=10") == 0
+    frames = ase.io.read(copper.folder / "round-1/to_label.xyz", ":")
+    assert {atoms.info["config_type"] for atoms in frames} == {"bulk", "defects"}
+
+
 def test_what_is_no_sound_start_is_refused_before_any_label_is_paid_for(copper, capsys):
     def refusal(*words):
         assert copper.run(*words) == 2 and not copper.paid()

@@ -155,11 +155,11 @@ def _may_change(atoms: Atoms) -> bool:
 
 
 def _is_molecular(atoms: Atoms) -> bool:
-    """Return whether the bonds make finite pieces, of which eight cells have eight times as many."""
+    """Return whether the bonds make finite fragments, of which eight cells have eight times as many."""
 
-    def pieces(cell: Atoms) -> int:
+    def fragments(cell: Atoms) -> int:
         pairs, ratios = contacts(cell, BONDED)
         bonds = pairs[ratios < BONDED]
         return connected_components(coo_array((np.ones(len(bonds)), tuple(bonds.T)), (len(cell),) * 2))[0]
 
-    return pieces(atoms.repeat(2)) == 8 * pieces(atoms) < 8 * len(atoms)
+    return fragments(atoms.repeat(2)) == 8 * fragments(atoms) < 8 * len(atoms)

@@ -23,7 +23,8 @@ from mlip.workflows.active_learning.labelling.task import Task
 log = logging.getLogger(__name__)
 
 A_DAY = 24 * 3600.0  # the time limit of a local calculation, unless the user gives one
-LONGEST_POLL = 30  # seconds between two questions to Slurm
+LONGEST_ARRAY = 1000  # that Slurm allows by default
+LONGEST_POLL, LONGEST_SILENCE = 30, 3600  # seconds between two questions to Slurm, and with no answer
 
 
 class Processes:
@@ -34,7 +35,7 @@ class Processes:
 
     def close(self) -> None:
         while self.idle:
-            self.idle.pop().shutdown(kill_workers=True)
+            self.idle.pop().shutdown()
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Task]:
         """Yield each task when its try has ended."""
@@ -109,6 +110,7 @@ class Slurm:
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Task]:
         """Yield each task when it has its labels, or else when all jobs have ended."""
+        tasks = tasks[:LONGEST_ARRAY]  # the caller comes back with the rest
         before = [len(task.tries()) for task in tasks]
         self._submit(tasks)
         log.info("Submitted %d frames as the jobs named %s", len(tasks), self.name)
@@ -143,8 +145,11 @@ class Slurm:
 
     def _ended(self, tasks: Sequence[Task]) -> Iterator[Task]:
         # submitit would ask sacct, which not every cluster has. A controller that does not answer is asked again.
-        began, left = time.monotonic(), list(tasks)
+        began, answered, left = time.monotonic(), time.monotonic(), list(tasks)
         while (queue := self._queue()).returncode or queue.stdout:
+            answered = answered if queue.returncode else time.monotonic()
+            if time.monotonic() - answered > LONGEST_SILENCE:
+                raise TrainingError(f"Slurm does not answer ({queue.stderr.strip()}); the same command carries on")
             with stop_request().at_once():
                 time.sleep(min(1 + (time.monotonic() - began) / 20, LONGEST_POLL))
             for task in [task for task in left if task.result.exists()]:
