@@ -35,8 +35,8 @@ from mlip.evaluation.properties.defects import energy_per_atom, surface_energy, 
 from mlip.evaluation.properties.elastic import elastic_tensor
 from mlip.evaluation.properties.shapes import has_vacuum
 from mlip.system.log import show_messages
+from mlip.workflows.active_learning.choice import Selector
 from mlip.workflows.active_learning.job import run_learning
-from mlip.workflows.active_learning.loop import Selector
 from mlip.workflows.active_learning.selection import select
 
 BY_EMT = "learn.calculator=ase.calculators.emt.EMT"

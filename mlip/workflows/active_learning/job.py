@@ -24,6 +24,7 @@ from mlip.readers.conventions import DEFAULTS
 from mlip.system.launcher import detect_launch
 from mlip.system.liveness import read_note
 from mlip.system.log import log_file
+from mlip.workflows.active_learning.choice import Selector
 from mlip.workflows.active_learning.exploring.script import with_model
 from mlip.workflows.active_learning.exploring.walkers import PRESSURE_MARGIN
 from mlip.workflows.active_learning.folder import LoopFolder
@@ -32,7 +33,7 @@ from mlip.workflows.active_learning.given import Given, has_labels
 from mlip.workflows.active_learning.labelling.executors import Processes, Slurm
 from mlip.workflows.active_learning.labelling.labeller import Labeller
 from mlip.workflows.active_learning.labelling.task import calculator_for
-from mlip.workflows.active_learning.loop import LearningLoop, Selector
+from mlip.workflows.active_learning.loop import LearningLoop
 from mlip.workflows.active_learning.selection import select
 from mlip.workflows.teaching.calculators import make_calculator
 from mlip.workflows.train.data import load_training_data

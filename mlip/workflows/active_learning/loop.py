@@ -1,17 +1,14 @@
 """The loop explores, selects, labels and trains, round after round, until new frames no longer surprise the model."""
 
-import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from ase import Atoms
-from tqdm import tqdm
 
-from mlip.config.learning import KINDS, LearnConfig
+from mlip.config.learning import LearnConfig
 from mlip.config.overrides import Request
 from mlip.config.schema import BUDGET as TRAINING_BUDGET
 from mlip.config.schema import DEFAULT_EPOCHS, Config, dotted
@@ -19,24 +16,18 @@ from mlip.core.errors import UserError
 from mlip.core.findings import Level, accepting, logged, refuse, stored
 from mlip.core.text import counted
 from mlip.data.sampling.plan import default_batch_size
-from mlip.integrations.model import Model
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning.exploring.cells import Cells
-from mlip.workflows.active_learning.exploring.script import script_samples
-from mlip.workflows.active_learning.exploring.walkers import Exploration, first_frame
+from mlip.workflows.active_learning.choice import Choice, Selector
 from mlip.workflows.active_learning.folder import BUDGET, CONVERGED, RUNNING, WAITING, LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.history import History, RoundSummary
 from mlip.workflows.active_learning.labelling.elsewhere import lay_out
 from mlip.workflows.active_learning.page import outcome, write_page
-from mlip.workflows.teaching.structures import KIND, ORIGIN, as_xyz, read_trajectory, write_trajectory
+from mlip.workflows.teaching.structures import as_xyz, read_trajectory, write_trajectory
 from mlip.workflows.train.run import run_training
 
 log = logging.getLogger(__name__)
 
-Selector = Callable[[Model, Iterable[Atoms], int, bool], list[Atoms]]
-MOST_STARTS = 200  # of the user's frames, in a round
-CARRIED_ON = 4  # one walker in so many begins at a labelled frame, so that slow changes add up over the rounds
 LEAST_STEPS = 400  # the default epochs on a handful of frames give a model that is of no use in dynamics
 EPOCHS_BETWEEN = 15  # for a model that starts from the last, and will itself only explore
 # The other `data.*` keys say how to read, split and choose frames. They had their effect when the copy was made.
@@ -83,57 +74,13 @@ class LearningLoop:
     def _add_frames(self, current: Round) -> bool:
         """Select frames and add their labels. Return False if those must come from the user, and none has."""
         if not current.selected.exists():
-            chosen = self._chosen(current)
+            chosen = Choice(self.gathering, current, self.config.seed, self.selector).frames()
             self.folder.make_folder(current.path)
             write_trajectory(self.folder, current.selected, chosen)
             log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
         if not current.to_label.exists():
             self.folder.write(current.to_label, as_xyz(current.structures().values()))
         return self.gathering.gather(current)
-
-    def _chosen(self, current: Round) -> list[Atoms]:
-        given, learn, model = self.gathering.given, self.learn, self.gathering.model_before(current)
-        random = np.random.default_rng([self.config.seed, current.number, len(self.folder.abandoned(current))])
-        starts = list(given.structures(random.permutation(len(given.frames))[:MOST_STARTS].tolist()).values())
-        said = self.gathering.predictions(current, starts)
-        unknown = [atoms for atoms, results in zip(starts, said, strict=True) if not results]
-        cells, chosen = Cells(unknown or starts, learn.explore or (), learn.atoms, random), list[Atoms]()
-        if model and not unknown and (given.is_data_set or current.number > 1):
-            log.info("Round %d of %d: exploring", current.number, learn.rounds)
-            with tqdm(self._samples(current, model, cells), unit=" frames", leave=False, disable=None) as samples:
-                chosen = self.selector(model, samples, learn.frames, True)
-        else:
-            log.info("Round %d of %d: making the first frames", current.number, learn.rounds)
-        # Rattled cells need no model, so they also stand in where a poor one has found too few sound frames.
-        missing = itertools.islice(cells.draw(relaxes=False), learn.frames - len(chosen))
-        return chosen + [first_frame(atoms, learn, random) for atoms in missing]
-
-    def _samples(self, current: Round, model: Model, cells: Cells) -> Iterator[Atoms]:
-        path = self.folder.round(current.number - 1).run.model
-        if self.learn.script:
-            self.folder.remove(current.script_run)
-            self.folder.make_folder(current.script_run)
-            seed = int(cells.random.integers(1, 10**8))
-            yield from script_samples(self.learn, path, current.script_run, seed, cells.structures)
-            return self.folder.remove(current.script_run / "samples.xyz")
-        starts = self._with_learned(cells.draw(relaxes=True), cells.random)
-        head, typical_force = self.gathering.head_for(model), read_model(path).spec.energy_scale
-        exploration = Exploration(model, head, starts, self.learn, cells.random, typical_force)
-        yield from exploration.samples()
-        if exploration.restarts:
-            log.info(
-                "A trajectory left what the model knows, and was begun anew, %s", counted(exploration.restarts, "time")
-            )
-
-    def _with_learned(self, cells: Iterator[Atoms], random: np.random.Generator) -> Iterator[Atoms]:
-        """Yield the cells, and between them frames that earlier rounds were trained on."""
-        learned, unwanted = list[Atoms](), {"script", *KINDS} - set(self.learn.explore or KINDS)
-        for one in self.folder.filled_rounds():
-            for index, atoms in enumerate(read_trajectory(one.new_frames)):
-                atoms.info = {KIND: "bulk"} | atoms.info | {ORIGIN: f"{one.new_frames.name} frame {index}"}
-                learned += [atoms] * (atoms.info[KIND] not in unwanted)
-        for turn in itertools.count(1):
-            yield learned[random.integers(len(learned))] if learned and turn % CARRIED_ON == 0 else next(cells)
 
     def _train(self, current: Round, earlier: Sequence[Round]) -> None:
         new_labels = sum(len(RoundSummary.of(one).taken) for one in (*earlier, current))

@@ -33,6 +33,7 @@ COLLAPSED, BONDED, LOOSE = 0.7, 1.25, 2.0
 # An atom with more kinetic energy than so many kT and eV has fallen into a hole of the model.
 HOTTEST_KT, HOTTEST_EV = 30, 2.0
 LEAST_DOUBT, GRACE = 1.0, 10  # eV/Å of uncertainty that end a walker, and the steps in which its start may relax
+PUSH = 0.22  # of a bond
 BOILED = 0.7  # the logarithm of the volume's growth
 _INHERITED = ("head", "charge", "spin", "config_type")
 
@@ -177,6 +178,10 @@ def first_frame(start: Atoms, learn: LearnConfig, random: np.random.Generator) -
     """Return the start rattled and strained, about as far as heat would take it. This needs no model."""
     share = random.uniform(0.01, 0.05) * min(np.sqrt(learn.temperatures[1] / 1500), 1)
     atoms, solid, noise = rattled(start, share, random), _onto_solid(start), random.normal(0, 0.008, (3, 3))
+    # A few atoms run into their neighbours, or the first model would not know of the wall and fall through it.
+    pushed, ways = random.permutation(len(atoms))[: len(atoms) // 12], random.standard_normal((len(atoms), 3))
+    moves = _is_free(start) * PUSH * _bonds(start) * ways / np.linalg.norm(ways, axis=1, keepdims=True)
+    atoms.positions[pushed] += moves[pushed]
     growth = 9 * share**2 + random.uniform(-0.003, 0.003)  # which takes away the pressure of the rattled atoms
     _deform(atoms, solid @ (growth * np.eye(3) + (noise + noise.T) / 2) @ solid)
     return as_frame(atoms, start.info[KIND].replace("liquid", "bulk"), "rattled")
@@ -191,9 +196,14 @@ def as_frame(atoms: Atoms, kind: str, how: str) -> Atoms:
 
 def rattled(start: Atoms, share: float, random: np.random.Generator) -> Atoms:
     """Return a copy whose free atoms are displaced by about this share of their bonds."""
-    atoms, bonds = start.copy(), 2 * covalent_radii[start.numbers] * min(nearest_contacts(start).min(), BONDED)
-    atoms.positions += _is_free(start) * share * bonds[:, None] * random.standard_normal((len(atoms), 3))
+    atoms = start.copy()
+    atoms.positions += _is_free(start) * share * _bonds(start) * random.standard_normal((len(atoms), 3))
     return atoms
+
+
+def _bonds(atoms: Atoms) -> np.ndarray:
+    """Return about how long each atom's bonds are, `[atoms, 1]` in Å."""
+    return 2 * covalent_radii[atoms.numbers, None] * min(nearest_contacts(atoms).min(), BONDED)
 
 
 def nearest_contacts(atoms: Atoms) -> np.ndarray:
