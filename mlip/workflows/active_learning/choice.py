@@ -30,7 +30,7 @@ COLD_ROUNDS, COLD_SHARE, STRESS_WEIGHT = (2, 3), 0.2, 20.0
 COLD, SQUEEZE, COLD_STEPS = 30.0, (-1.0, 1.5), 100  # K, and GPa beyond the asked range
 
 
-class Choice:
+class FrameChooser:
     def __init__(self, gathering: Gathering, current: Round, seed: int, selector: Selector) -> None:
         self.gathering, self.current, self.selector = gathering, current, selector
         self.folder, self.learn, self.given = gathering.folder, gathering.learn, gathering.given

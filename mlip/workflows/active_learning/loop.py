@@ -17,7 +17,7 @@ from mlip.core.findings import Level, accepting, logged, refuse, stored
 from mlip.core.text import counted
 from mlip.data.sampling.plan import default_batch_size
 from mlip.models.file.model_file import read_model
-from mlip.workflows.active_learning.choice import Choice, Selector
+from mlip.workflows.active_learning.choice import FrameChooser, Selector
 from mlip.workflows.active_learning.folder import BUDGET, CONVERGED, RUNNING, WAITING, LoopFolder, Round
 from mlip.workflows.active_learning.gathering import Gathering
 from mlip.workflows.active_learning.history import History, RoundSummary
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 LEAST_STEPS = 400  # the default epochs on a handful of frames give a model that is of no use in dynamics
 EPOCHS_BETWEEN = 15  # for a model that starts from the last, and will itself only explore
+_AS_IF_NEW = ("optimizer.name", "optimizer.lr", "loss.energy", "loss.forces")  # a fine-tune would be more cautious
 # The other `data.*` keys say how to read, split and choose frames. They had their effect when the copy was made.
 _STILL_APPLY = ("batch_size", "max_atoms", "cache_dir", "head", "head_weights", "mask_fixed_atoms", "accept")
 
@@ -74,7 +75,7 @@ class LearningLoop:
     def _add_frames(self, current: Round) -> bool:
         """Select frames and add their labels. Return False if those must come from the user, and none has."""
         if not current.selected.exists():
-            chosen = Choice(self.gathering, current, self.config.seed, self.selector).frames()
+            chosen = FrameChooser(self.gathering, current, self.config.seed, self.selector).frames()
             self.folder.make_folder(current.path)
             write_trajectory(self.folder, current.selected, chosen)
             log.info("Selected %s: %s", counted(len(chosen), "frame"), current.to_label)
@@ -120,11 +121,7 @@ class LearningLoop:
         epochs, last = DEFAULT_EPOCHS, earlier[-1].run.model if earlier else None
         # A fine-tune begins at the user's model each time, so that it forgets no more in each round.
         if last and not self.config.init_from and read_model(last).spec.arguments == self.config.model:
-            # It learns as a new model does, and not with the caution of a fine-tune.
-            values = {
-                key: dotted(self.config)[key]
-                for key in ("optimizer.name", "optimizer.lr", "loss.energy", "loss.forces")
-            } | values
+            values |= {key: dotted(self.config)[key] for key in _AS_IF_NEW}
             values |= {"init_from": str(last.resolve()), "replay": None}
             epochs = EPOCHS_BETWEEN if self._status_after(current) == RUNNING else epochs
         if all(values.get(key) is None for key in TRAINING_BUDGET):

@@ -44,8 +44,10 @@ def test_it_goes_from_a_cell_to_a_checked_model_and_says_how_it_ended(copper, ca
     assert copper.status() == "budget" and len(set(copper.paid())) == len(copper.paid()) == 16
     assert read_model(copper.folder).provenance["frames"] == {"train": 14, "valid": 2}
 
-    # The round's error is that of the model before it.
-    frames, before = copper.new_frames(2), mlip.load(copper.folder / "round-1/run")
+    # The round's error is that of the model before it, on the frames that it selected. One other is a cold crystal.
+    frames = [atoms for atoms in copper.new_frames(2) if atoms.info.get("MLIP_temperature") != 30]
+    before = mlip.load(copper.folder / "round-1/run")
+    assert len(frames) == 7
     errors = [found["forces"] - atoms.get_forces() for found, atoms in zip(before.predict(frames), frames, strict=True)]
     error = np.sqrt(np.mean(np.square(np.concatenate(errors))))
     assert copper.run(*words, "learn.rounds=9", f"learn.tolerance={1.01 * error}") == 0

@@ -176,13 +176,13 @@ class Exploration:
 
 def first_frame(start: Atoms, learn: LearnConfig, random: np.random.Generator) -> Atoms:
     """Return the start rattled and strained, about as far as heat would take it. This needs no model."""
-    share = random.uniform(0.01, 0.05) * min(np.sqrt(learn.temperatures[1] / 1500), 1)
+    share = random.uniform(0.01, 0.04) * min(np.sqrt(learn.temperatures[1] / 1500), 1)
     atoms, solid, noise = rattled(start, share, random), _onto_solid(start), random.normal(0, 0.008, (3, 3))
     # A few atoms run into their neighbours, or the first model would not know of the wall and fall through it.
     pushed, ways = random.permutation(len(atoms))[: len(atoms) // 12], random.standard_normal((len(atoms), 3))
     moves = _is_free(start) * PUSH * _bonds(start) * ways / np.linalg.norm(ways, axis=1, keepdims=True)
     atoms.positions[pushed] += moves[pushed]
-    growth = 9 * share**2 + random.uniform(-0.003, 0.003)  # which takes away the pressure of the rattled atoms
+    growth = 10 * share**2 + 0.12 * len(pushed) / len(atoms)  # which takes away the pressure of both
     _deform(atoms, solid @ (growth * np.eye(3) + (noise + noise.T) / 2) @ solid)
     return as_frame(atoms, start.info[KIND].replace("liquid", "bulk"), "rattled")
 

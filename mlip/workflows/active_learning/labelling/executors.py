@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlip.config.learning import LearnConfig
 from mlip.core.errors import TrainingError, UserError, first_line
@@ -27,6 +27,13 @@ LONGEST_ARRAY = 1000  # that Slurm allows by default
 LONGEST_POLL, LONGEST_SILENCE = 30, 3600  # seconds between two questions to Slurm, and with no answer
 
 
+class _Try(NamedTuple):
+    worker: Any
+    task: Task
+    place: Path
+    deadline: float
+
+
 class Processes:
     """Each worker is a pool of its own, so that one can crash or be ended while the others carry on."""
 
@@ -39,34 +46,32 @@ class Processes:
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Task]:
         """Yield each task when its try has ended."""
-        waiting, busy = list(tasks), dict[Future[None], tuple[Any, Task, Path, float]]()
+        waiting, busy = list(tasks), dict[Future[None], _Try]()
         try:
             while waiting or busy:
                 while waiting and len(busy) < self.workers:
                     worker, task = self.idle.pop() if self.idle else self._new_worker(), waiting.pop(0)
-                    place = task.begin()
-                    busy[worker.submit(task.compute, place)] = worker, task, place, time.monotonic() + self.seconds
-                wait(busy, POLL_SECONDS, FIRST_COMPLETED)
+                    begun = _Try(worker, task, task.begin(), time.monotonic() + self.seconds)
+                    busy[worker.submit(task.compute, begun.place)] = begun
+                done = wait(busy, POLL_SECONDS, FIRST_COMPLETED).done
                 stop_request().raise_if_set()  # first, since a scheduler signals the workers too
-                for future in [
-                    one for one, (*_, deadline) in busy.items() if one.done() or time.monotonic() > deadline
-                ]:
-                    worker, task, place, _ = busy.pop(future)
-                    if not future.done():
-                        (place / ".error").write_text(f"it took longer than learn.time_limit, {self.seconds:g} s")
-                    if future.done() and not future.exception():
-                        self.idle.append(worker)
-                    else:
-                        worker.shutdown(kill_workers=True)
-                    if future.done() and isinstance(error := future.exception(), OSError):  # such as a full disk
-                        shutil.rmtree(place, ignore_errors=True)
-                        raise error
-                    yield task
+                for future in [one for one in busy if one in done or time.monotonic() > busy[one].deadline]:
+                    self._end(busy[future], future)
+                    yield busy.pop(future).task
         finally:
-            for worker, task, place, _ in busy.values():
-                worker.shutdown(kill_workers=True)
-                if not task.result.exists():  # a stop is no fault of the frame
-                    shutil.rmtree(place, ignore_errors=True)
+            for begun in busy.values():
+                begun.worker.shutdown(kill_workers=True)
+                if not begun.task.result.exists():  # a stop is no fault of the frame
+                    shutil.rmtree(begun.place, ignore_errors=True)
+
+    def _end(self, begun: _Try, future: Future[None]) -> None:
+        if not future.done():
+            (begun.place / ".error").write_text(f"it took longer than learn.time_limit, {self.seconds:g} s")
+        elif isinstance(error := future.exception(), OSError):  # the labels could not be written
+            raise error
+        elif not error:
+            return self.idle.append(begun.worker)
+        begun.worker.shutdown(kill_workers=True)
 
     def _new_worker(self) -> Any:
         from loky import ProcessPoolExecutor, cpu_count
