@@ -78,9 +78,7 @@ class Cells:
         if kind == "defects" and len(atoms) > 1:
             atoms = self._with_interstitial(atoms) if relaxes and random.random() < 0.4 else self._with_vacancy(atoms)
         elif kind == "clusters":
-            atoms = cluster(atoms, random, (max(self.size // 3, 3), max(self.size, 3)))
-            atoms.center(VACUUM)
-            atoms.pbc = True  # a code that takes the crystal may take nothing else
+            atoms = self._cluster(atoms)
         return _tagged(atoms, parent, kind)
 
     def _grown(self, unit: Atoms, most: int, shapes: int = SHAPES) -> Atoms:
@@ -114,6 +112,20 @@ class Cells:
         cut = unit.copy()
         cut.translate(self.random.random(3) @ unit.cell)
         return surface(cut, miller, max(layers, 1), VACUUM, periodic=True)
+
+    def _cluster(self, crystal: Atoms) -> Atoms:
+        """Return a particle with one atom that hangs on a single bond, as hot ones have from time to time.
+
+        The network learns only atoms that are bound as well as the weakest in its frames. Cohesion has the rest.
+        """
+        atoms = cluster(crystal, self.random, (max(self.size // 3, 3), max(self.size, 3)))
+        way = self.random.standard_normal(3)
+        moved, top = np.argsort(atoms.positions @ way)[[0, -1]]
+        bond = BONDS[atoms.numbers[[moved, top]]].mean()
+        atoms.positions[moved] = atoms.positions[top] + bond * way / np.linalg.norm(way)
+        atoms.center(VACUUM)
+        atoms.pbc = True  # a code that takes the crystal may take nothing else
+        return atoms
 
     def _mixed(self, atoms: Atoms) -> Atoms:
         """Return the sites with swapped atoms, or with those of another structure too, in any proportions."""
