@@ -41,23 +41,17 @@ def fit_binding(potential: Potential, dataset: Dataset, max_atoms: int) -> None:
 
 
 def bind_elements(potential: Potential, dataset: Dataset, new: Collection[int], max_atoms: int) -> None:
-    """Fit the term `Cohesion` to the training frames. The lone atoms of `new` elements rise by what it binds them.
-
-    An old element's knee only moves down, out of the way of frames with weaker atoms. No network can fit its kink.
-    """
+    """Fit the term `Cohesion` to the training frames. The lone atoms of `new` elements rise by what it binds them."""
     train, elements = dataset.train, potential.spec.elements
-    species, strength = _strengths(potential, sample := _sample(train.shuffled(), train.elements), max_atoms)
-    frame_of_atom = np.arange(len(sample)).repeat(sample.sizes)
-    for element in train.elements:
+    if new:
+        species, strength = _strengths(potential, sample := _sample(train.shuffled(), new), max_atoms)
+        frame_of_atom = np.arange(len(sample)).repeat(sample.sizes)
+    for element in new:
         index = elements.index(element)
         own, frames = strength[species == index], np.unique(frame_of_atom[species == index], return_inverse=True)[1]
         usual = max(own.mean(), LEAST_BINDING * COHESIVE_ENERGIES[element])
         spread = np.std(np.bincount(frames, own) / np.bincount(frames))
         knee = min(np.quantile(own, RARE), own.mean() - SPREADS * spread)
-        if element not in new:
-            if (weakest := np.quantile(own, RARE)) < (old := float(potential.knee[index])):
-                potential.knee[index] = min(old, max(CLEARANCE * weakest, LOWEST_KNEE * usual))
-            continue
         potential.knee[index] = max(knee, LOWEST_KNEE * usual)
         for head, references in dataset.statistics.references.items():
             reference_energies, binding_energies = potential.offsets_of(head)
@@ -68,6 +62,16 @@ def bind_elements(potential: Potential, dataset: Dataset, new: Collection[int], 
         species, strength = _strengths(potential, _sample(loosest_first, train.elements), max_atoms)
         is_parting = (strength > 0) & (strength < PARTING * potential.knee.cpu().numpy()[species])
         potential.reach[np.unique(species[is_parting])] = OPEN
+
+
+def lower_knees(potential: Potential, train: Frames, max_atoms: int) -> None:
+    """Move each knee out of the way of frames with weaker atoms than before, since no network can fit its kink."""
+    species, strength = _strengths(potential, _sample(train.shuffled(), train.elements), max_atoms)
+    for element in train.elements:
+        own = strength[species == (index := potential.spec.elements.index(element))]
+        if (weakest := np.quantile(own, RARE)) < (old := float(potential.knee[index])):
+            usual = max(own.mean(), LEAST_BINDING * COHESIVE_ENERGIES[element])
+            potential.knee[index] = min(old, max(CLEARANCE * weakest, LOWEST_KNEE * usual))
 
 
 def _sample(frames: Frames, elements: Collection[int]) -> Frames:

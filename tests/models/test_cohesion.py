@@ -133,14 +133,3 @@ def test_a_fine_tune_binds_a_new_element_too(tmp_path):
     trained(crystals(EMT()), tmp_path / "old")
     model = trained(crystals(EMT(), "Pt", 3.92), tmp_path / "new", f"init_from={tmp_path / 'old'}")
     assert energy(model, Atoms("Pt")) - energy(model, bulk("Pt")) == pytest.approx(5.85, rel=0.1)
-
-
-def test_a_fine_tune_moves_the_knee_below_weaker_atoms_and_otherwise_leaves_it(tmp_path):
-    clusters = [Atoms(atoms, pbc=False, calculator=EMT()) for atoms in crystals(EMT())]
-    for atoms in clusters:
-        atoms.get_forces()
-    trained(crystals(EMT()), tmp_path / "old")
-    for name, frames in {"same": crystals(EMT()), "clusters": clusters}.items():
-        trained(frames, tmp_path / name, f"init_from={tmp_path / 'old'}", "replay=null")
-    old, same, tuned = (read_model(tmp_path / name).potential("float64") for name in ("old", "same", "clusters"))
-    assert same.knee == old.knee > tuned.strength(build_batch(clusters, 5.0)).min() > tuned.knee

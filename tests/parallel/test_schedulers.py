@@ -156,13 +156,19 @@ def test_the_tutorials_loop_of_dft_jobs_survives_kills_and_computes_no_label_twi
     with subprocess.Popen(script, env=slurm.env, cwd=tmp_path) as driver:
         try:
             wait_for(lambda: outputs("round-1/computed/frame-0001") and len(running()) == 2)
-            slurm("scancel", "--signal=KILL", "--full", next(job for job in seen[-1] if job.endswith("_1")))
-            wait_for(lambda: running() and len(list(loop.glob("round-1/computed/*.xyz"))) >= 2)
+            array = seen[-1][0].partition("_")[0]
+            slurm("scancel", "--signal=KILL", "--full", f"{array}_1")
+            slurm("scontrol", "hold", f"{array}_5")  # so that the next command finds a job of this one
+            wait_for(lambda: len(running()) + len(list(loop.glob("round-1/computed/*.xyz"))) >= 4)
         finally:
             driver.send_signal(signal.SIGKILL)
-    result = run(script, 600, env=slurm.env, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert "Waiting for the jobs of an earlier command" in result.stdout and max(map(len, seen)) == 2
+    with subprocess.Popen(script, env=slurm.env, cwd=tmp_path) as driver:
+        try:
+            wait_for(lambda: "Waiting for the jobs of an earlier command" in (loop / "learn.log").read_text())
+            slurm("scontrol", "release", f"{array}_5")
+            assert driver.wait(600) == 0 and max(map(len, seen)) == 2
+        finally:
+            driver.kill()
     assert json.loads((loop / "learn.json").read_text())["status"] in ("budget", "converged")
     assert len(outputs("round-1/computed/frame-0001")) == 2 and len(outputs("round-*/computed/frame-*")) == 13
     assert sum("JOB DONE" in path.read_text() for path in outputs("round-*/computed/frame-*")) == 12

@@ -93,7 +93,7 @@ class LearningLoop:
         self.folder.make_folder(current.path)
         try:
             request = self._round_request(current, earlier)
-            run_training(request, None, True, findings, may_keep_start=bool(self.config.init_from))
+            run_training(request, None, True, findings, is_sequel=not self.config.init_from)
         except UserError as error:
             if not current.run.checkpoints.exists():
                 if current.number:  # the new labels may be what was refused

@@ -24,7 +24,7 @@ from mlip.models.potential import Potential
 from mlip.models.transfer import copy_head, take_over
 from mlip.parallel.world import World
 from mlip.scoring.scores import PotentialRunner
-from mlip.training.offsets import bind_elements, fill_missing_offsets, shift_offsets
+from mlip.training.offsets import bind_elements, fill_missing_offsets, lower_knees, shift_offsets
 from mlip.training.start import built, outputs_for
 from mlip.workflows.finetune.replay import REPLAY_ZERO
 
@@ -38,11 +38,17 @@ UNDERSTOOD = 0.2  # the mean force error, over the forces' RMS, of a model that 
 
 
 def adapted_model(
-    source: ModelFile, config: Config, datasets: Sequence[Dataset], world: World, keeps_zero: bool = False
+    source: ModelFile,
+    config: Config,
+    datasets: Sequence[Dataset],
+    world: World,
+    keeps_zero: bool = False,
+    is_sequel: bool = False,
 ) -> tuple[ModelFile, list[Finding]]:
     """Return the model to start from, and what was found on the way. The run's own dataset comes first.
 
-    With `keeps_zero`, bound atoms of the old elements keep their energies in the old heads.
+    With `keeps_zero`, bound atoms of the old elements keep their energies in the old heads. With `is_sequel`, the data
+    holds all that the model was trained on, so its function may change as it would in a new run.
     """
     dataset = datasets[0]
     statistics, old = dataset.statistics, source.spec
@@ -64,6 +70,8 @@ def adapted_model(
     for head, references in statistics.references.items():
         _set_measured(potential, head, references, added)
     if spec.arguments.cohesion:
+        if is_sequel:
+            lower_knees(potential, dataset.train, config.data.max_atoms)
         bind_elements(potential, dataset, added, config.data.max_atoms)
     heads = range(spec.conditions.head_count)
     findings = [finding for head in heads for finding in _refit(run, head, datasets, added, old.conditions)]

@@ -40,7 +40,7 @@ MEMORIES, LEAST_BETA1 = 12, 0.9  # a short run gets a momentum whose memory fits
 
 
 def starting_point(
-    settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, saver: FolderCheckpointer
+    settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, saver: FolderCheckpointer, is_sequel: bool
 ) -> tuple[Potential, TrainingData]:
     """Return the potential to train: the checkpoint's, or else that of `init_from`, or else a new one.
 
@@ -56,7 +56,7 @@ def starting_point(
             tables = [name for name, role in parameter_roles(model.potential()).items() if role.is_table]
             has_new_elements = {f"average/{name}" for name in tables} <= stored_names(checkpoint.folder)
     elif source:
-        model, findings = adapted_model(source, config, data.datasets, world)
+        model, findings = adapted_model(source, config, data.datasets, world, is_sequel=is_sequel)
         if config.replay == AUTO and not is_own_data(source, data):
             known, finding = known_frames(source, model, data, world)
             data = _with_made(data, finding, known, saver)
@@ -104,7 +104,7 @@ def fit_in_folder(
     data: TrainingData,
     saver: FolderCheckpointer,
     is_command: bool,
-    may_keep_start: bool,
+    is_sequel: bool,
 ) -> None:
     """Train until the run is over, and leave its best model in the folder."""
     config, folder, world = data.config, saver.folder, saver.world
@@ -121,7 +121,7 @@ def fit_in_folder(
         load_slices(checkpoint.folder, trainer.state())
         progress = checkpoint.progress
     else:
-        progress = baseline(trainer, validator, saver) if config.init_from and may_keep_start else Progress()
+        progress = baseline(trainer, validator, saver) if config.init_from and not is_sequel else Progress()
     monitor = Monitor(folder, config.trainer, schedule, progress, validator.parts) if world.is_main else None
     first_step, first_seconds = progress.step, progress.seconds
     try:

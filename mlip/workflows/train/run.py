@@ -49,12 +49,12 @@ def run_training(
     structures: Structures | None,
     is_command: bool,
     findings: Sequence[Finding] = (),
-    may_keep_start: bool = True,
+    is_sequel: bool = False,
 ) -> Config:
     """Begin or resume a run, and return its config with `run_dir` set. Only a command tunes the process's allocator.
 
     `findings` are what the caller knows of the data. The model keeps them beside those of the data's own audit.
-    With `may_keep_start`, the model of `init_from` is the result if no step beats it on the validation frames.
+    With `is_sequel`, the data extends that of `init_from`, and the result must have learnt it.
     """
     with log_file() as start_log, ExitStack() as held:
         settings, data, world = _resolve(request, structures, findings, held)
@@ -69,10 +69,10 @@ def run_training(
         data.log_summary(settings.weighted_labels)
 
         saver = FolderCheckpointer(folder, record, {}, world)
-        potential, data = starting_point(settings, data, checkpoint, saver)
+        potential, data = starting_point(settings, data, checkpoint, saver, is_sequel)
         saver = replace(saver, record=record_of(settings, data), provenance=data.provenance())
         del settings  # or every rank would keep the whole model of `init_from` beside its shard
-        fit_in_folder(potential, checkpoint, data, saver, is_command, may_keep_start)
+        fit_in_folder(potential, checkpoint, data, saver, is_command, is_sequel)
         del potential  # before the best model is built on its device
 
         best = world.on_main(lambda: read_model(folder.model))

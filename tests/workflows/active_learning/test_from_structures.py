@@ -10,6 +10,7 @@ import pytest
 from ase.build import bulk, molecule
 
 import mlip
+from mlip.graph.batch import build_batch
 from mlip.models.file.model_file import read_model
 from tests.paths import FIXTURES
 from tests.samples import labelled
@@ -139,6 +140,14 @@ def test_a_round_learns_its_labels_even_if_the_last_model_does_better_on_the_val
     assert learning.run("optimizer.lr=0.5") == 0
     provenance = read_model(learning.folder).provenance
     assert provenance["init_from"] and provenance["step"]
+
+
+def test_the_knee_of_the_cohesion_makes_way_for_the_weaker_atoms_of_later_rounds(copper, quick):
+    assert copper.run("learn.atoms=8", "learn.explore=bulk") == 0
+    assert copper.run("learn.atoms=8", "learn.explore=clusters", "learn.rounds=2") == 0
+    before, after = (read_model(copper.folder / f"round-{number}/run").potential() for number in (1, 2))
+    strengths = after.strength(build_batch(copper.new_frames(2), 4.0))
+    assert after.knee < strengths.quantile(0.2) < before.knee  # but no lower than its floor, where a few atoms are
 
 
 def test_an_element_that_the_first_round_had_no_room_for_comes_next(copper, quick):
